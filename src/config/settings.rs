@@ -1,0 +1,109 @@
+//! Settings that have been checked.
+
+use std::{fmt, path::PathBuf, rc::Rc, time::Duration};
+
+use crate::protect::rules::{Caps, RuleSet};
+
+pub struct Settings {
+    pub listen: Address,
+    pub listen_tls: Option<KeyPair>,
+    pub upstream: Upstream,
+    pub protected_mode: bool,
+    pub max_clients: usize,
+    pub drain: Duration,
+    pub rules: Rc<RuleSet>,
+    /// Shared by all rules.
+    pub caps: Caps,
+    pub slow_fill: Option<Duration>,
+    pub outage_timeout: Duration,
+    /// In bytes.
+    pub local_memory: u64,
+    pub warm: Option<Warm>,
+    pub admin: Option<Address>,
+    pub admin_token: Option<Secret>,
+    pub history: Option<PathBuf>,
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Address {
+    /// An IPv6 host has no brackets.
+    Tcp { host: String, port: u16 },
+    Unix(PathBuf),
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix://{}", path.display()),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Upstream {
+    pub topology: Topology,
+    /// For snowshed's own work. Never lent to a client.
+    pub credentials: Option<Credentials>,
+    pub tls: Option<UpstreamTls>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Topology {
+    Single(Address),
+    Sentinel { sentinels: Vec<Address>, name: String, credentials: Option<Credentials> },
+    Cluster(Vec<Address>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Credentials {
+    /// `None` is Redis's default user.
+    pub user: Option<Vec<u8>>,
+    pub password: Secret,
+}
+
+/// Bytes that must not reach a log.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Secret(pub Vec<u8>);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<hidden>")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UpstreamTls {
+    /// `None` trusts the system's roots.
+    pub ca: Option<PathBuf>,
+    pub client: Option<KeyPair>,
+}
+
+/// PEM files.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KeyPair {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Warm {
+    pub base: url::Url,
+    pub host: Option<String>,
+    pub source: WarmSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WarmSource {
+    Urls(PathBuf),
+    AccessLog { path: PathBuf, top: usize },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
