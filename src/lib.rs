@@ -1,0 +1,1 @@
+//! A Redis sidecar that rations cache misses, so that the database behind the cache stays up.
