@@ -1,1 +1,4 @@
 //! A Redis sidecar that rations cache misses, so that the database behind the cache stays up.
+
+pub mod config;
+pub mod protect;

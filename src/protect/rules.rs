@@ -2,7 +2,10 @@
 
 use std::{ops::RangeInclusive, rc::Rc, time::Duration};
 
-use super::glob::Glob;
+use super::{glob::Glob, prefixes::PrefixTree, words::Words};
+
+/// The window of `stale = "auto"`.
+pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
 
 #[derive(Debug)]
 pub struct Rule {
@@ -31,11 +34,68 @@ pub struct Rule {
     pub absence: Option<Absence>,
 }
 
+impl Rule {
+    /// The rule that `--protect PATTERN` makes.
+    pub fn with_defaults(pattern: &str) -> Self {
+        Self {
+            index: 0,
+            name: pattern.to_owned(),
+            patterns: vec![Glob::new(pattern.as_bytes())],
+            except: Vec::new(),
+            db: None,
+            jitter: Jitter { span: Span::Share(0.15), early: false, chosen: false },
+            stale: Stale::Auto,
+            wait: Duration::from_millis(800),
+            lease: None,
+            max_held: None,
+            fill_nx: false,
+            local: None,
+            caps: Caps::default(),
+            overflow: Overflow::Miss,
+            fallback: None,
+            priority: Priority::Normal,
+            on_outage: OnOutage::Error,
+            loader: None,
+            absence: None,
+        }
+    }
+
+    /// The text that the last `*` matched, in the first pattern that fits the key.
+    pub fn id_of<'k>(&self, key: &'k [u8]) -> Option<&'k [u8]> {
+        self.patterns.iter().find_map(|pattern| pattern.last_star(key))
+    }
+
+    /// A sensitive word in the key that none of the patterns it fits spells out.
+    fn unasked_word(&self, key: &[u8]) -> Option<&'static str> {
+        let found = Words::found_in(key);
+        if found.is_empty() {
+            return None;
+        }
+        let fitting = self.patterns.iter().filter(|pattern| pattern.matches(key));
+        fitting.map(|pattern| Words::found_in(pattern.as_bytes())).fold(found, Words::without).first()
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Span {
     /// Of the TTL: 0.15 is 15%.
     Share(f64),
     Fixed(Duration),
+    /// The whole TTL, but no more than this.
+    TtlUpTo(Duration),
+}
+
+impl Span {
+    pub fn of(self, ttl: Duration) -> Duration {
+        match self {
+            // A client chooses the TTL, so the product may not fit.
+            Self::Share(share) => {
+                Duration::try_from_secs_f64(ttl.as_secs_f64() * share).unwrap_or(Duration::MAX)
+            }
+            Self::Fixed(length) => length,
+            Self::TtlUpTo(limit) => ttl.min(limit),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,4 +167,68 @@ pub enum Coverage<'a> {
 #[derive(Debug, Default)]
 pub struct RuleSet {
     rules: Vec<Rc<Rule>>,
+    /// Every pattern with its rule, under its literal prefix.
+    patterns: PrefixTree<(Glob, Rc<Rule>)>,
+}
+
+impl RuleSet {
+    pub fn new(rules: Vec<Rule>) -> Self {
+        let rules: Vec<_> =
+            rules.into_iter().enumerate().map(|(index, rule)| Rc::new(Rule { index, ..rule })).collect();
+        let entries = rules.iter().flat_map(|rule| {
+            rule.patterns.iter().map(|pattern| (pattern.literal_prefix(), (pattern.clone(), Rc::clone(rule))))
+        });
+        Self { patterns: PrefixTree::new(entries.collect()), rules }
+    }
+
+    /// The rule that protects the key, if any.
+    #[inline]
+    pub fn find(&self, db: u32, key: &[u8]) -> Option<&Rc<Rule>> {
+        match self.coverage(db, key) {
+            Coverage::Protected(rule) => Some(rule),
+            _ => None,
+        }
+    }
+
+    pub fn coverage(&self, db: u32, key: &[u8]) -> Coverage<'_> {
+        let Some(rule) = self.first_match(db, key) else {
+            return Coverage::NoMatch;
+        };
+        if rule.except.iter().any(|pattern| pattern.matches(key)) {
+            return Coverage::Excepted(rule);
+        }
+        match rule.unasked_word(key) {
+            Some(word) => Coverage::SensitiveWord(rule, word),
+            None => Coverage::Protected(rule),
+        }
+    }
+
+    fn first_match(&self, db: u32, key: &[u8]) -> Option<&Rc<Rule>> {
+        let mut first: Option<&Rc<Rule>> = None;
+        for candidates in self.patterns.along(key) {
+            let to_beat = first.map_or(usize::MAX, |rule| rule.index);
+            first = candidates
+                .iter()
+                .take_while(|(_, rule)| rule.index < to_beat)
+                .find(|(pattern, rule)| rule.db.is_none_or(|only| only == db) && pattern.matches(key))
+                .map_or(first, |(_, rule)| Some(rule));
+        }
+        first
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Rc<Rule>> {
+        self.rules.iter().find(|rule| rule.name == name)
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, Rc<Rule>> {
+        self.rules.iter()
+    }
+
+    pub fn len(&self) -> usize {
+        self.rules.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.rules.is_empty()
+    }
 }

@@ -1,0 +1,21 @@
+//! Flags, variables and a TOML file become checked settings, or an error that says how to mend them.
+
+mod address;
+mod describe;
+mod error;
+mod file;
+mod flags;
+mod load;
+mod names;
+pub mod presets;
+mod rule;
+pub mod settings;
+mod table;
+mod upstream;
+mod values;
+
+pub use describe::describe;
+pub use error::ConfigError;
+pub use flags::Flags;
+pub use load::load;
+pub use settings::*;

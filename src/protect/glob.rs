@@ -1,0 +1,206 @@
+//! Key patterns, with the meaning that Redis's `KEYS` gives them.
+
+use std::{ffi::c_char, fmt, mem};
+
+use memchr::memmem;
+
+/// A pattern, cut at its stars into pieces of fixed length so that matching never backtracks.
+#[derive(Clone)]
+pub struct Glob {
+    source: Box<[u8]>,
+    literal_prefix: Box<[u8]>,
+    /// Before the first star.
+    head: Piece,
+    /// Between stars.
+    middle: Box<[Piece]>,
+    /// After the last star. `None` if there is no star.
+    tail: Option<Piece>,
+}
+
+impl Glob {
+    /// As in Redis, any bytes are a pattern: an open `[` or a final `\` is not an error.
+    pub fn new(pattern: &[u8]) -> Self {
+        let (mut starred, mut current) = (Vec::new(), Vec::new());
+        let mut rest = pattern;
+        while let Some((&byte, after)) = rest.split_first() {
+            rest = after;
+            match (byte, after) {
+                (b'*', _) => starred.push(mem::take(&mut current)),
+                (b'?', _) => current.push(ByteSet::default().inverted()),
+                (b'[', _) => current.push(take_class(&mut rest)),
+                (b'\\', [escaped, after @ ..]) => {
+                    current.push(ByteSet::of(*escaped));
+                    rest = after;
+                }
+                _ => current.push(ByteSet::of(byte)),
+            }
+        }
+        let tail = (!starred.is_empty()).then(|| Piece::new(mem::take(&mut current)));
+        let mut starred = starred.into_iter();
+        let head = starred.next().unwrap_or(current);
+        Self {
+            source: pattern.into(),
+            literal_prefix: head.iter().map_while(ByteSet::only_member).collect(),
+            head: Piece::new(head),
+            middle: starred.filter(|sets| !sets.is_empty()).map(Piece::new).collect(),
+            tail,
+        }
+    }
+
+    #[inline]
+    pub fn matches(&self, key: &[u8]) -> bool {
+        match self.tail {
+            Some(_) => self.last_star(key).is_some(),
+            None => self.head.fits(key),
+        }
+    }
+
+    /// The text that the last `*` matched, with each earlier star taking as little as it can.
+    #[inline]
+    pub fn last_star<'k>(&self, key: &'k [u8]) -> Option<&'k [u8]> {
+        let tail = self.tail.as_ref()?;
+        // Redis lists the empty key for `*`, but not for `**`.
+        if key.is_empty() && *self.source != *b"*" {
+            return None;
+        }
+        let (start, rest) = key.split_at_checked(self.head.len())?;
+        let (between, end) = rest.split_at(rest.len().checked_sub(tail.len())?);
+        if !self.head.fits(start) || !tail.fits(end) {
+            return None;
+        }
+        self.middle.iter().try_fold(between, |text, piece| Some(&text[piece.find(text)? + piece.len()..]))
+    }
+
+    pub fn has_star(&self) -> bool {
+        self.tail.is_some()
+    }
+
+    /// What every matching key starts with.
+    pub fn literal_prefix(&self) -> &[u8] {
+        &self.literal_prefix
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.source
+    }
+}
+
+impl PartialEq for Glob {
+    fn eq(&self, other: &Self) -> bool {
+        self.source == other.source
+    }
+}
+
+impl Eq for Glob {}
+
+impl fmt::Display for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        String::from_utf8_lossy(&self.source).fmt(f)
+    }
+}
+
+impl fmt::Debug for Glob {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Glob(\"{}\")", self.source.escape_ascii())
+    }
+}
+
+/// A stretch of pattern without stars.
+#[derive(Clone)]
+enum Piece {
+    Literal(Box<[u8]>),
+    Sets(Box<[ByteSet]>),
+}
+
+impl Piece {
+    fn new(sets: Vec<ByteSet>) -> Self {
+        match sets.iter().map(ByteSet::only_member).collect() {
+            Some(bytes) => Self::Literal(bytes),
+            None => Self::Sets(sets.into()),
+        }
+    }
+
+    fn len(&self) -> usize {
+        match self {
+            Self::Literal(bytes) => bytes.len(),
+            Self::Sets(sets) => sets.len(),
+        }
+    }
+
+    #[inline]
+    fn fits(&self, text: &[u8]) -> bool {
+        match self {
+            // The tail of `prefix*`: not worth a call to memcmp.
+            Self::Literal(bytes) if bytes.is_empty() => text.is_empty(),
+            Self::Literal(bytes) => **bytes == *text,
+            Self::Sets(sets) => {
+                sets.len() == text.len() && sets.iter().zip(text).all(|(s, b)| s.contains(*b))
+            }
+        }
+    }
+
+    fn find(&self, text: &[u8]) -> Option<usize> {
+        match self {
+            Self::Literal(bytes) => memmem::find(text, bytes),
+            Self::Sets(sets) => text.windows(sets.len()).position(|window| self.fits(window)),
+        }
+    }
+}
+
+/// Reads what follows a `[`, up to its `]` or the end of the pattern.
+fn take_class(rest: &mut &[u8]) -> ByteSet {
+    let negated = rest.first() == Some(&b'^');
+    *rest = &rest[usize::from(negated)..];
+    let mut set = ByteSet::default();
+    loop {
+        *rest = match *rest {
+            [b'\\', escaped, after @ ..] => {
+                set.insert(*escaped);
+                after
+            }
+            [b']', after @ ..] | after @ [] => {
+                *rest = after;
+                return if negated { set.inverted() } else { set };
+            }
+            [from, b'-', to, after @ ..] => {
+                // Redis orders the ends as C chars, which are signed on x86.
+                let (from, to) = (*from as c_char, *to as c_char);
+                (from.min(to)..=from.max(to)).for_each(|member| set.insert(member.to_ne_bytes()[0]));
+                after
+            }
+            [member, after @ ..] => {
+                set.insert(*member);
+                after
+            }
+        };
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct ByteSet([u64; 4]);
+
+impl ByteSet {
+    fn of(byte: u8) -> Self {
+        let mut set = Self::default();
+        set.insert(byte);
+        set
+    }
+
+    fn insert(&mut self, byte: u8) {
+        self.0[usize::from(byte / 64)] |= 1 << (byte % 64);
+    }
+
+    fn contains(&self, byte: u8) -> bool {
+        self.0[usize::from(byte / 64)] & (1 << (byte % 64)) != 0
+    }
+
+    fn inverted(self) -> Self {
+        Self(self.0.map(|bits| !bits))
+    }
+
+    fn only_member(&self) -> Option<u8> {
+        let members: u32 = self.0.iter().map(|bits| bits.count_ones()).sum();
+        let word = self.0.iter().position(|bits| *bits != 0).filter(|_| members == 1)?;
+        Some(word as u8 * 64 + self.0[word].trailing_zeros() as u8)
+    }
+}

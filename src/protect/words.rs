@@ -1,0 +1,102 @@
+//! Words that mark a key as a login, a lock or a limit rather than a cached copy.
+
+pub const SENSITIVE_WORDS: [&str; 22] = [
+    "session",
+    "sess",
+    "login",
+    "password",
+    "token",
+    "otp",
+    "nonce",
+    "csrf",
+    "captcha",
+    "verify",
+    "verification",
+    "reset",
+    "lock",
+    "lockout",
+    "mutex",
+    "throttle",
+    "ratelimit",
+    "limiter",
+    "rl",
+    "quota",
+    "attempt",
+    "idempotency",
+];
+
+/// A subset of [`SENSITIVE_WORDS`], one bit each.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Words(u32);
+
+/// For each of a word's first three places, the words that allow each byte there.
+/// Three look-ups thus rule out nearly every position in a key.
+static OPENINGS: [[u32; 256]; 3] = [allowing_at(0), allowing_at(1), allowing_at(2)];
+
+const fn allowing_at(place: usize) -> [u32; 256] {
+    let mut table = [0; 256];
+    let mut cell = 0;
+    while cell < 256 * SENSITIVE_WORDS.len() {
+        let (index, byte) = (cell / 256, cell % 256);
+        let word = SENSITIVE_WORDS[index].as_bytes();
+        if place >= word.len() || word[place] == (byte as u8).to_ascii_lowercase() {
+            table[byte] |= 1 << index;
+        }
+        cell += 1;
+    }
+    table
+}
+
+impl Words {
+    pub fn found_in(text: &[u8]) -> Self {
+        let mut found = 0;
+        for (start, pair) in text.windows(2).enumerate() {
+            let third = text.get(start + 2).copied().unwrap_or(0);
+            let mut candidates = OPENINGS[0][usize::from(pair[0])]
+                & OPENINGS[1][usize::from(pair[1])]
+                & OPENINGS[2][usize::from(third)];
+            while candidates != 0 {
+                let index = candidates.trailing_zeros();
+                found |= u32::from(stands_at(text, start, SENSITIVE_WORDS[index as usize])) << index;
+                candidates &= candidates - 1;
+            }
+        }
+        Self(found)
+    }
+
+    pub fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub fn first(self) -> Option<&'static str> {
+        SENSITIVE_WORDS.get(self.0.trailing_zeros() as usize).copied()
+    }
+}
+
+/// One of the [`SENSITIVE_WORDS`] that the key has, in any case and with an optional plural s.
+pub fn sensitive_word(key: &[u8]) -> Option<&'static str> {
+    Words::found_in(key).first()
+}
+
+#[cold]
+fn stands_at(text: &[u8], start: usize, word: &str) -> bool {
+    let end = start + word.len();
+    text.get(start..end).is_some_and(|letters| letters.eq_ignore_ascii_case(word.as_bytes()))
+        && breaks_at(text, start)
+        && (breaks_at(text, end) || matches!(text[end], b's' | b'S') && breaks_at(text, end + 1))
+}
+
+/// Whether one word may end and another start just before `at`.
+fn breaks_at(text: &[u8], at: usize) -> bool {
+    let letter = |at: usize| text.get(at).filter(|byte| byte.is_ascii_alphabetic());
+    let (Some(before), Some(after)) = (at.checked_sub(1).and_then(letter), letter(at)) else {
+        return true;
+    };
+    // accessToken, or CSRFToken.
+    after.is_ascii_uppercase()
+        && (before.is_ascii_lowercase() || letter(at + 1).is_some_and(u8::is_ascii_lowercase))
+}
