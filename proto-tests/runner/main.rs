@@ -1,0 +1,31 @@
+//! Runs each `.wire` file as one test. proto-tests/README.md describes the format.
+
+mod pattern;
+mod stage;
+#[path = "../support/mod.rs"]
+pub mod support;
+
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::Path,
+};
+
+use stage::Stage;
+
+fn run(path: &Path, script: String) -> datatest_stable::Result<()> {
+    let mut stage = Stage::default();
+    for (number, line) in (1..).zip(script.lines().map(str::trim)) {
+        if line.is_empty() || line.starts_with('#') {
+            continue;
+        }
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| stage.perform(line))) {
+            let why = panic.downcast_ref::<String>().map_or("failed", String::as_str);
+            return Err(format!("{}:{number}: {line}\n{why}\n{}", path.display(), stage.logs()).into());
+        }
+    }
+    Ok(())
+}
+
+datatest_stable::harness! {
+    { test = run, root = "proto-tests/wire", pattern = r"\.wire$" },
+}

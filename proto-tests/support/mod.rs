@@ -1,0 +1,34 @@
+//! Real servers on loopback and a blocking client, for tests that see snowshed only from outside.
+
+mod acceptor;
+mod client;
+mod cluster;
+mod origin;
+mod port;
+mod process;
+mod redis;
+mod relay;
+mod reply;
+mod sentinel;
+mod sidecar;
+mod site;
+mod tls;
+mod waiting;
+mod words;
+
+pub use self::{
+    client::{Client, Command},
+    cluster::Cluster,
+    origin::Origin,
+    port::Port,
+    process::{Process, Signal},
+    redis::Redis,
+    relay::Relay,
+    reply::Reply,
+    sentinel::Sentinel,
+    sidecar::{Launch, Sidecar, rule, settings, snowshed},
+    site::{Request, Site},
+    tls::Authority,
+    waiting::{PATIENCE, eventually, together, until},
+    words::{Word, words},
+};

@@ -1,0 +1,89 @@
+//! A stretch of network between a sidecar and its Redis that a test can break.
+
+use std::{
+    io::{Read, Write},
+    net::{Ipv4Addr, Shutdown, TcpStream},
+    sync::{Arc, Condvar, Mutex},
+    thread,
+};
+
+use super::{Redis, acceptor::Acceptor};
+
+pub struct Relay {
+    acceptor: Acceptor,
+    shared: Arc<Shared>,
+}
+
+#[derive(Default)]
+struct Shared {
+    sockets: Mutex<Vec<Arc<TcpStream>>>,
+    /// Replies that contain these bytes wait, with everything behind them on their connection.
+    delayed: Mutex<Option<Vec<u8>>>,
+    released: Condvar,
+}
+
+impl Relay {
+    pub fn to(redis: &Redis) -> Self {
+        let (port, shared) = (redis.port.number, Arc::new(Shared::default()));
+        let state = Arc::clone(&shared);
+        let acceptor = Acceptor::start(move |near| {
+            let Ok(far) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) else { return };
+            let (near, far) = (Arc::new(near), Arc::new(far));
+            state.sockets.lock().unwrap().extend([Arc::clone(&near), Arc::clone(&far)]);
+            thread::scope(|scope| {
+                scope.spawn(|| pump(&near, &far, |_| {}));
+                pump(&far, &near, |reply| state.await_release(reply));
+            });
+        });
+        Self { acceptor, shared }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.acceptor.address)
+    }
+
+    /// Breaks every open connection. New ones are accepted.
+    pub fn cut(&self) {
+        for socket in self.shared.sockets.lock().unwrap().drain(..) {
+            drop(socket.shutdown(Shutdown::Both));
+        }
+    }
+
+    /// Stalls each connection at its first reply that contains `text`, until [`Self::release`].
+    pub fn delay_replies_with(&self, text: &str) {
+        *self.shared.delayed.lock().unwrap() = Some(text.into());
+    }
+
+    pub fn release(&self) {
+        *self.shared.delayed.lock().unwrap() = None;
+        self.shared.released.notify_all();
+    }
+}
+
+impl Shared {
+    fn await_release(&self, reply: &[u8]) {
+        let stalls = |delayed: &mut Option<Vec<u8>>| {
+            delayed.as_ref().is_some_and(|text| memchr::memmem::find(reply, text).is_some())
+        };
+        drop(self.released.wait_while(self.delayed.lock().unwrap(), stalls));
+    }
+}
+
+fn pump(mut from: &TcpStream, mut to: &TcpStream, before_write: impl Fn(&[u8])) {
+    drop(to.set_nodelay(true));
+    let mut buffer = [0; 16 * 1024];
+    while let Ok(length @ 1..) = from.read(&mut buffer) {
+        before_write(&buffer[..length]);
+        if to.write_all(&buffer[..length]).is_err() {
+            break;
+        }
+    }
+    drop(to.shutdown(Shutdown::Both));
+}
+
+impl Drop for Relay {
+    fn drop(&mut self) {
+        self.cut();
+        self.release();
+    }
+}

@@ -1,0 +1,38 @@
+//! A primary, its replica and one Sentinel that watches them.
+
+use super::{Redis, until};
+
+pub struct Sentinel {
+    pub sentinel: Redis,
+    pub primary: Redis,
+    pub replica: Redis,
+}
+
+impl Sentinel {
+    pub const NAME: &str = "main";
+
+    /// Returns once the Sentinel is able to promote the replica.
+    pub fn start() -> Self {
+        let primary = Redis::start();
+        let replica = primary.replica();
+        let name = Self::NAME;
+        let config = format!(
+            "sentinel monitor {name} 127.0.0.1 {} 1\n\
+             sentinel down-after-milliseconds {name} 2000\n\
+             sentinel failover-timeout {name} 3000\n",
+            primary.port
+        );
+        let sentinel = Redis::configured(&config, "--sentinel");
+        let mut client = sentinel.client();
+        until("the Sentinel to reach the replica", || {
+            let replicas = client.call(["SENTINEL", "REPLICAS", name]);
+            let linked = |fields: &[_]| fields == ["master-link-status", "ok"];
+            replicas.items().iter().any(|replica| replica.items().chunks(2).any(linked))
+        });
+        Self { sentinel, primary, replica }
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis+sentinel://{}/{}", self.sentinel.port.address(), Self::NAME)
+    }
+}
