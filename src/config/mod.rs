@@ -19,3 +19,6 @@ pub use error::ConfigError;
 pub use flags::Flags;
 pub use load::load;
 pub use settings::*;
+
+#[cfg(test)]
+mod tests;

@@ -204,3 +204,6 @@ impl ByteSet {
         Some(word as u8 * 64 + self.0[word].trailing_zeros() as u8)
     }
 }
+
+#[cfg(test)]
+mod tests;

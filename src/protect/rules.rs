@@ -232,3 +232,6 @@ impl RuleSet {
         self.rules.is_empty()
     }
 }
+
+#[cfg(test)]
+mod tests;

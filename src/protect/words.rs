@@ -100,3 +100,51 @@ fn breaks_at(text: &[u8], at: usize) -> bool {
     after.is_ascii_uppercase()
         && (before.is_ascii_lowercase() || letter(at + 1).is_some_and(u8::is_ascii_lowercase))
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::select};
+
+    use super::*;
+
+    #[test]
+    fn words_count_in_any_case_and_in_camel_case() {
+        for (key, word) in [
+            ("cache:sessions:1", "session"),
+            ("accessToken", "token"),
+            ("PHPREDIS_SESSION:1", "session"),
+            ("myCSRFValue", "csrf"),
+            ("JWTToken", "token"),
+            ("userOTPs", "otp"),
+            ("apiRateLimit:7", "ratelimit"),
+            ("7lockout7", "lockout"),
+            ("allauth:rl", "rl"),
+        ] {
+            assert_eq!(sensitive_word(key.as_bytes()), Some(word), "{key}");
+        }
+    }
+
+    #[test]
+    fn parts_of_longer_words_do_not_count() {
+        for key in
+            ["", "l", "block:1", "BLOCK", "url", "shortURL", "URLs", "preset", "tokenizer", "lockss", "loc"]
+        {
+            assert_eq!(sensitive_word(key.as_bytes()), None, "{key}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn lower_case_keys_split_at_whatever_is_not_a_letter(
+            parts in prop::collection::vec(
+                prop_oneof![select(&SENSITIVE_WORDS[..]), select(&["s", "b", ":", "7", "é", "r"][..])],
+                0..8,
+            ),
+        ) {
+            let key = parts.concat();
+            let runs: Vec<_> = key.split(|c: char| !c.is_ascii_alphabetic()).collect();
+            let has = |word: &&str| runs.iter().any(|run| run == word || run.strip_suffix('s') == Some(word));
+            prop_assert_eq!(sensitive_word(key.as_bytes()), SENSITIVE_WORDS.into_iter().find(has));
+        }
+    }
+}
