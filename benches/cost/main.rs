@@ -1,0 +1,48 @@
+//! What snowshed costs in CPU, latency and memory, beside plain Redis and other proxies.
+//!
+//! | Variable     | Meaning                                                    | Default |
+//! |--------------|------------------------------------------------------------|---------|
+//! | `REPEATS`    | interleaved runs behind each median                        | 7       |
+//! | `SCALE`      | multiplies the length of every run                         | 1       |
+//! | `CONTENDERS` | some of `direct,haproxy,twemproxy,predixy,snowshed`        | all     |
+//! | `PREDIXY`    | predixy's binary, without which it is left out             |         |
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod contender;
+mod features;
+mod hits;
+mod local;
+mod memory;
+mod method;
+mod misses;
+mod relay;
+mod workload;
+
+use method::Method;
+use support::machine;
+
+type Section = fn(&Method);
+
+const SECTIONS: [(&str, Section); 9] = [
+    ("cpu", |method| method::on_one_core(|| hits::pinned(method))),
+    ("unpinned", hits::unpinned),
+    ("latency", |method| method::on_one_core(|| hits::one_connection(method))),
+    ("rules", |method| method::on_one_core(|| features::many_rules(method))),
+    ("admin", |method| method::on_one_core(|| features::admin(method))),
+    ("miss", |method| method::on_one_core(|| misses::miss_and_fill(method))),
+    ("local", local::run),
+    ("memory", memory::idle_clients),
+    ("missing-keys", memory::missing_keys),
+];
+
+fn main() {
+    let chosen = support::chosen_parts(&SECTIONS.map(|(name, _)| name), &[]);
+    let method = Method::from_environment();
+    machine::allow_many_sockets();
+    machine::print_setting(&method.contenders.iter().filter_map(|kind| kind.version()).collect::<Vec<_>>());
+    for (_, section) in SECTIONS.iter().filter(|(name, _)| chosen.contains(name)) {
+        section(&method);
+    }
+}

@@ -1,0 +1,42 @@
+//! The same cache-aside application, straight to Redis and through snowshed, on its worst days.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod app;
+mod chart;
+mod incidents;
+mod origin;
+mod postgres;
+mod scanner;
+mod stampedes;
+
+use std::cell::LazyCell;
+
+use postgres::Postgres;
+use support::machine;
+
+const STAMPEDES: [&str; 3] = ["cold", "hot", "avalanche"];
+const INCIDENTS: [&str; 3] = ["flush", "expire", "outage"];
+
+fn main() {
+    let usual = [&STAMPEDES[..], &INCIDENTS, &["scanner"]].concat();
+    let chosen = support::chosen_parts(&usual, &["big-filter"]);
+    let any_of = |group: &[&str]| group.iter().any(|name| chosen.contains(name));
+    machine::allow_many_sockets();
+    machine::print_setting(&[]);
+
+    if any_of(&STAMPEDES) {
+        stampedes::run(&chosen);
+    }
+    let postgres = LazyCell::new(Postgres::start);
+    if any_of(&INCIDENTS) {
+        incidents::run(&chosen, &postgres);
+    }
+    if chosen.contains(&"scanner") {
+        scanner::run(&postgres);
+    }
+    if chosen.contains(&"big-filter") {
+        scanner::load_big_filter();
+    }
+}

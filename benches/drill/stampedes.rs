@@ -1,0 +1,200 @@
+//! Three ways for many callers to miss at once, against a stand-in database.
+
+use std::{
+    fs,
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
+
+use rand::RngExt;
+
+use crate::{
+    app::{self, Cache, Outcome, Request, Route},
+    chart,
+    origin::{self, Call, Origin},
+    support::{
+        self, in_parallel,
+        report::{self, Table, count},
+    },
+};
+
+const CONNECTIONS: usize = 20;
+const QUERY_TIME: Duration = Duration::from_millis(300);
+const RULE: &str = "[[rule]]\nmatch = 'post:*'\nstale = '60s'\n";
+const TTL: Duration = Duration::from_secs(300);
+/// What is left of a primed key's TTL when the drill joins in.
+const TTL_LEFT: Duration = Duration::from_secs(2);
+
+const SIDECARS: usize = 3;
+const READERS: usize = 1000;
+const READS_PER_SECOND: usize = 400;
+const KEYS: usize = 2000;
+/// The default jitter, 15%, of the whole TTL.
+const JITTER: Duration = Duration::from_secs(45);
+
+const CHART_PATH: &str = "docs/images/drill.svg";
+
+struct Run {
+    start: Instant,
+    requests: Vec<Request>,
+    calls: Vec<Call>,
+}
+
+struct Scenario {
+    title: String,
+    /// One for each of [`Route::BOTH`].
+    runs: Vec<Run>,
+}
+
+pub fn run(chosen: &[&str]) {
+    describe();
+    let (mut scenarios, mut wake_ups) = (Vec::new(), None);
+    thread::scope(|scope| {
+        // This one is long and nearly idle, so the others run meanwhile.
+        let avalanches =
+            chosen.contains(&"avalanche").then(|| scope.spawn(|| in_parallel(Route::BOTH, avalanche)));
+        if chosen.contains(&"cold") {
+            let runs = Route::BOTH.map(cold_key);
+            wake_ups = Some(wake_up_table(&runs[1].requests));
+            scenarios
+                .push(Scenario { title: format!("Cold key, {} readers", count(READERS)), runs: runs.into() });
+        }
+        if chosen.contains(&"hot") {
+            scenarios
+                .push(Scenario { title: "Hot key expires".into(), runs: in_parallel(Route::BOTH, hot_key) });
+        }
+        if let Some(avalanches) = avalanches {
+            let runs = avalanches.join().expect("the avalanche failed");
+            scenarios.push(Scenario { title: format!("{} keys, one TTL", count(KEYS)), runs });
+        }
+    });
+    summary(&scenarios).print();
+    if let Some(table) = wake_ups {
+        report::paragraph("Time from sending the cold key's fill until a held reader has the value:");
+        table.print();
+    }
+    if scenarios.len() == crate::STAMPEDES.len() {
+        save_chart(&scenarios);
+    }
+}
+
+fn describe() {
+    report::heading("Stampedes");
+    report::paragraph(&format!(
+        "The origin is a stand-in database with {CONNECTIONS} connections and {QUERY_TIME:?} queries; its \
+         concurrency includes calls that wait for a connection. The rule sets `stale = \"60s\"`. The cold \
+         key's readers arrive together, over {SIDECARS} sidecars. The other two scenarios take \
+         {READS_PER_SECOND} reads a second, and join a TTL of {TTL:?} with {TTL_LEFT:?} left, so the {} keys \
+         are given the {JITTER:?} of jitter that the default 15% gives that TTL.",
+        count(KEYS),
+    ));
+}
+
+fn cold_key(route: Route) -> Run {
+    storm(&Cache::start(route, SIDECARS, RULE), 1, READERS, QUERY_TIME)
+}
+
+fn storm(cache: &Cache, id: usize, readers: usize, query_time: Duration) -> Run {
+    let origin = Origin::stand_in(CONNECTIONS, query_time);
+    let workers = cache.workers(readers, &origin, TTL);
+    // Leaves time to start a thread for each reader.
+    let start = Instant::now() + Duration::from_millis(readers as u64);
+    let requests = in_parallel(workers, |mut worker| worker.serve(id, start));
+    Run { start, requests, calls: origin.take_calls() }
+}
+
+fn hot_key(route: Route) -> Run {
+    let cache = Cache::start(route, 1, RULE);
+    expire_under_traffic(&cache, 1, 2 * TTL_LEFT)
+}
+
+fn avalanche(route: Route) -> Run {
+    let cache = Cache::start(route, 1, &format!("{RULE}jitter = '{JITTER:?}'"));
+    expire_under_traffic(&cache, KEYS, 2 * TTL_LEFT + JITTER)
+}
+
+fn expire_under_traffic(cache: &Cache, keys: usize, length: Duration) -> Run {
+    let mut dice = support::dice();
+    let reads = READS_PER_SECOND * length.as_secs() as usize;
+    let ids: Vec<usize> = (0..reads).map(|_| dice.random_range(0..keys)).collect();
+    let origin = Origin::stand_in(CONNECTIONS, QUERY_TIME);
+    let workers = cache.workers(READERS, &origin, TTL);
+    cache.prime(0..keys, TTL_LEFT);
+    let start = app::shortly();
+    let requests = app::traffic(workers, &ids, READS_PER_SECOND, start);
+    Run { start, requests, calls: origin.take_calls() }
+}
+
+fn summary(scenarios: &[Scenario]) -> Table {
+    let figures = ["Origin calls", "Peak origin concurrency", "p99", "Reads over 100 ms"];
+    let mut table = Table::new(&["Scenario", "Route"], &figures);
+    for scenario in scenarios {
+        for (route, Run { requests, calls, .. }) in Route::BOTH.iter().zip(&scenario.runs) {
+            assert!(requests.iter().all(|request| request.outcome != Outcome::CacheError), "a read failed");
+            let slow = requests.iter().filter(|request| request.latency() > Duration::from_millis(100));
+            let figures = [
+                count(calls.len()),
+                count(origin::peak_in_flight(calls)),
+                app::latency_quantile(requests, 0.99),
+                format!("{} of {}", count(slow.count()), count(requests.len())),
+            ];
+            table.row(&[&scenario.title, route.name()], figures);
+        }
+    }
+    table
+}
+
+/// In a crowd, most of the delay is the readers' own threads taking turns, so a few are timed too.
+fn wake_up_table(crowd: &[Request]) -> Table {
+    const ROUNDS: u32 = 20;
+    const FEW: usize = 2 * SIDECARS;
+    let cache = Cache::start(Route::Snowshed, SIDECARS, RULE);
+    let few = (0..ROUNDS).flat_map(|round| {
+        // Varied, so that fills do not keep step with any timer in the sidecars.
+        let query_time = QUERY_TIME - round * Duration::from_millis(3);
+        wake_ups(&storm(&cache, round as usize, FEW, query_time).requests)
+    });
+    let groups = [(format!("{FEW}, {ROUNDS} times"), few.collect()), (count(READERS), wake_ups(crowd))];
+
+    let mut table = Table::new(&["Readers", "Held on"], &["p50", "Slowest"]);
+    for (readers, wake_ups) in &groups {
+        for (place, beside_filler) in [("the filler's sidecar", true), ("another sidecar", false)] {
+            let delays = wake_ups.iter().filter(|it| it.beside_filler == beside_filler).map(|it| it.delay);
+            let figures = [0.5, 1.0].map(|share| report::time(report::quantile(delays.clone(), share)));
+            table.row(&[readers, place], figures);
+        }
+    }
+    table
+}
+
+struct WakeUp {
+    beside_filler: bool,
+    delay: Duration,
+}
+
+fn wake_ups(requests: &[Request]) -> Vec<WakeUp> {
+    let fills = requests.iter().filter_map(|request| match request.outcome {
+        Outcome::Filled(sent) => Some((sent, request.port)),
+        _ => None,
+    });
+    let (sent, port) = fills.min().expect("somebody fills a cold key");
+    let held = requests.iter().filter(|request| request.outcome == Outcome::Cached);
+    held.map(|request| WakeUp { beside_filler: request.port == port, delay: request.answered - sent })
+        .collect()
+}
+
+fn save_chart(scenarios: &[Scenario]) {
+    let curve = |run: &Run| {
+        let levels = origin::load_over_time(&run.calls).into_iter();
+        levels.map(|(moment, level)| ((moment - run.start).as_secs_f64(), level)).collect()
+    };
+    let panels = scenarios.iter().map(|Scenario { title, runs }| chart::Panel {
+        title,
+        direct: curve(&runs[0]),
+        snowshed: curve(&runs[1]),
+    });
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(CHART_PATH);
+    fs::write(path, chart::draw(&panels.collect::<Vec<_>>())).expect("the chart can be saved");
+    report::paragraph(&format!("Origin load over time is drawn in {CHART_PATH}."));
+}
