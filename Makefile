@@ -1,4 +1,4 @@
-.PHONY: run test test-servers lint
+.PHONY: run test test-servers lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -14,3 +14,19 @@ test-servers:
 
 lint:
 	@scripts/lint.sh
+
+# The same application with and without snowshed, in about 3 minutes. ONLY="cold hot" picks from:
+# cold hot avalanche flush expire outage scanner, and big-filter, which runs only when named.
+drill:
+	@scripts/drill.sh $(ONLY)
+
+# CPU, latency and memory beside other proxies. benches/cost/main.rs lists the variables. ONLY picks from:
+# cpu unpinned latency rules admin miss local memory missing-keys.
+bench:
+	@scripts/bench.sh $(ONLY)
+
+check-deploy:
+	@scripts/check-deploy.sh
+
+check-package:
+	@scripts/check-package.sh

@@ -66,3 +66,13 @@ from_conda() {
     fi
     echo "$prefix/bin/$1"
 }
+
+# measure TOOL ARGUMENT...: runs a tool from benches/ on a release build, or on $SNOWSHED if set.
+# The tool itself is a debug build: it spends its time in the kernel, and shares the tests' artefacts.
+measure() {
+    if [[ -z ${SNOWSHED:-} ]]; then
+        cargo build --locked --release
+        SNOWSHED=${CARGO_TARGET_DIR:-target}/release/snowshed
+    fi
+    SNOWSHED=$SNOWSHED cargo bench --locked --profile dev --bench "$1" -- "${@:2}"
+}

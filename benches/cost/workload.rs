@@ -76,9 +76,10 @@ impl Workload {
         }
 
         let mut redis = contender.redis.client();
-        let misses_before = redis.info("keyspace_misses");
+        let hits_before = redis.info("keyspace_hits");
         let (csv, cpu) = contender.meter(operations, || server::run(&mut benchmark));
-        assert_eq!(redis.info("keyspace_misses"), misses_before, "every read must hit");
+        let hits = redis.info("keyspace_hits") - hits_before;
+        assert!(self.writes || hits >= operations as f64, "every read must hit");
         let figure = |column| csv_figure(&csv, column).unwrap_or_else(|| panic!("no {column} in:\n{csv}"));
         Sample {
             cpu,

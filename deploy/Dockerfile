@@ -1,0 +1,16 @@
+# From the repository's root: docker build --file deploy/Dockerfile --tag snowshed:0.1.0 .
+
+FROM rust:1.95-slim-bookworm AS build
+WORKDIR /source
+COPY . .
+RUN CARGO_PROFILE_RELEASE_STRIP=true cargo install --locked --path . --root /out
+
+# glibc and the system's root certificates, with no shell.
+FROM gcr.io/distroless/cc-debian12:nonroot
+COPY --from=build /out/bin/snowshed /usr/local/bin/snowshed
+# A number, so that Kubernetes can verify runAsNonRoot.
+USER 65532:65532
+EXPOSE 6380
+# The probe sees SNOWSHED_* variables but not the container's arguments: set the address with a variable.
+HEALTHCHECK --interval=10s --timeout=3s CMD ["/usr/local/bin/snowshed", "ping"]
+ENTRYPOINT ["/usr/local/bin/snowshed"]

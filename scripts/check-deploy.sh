@@ -1,0 +1,35 @@
+#!/usr/bin/env bash
+# Validates the files in deploy/ as far as is possible with no Docker engine and no cluster.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source scripts/lib.sh
+
+need_cargo
+need_redis
+need systemd-analyze systemd
+compose=$(command -v docker-compose || from_conda docker-compose docker-compose)
+kubectl=$(command -v kubectl || from_conda kubectl kubernetes-client)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+echo "== Settings in deploy/ and the docs"
+cargo test --locked --quiet --test scenarios examples::
+
+echo "== systemd"
+# systemd-analyze wants the program to exist, and only warns about a line that it does not understand.
+binary=$(realpath "${CARGO_TARGET_DIR:-target}/debug/snowshed")
+sed "s|/usr/local/bin/snowshed|\"$binary\"|" deploy/systemd/snowshed.service >"$scratch/snowshed.service"
+complaints=$(systemd-analyze verify "$scratch/snowshed.service" 2>&1) || die "$complaints"
+[[ $complaints != *snowshed.service* ]] || die "$complaints"
+systemd-analyze security --offline=true --threshold=15 "$scratch/snowshed.service" | tail -n 1
+
+echo "== Compose"
+REDIS_PASSWORD=example "$compose" --file deploy/compose.yaml config --quiet
+
+echo "== Kubernetes"
+"$kubectl" kustomize deploy/kubernetes >"$scratch/rendered.yaml"
+# Kustomize adds a hash to the ConfigMap's name, and to each reference that spells the name right.
+(($(grep -c 'name: snowshed-config-' "$scratch/rendered.yaml") == 2)) ||
+    die "The Deployment does not mount the generated ConfigMap."
+
+echo "All valid."
