@@ -3,6 +3,7 @@
 mod acceptor;
 mod client;
 mod cluster;
+mod dice;
 mod origin;
 mod port;
 mod process;
@@ -12,6 +13,7 @@ mod reply;
 mod sentinel;
 mod sidecar;
 mod site;
+mod stampede;
 mod tls;
 mod waiting;
 mod words;
@@ -19,6 +21,7 @@ mod words;
 pub use self::{
     client::{Client, Command},
     cluster::Cluster,
+    dice::{dice, from_env},
     origin::Origin,
     port::Port,
     process::{Process, Signal},
@@ -28,6 +31,7 @@ pub use self::{
     sentinel::Sentinel,
     sidecar::{Launch, Sidecar, rule, settings, snowshed},
     site::{Request, Site},
+    stampede::{await_held, stampede},
     tls::Authority,
     waiting::{PATIENCE, eventually, together, until},
     words::{Word, words},

@@ -15,6 +15,18 @@ impl Sentinel {
     pub fn start() -> Self {
         let primary = Redis::start();
         let replica = primary.replica();
+        let sentinel = Self::watching(&primary);
+        let mut client = sentinel.client();
+        until("the Sentinel to reach the replica", || {
+            let replicas = client.call(["SENTINEL", "REPLICAS", Self::NAME]);
+            let linked = |fields: &[_]| fields == ["master-link-status", "ok"];
+            replicas.items().iter().any(|replica| replica.items().chunks(2).any(linked))
+        });
+        Self { sentinel, primary, replica }
+    }
+
+    /// Only the Sentinel.
+    pub fn watching(primary: &Redis) -> Redis {
         let name = Self::NAME;
         let config = format!(
             "sentinel monitor {name} 127.0.0.1 {} 1\n\
@@ -22,17 +34,14 @@ impl Sentinel {
              sentinel failover-timeout {name} 3000\n",
             primary.port
         );
-        let sentinel = Redis::configured(&config, "--sentinel");
-        let mut client = sentinel.client();
-        until("the Sentinel to reach the replica", || {
-            let replicas = client.call(["SENTINEL", "REPLICAS", name]);
-            let linked = |fields: &[_]| fields == ["master-link-status", "ok"];
-            replicas.items().iter().any(|replica| replica.items().chunks(2).any(linked))
-        });
-        Self { sentinel, primary, replica }
+        Redis::configured(&config, "--sentinel")
     }
 
     pub fn url(&self) -> String {
-        format!("redis+sentinel://{}/{}", self.sentinel.port.address(), Self::NAME)
+        Self::url_of(&self.sentinel)
+    }
+
+    pub fn url_of(sentinel: &Redis) -> String {
+        format!("redis+sentinel://{}/{}", sentinel.port.address(), Self::NAME)
     }
 }
