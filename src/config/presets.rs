@@ -38,12 +38,16 @@ pub static PRESETS: [Preset; 8] = [
         own_expiry: true,
         ..PLAIN
     },
-    // Sessions and locks share the prefix, but in database 0.
+    // Sessions and locks share the prefix, but in database 0. The throttle middleware names its
+    // counters by a bare SHA-1 or MD5, and the login throttle by `email|address`.
     Preset {
         name: "laravel",
         patterns: &["*_cache[:_]*", "*-cache-*"],
         except: &[
             "*:timer",
+            "*cache[:_\\-]????????????????????????????????????????",
+            "*cache[:_\\-]????????????????????????????????",
+            "*|*",
             "*illuminate:*",
             "*framework/schedule*",
             "*laravel_unique_job*",
@@ -53,6 +57,7 @@ pub static PRESETS: [Preset; 8] = [
         ..PLAIN
     },
     // Content groups only. Users, their metadata, options and transients hold logins and locks.
+    // Core fills these groups with `wp_cache_add`.
     Preset {
         name: "wordpress",
         patterns: &[
@@ -67,10 +72,11 @@ pub static PRESETS: [Preset; 8] = [
             "*:comment-queries:*",
         ],
         except: &["*:last_changed", "*transient:*"],
+        fill_nx: true,
         ..PLAIN
     },
     // A pool's namespace is ten characters of base64. Left out: ten-letter words, which are not
-    // namespaces; the rate limiter's SHA-1 names; and the hashes of login links that were used.
+    // namespaces; the rate limiter's SHA-1 names; used login links; and remember-me tokens.
     Preset {
         name: "symfony",
         patterns: &["[^:_][^:_][^:_][^:_][^:_][^:_][^:_][^:_][^:_][^:_]:*"],
@@ -78,6 +84,7 @@ pub static PRESETS: [Preset; 8] = [
             "[^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9][^A-Z0-9]:*",
             "??????????:????????????????????????????????????????",
             "*%3D",
+            "*:rememberme-*",
         ],
         own_expiry: true,
         ..PLAIN

@@ -36,6 +36,9 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
         ],
         &[
             "laravel_database_laravel_cache:0a1b:timer",
+            "laravel_database_laravel_cache:da39a3ee5e6b4b0d3255bfef95601890afd80709",
+            "shop-database-shop-cache-d41d8cd98f00b204e9800998ecf8427e",
+            "shop_database_shop_cache_ada@example.com|192.0.2.1",
             "laravel_cache:illuminate:queue:restart",
             "queues:default",
         ],
@@ -63,6 +66,7 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
             "rate-limit:1.2.3.4",
             "Xk3-b+9QzA:da39a3ee5e6b4b0d3255bfef95601890afd80709",
             "Xk3-b+9QzA:c2lnbmF0dXJl%3D",
+            "Xk3-b+9QzA:rememberme-stale-c2VyaWVz",
         ],
     ),
     (
