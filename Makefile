@@ -1,4 +1,4 @@
-.PHONY: run test test-servers lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-clients lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -11,6 +11,10 @@ test:
 # The black-box tests on Redis 8 and Valkey.
 test-servers:
 	@scripts/test-servers.sh $(ONLY)
+
+# Real Django, Flask, dogpile, Laravel, Symfony, Rails, ioredis and Keyv. ONLY=django picks by name.
+test-clients:
+	@scripts/test-clients.sh $(ONLY)
 
 lint:
 	@scripts/lint.sh

@@ -11,4 +11,6 @@ cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 
 cargo fmt --check
 cargo clippy --locked --all-targets -- -D warnings
+cargo clippy --locked --test clients -- -D warnings
 git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+scripts/lint-clients.sh

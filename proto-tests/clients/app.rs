@@ -1,0 +1,61 @@
+//! A small application in another language, which answers each line of input with one line.
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::Path,
+    process::{Child, Command, Stdio},
+    sync::mpsc::{Receiver, channel},
+    thread,
+};
+
+use crate::support::{PATIENCE, Port};
+
+pub struct App {
+    child: Child,
+    answers: Receiver<String>,
+}
+
+impl App {
+    /// `script` is a path under this folder, which `make test-clients` copies beside its libraries.
+    pub fn start(script: &str, port: &Port) -> Self {
+        let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/clients");
+        let mut command = match script.split_once('/') {
+            Some(("python", _)) => Command::new(installed.join("python/.venv/bin/python")),
+            Some((language, _)) => Command::new(language),
+            None => panic!("{script} is in no language's folder"),
+        };
+        command
+            .arg(installed.join(script))
+            .arg(port.to_string())
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
+        let mut child = command.spawn().expect("an interpreter, which `make test-clients` installs");
+        let output = BufReader::new(child.stdout.take().expect("a pipe"));
+        let (sender, answers) = channel();
+        thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self { child, answers }
+    }
+
+    /// Has 50 callers read one key at once, in the named way, and counts their calls to the origin.
+    pub fn storm(&mut self, read: &str) -> usize {
+        let answer = self.ask(read);
+        let calls = answer.strip_prefix("50 ").and_then(|calls| calls.parse().ok());
+        calls.unwrap_or_else(|| panic!("not every caller got the row: {answer}"))
+    }
+
+    /// Uses the library's counters, locks and sessions, and tells what came of it.
+    pub fn state(&mut self) -> String {
+        self.ask("state")
+    }
+
+    fn ask(&mut self, question: &str) -> String {
+        writeln!(self.child.stdin.as_ref().expect("a pipe"), "{question}").expect("a running application");
+        self.answers.recv_timeout(PATIENCE).expect("an answer")
+    }
+}
+
+impl Drop for App {
+    fn drop(&mut self) {
+        self.child.kill().and_then(|()| self.child.wait()).expect("the application ends");
+    }
+}

@@ -1,0 +1,173 @@
+//! Real cache libraries on plain Redis and behind snowshed. `make test-clients` installs and runs them.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod app;
+
+use std::{thread, time::Duration};
+
+use app::App;
+use support::{Launch, Redis, Sidecar};
+
+/// The applications cache for 2 s, so this is past any jitter and inside the stale window.
+const UNTIL_EXPIRED: Duration = Duration::from_millis(2400);
+const FULL_STATE: &str = "counter=50 holders=1 user=ada after_logout=nobody";
+
+#[derive(Clone, Copy)]
+struct Library {
+    script: &'static str,
+    read: &'static str,
+    state: &'static str,
+    /// The setup that docs/frameworks.md advises.
+    advised: fn(Launch) -> Launch,
+    /// What someone who has not read that would try.
+    bare: fn(Launch) -> Launch,
+    /// It keeps a deadline inside each value, which a bare rule learns at the first expiry.
+    own_expiry: bool,
+}
+
+impl Library {
+    fn new(script: &'static str, read: &'static str, advised: fn(Launch) -> Launch) -> Self {
+        let bare = |sidecar: Launch| sidecar.flags("--protect *");
+        Self { script, read, state: FULL_STATE, advised, bare, own_expiry: false }
+    }
+
+    fn check(self) {
+        let plain = self.run(None);
+        let advised = self.run(Some(self.advised));
+        let bare = self.run(Some(self.bare));
+        println!("plain {:?}, advised {:?}, bare {:?}", plain.calls, advised.calls, bare.calls);
+
+        let spared = |calls: &usize| (1..=2).contains(calls);
+        assert!(plain.calls.iter().all(|&calls| calls > 10), "there was no stampede to prevent");
+        assert!(advised.calls.iter().all(spared), "the advised setup let callers through");
+        let mut learned = bare.calls.to_vec();
+        if self.own_expiry {
+            learned.remove(1);
+        }
+        assert!(learned.iter().all(spared), "the bare rule let callers through");
+
+        assert_eq!([&plain.state, &advised.state, &bare.state], [self.state; 3]);
+        assert_eq!(advised.stored.len(), plain.stored.len());
+        for (ours, theirs) in advised.stored.iter().zip(&plain.stored) {
+            assert!(ours.is_like(theirs), "{ours:?} is {theirs:?} on plain Redis");
+        }
+    }
+
+    fn run(self, setup: Option<fn(Launch) -> Launch>) -> Outcome {
+        let redis = Redis::start();
+        let sidecar = setup.map(|setup| setup(Sidecar::to(redis.url())).start());
+        let mut app = App::start(self.script, sidecar.as_ref().map_or(&redis.port, |sidecar| &sidecar.port));
+        let (state, stored) = (app.state(), Stored::all(&redis));
+        let calls = [Duration::ZERO, UNTIL_EXPIRED, UNTIL_EXPIRED, UNTIL_EXPIRED].map(|pause| {
+            thread::sleep(pause);
+            app.storm(self.read)
+        });
+        Outcome { calls, state, stored }
+    }
+}
+
+struct Outcome {
+    /// Origin calls on a cold key, then at three expiries.
+    calls: [usize; 4],
+    state: String,
+    stored: Vec<Stored>,
+}
+
+/// A counter, lock or session as Redis holds it. Names and values may be random, but not their sizes.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Stored {
+    db: u32,
+    name_len: usize,
+    /// `None` for other types than string.
+    value_len: Option<i64>,
+    ttl: i64,
+}
+
+impl Stored {
+    fn all(redis: &Redis) -> Vec<Self> {
+        let (mut client, mut all) = (redis.client(), Vec::new());
+        for db in [0, 1] {
+            client.ok(["SELECT", &db.to_string()]);
+            for name in client.call(["KEYS", "*"]).items().iter().map(|name| name.text()) {
+                // A lease is snowshed's own, and a miss on a counter may leave one.
+                if name.contains("~snowshed~") {
+                    continue;
+                }
+                let is_string = client.call(["TYPE", &name]).text() == "string";
+                let value_len = is_string.then(|| client.call(["STRLEN", &name]).int());
+                all.push(Self {
+                    db,
+                    name_len: name.len(),
+                    value_len,
+                    ttl: client.call(["TTL", &name]).int(),
+                });
+            }
+        }
+        all.sort();
+        all
+    }
+
+    /// The TTLs are 1,000 s or more, so jitter would move them by up to 150 s.
+    fn is_like(&self, other: &Self) -> bool {
+        *self == Self { ttl: self.ttl, ..*other } && self.ttl.abs_diff(other.ttl) <= 10
+    }
+}
+
+#[test]
+fn django_page() {
+    Library::new("python/django_app.py", "page", |sidecar| sidecar.flags("--preset django")).check();
+}
+
+#[test]
+fn django_fragment() {
+    Library::new("python/django_app.py", "fragment", |sidecar| sidecar.flags("--preset django")).check();
+}
+
+#[test]
+fn django_get_or_set() {
+    let django =
+        Library::new("python/django_app.py", "get_or_set", |sidecar| sidecar.rule(":1:post:* fill_nx=true"));
+    Library { bare: |sidecar| sidecar.rule("* fill_nx=true"), ..django }.check();
+}
+
+#[test]
+fn flask() {
+    Library::new("python/flask_app.py", "view", |sidecar| sidecar.flags("--preset flask")).check();
+}
+
+#[test]
+fn dogpile() {
+    let dogpile =
+        Library::new("python/dogpile_app.py", "get_or_create", |sidecar| sidecar.rule("app:* jitter=-15%"));
+    Library { state: "holders=1", own_expiry: true, ..dogpile }.check();
+}
+
+#[test]
+fn laravel() {
+    Library::new("php/laravel.php", "remember", |sidecar| sidecar.flags("--preset laravel")).check();
+}
+
+#[test]
+fn symfony() {
+    let symfony = Library::new("php/symfony.php", "get", |sidecar| sidecar.flags("--preset symfony"));
+    Library { own_expiry: true, ..symfony }.check();
+}
+
+#[test]
+fn rails() {
+    let rails = Library::new("ruby/rails.rb", "fragment", |sidecar| sidecar.flags("--preset rails"));
+    Library { own_expiry: true, ..rails }.check();
+}
+
+#[test]
+fn ioredis() {
+    Library::new("node/ioredis.mjs", "get", |sidecar| sidecar.flags("--protect app:*")).check();
+}
+
+#[test]
+fn keyv() {
+    let keyv = Library::new("node/keyv.mjs", "get", |sidecar| sidecar.flags("--preset keyv"));
+    Library { state: "user=ada after_logout=nobody", own_expiry: true, ..keyv }.check();
+}

@@ -1,0 +1,10 @@
+<?xml version="1.0"?>
+<ruleset name="clients">
+    <file>.</file>
+    <rule ref="PSR12">
+        <!-- Each application is one script, which both declares functions and runs them. -->
+        <exclude name="PSR1.Files.SideEffects"/>
+    </rule>
+    <rule ref="Generic.PHP.RequireStrictTypes"/>
+    <rule ref="Generic.PHP.Syntax"/>
+</ruleset>
