@@ -1,6 +1,15 @@
 //! The decisions that protect a key. Nothing here touches a socket, the clock or entropy.
 
+pub mod allowance;
+pub mod envelope;
+pub mod fill_times;
 pub mod glob;
+pub mod hold;
+pub mod lease;
+pub mod own_keys;
 mod prefixes;
+pub mod recent;
 pub mod rules;
+pub mod shape;
+pub mod ttl;
 pub mod words;

@@ -1,0 +1,176 @@
+//! What each command is: where its keys are, and what it takes to serve it.
+
+mod keys;
+mod learned;
+mod set;
+mod table;
+
+pub use keys::{KeyPositions, Keys};
+pub use learned::{Learned, key_positions_from};
+pub use set::{Condition, Expiry, Set, expire_ttl};
+
+use crate::resp::Request;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spec {
+    pub class: Class,
+    pub keys: Keys,
+    /// Redis may replicate it, and so pauses it during a failover.
+    pub writes: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    Get,
+    MGet,
+    /// Writes of one string; [`Set`] tells the forms apart.
+    Set(SetForm),
+    MSet,
+    MSetNx,
+    Delete,
+    /// `EXPIRE` or `PEXPIRE`, with the milliseconds in its unit.
+    Expire(u16),
+    /// Answered from an envelope's header.
+    Inspect(Inspect),
+    GetRange,
+    /// Replies with the value and changes the key.
+    Take,
+    /// Handles a value without looking into it.
+    Whole,
+    /// Looks into strings, or might.
+    Bytes,
+    Script,
+    /// Fails harmlessly on an envelope, but might work on the value inside.
+    Numeric,
+    /// For hashes, lists and the other types: fails on any string.
+    Typed,
+    Blocking,
+    /// Touches neither a value nor the connection.
+    Plain,
+    Flush,
+    Keys,
+    Scan,
+    RandomKey,
+    Info,
+    Bloom,
+    Snowshed,
+    Connection(Connection),
+    /// Not in the table: ask Redis.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SetForm {
+    Set,
+    SetEx,
+    PSetEx,
+    SetNx,
+    GetSet,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Inspect {
+    Count,
+    Ttl,
+    Pttl,
+    ExpireTime,
+    PExpireTime,
+    Strlen,
+    Type,
+    /// Describes storage, not the value: nil once the key has expired.
+    Storage,
+}
+
+/// Commands that read or change the connection itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Connection {
+    Auth,
+    Hello,
+    Select,
+    Reset,
+    Quit,
+    SetName,
+    GetName,
+    SetInfo,
+    Reply,
+    Tracking,
+    /// Needs a connection of its own from here on.
+    Pin,
+    Multi,
+    Exec,
+    Discard,
+    Watch,
+    Unwatch,
+    Wait,
+    Subscribe(Channels),
+    Unsubscribe(Channels),
+    Monitor,
+    Sync,
+    /// Gets no reply.
+    ReplicaAck,
+    /// Must reach a Redis that a script keeps too busy for `SELECT`.
+    Interrupt,
+    /// An HTTP request, which a web page may have aimed at this port.
+    Http,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Channels {
+    Named,
+    Patterns,
+    Sharded,
+}
+
+/// A request, classified.
+#[derive(Clone)]
+pub struct Command {
+    pub request: Request,
+    pub class: Class,
+    pub writes: bool,
+    pub positions: KeyPositions,
+}
+
+impl Command {
+    #[inline]
+    pub fn new(request: Request) -> Self {
+        let spec = table::lookup(&request);
+        Self::with_spec(request, spec)
+    }
+
+    #[inline]
+    pub fn with_spec(request: Request, spec: Spec) -> Self {
+        let positions = spec.keys.positions(&request);
+        Self { request, class: spec.class, writes: spec.writes, positions }
+    }
+
+    #[inline]
+    pub fn keys(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
+        self.positions.iter().map(|&position| self.request.arg(position as usize))
+    }
+
+    /// The first key.
+    #[inline]
+    pub fn key(&self) -> &[u8] {
+        self.keys().next().unwrap_or_default()
+    }
+
+    pub fn is(&self, name: &str) -> bool {
+        self.request.arg_is(0, name)
+    }
+
+    /// The keys and values that it stores, if it stores strings as given.
+    pub fn stored_values(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        let distance = match self.class {
+            Class::Set(SetForm::SetEx | SetForm::PSetEx) => Some(2),
+            Class::Set(_) | Class::MSet | Class::MSetNx => Some(1),
+            _ => None,
+        };
+        self.positions.iter().filter_map(move |&key| {
+            let value = key as usize + distance?;
+            (value < self.request.arity()).then(|| (self.request.arg(key as usize), self.request.arg(value)))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

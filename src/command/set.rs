@@ -1,0 +1,96 @@
+//! The arguments of commands that write a string or its TTL.
+
+use super::SetForm;
+use crate::resp::{Request, integer};
+
+/// A longer TTL is left alone: it is no cache entry, and it nears Redis's own overflow check.
+const LONGEST_TTL_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Set<'a> {
+    pub key: &'a [u8],
+    pub value: &'a [u8],
+    pub expiry: Expiry,
+    pub condition: Condition,
+    pub returns_old: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Expiry {
+    Never,
+    AfterMs(u64),
+    /// A deadline, or a TTL that is not ours to touch.
+    Verbatim,
+    Keep,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Condition {
+    Always,
+    IfAbsent,
+    IfPresent,
+}
+
+impl<'a> Set<'a> {
+    /// `None` for anything unusual, which Redis then judges on the plain value.
+    #[inline]
+    pub fn parse(form: SetForm, request: &'a Request) -> Option<Self> {
+        let (key, value) = (request.arg(1), request.arg(2));
+        let set = Self { key, value, expiry: Expiry::Never, condition: Condition::Always, returns_old: false };
+        let with_ttl = |unit| Self { value: request.arg(3), expiry: expiry(value, unit), ..set };
+        match (form, request.arity()) {
+            (SetForm::Set, 3..) => set.with_options(request),
+            (SetForm::SetEx, 4) => Some(with_ttl(1000)),
+            (SetForm::PSetEx, 4) => Some(with_ttl(1)),
+            (SetForm::SetNx, 3) => Some(Self { condition: Condition::IfAbsent, ..set }),
+            (SetForm::GetSet, 3) => Some(Self { returns_old: true, ..set }),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn with_options(mut self, request: &Request) -> Option<Self> {
+        let mut options = request.args_from(3);
+        while let Some(option) = options.next() {
+            let is = |word: &str| option.eq_ignore_ascii_case(word.as_bytes());
+            let (no_expiry, no_condition) = (self.expiry == Expiry::Never, self.condition == Condition::Always);
+            if no_expiry && (is("ex") || is("px")) {
+                self.expiry = expiry(options.next()?, if is("ex") { 1000 } else { 1 });
+            } else if no_expiry && (is("exat") || is("pxat")) {
+                self.expiry = options.next().map(|_| Expiry::Verbatim)?;
+            } else if no_expiry && is("keepttl") {
+                self.expiry = Expiry::Keep;
+            } else if no_condition && (is("nx") || is("xx")) {
+                self.condition = if is("nx") { Condition::IfAbsent } else { Condition::IfPresent };
+            } else if is("get") {
+                self.returns_old = true;
+            } else {
+                return None;
+            }
+        }
+        Some(self)
+    }
+
+    /// Nothing about it depends on what the key held.
+    pub fn is_plain_overwrite(&self) -> bool {
+        self.condition == Condition::Always && !self.depends_on_old_value()
+    }
+
+    pub fn depends_on_old_value(&self) -> bool {
+        self.returns_old || self.expiry == Expiry::Keep || self.condition == Condition::IfPresent
+    }
+}
+
+#[inline]
+fn expiry(ttl: &[u8], unit: u16) -> Expiry {
+    let ttl = integer(ttl).and_then(|ttl| u64::try_from(ttl).ok()?.checked_mul(unit.into()));
+    ttl.filter(|ms| (1..=LONGEST_TTL_MS).contains(ms)).map_or(Expiry::Verbatim, Expiry::AfterMs)
+}
+
+/// The milliseconds of an `EXPIRE` or `PEXPIRE` that has no condition and deletes nothing.
+pub fn expire_ttl(request: &Request, unit: u16) -> Option<u64> {
+    match expiry(request.arg(2), unit) {
+        Expiry::AfterMs(ms) if request.arity() == 3 => Some(ms),
+        _ => None,
+    }
+}

@@ -1,0 +1,194 @@
+//! Every command of Redis 7.0. Redis itself describes the ones that came later.
+
+use std::sync::LazyLock;
+
+use super::{Channels, Class, Connection as C, Inspect as I, Keys, SetForm, Spec};
+use crate::resp::Request;
+
+const NONE: Keys = Keys::None;
+const FIRST: Keys = Keys::At(1);
+const SECOND: Keys = Keys::At(2);
+const TWO: Keys = Keys::Range { first: 1, last: 2, step: 1 };
+const ALL: Keys = Keys::Range { first: 1, last: -1, step: 1 };
+const ALL_BUT_LAST: Keys = Keys::Range { first: 1, last: -2, step: 1 };
+const PAIRS: Keys = Keys::Range { first: 1, last: -1, step: 2 };
+
+const fn read(class: Class, keys: Keys) -> Spec {
+    Spec { class, keys, writes: false }
+}
+
+const fn write(class: Class, keys: Keys) -> Spec {
+    Spec { class, keys, writes: true }
+}
+
+const fn connection(command: C) -> Spec {
+    read(Class::Connection(command), NONE)
+}
+
+const GET: Spec = read(Class::Get, FIRST);
+const SET: Spec = write(Class::Set(SetForm::Set), FIRST);
+const UNKNOWN: Spec = write(Class::Unknown, NONE);
+
+/// `a|b` is a subcommand, and `a|` stands for all the other subcommands of `a`.
+#[rustfmt::skip]
+const ROWS: &[(Spec, &str)] = &[
+    (GET, "get"),
+    (SET, "set"),
+    (read(Class::MGet, ALL), "mget"),
+    (write(Class::Set(SetForm::SetEx), FIRST), "setex"),
+    (write(Class::Set(SetForm::PSetEx), FIRST), "psetex"),
+    (write(Class::Set(SetForm::SetNx), FIRST), "setnx"),
+    (write(Class::Set(SetForm::GetSet), FIRST), "getset"),
+    (write(Class::MSet, PAIRS), "mset"),
+    (write(Class::MSetNx, PAIRS), "msetnx"),
+    (write(Class::Delete, ALL), "del unlink"),
+    (write(Class::Expire(1000), FIRST), "expire"),
+    (write(Class::Expire(1), FIRST), "pexpire"),
+    (read(Class::Inspect(I::Count), ALL), "exists touch"),
+    (read(Class::Inspect(I::Ttl), FIRST), "ttl"),
+    (read(Class::Inspect(I::Pttl), FIRST), "pttl"),
+    (read(Class::Inspect(I::ExpireTime), FIRST), "expiretime"),
+    (read(Class::Inspect(I::PExpireTime), FIRST), "pexpiretime"),
+    (read(Class::Inspect(I::Strlen), FIRST), "strlen"),
+    (read(Class::Inspect(I::Type), FIRST), "type"),
+    (read(Class::Inspect(I::Storage), SECOND), "memory|usage object|idletime object|freq object|refcount"),
+    (read(Class::GetRange, FIRST), "getrange substr"),
+    (write(Class::Take, FIRST), "getdel getex"),
+
+    (read(Class::Whole, FIRST), "dump"),
+    (read(Class::Whole, SECOND), "object|encoding debug|object debug|sdslen"),
+    (read(Class::Whole, Keys::Range { first: 2, last: -1, step: 1 }), "debug|digest-value"),
+    (write(Class::Whole, FIRST), "expireat pexpireat persist move restore restore-asking"),
+    (write(Class::Whole, TWO), "rename renamenx copy"),
+    (write(Class::Whole, Keys::Migrate), "migrate"),
+    (read(Class::Bytes, FIRST), "getbit bitcount bitpos bitfield_ro"),
+    (read(Class::Bytes, TWO), "lcs"),
+    (write(Class::Bytes, FIRST), "append setrange setbit bitfield"),
+    (write(Class::Bytes, Keys::Range { first: 2, last: -1, step: 1 }), "bitop"),
+    (read(Class::Script, Keys::Counted(2)), "eval_ro evalsha_ro fcall_ro"),
+    (write(Class::Script, Keys::Counted(2)), "eval evalsha fcall"),
+    (write(Class::Numeric, FIRST), "incr decr incrby decrby incrbyfloat pfadd"),
+    (write(Class::Numeric, ALL), "pfcount pfmerge"),
+    (write(Class::Numeric, SECOND), "pfdebug"),
+
+    (read(Class::Typed, FIRST), "hget hmget hgetall hkeys hvals hlen hexists hstrlen hrandfield hscan \
+        lindex llen lpos lrange scard sismember smismember smembers srandmember sscan sort_ro \
+        zcard zcount zlexcount zmscore zrandmember zrange zrangebylex zrangebyscore zrank zrevrange \
+        zrevrangebylex zrevrangebyscore zrevrank zscan zscore xlen xpending xrange xrevrange \
+        geodist geohash geopos geosearch georadius_ro georadiusbymember_ro"),
+    (write(Class::Typed, FIRST), "hset hsetnx hmset hdel hincrby hincrbyfloat \
+        linsert lpop lpush lpushx lrem lset ltrim rpop rpush rpushx sadd spop srem \
+        zadd zincrby zpopmax zpopmin zrem zremrangebylex zremrangebyrank zremrangebyscore \
+        xack xadd xautoclaim xclaim xdel xsetid xtrim geoadd"),
+    (read(Class::Typed, ALL), "sdiff sinter sunion"),
+    (write(Class::Typed, ALL), "sdiffstore sinterstore sunionstore"),
+    (write(Class::Typed, TWO), "lmove rpoplpush smove zrangestore geosearchstore"),
+    (read(Class::Typed, Keys::Counted(1)), "sintercard zdiff zinter zintercard zunion"),
+    (write(Class::Typed, Keys::Counted(1)), "lmpop zmpop"),
+    (write(Class::Typed, Keys::Store), "zdiffstore zinterstore zunionstore"),
+    (write(Class::Typed, Keys::MayStore), "sort georadius georadiusbymember"),
+    (read(Class::Typed, SECOND), "xinfo|"),
+    (write(Class::Typed, SECOND), "xgroup|"),
+    (write(Class::Blocking, ALL_BUT_LAST), "blpop brpop bzpopmin bzpopmax"),
+    (write(Class::Blocking, TWO), "blmove brpoplpush"),
+    (write(Class::Blocking, Keys::Counted(2)), "blmpop bzmpop"),
+    (read(Class::Blocking, Keys::Streams), "xread"),
+    (write(Class::Blocking, Keys::Streams), "xreadgroup"),
+
+    (read(Class::Plain, NONE), "ping echo time dbsize lastsave save bgsave bgrewriteaof role lolwut \
+        replicaof slaveof failover pfselftest acl| cluster| command| config| debug| function| latency| \
+        memory| module| object| pubsub| script| slowlog| client|pause client|unpause client|unblock \
+        client|getredir client|trackinginfo client|help"),
+    (write(Class::Plain, NONE), "publish function|load function|delete function|flush function|restore"),
+    (write(Class::Plain, FIRST), "spublish"),
+    (write(Class::Flush, NONE), "flushall flushdb swapdb"),
+    (read(Class::Keys, NONE), "keys cluster|getkeysinslot"),
+    (read(Class::Scan, NONE), "scan"),
+    (read(Class::RandomKey, NONE), "randomkey"),
+    (read(Class::Info, NONE), "info"),
+    (read(Class::Bloom, FIRST), "bf.exists bf.mexists"),
+    (write(Class::Bloom, FIRST), "bf.add bf.madd"),
+    (read(Class::Snowshed, NONE), "snowshed"),
+
+    (connection(C::Auth), "auth"),
+    (connection(C::Hello), "hello"),
+    (connection(C::Select), "select"),
+    (connection(C::Reset), "reset"),
+    (connection(C::Quit), "quit"),
+    (connection(C::SetName), "client|setname"),
+    (connection(C::GetName), "client|getname"),
+    (connection(C::SetInfo), "client|setinfo"),
+    (connection(C::Reply), "client|reply"),
+    (connection(C::Tracking), "client|tracking"),
+    (connection(C::Pin), "client| script|debug asking readonly readwrite replconf|"),
+    (connection(C::Multi), "multi"),
+    (connection(C::Exec), "exec"),
+    (connection(C::Discard), "discard"),
+    (read(Class::Connection(C::Watch), ALL), "watch"),
+    (connection(C::Unwatch), "unwatch"),
+    (connection(C::Wait), "wait waitaof"),
+    (connection(C::Subscribe(Channels::Named)), "subscribe"),
+    (connection(C::Subscribe(Channels::Patterns)), "psubscribe"),
+    (read(Class::Connection(C::Subscribe(Channels::Sharded)), ALL), "ssubscribe"),
+    (connection(C::Unsubscribe(Channels::Named)), "unsubscribe"),
+    (connection(C::Unsubscribe(Channels::Patterns)), "punsubscribe"),
+    (read(Class::Connection(C::Unsubscribe(Channels::Sharded)), ALL), "sunsubscribe"),
+    (connection(C::Monitor), "monitor"),
+    (connection(C::Sync), "sync psync"),
+    (connection(C::ReplicaAck), "replconf|ack replconf|getack"),
+    (connection(C::Interrupt), "script|kill function|kill function|stats shutdown"),
+    (connection(C::Http), "post host:"),
+];
+
+enum Entry {
+    Command(Spec),
+    HasSubcommands,
+}
+
+static BY_NAME: LazyLock<foldhash::HashMap<&[u8], Entry>> = LazyLock::new(|| {
+    let mut by_name = foldhash::HashMap::default();
+    for (spec, names) in ROWS {
+        for name in names.split_whitespace() {
+            by_name.insert(name.as_bytes(), Entry::Command(*spec));
+            if let Some(container) = name.strip_suffix('|') {
+                by_name.insert(container.as_bytes(), Entry::HasSubcommands);
+            }
+        }
+    }
+    by_name
+});
+
+#[inline]
+pub fn lookup(request: &Request) -> Spec {
+    match request.arg(0) {
+        b"GET" | b"get" => GET,
+        b"SET" | b"set" => SET,
+        name if name.contains(&b'|') => UNKNOWN,
+        name => search(name, request).unwrap_or(UNKNOWN),
+    }
+}
+
+fn search(name: &[u8], request: &Request) -> Option<Spec> {
+    let command = |parts: &[&[u8]]| match entry(parts)? {
+        Entry::Command(spec) => Some(*spec),
+        Entry::HasSubcommands => None,
+    };
+    match entry(&[name])? {
+        Entry::HasSubcommands => command(&[name, b"|", request.arg(1)]).or_else(|| command(&[name, b"|"])),
+        Entry::Command(spec) if spec.keys == Keys::Streams => {
+            let blocks = (1..request.arity()).any(|at| request.arg_is(at, "block"));
+            Some(Spec { class: if blocks { Class::Blocking } else { Class::Typed }, ..*spec })
+        }
+        Entry::Command(spec) => Some(*spec),
+    }
+}
+
+fn entry(parts: &[&[u8]]) -> Option<&'static Entry> {
+    let (mut name, mut length) = ([0; 32], 0);
+    for part in parts {
+        name.get_mut(length..length + part.len())?.copy_from_slice(part);
+        length += part.len();
+    }
+    name.make_ascii_lowercase();
+    BY_NAME.get(&name[..length])
+}

@@ -1,0 +1,50 @@
+use super::*;
+
+fn command(line: &str) -> Command {
+    let words: Vec<_> = line.split(' ').collect();
+    Command::new(Request::new(words[0].as_bytes(), &words[1..]))
+}
+
+#[test]
+fn keys_are_found_wherever_a_command_keeps_them() {
+    for (line, keys) in [
+        ("gEt a", "a"),
+        ("GET", ""),
+        ("MSET a 1 b 2", "a b"),
+        ("BLPOP a b 0", "a b"),
+        ("EVAL body 2 a b c", "a b"),
+        ("EVAL body 9 a", ""),
+        ("EVAL body -1 a", ""),
+        ("ZUNIONSTORE d 2 a b WEIGHTS 1 2", "d a b"),
+        ("SORT a LIMIT 0 1 STORE d", "a d"),
+        ("XREADGROUP GROUP streams me STREAMS a b > >", "a b"),
+        ("MIGRATE host 1  0 5 KEYS a b", "a b"),
+        ("OBJECT ENCODING a", "a"),
+        ("OBJECT HELP", ""),
+    ] {
+        assert_eq!(command(line).keys().collect::<Vec<_>>().join(&b' '), keys.as_bytes(), "{line}");
+    }
+}
+
+#[test]
+fn a_stream_read_blocks_only_when_asked_to() {
+    assert_eq!(command("XREAD STREAMS a 0").class, Class::Typed);
+    assert_eq!(command("XREAD block 0 STREAMS a 0").class, Class::Blocking);
+}
+
+#[test]
+fn a_table_name_is_not_a_command() {
+    assert_eq!(command("client|setname a").class, Class::Unknown);
+}
+
+#[test]
+fn only_an_ordinary_ttl_is_ours_to_move() {
+    let expiry = |line| Set::parse(SetForm::Set, &command(line).request).map(|set| set.expiry);
+    assert_eq!(expiry("SET k v ex 2"), Some(Expiry::AfterMs(2000)));
+    for line in ["SET k v EX 0", "SET k v EX soon", "SET k v PX 9223372036854775807", "SET k v EXAT 5"] {
+        assert_eq!(expiry(line), Some(Expiry::Verbatim), "{line}");
+    }
+    for line in ["SET k v EX", "SET k v EX 1 PX 1", "SET k v NX XX", "SET k v IFEQ w"] {
+        assert_eq!(expiry(line), None, "{line}");
+    }
+}

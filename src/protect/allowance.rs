@@ -1,0 +1,85 @@
+//! How many more nils a rule, or the whole sidecar, may give right now.
+
+use std::time::Instant;
+
+use super::rules::{Caps, Priority};
+
+#[derive(Debug, Default)]
+pub struct Allowance {
+    pub caps: Caps,
+    fills: usize,
+    /// Nils given that the rate has not yet paid back.
+    debt: f64,
+    settled: Option<Instant>,
+}
+
+impl Allowance {
+    pub fn is_unlimited(&self) -> bool {
+        self.caps == Caps::default()
+    }
+
+    pub fn fills_in_flight(&self) -> usize {
+        self.fills
+    }
+
+    /// Optional reads leave a quarter of each cap to the others.
+    pub fn has_room(&self, priority: Priority, now: Instant) -> bool {
+        let share = |cap: f64| if priority == Priority::Optional { cap - (cap / 4.0).floor() } else { cap };
+        self.caps.max_fills.is_none_or(|most| (self.fills as f64) < share(most as f64))
+            && self.caps.max_miss_rate.is_none_or(|rate| self.debt(now) + 1.0 <= share(rate.max(1.0)))
+    }
+
+    pub fn take(&mut self, now: Instant) {
+        self.fills += 1;
+        (self.debt, self.settled) = (self.debt(now) + 1.0, Some(now));
+    }
+
+    pub fn end_fill(&mut self) {
+        self.fills -= 1;
+    }
+
+    fn debt(&self, now: Instant) -> f64 {
+        let repaid = |(rate, settled): (f64, Instant)| self.debt - rate * (now - settled).as_secs_f64();
+        self.caps.max_miss_rate.zip(self.settled).map_or(0.0, repaid).max(0.0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+
+    fn take_all(allowance: &mut Allowance, priority: Priority, now: Instant) -> usize {
+        (0..1000).take_while(|_| allowance.has_room(priority, now).then(|| allowance.take(now)).is_some()).count()
+    }
+
+    #[test]
+    fn optional_reads_leave_room_for_the_rest() {
+        let now = Instant::now();
+        let mut allowance = Allowance { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Allowance::default() };
+        assert_eq!(take_all(&mut allowance, Priority::Optional, now), 15);
+        assert_eq!(take_all(&mut allowance, Priority::Normal, now), 5);
+        allowance.end_fill();
+        assert_eq!(take_all(&mut allowance, Priority::Normal, now), 1);
+    }
+
+    proptest! {
+        #[test]
+        fn a_rate_allows_one_seconds_burst_and_no_more(rate in 1..200_u32, pauses in vec(0..1500_u64, 0..20)) {
+            let start = Instant::now();
+            let mut allowance = Allowance { caps: Caps { max_fills: None, max_miss_rate: Some(rate.into()) }, ..Allowance::default() };
+            let (mut now, mut given) = (start, take_all(&mut allowance, Priority::Normal, start));
+            prop_assert_eq!(given, rate as usize);
+            for pause in pauses {
+                now += Duration::from_millis(pause);
+                let burst = take_all(&mut allowance, Priority::Normal, now);
+                given += burst;
+                prop_assert!(burst <= rate as usize && (pause <= 1000 || burst == rate as usize));
+                prop_assert!(given as f64 <= f64::from(rate) * ((now - start).as_secs_f64() + 1.001));
+            }
+        }
+    }
+}

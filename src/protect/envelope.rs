@@ -1,0 +1,177 @@
+//! The stored form of a protected value: a fixed header, then the value.
+//!
+//! `cache/scripts/envelope.lua` reads and writes the same layout inside Redis.
+
+/// Not valid UTF-8, and not how any common serialiser or compressor begins.
+pub const MAGIC: &[u8; 8] = b"\xf5\x00shed\xc1\x9e";
+const VERSION: u8 = 1;
+pub const HEADER_LEN: usize = 38;
+
+/// A moment on Redis's clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct UnixMillis(pub u64);
+
+impl UnixMillis {
+    pub fn plus(self, millis: u64) -> Self {
+        Self(self.0.saturating_add(millis))
+    }
+
+    /// Zero if `earlier` is not earlier.
+    pub fn since(self, earlier: Self) -> u64 {
+        self.0.saturating_sub(earlier.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    /// `None` wraps a value that itself starts with the magic, and so must never be stored bare.
+    pub lifetime: Option<Lifetime>,
+    pub value_len: u32,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lifetime {
+    pub expire_at: UnixMillis,
+    pub written_at: UnixMillis,
+    /// What the application asked for.
+    pub ttl_ms: u64,
+    /// How long after `expire_at` the value may stand in while it is refilled.
+    pub stale_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Freshness {
+    Fresh,
+    Stale,
+    Expired,
+}
+
+impl Lifetime {
+    #[inline]
+    pub fn freshness(&self, now: UnixMillis) -> Freshness {
+        if now <= self.expire_at {
+            Freshness::Fresh
+        } else if now <= self.expire_at.plus(self.stale_ms) {
+            Freshness::Stale
+        } else {
+            Freshness::Expired
+        }
+    }
+
+    /// Plain Redis would have dropped the value by now.
+    #[inline]
+    pub fn is_overdue(&self, now: UnixMillis) -> bool {
+        now > self.written_at.plus(self.ttl_ms)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stored<'a> {
+    Plain(&'a [u8]),
+    Wrapped(Header, &'a [u8]),
+    /// Written by a later release.
+    Unreadable,
+}
+
+/// Opens a stored string, or just its first [`HEADER_LEN`] bytes.
+#[inline]
+pub fn open(stored: &[u8]) -> Stored<'_> {
+    match stored.split_first_chunk::<HEADER_LEN>() {
+        Some((header, value)) if header.starts_with(MAGIC) => {
+            Header::decode(header).map_or(Stored::Unreadable, |header| Stored::Wrapped(header, value))
+        }
+        _ => Stored::Plain(stored),
+    }
+}
+
+#[inline]
+pub fn looks_wrapped(value: &[u8]) -> bool {
+    value.starts_with(MAGIC)
+}
+
+impl Header {
+    pub fn for_value(value: &[u8], lifetime: Option<Lifetime>) -> Self {
+        Self { lifetime, value_len: value.len() as u32 }
+    }
+
+    #[inline]
+    pub fn has_expired(&self, now: UnixMillis) -> bool {
+        self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at)
+    }
+
+    #[inline]
+    pub fn encode(&self) -> [u8; HEADER_LEN] {
+        let Lifetime { expire_at, written_at, ttl_ms, stale_ms } = self.lifetime.unwrap_or_default();
+        let mut bytes = [0; HEADER_LEN];
+        bytes[..8].copy_from_slice(MAGIC);
+        bytes[8] = VERSION;
+        bytes[9] = self.lifetime.is_some().into();
+        for (field, millis) in bytes[10..34].chunks_exact_mut(6).zip([expire_at.0, written_at.0, ttl_ms, stale_ms]) {
+            field.copy_from_slice(&millis.min((1 << 48) - 1).to_be_bytes()[2..]);
+        }
+        bytes[34..].copy_from_slice(&self.value_len.to_be_bytes());
+        bytes
+    }
+
+    #[inline]
+    fn decode(bytes: &[u8; HEADER_LEN]) -> Option<Self> {
+        let number = |field: &[u8]| field.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+        let lifetime = match (bytes[8], bytes[9]) {
+            (VERSION, 0) => None,
+            (VERSION, 1) => Some(Lifetime {
+                expire_at: UnixMillis(number(&bytes[10..16])),
+                written_at: UnixMillis(number(&bytes[16..22])),
+                ttl_ms: number(&bytes[22..28]),
+                stale_ms: number(&bytes[28..34]),
+            }),
+            _ => return None,
+        };
+        Some(Self { lifetime, value_len: number(&bytes[34..]) as u32 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, option, prelude::*};
+
+    use super::*;
+
+    fn lifetime([expire_at, written_at, ttl_ms, stale_ms]: [u64; 4]) -> Lifetime {
+        Lifetime { expire_at: UnixMillis(expire_at), written_at: UnixMillis(written_at), ttl_ms, stale_ms }
+    }
+
+    proptest! {
+        #[test]
+        fn any_value_round_trips(value in vec(any::<u8>(), 0..60), times in option::of([0..1_u64 << 48, 0..1 << 48, 0..1 << 48, 0..1 << 48])) {
+            let header = Header::for_value(&value, times.map(lifetime));
+            let stored = [&header.encode()[..], &value].concat();
+            prop_assert_eq!(open(&stored), Stored::Wrapped(header, &value));
+        }
+
+        #[test]
+        fn only_a_whole_header_is_opened(tail in vec(0..3_u8, 0..60)) {
+            let stored = [&MAGIC[..], &tail].concat();
+            prop_assert_eq!(open(&stored) == Stored::Plain(&stored), stored.len() < HEADER_LEN);
+        }
+    }
+
+    #[test]
+    fn version_1_bytes_stay_readable() {
+        let stored = b"\xf5\x00shed\xc1\x9e\x01\x01\0\0\0\0\x01\x02\0\0\0\0\0\x03\0\0\0\0\0\x04\0\0\0\0\0\x05\0\0\0\x03row";
+        let header = Header { lifetime: Some(lifetime([258, 3, 4, 5])), value_len: 3 };
+        assert_eq!(open(stored), Stored::Wrapped(header, b"row"));
+    }
+
+    #[test]
+    fn a_later_version_is_not_guessed_at() {
+        let mut stored = Header::for_value(b"", None).encode();
+        stored[8] = 2;
+        assert_eq!(open(&stored), Stored::Unreadable);
+    }
+
+    #[test]
+    fn a_value_is_fresh_then_stale_then_gone() {
+        let at = |now| lifetime([100, 0, 90, 50]).freshness(UnixMillis(now));
+        assert_eq!([at(100), at(101), at(150), at(151)], [Freshness::Fresh, Freshness::Stale, Freshness::Stale, Freshness::Expired]);
+    }
+}

@@ -1,0 +1,61 @@
+//! The names of the keys that snowshed keeps in Redis, which clients never see listed.
+
+use std::sync::LazyLock;
+
+use redis_protocol::redis_keyslot;
+
+/// Every such name ends with this and four more characters.
+pub const MARK: &str = "~snowshed~";
+
+/// For each Cluster slot, four letters that hash to it.
+static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
+    let mut table = vec![[0; 4]; 1 << 14];
+    for number in 0..26_u32.pow(4) {
+        let letters = [0, 1, 2, 3].map(|place| b'a' + (number / 26_u32.pow(place) % 26) as u8);
+        table[usize::from(redis_keyslot(&letters))] = letters;
+    }
+    table
+});
+
+/// Starts with the key, to match its ACL pattern. In a Cluster it also shares the key's slot.
+pub fn lease_name(key: &[u8], cluster: bool) -> Vec<u8> {
+    if !cluster {
+        return [key, MARK.as_bytes(), b"fill"].concat();
+    }
+    // CRC16 is linear, so the letters that hash to the difference cancel it.
+    let mut name = [key, MARK.as_bytes(), &[0; 4]].concat();
+    let difference = redis_keyslot(&name) ^ redis_keyslot(key);
+    name.truncate(name.len() - 4);
+    name.extend_from_slice(&STEERING[usize::from(difference)]);
+    name
+}
+
+/// A key that the whole fleet shares.
+pub fn fleet_name(purpose: &str) -> String {
+    format!("snowshed:{purpose}{MARK}meta")
+}
+
+pub fn is_own(key: &[u8]) -> bool {
+    key.split_last_chunk::<4>().is_some_and(|(start, _)| start.ends_with(MARK.as_bytes()))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn a_lease_shares_its_keys_prefix_and_slot(key in "[a-c{}:]{0,12}") {
+            let name = lease_name(key.as_bytes(), true);
+            prop_assert!(name.starts_with(key.as_bytes()) && is_own(&name) && !is_own(key.as_bytes()));
+            prop_assert_eq!(redis_keyslot(&name), redis_keyslot(key.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn every_slot_can_be_steered_to() {
+        assert!(!STEERING.contains(&[0; 4]));
+    }
+}

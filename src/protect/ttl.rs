@@ -1,0 +1,121 @@
+//! How long a protected write lives: its jitter and its stale window.
+
+use std::time::Duration;
+
+use super::{
+    envelope::{Lifetime, UnixMillis},
+    rules::{Rule, Span, Stale},
+};
+
+const AUTO_STALE: Span = Span::TtlUpTo(Duration::from_secs(60));
+/// Keeps a huge share of a huge TTL within what Redis and the header can hold.
+const LONGEST_EXTRA_MS: u64 = 1 << 42;
+
+/// A throw of the dice, in `0.0..1.0`.
+#[derive(Clone, Copy, Debug)]
+pub struct Roll(pub f64);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Timing {
+    pub asked_ms: u64,
+    /// Until the logical expiry.
+    pub fresh_ms: u64,
+    pub stale_ms: u64,
+}
+
+impl Timing {
+    /// `is_fill`: the write answers a miss, which shows that the value can be recomputed.
+    #[inline]
+    pub fn new(rule: &Rule, asked_ms: u64, is_fill: bool, roll: Roll) -> Self {
+        let jitter = millis(rule.jitter.span, asked_ms);
+        let jitter = if rule.jitter.early { jitter.min(asked_ms.saturating_sub(1)) } else { jitter };
+        let shift = (((jitter + 1) as f64 * roll.0) as u64).min(jitter);
+        let window = if is_fill || rule.stale != Stale::Auto { stale_window(rule, asked_ms) } else { 0 };
+        if rule.jitter.early {
+            Self { asked_ms, fresh_ms: asked_ms - shift, stale_ms: window.min(shift) }
+        } else {
+            Self { asked_ms, fresh_ms: asked_ms + shift, stale_ms: window }
+        }
+    }
+
+    /// The TTL that Redis is given.
+    pub fn real_ms(&self) -> u64 {
+        self.fresh_ms + self.stale_ms
+    }
+
+    pub fn starting(&self, now: UnixMillis) -> Lifetime {
+        Lifetime { expire_at: now.plus(self.fresh_ms), written_at: now, ttl_ms: self.asked_ms, stale_ms: self.stale_ms }
+    }
+}
+
+/// The longest that the rule lets a value with this TTL be served after its expiry.
+pub fn stale_window(rule: &Rule, asked_ms: u64) -> u64 {
+    match rule.stale {
+        Stale::Auto => millis(AUTO_STALE, asked_ms),
+        Stale::Vouched(span) => millis(span, asked_ms),
+        Stale::Off => 0,
+    }
+}
+
+#[inline]
+fn millis(span: Span, ttl_ms: u64) -> u64 {
+    let millis = match span {
+        Span::Share(share) => (ttl_ms as f64 * share) as u64,
+        _ => u64::try_from(span.of(Duration::from_millis(ttl_ms)).as_millis()).unwrap_or(u64::MAX),
+    };
+    millis.min(LONGEST_EXTRA_MS)
+}
+
+/// Counters and rate limits stay exact, and `INCR` must be able to read them.
+#[inline]
+pub fn is_counter(value: &[u8]) -> bool {
+    let digits = if let [b'+' | b'-', digits @ ..] = value { digits } else { value };
+    !digits.is_empty() && digits.iter().all(u8::is_ascii_digit)
+}
+
+/// Jitter would compound on a TTL that is read and written back again and again.
+pub fn is_written_back(asked_ms: u64, reported_ms: u64) -> bool {
+    asked_ms + 1000 >= reported_ms
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::{super::rules::Jitter, *};
+
+    fn rule(span: Span, early: bool, stale: Stale) -> Rule {
+        Rule { jitter: Jitter { span, early, chosen: true }, stale, ..Rule::with_defaults("*") }
+    }
+
+    fn spans() -> impl Strategy<Value = Span> {
+        prop_oneof![(0.0..1.0).prop_map(Span::Share), (0..1_u64 << 33).prop_map(|ms| Span::Fixed(Duration::from_millis(ms)))]
+    }
+
+    proptest! {
+        #[test]
+        fn jitter_never_shortens(span in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0, is_fill: bool) {
+            let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, is_fill, Roll(roll));
+            prop_assert!((ttl..=ttl + millis(span, ttl)).contains(&timing.fresh_ms));
+            prop_assert_eq!(timing.stale_ms, if is_fill { ttl.min(60_000) } else { 0 });
+        }
+
+        #[test]
+        fn negative_jitter_never_outlives_the_ttl(span in spans(), window in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
+            let timing = Timing::new(&rule(span, true, Stale::Vouched(window)), ttl, true, Roll(roll));
+            prop_assert!(timing.fresh_ms >= 1 && timing.real_ms() <= ttl);
+        }
+    }
+
+    #[test]
+    fn jitter_covers_its_whole_range() {
+        let fresh = |roll| Timing::new(&Rule::with_defaults("*"), 1000, false, Roll(roll)).fresh_ms;
+        assert_eq!([fresh(0.0), fresh(0.5), fresh(0.999_999)], [1000, 1075, 1150]);
+    }
+
+    #[test]
+    fn counters_are_digits_with_an_optional_sign() {
+        assert!(["0", "012", "-5", "+5"].iter().all(|value| is_counter(value.as_bytes())));
+        assert!(!["", "-", "1.5", "1 ", "5-"].iter().any(|value| is_counter(value.as_bytes())));
+    }
+}
