@@ -1,9 +1,29 @@
 //! A Redis sidecar that rations cache misses, so that the database behind the cache stays up.
 //!
-//! The first five modules have no sockets, clock or entropy. The rest carry out their decisions.
+//! A module uses only those above it.
 
+// No sockets, clock or entropy.
 pub mod resp;
+
 pub mod command;
+
 pub mod protect;
+
 pub mod config;
+
 pub mod stats;
+
+// These carry out the decisions.
+pub mod upstream;
+
+pub mod cache;
+
+pub mod listener;
+
+pub mod client;
+
+pub mod admin;
+
+pub mod server;
+
+pub mod cli;

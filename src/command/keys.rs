@@ -11,7 +11,11 @@ pub enum Keys {
     None,
     At(u8),
     /// As in `COMMAND`: a negative `last` counts from the end.
-    Range { first: u8, last: i8, step: u8 },
+    Range {
+        first: u8,
+        last: i8,
+        step: u8,
+    },
     /// The argument at this position says how many keys follow it.
     Counted(u8),
     /// A destination, then counted sources.
@@ -46,7 +50,8 @@ impl Keys {
         match self {
             Self::None | Self::At(_) => self.positions(request),
             Self::Range { first, last, step } => {
-                let end = if last < 0 { arity.saturating_add_signed(i32::from(last) + 1) } else { last as u32 + 1 };
+                let end =
+                    if last < 0 { arity.saturating_add_signed(i32::from(last) + 1) } else { last as u32 + 1 };
                 (first.into()..end.min(arity)).step_by(step.max(1).into()).collect()
             }
             Self::Counted(position) => counted(position.into()).collect(),

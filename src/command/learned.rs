@@ -27,7 +27,13 @@ impl Learned {
             reply::elements(list).is_some_and(|mut words| words.any(|each| reply::text(each) == Some(word)))
         };
         let (first, last, step) = (reply::integer(first)?, reply::integer(last)?, reply::integer(step)?);
-        let range = || Some(Keys::Range { first: first.try_into().ok()?, last: last.try_into().ok()?, step: step.try_into().ok()? });
+        let range = || {
+            Some(Keys::Range {
+                first: first.try_into().ok()?,
+                last: last.try_into().ok()?,
+                step: step.try_into().ok()?,
+            })
+        };
         let keys = if first == 0 { Some(Keys::None) } else { range() };
         let has_subcommands = rest.get(2).and_then(|list| reply::elements(list)?.next()).is_some();
         let movable_keys = has(flags, b"movablekeys") || has_subcommands || keys.is_none();
@@ -48,6 +54,7 @@ impl Learned {
 
 /// Finds the keys in a reply to `COMMAND GETKEYS` among the request's arguments.
 pub fn key_positions_from(getkeys: &[u8], request: &Request) -> KeyPositions {
-    let keys: foldhash::HashSet<_> = reply::elements(getkeys).into_iter().flatten().filter_map(reply::bulk).collect();
+    let keys: foldhash::HashSet<_> =
+        reply::elements(getkeys).into_iter().flatten().filter_map(reply::bulk).collect();
     (1..request.arity() as u32).filter(|&at| keys.contains(request.arg(at as usize))).collect()
 }

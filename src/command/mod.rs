@@ -1,10 +1,12 @@
 //! What each command is: where its keys are, and what it takes to serve it.
 
+mod hello;
 mod keys;
 mod learned;
 mod set;
 mod table;
 
+pub use hello::Hello;
 pub use keys::{KeyPositions, Keys};
 pub use learned::{Learned, key_positions_from};
 pub use set::{Condition, Expiry, Set, expire_ttl};
@@ -154,21 +156,31 @@ impl Command {
         self.keys().next().unwrap_or_default()
     }
 
+    /// A `GET` or `MGET`: the reads that can miss.
+    #[inline]
+    pub fn is_read(&self) -> bool {
+        matches!(self.class, Class::Get | Class::MGet)
+    }
+
     pub fn is(&self, name: &str) -> bool {
         self.request.arg_is(0, name)
     }
 
     /// The keys and values that it stores, if it stores strings as given.
     pub fn stored_values(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.keys().zip(self.value_positions().map(|at| self.request.arg(at)))
+    }
+
+    #[inline]
+    pub fn value_positions(&self) -> impl Iterator<Item = usize> {
         let distance = match self.class {
             Class::Set(SetForm::SetEx | SetForm::PSetEx) => Some(2),
             Class::Set(_) | Class::MSet | Class::MSetNx => Some(1),
             _ => None,
         };
-        self.positions.iter().filter_map(move |&key| {
-            let value = key as usize + distance?;
-            (value < self.request.arity()).then(|| (self.request.arg(key as usize), self.request.arg(value)))
-        })
+        self.positions
+            .iter()
+            .map_while(move |&key| Some(key as usize + distance?).filter(|&at| at < self.request.arity()))
     }
 }
 

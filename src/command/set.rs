@@ -36,7 +36,8 @@ impl<'a> Set<'a> {
     #[inline]
     pub fn parse(form: SetForm, request: &'a Request) -> Option<Self> {
         let (key, value) = (request.arg(1), request.arg(2));
-        let set = Self { key, value, expiry: Expiry::Never, condition: Condition::Always, returns_old: false };
+        let set =
+            Self { key, value, expiry: Expiry::Never, condition: Condition::Always, returns_old: false };
         let with_ttl = |unit| Self { value: request.arg(3), expiry: expiry(value, unit), ..set };
         match (form, request.arity()) {
             (SetForm::Set, 3..) => set.with_options(request),
@@ -53,7 +54,8 @@ impl<'a> Set<'a> {
         let mut options = request.args_from(3);
         while let Some(option) = options.next() {
             let is = |word: &str| option.eq_ignore_ascii_case(word.as_bytes());
-            let (no_expiry, no_condition) = (self.expiry == Expiry::Never, self.condition == Condition::Always);
+            let (no_expiry, no_condition) =
+                (self.expiry == Expiry::Never, self.condition == Condition::Always);
             if no_expiry && (is("ex") || is("px")) {
                 self.expiry = expiry(options.next()?, if is("ex") { 1000 } else { 1 });
             } else if no_expiry && (is("exat") || is("pxat")) {

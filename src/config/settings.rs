@@ -35,6 +35,33 @@ pub enum Address {
     Unix(PathBuf),
 }
 
+impl Address {
+    /// A Cluster node that this one names. An empty host means its own.
+    pub fn neighbour(&self, host: &str, port: u16) -> Self {
+        match self {
+            Self::Tcp { host: own, .. } if matches!(host, "" | "?") => Self::Tcp { host: own.clone(), port },
+            _ => Self::Tcp { host: host.into(), port },
+        }
+    }
+
+    /// Where a process on the same host reaches a listener with this address.
+    pub fn as_seen_from_here(&self) -> Self {
+        match self {
+            Self::Tcp { host, port } if host == "0.0.0.0" => {
+                Self::Tcp { host: "127.0.0.1".into(), port: *port }
+            }
+            Self::Tcp { host, port } if host == "::" => Self::Tcp { host: "::1".into(), port: *port },
+            _ => self.clone(),
+        }
+    }
+
+    /// Reads the `host:port` of a `MOVED` or `ASK`.
+    pub fn redirected_to(&self, endpoint: &str) -> Option<Self> {
+        let (host, port) = endpoint.rsplit_once(':')?;
+        Some(self.neighbour(host, port.parse().ok()?))
+    }
+}
+
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
@@ -65,6 +92,12 @@ pub struct Credentials {
     /// `None` is Redis's default user.
     pub user: Option<Vec<u8>>,
     pub password: Secret,
+}
+
+impl Credentials {
+    pub fn auth_command(&self) -> Vec<&[u8]> {
+        [Some(&b"AUTH"[..]), self.user.as_deref(), Some(&self.password.0)].into_iter().flatten().collect()
+    }
 }
 
 /// Bytes that must not reach a log.

@@ -53,13 +53,16 @@ mod tests {
     use super::*;
 
     fn take_all(allowance: &mut Allowance, priority: Priority, now: Instant) -> usize {
-        (0..1000).take_while(|_| allowance.has_room(priority, now).then(|| allowance.take(now)).is_some()).count()
+        (0..1000)
+            .take_while(|_| allowance.has_room(priority, now).then(|| allowance.take(now)).is_some())
+            .count()
     }
 
     #[test]
     fn optional_reads_leave_room_for_the_rest() {
         let now = Instant::now();
-        let mut allowance = Allowance { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Allowance::default() };
+        let mut allowance =
+            Allowance { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Allowance::default() };
         assert_eq!(take_all(&mut allowance, Priority::Optional, now), 15);
         assert_eq!(take_all(&mut allowance, Priority::Normal, now), 5);
         allowance.end_fill();

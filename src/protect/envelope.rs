@@ -16,6 +16,10 @@ impl UnixMillis {
         Self(self.0.saturating_add(millis))
     }
 
+    pub fn minus(self, millis: u64) -> Self {
+        Self(self.0.saturating_sub(millis))
+    }
+
     /// Zero if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
@@ -106,7 +110,9 @@ impl Header {
         bytes[..8].copy_from_slice(MAGIC);
         bytes[8] = VERSION;
         bytes[9] = self.lifetime.is_some().into();
-        for (field, millis) in bytes[10..34].chunks_exact_mut(6).zip([expire_at.0, written_at.0, ttl_ms, stale_ms]) {
+        for (field, millis) in
+            bytes[10..34].chunks_exact_mut(6).zip([expire_at.0, written_at.0, ttl_ms, stale_ms])
+        {
             field.copy_from_slice(&millis.min((1 << 48) - 1).to_be_bytes()[2..]);
         }
         bytes[34..].copy_from_slice(&self.value_len.to_be_bytes());
@@ -172,6 +178,9 @@ mod tests {
     #[test]
     fn a_value_is_fresh_then_stale_then_gone() {
         let at = |now| lifetime([100, 0, 90, 50]).freshness(UnixMillis(now));
-        assert_eq!([at(100), at(101), at(150), at(151)], [Freshness::Fresh, Freshness::Stale, Freshness::Stale, Freshness::Expired]);
+        assert_eq!(
+            [at(100), at(101), at(150), at(151)],
+            [Freshness::Fresh, Freshness::Stale, Freshness::Stale, Freshness::Expired]
+        );
     }
 }

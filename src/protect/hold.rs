@@ -46,16 +46,24 @@ pub enum Release {
 /// Whether this read is the filler checking again, under its lock, before it goes to the database.
 pub fn is_double_check(lease: &Lease, read: Origin, shape: &Shape, now: Instant) -> bool {
     let Phase::Won(winner) = lease.phase else { return false };
-    let follows_nil = lease.told(read.connection).is_some_and(|told| read.offset >= told.received && now < told.at + REREAD);
+    let follows_nil = lease
+        .told(read.connection)
+        .is_some_and(|told| read.offset >= told.received && now < told.at + REREAD);
     shape.double_checks && !lease.reread_given && winner.connection == read.connection && follows_nil
 }
 
 /// `rule_fill` is the slowest recent fill of the whole rule.
-pub fn judge(lease: &Lease, waiter: Waiter, rule: &Rule, shape: &Shape, rule_fill: Option<Duration>, now: Instant) -> Verdict {
+pub fn judge(
+    lease: &Lease,
+    waiter: Waiter,
+    rule: &Rule,
+    shape: &Shape,
+    rule_fill: Option<Duration>,
+    now: Instant,
+) -> Verdict {
     let patience = waiter.arrived + rule.wait;
     let deadline = if lease.awaits_its_nil() { patience } else { patience.min(lease.started + rule.wait) };
-    let won_by_its_batch =
-        matches!(lease.phase, Phase::Won(winner) if (winner.connection, winner.batch) == (waiter.origin.connection, waiter.origin.batch));
+    let won_by_its_batch = matches!(lease.phase, Phase::Won(winner) if (winner.connection, winner.batch) == (waiter.origin.connection, waiter.origin.batch));
 
     if !lease.is_live(now) {
         return Verdict::Contend;
@@ -74,17 +82,23 @@ pub fn judge(lease: &Lease, waiter: Waiter, rule: &Rule, shape: &Shape, rule_fil
     }
 
     let shape_fill = shape.slowest_fill.get();
-    let may_be_dead = waiter.is_next && !lease.second_nil_given && shape_fill.is_none_or(|took| took <= rule.wait / 2);
+    let may_be_dead =
+        waiter.is_next && !lease.second_nil_given && shape_fill.is_none_or(|took| took <= rule.wait / 2);
     let delay = if lease.phase == Phase::Elsewhere { HEAD_START.min(rule.wait / 8) } else { Duration::ZERO };
     let second_nil = may_be_dead.then(|| lease.started + rule.wait / 2 + delay);
-    let given_up = waiter.alone_since.zip(shape_fill.or(rule_fill)).map(|(since, took)| (since + ALONE).max(lease.started + took * 3 / 2));
+    let given_up = waiter
+        .alone_since
+        .zip(shape_fill.or(rule_fill))
+        .map(|(since, took)| (since + ALONE).max(lease.started + took * 3 / 2));
 
     if second_nil.is_some_and(|at| now >= at) {
         Verdict::AskForSecondNil
     } else if given_up.is_some_and(|at| now >= at) {
         Verdict::Nil(Release::LoneWaiter)
     } else {
-        Verdict::HoldUntil([second_nil, given_up].into_iter().flatten().fold(deadline.min(lease.lapses), Instant::min))
+        Verdict::HoldUntil(
+            [second_nil, given_up].into_iter().flatten().fold(deadline.min(lease.lapses), Instant::min),
+        )
     }
 }
 
@@ -92,7 +106,10 @@ pub fn judge(lease: &Lease, waiter: Waiter, rule: &Rule, shape: &Shape, rule_fil
 mod tests {
     use proptest::{option, prelude::*};
 
-    use super::{super::lease::tests::{MS, on, won}, *};
+    use super::{
+        super::lease::tests::{MS, on, won},
+        *,
+    };
 
     fn waiter(now: Instant) -> Waiter {
         Waiter { origin: on(2), arrived: now, is_next: false, alone_since: None, owes_a_fill: false }
@@ -121,7 +138,10 @@ mod tests {
     #[test]
     fn holds_end_when_the_lease_is_wait_old() {
         let now = Instant::now();
-        assert_eq!(outcome(&won(now), waiter(now + MS * 300), &Shape::default()), (800, Verdict::Nil(Release::Deadline)));
+        assert_eq!(
+            outcome(&won(now), waiter(now + MS * 300), &Shape::default()),
+            (800, Verdict::Nil(Release::Deadline))
+        );
     }
 
     #[test]
@@ -137,7 +157,10 @@ mod tests {
         let now = Instant::now();
         let alone = |since| Waiter { alone_since: Some(since), ..waiter(since) };
         assert_eq!(outcome(&won(now), alone(now), &filled_in(100)), (150, Verdict::Nil(Release::LoneWaiter)));
-        assert_eq!(outcome(&won(now), alone(now + MS * 200), &filled_in(100)), (250, Verdict::Nil(Release::LoneWaiter)));
+        assert_eq!(
+            outcome(&won(now), alone(now + MS * 200), &filled_in(100)),
+            (250, Verdict::Nil(Release::LoneWaiter))
+        );
     }
 
     #[test]
@@ -152,7 +175,10 @@ mod tests {
     fn a_winning_batch_waits_only_for_what_it_won() {
         let now = Instant::now();
         let owing = |connection| Waiter { origin: on(connection), owes_a_fill: true, ..waiter(now) };
-        assert_eq!(outcome(&won(now), owing(2), &Shape::default()), (0, Verdict::Nil(Release::WouldDeadlock)));
+        assert_eq!(
+            outcome(&won(now), owing(2), &Shape::default()),
+            (0, Verdict::Nil(Release::WouldDeadlock))
+        );
         assert_eq!(outcome(&won(now), owing(1), &Shape::default()).0, 800);
     }
 

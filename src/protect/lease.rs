@@ -106,8 +106,12 @@ impl Lease {
         self.fills < self.nils
     }
 
+    pub fn is_unfilled(&self) -> bool {
+        self.nils > 0 && self.fills == 0
+    }
+
     pub fn is_unanswered(&self) -> bool {
-        self.nils > 0 && self.fills == 0 && matches!(self.phase, Phase::Won(_))
+        self.is_unfilled() && matches!(self.phase, Phase::Won(_))
     }
 
     /// The winner is still queueing for admission, so no fill can be overdue.
@@ -116,8 +120,9 @@ impl Lease {
     }
 
     /// A write now shows that the value can be recomputed.
-    pub fn expects_fill(&self, now: Instant) -> bool {
-        now < self.lapses && (self.is_owed() || self.phase == Phase::Elsewhere)
+    pub fn expects_fill(&self, connection: u64, now: Instant) -> bool {
+        let is_its_slow_filler = self.fills == 0 && self.told(connection).is_some();
+        is_its_slow_filler || now < self.lapses && (self.is_owed() || self.phase == Phase::Elsewhere)
     }
 
     pub fn told(&self, connection: u64) -> Option<Told> {
@@ -139,7 +144,7 @@ impl Lease {
     /// Ends the lease with a fill, and teaches its shape.
     pub fn record_fill(&mut self, connection: u64, rule: &Rule, shape: &mut Shape, now: Instant) -> Fill {
         let told = self.told(connection);
-        let expected = self.expects_fill(now) || (self.fills == 0 && told.is_some());
+        let expected = self.expects_fill(connection, now);
         self.phase = Phase::Ended;
         if !expected {
             return Fill::Unasked;
@@ -185,7 +190,8 @@ impl Note {
     /// Anything unreadable holds nobody.
     pub fn decode(bytes: &[u8]) -> Self {
         let taken = || {
-            let mut fields = str::from_utf8(bytes).ok()?.strip_prefix("1:")?.split(':').map(|field| field.parse().ok());
+            let mut fields =
+                str::from_utf8(bytes).ok()?.strip_prefix("1:")?.split(':').map(|field| field.parse().ok());
             let (started, length_ms, nils): (u64, _, _) = (fields.next()??, fields.next()??, fields.next()??);
             Some(Self::Taken { started: UnixMillis(started), length_ms, second_nil_given: nils > 1 })
         };
@@ -225,11 +231,20 @@ pub(super) mod tests {
         let (now, mut shape) = (Instant::now(), Shape::default());
         let mut lease = Lease { second_nil_given: true, ..won(now) };
         lease.record_nil(Told { read: on(1), at: now + MS * 400, received: 200 });
-        assert_eq!(lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 450), Fill::First(MS * 50));
+        assert_eq!(
+            lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 450),
+            Fill::First(MS * 50)
+        );
         assert!(shape.double_checks);
-        assert_eq!(lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 460), Fill::Duplicate);
+        assert_eq!(
+            lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 460),
+            Fill::Duplicate
+        );
         assert!(!shape.double_checks);
-        assert_eq!(lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 470), Fill::Unasked);
+        assert_eq!(
+            lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 470),
+            Fill::Unasked
+        );
     }
 
     #[test]
@@ -238,7 +253,10 @@ pub(super) mod tests {
             let (now, mut shape) = (Instant::now(), Shape::default());
             let mut lease = Lease { timed_out: true, ..won(now) };
             lease.record_nil(Told { read: on(2), at: now + MS * 800, received: 0 });
-            assert_eq!(lease.record_fill(filler, &Rule::with_defaults("*"), &mut shape, now + MS * 900), outcome);
+            assert_eq!(
+                lease.record_fill(filler, &Rule::with_defaults("*"), &mut shape, now + MS * 900),
+                outcome
+            );
             assert_eq!(shape.is_held(now + MS * 900), held);
         }
     }
@@ -247,7 +265,15 @@ pub(super) mod tests {
     fn after_a_lease_lapses_only_its_own_filler_is_timed() {
         for (filler, outcome) in [(1, Fill::First(MS * 6000)), (2, Fill::Unasked)] {
             let now = Instant::now();
-            assert_eq!(won(now).record_fill(filler, &Rule::with_defaults("*"), &mut Shape::default(), now + MS * 6000), outcome);
+            assert_eq!(
+                won(now).record_fill(
+                    filler,
+                    &Rule::with_defaults("*"),
+                    &mut Shape::default(),
+                    now + MS * 6000
+                ),
+                outcome
+            );
         }
     }
 
@@ -255,6 +281,9 @@ pub(super) mod tests {
     fn notes_round_trip_and_junk_holds_nobody() {
         let note = Note::Taken { started: UnixMillis(17), length_ms: 5000, second_nil_given: true };
         assert_eq!(note.encode(), b"1:17:5000:2");
-        assert_eq!([&note.encode()[..], Note::VOID, b"2:1:1:1", b""].map(Note::decode), [note, Note::Void, Note::Void, Note::Void]);
+        assert_eq!(
+            [&note.encode()[..], Note::VOID, b"2:1:1:1", b""].map(Note::decode),
+            [note, Note::Void, Note::Void, Note::Void]
+        );
     }
 }

@@ -33,6 +33,11 @@ impl<V: Copy> Recent<V> {
     }
 
     #[inline]
+    pub fn is_in_use(&self) -> bool {
+        self.last_noted.is_some()
+    }
+
+    #[inline]
     pub fn get(&self, key: KeyId, now: Instant) -> Option<V> {
         self.last_noted?;
         let &(noted, value) = self.newer.get(&key).or_else(|| self.older.get(&key))?;
@@ -64,7 +69,10 @@ mod tests {
         let (now, second) = (Instant::now(), Duration::from_secs(1));
         let mut recent = Recent::new(second);
         recent.note(KeyId(1), 'a', now);
-        assert_eq!([recent.get(KeyId(1), now + second / 2), recent.get(KeyId(1), now + second)], [Some('a'), None]);
+        assert_eq!(
+            [recent.get(KeyId(1), now + second / 2), recent.get(KeyId(1), now + second)],
+            [Some('a'), None]
+        );
     }
 
     #[test]

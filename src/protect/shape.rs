@@ -25,7 +25,11 @@ pub fn shape_of(mut key: &[u8], out: &mut Vec<u8>) {
             out.extend_from_slice(b"{h}");
         } else {
             for run in word.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()).take(LONGEST_SHAPE) {
-                out.extend_from_slice(if run[0].is_ascii_digit() { b"{n}" } else { &run[..run.len().min(LONGEST_SHAPE)] });
+                out.extend_from_slice(if run[0].is_ascii_digit() {
+                    b"{n}"
+                } else {
+                    &run[..run.len().min(LONGEST_SHAPE)]
+                });
             }
         }
         key = rest;
@@ -34,14 +38,17 @@ pub fn shape_of(mut key: &[u8], out: &mut Vec<u8>) {
 }
 
 fn starts_with_uuid(text: &[u8]) -> bool {
-    let fits = |(at, byte): (usize, &u8)| if [8, 13, 18, 23].contains(&at) { *byte == b'-' } else { byte.is_ascii_hexdigit() };
+    let fits = |(at, byte): (usize, &u8)| {
+        if [8, 13, 18, 23].contains(&at) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
     text.get(..36).is_some_and(|start| start.iter().enumerate().all(fits))
 }
 
 fn is_hash(word: &[u8]) -> bool {
     let digits = word.iter().filter(|byte| byte.is_ascii_digit()).count();
     let is_hex = || word.iter().all(u8::is_ascii_hexdigit);
-    digits < word.len() && ((word.len() >= 8 && is_hex()) || (word.len() >= 16 && digits > 0) || word.len() >= 32)
+    digits < word.len()
+        && ((word.len() >= 8 && is_hex()) || (word.len() >= 16 && digits > 0) || word.len() >= 32)
 }
 
 #[derive(Debug, Default)]

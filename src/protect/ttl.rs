@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use super::{
     envelope::{Lifetime, UnixMillis},
-    rules::{Rule, Span, Stale},
+    rules::{AUTO_WINDOW, Rule, Span, Stale},
 };
 
-const AUTO_STALE: Span = Span::TtlUpTo(Duration::from_secs(60));
 /// Keeps a huge share of a huge TTL within what Redis and the header can hold.
 const LONGEST_EXTRA_MS: u64 = 1 << 42;
 
@@ -44,14 +43,19 @@ impl Timing {
     }
 
     pub fn starting(&self, now: UnixMillis) -> Lifetime {
-        Lifetime { expire_at: now.plus(self.fresh_ms), written_at: now, ttl_ms: self.asked_ms, stale_ms: self.stale_ms }
+        Lifetime {
+            expire_at: now.plus(self.fresh_ms),
+            written_at: now,
+            ttl_ms: self.asked_ms,
+            stale_ms: self.stale_ms,
+        }
     }
 }
 
 /// The longest that the rule lets a value with this TTL be served after its expiry.
 pub fn stale_window(rule: &Rule, asked_ms: u64) -> u64 {
     match rule.stale {
-        Stale::Auto => millis(AUTO_STALE, asked_ms),
+        Stale::Auto => millis(AUTO_WINDOW, asked_ms),
         Stale::Vouched(span) => millis(span, asked_ms),
         Stale::Off => 0,
     }
@@ -89,7 +93,10 @@ mod tests {
     }
 
     fn spans() -> impl Strategy<Value = Span> {
-        prop_oneof![(0.0..1.0).prop_map(Span::Share), (0..1_u64 << 33).prop_map(|ms| Span::Fixed(Duration::from_millis(ms)))]
+        prop_oneof![
+            (0.0..1.0).prop_map(Span::Share),
+            (0..1_u64 << 33).prop_map(|ms| Span::Fixed(Duration::from_millis(ms)))
+        ]
     }
 
     proptest! {

@@ -1,8 +1,8 @@
 //! The wire format. Frames are scanned in place and keep the bytes that they arrived in.
 
 pub mod encode;
-pub mod reply;
 mod inline;
+pub mod reply;
 mod request;
 mod scanner;
 

@@ -41,7 +41,9 @@ pub fn bulk(frame: &[u8]) -> Option<&[u8]> {
 pub fn text(frame: &[u8]) -> Option<&[u8]> {
     match frame.split_first()? {
         (b'+', line) => line.strip_suffix(b"\r\n"),
-        (b'=', line) => length(line).and_then(|(length, start)| line.get(start + "txt:".len()..start + length)),
+        (b'=', line) => {
+            length(line).and_then(|(length, start)| line.get(start + "txt:".len()..start + length))
+        }
         _ => bulk(frame),
     }
 }

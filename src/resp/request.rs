@@ -22,7 +22,10 @@ pub struct Request {
 }
 
 impl Request {
-    pub fn new<A: AsRef<[u8]>>(name: &[u8], rest: impl IntoIterator<Item = A, IntoIter: ExactSizeIterator>) -> Self {
+    pub fn new<A: AsRef<[u8]>>(
+        name: &[u8],
+        rest: impl IntoIterator<Item = A, IntoIter: ExactSizeIterator>,
+    ) -> Self {
         let rest = rest.into_iter();
         let (mut bytes, mut spans) = (Vec::new(), Spans::new());
         encode::array(&mut bytes, rest.len() + 1);
@@ -121,7 +124,9 @@ impl RequestScanner {
                     }
                 }
                 Some(_) => {
-                    let Some(end) = self.find(b'\n', input, "too big inline request")? else { return Ok(None) };
+                    let Some(end) = self.find(b'\n', input, "too big inline request")? else {
+                        return Ok(None);
+                    };
                     let words = inline::split(&input[..end])
                         .ok_or(ProtocolError::Other("unbalanced quotes in request"))?;
                     input.advance(end + 1);

@@ -1,6 +1,9 @@
 use bytes::BytesMut;
 use proptest::{collection::vec, prelude::*};
-use redis_protocol::resp2::{encode::encode as oracle_encode, types::{OwnedFrame, Resp2Frame}};
+use redis_protocol::resp2::{
+    encode::encode as oracle_encode,
+    types::{OwnedFrame, Resp2Frame},
+};
 
 use super::*;
 
@@ -36,7 +39,25 @@ fn frames() -> impl Strategy<Value = OwnedFrame> {
 }
 
 fn near_resp() -> impl Strategy<Value = Vec<u8>> {
-    let tokens = ["*", "$", "%", "|", "0", "1", "2", "-1", "\r\n", "\r", "\n", "a", " ", "\"", "'", "\\x", "999999999"];
+    let tokens = [
+        "*",
+        "$",
+        "%",
+        "|",
+        "0",
+        "1",
+        "2",
+        "-1",
+        "\r\n",
+        "\r",
+        "\n",
+        "a",
+        " ",
+        "\"",
+        "'",
+        "\\x",
+        "999999999",
+    ];
     vec(proptest::sample::select(tokens.to_vec()), 0..30).prop_map(|tokens| tokens.concat().into_bytes())
 }
 
@@ -91,7 +112,8 @@ fn deep_nesting_needs_no_stack() {
 
 #[test]
 fn inline_quoting_follows_redis() {
-    let (commands, error) = scan_in_pieces(b"\r\n*0\r\nset \"a\\x41\\n\" 'it\\'s' b\"c d\"\r\n", 3, Limits::AfterAuth);
+    let (commands, error) =
+        scan_in_pieces(b"\r\n*0\r\nset \"a\\x41\\n\" 'it\\'s' b\"c d\"\r\n", 3, Limits::AfterAuth);
     assert_eq!(commands, [["set", "aA\n", "it's", "bc d"].map(str::as_bytes)]);
     assert_eq!(error, None);
 }

@@ -1,0 +1,42 @@
+//! The `SNOWSHED` command.
+
+use std::rc::Rc;
+
+use super::{Sidecar, inspect};
+use crate::{
+    cache::Caller,
+    resp::{Request, encode, reply},
+};
+
+const HELP: &[(&str, &str)] = &[
+    ("INSPECT <key>", "Show the key's rule or why it has none, its logical and real TTL, and its lease."),
+    ("RELOAD", "Read the settings again and apply their rules."),
+    ("HELP", "Print this help."),
+];
+
+pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> Vec<u8> {
+    match (request.arg(1).to_ascii_lowercase().as_slice(), request.arity()) {
+        (b"help", 2) | (_, 1) => help(),
+        (b"inspect", 3) => {
+            inspect::describe(caller, request.arg(2)).await.unwrap_or_else(|failure| failure.reply())
+        }
+        (b"reload", 2) => sidecar
+            .reload()
+            .map_or_else(|error| encode::error_reply(format_args!("ERR {error}")), |()| reply::OK.into()),
+        _ => usage(request),
+    }
+}
+
+fn help() -> Vec<u8> {
+    let entries = HELP.iter().flat_map(|(usage, meaning)| [usage.to_string(), format!("    {meaning}")]);
+    let lines =
+        ["SNOWSHED <subcommand> [<argument> ...]. Subcommands are:".into()].into_iter().chain(entries);
+    encode::array_reply(&lines.map(|line| format!("+{line}\r\n")).collect::<Vec<_>>())
+}
+
+fn usage(request: &Request) -> Vec<u8> {
+    match HELP.iter().find(|(usage, _)| usage.split(' ').next().is_some_and(|name| request.arg_is(1, name))) {
+        Some((usage, _)) => encode::error_reply(format_args!("ERR usage: SNOWSHED {usage}")),
+        None => encode::error_reply("ERR unknown subcommand. Try SNOWSHED HELP."),
+    }
+}

@@ -1,0 +1,41 @@
+//! The `# Snowshed` section of `INFO`.
+
+use std::{fmt::Display, time::Instant};
+
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::Sidecar;
+use crate::stats::RuleCounters;
+
+/// What would end a field for a client that parses `INFO`.
+const SEPARATORS: &AsciiSet = &CONTROLS.add(b',').add(b'=').add(b'%').add(b' ');
+
+pub fn as_field_value(text: &[u8]) -> impl Display {
+    percent_encode(text, SEPARATORS)
+}
+
+pub fn section(sidecar: &Sidecar) -> String {
+    let (cache, now) = (&sidecar.cache, Instant::now());
+    let (upstream, rules) = (&cache.upstream, cache.rules().clone());
+    let mut text = String::from("# Snowshed\r\n");
+    let mut field = |name: &str, value: &dyn Display| text += &format!("snowshed_{name}:{value}\r\n");
+
+    field("version", &env!("CARGO_PKG_VERSION"));
+    field("uptime_in_seconds", &(now - sidecar.started).as_secs());
+    field("connected_clients", &sidecar.clients.get());
+    field("upstream_connections", &upstream.connections());
+    field("upstream_state", &if upstream.is_any_down() { "down" } else { "up" });
+    let per_rule: Vec<_> = rules.iter().map(|rule| rule.counters().figures()).collect();
+    for (position, figure) in RuleCounters::default().figures().iter().enumerate() {
+        field(figure.name, &per_rule.iter().map(|figures| figures[position].value).sum::<u64>());
+    }
+    upstream.counters.figures().iter().for_each(|figure| field(figure.name, &figure.value));
+    field("rules", &per_rule.len());
+    for (rule, figures) in rules.iter().zip(&per_rule) {
+        let counts: String =
+            figures.iter().map(|figure| format!(",{}={}", figure.name, figure.value)).collect();
+        let (name, degraded) = (as_field_value(rule.name.as_bytes()), u8::from(cache.is_degraded(rule, now)));
+        field(&format!("rule{}", rule.index), &format_args!("name={name},degraded={degraded}{counts}"));
+    }
+    text
+}

@@ -1,0 +1,87 @@
+//! `SNOWSHED INSPECT`: everything that snowshed knows about one key, except its value.
+
+use std::time::Instant;
+
+use super::info::as_field_value;
+use crate::{
+    cache::Caller,
+    protect::{
+        envelope::{self, Freshness, Header, Stored, UnixMillis},
+        lease::Note,
+        own_keys,
+        rules::Coverage,
+        shape::shape_of,
+    },
+    resp::{encode, reply},
+    upstream::{Batch, Failure, Lane},
+};
+
+pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
+    let (cache, identity) = (&caller.cache, caller.session.identity());
+    let ask = async |question: &[&[u8]]| {
+        cache.upstream.exchange(&identity, Lane::Reads, Some(key), &Batch::of(question)).await
+    };
+    let real_ttl = ask(&[b"PTTL", key]).await?;
+    let Some(real_ms) = reply::integer(&real_ttl) else { return Ok(real_ttl) };
+    let start = ask(&[b"GETRANGE", key, b"0", (envelope::HEADER_LEN - 1).to_string().as_bytes()]).await?;
+    let lease = ask(&[b"GET", &own_keys::lease_name(key, cache.upstream.is_cluster())]).await?;
+
+    let now = Instant::now();
+    let time = cache.upstream.time_at(key, now);
+    let flight = cache.flight(identity.db, key).filter(|flight| flight.is_live(now));
+    let (state, logical_ms) = match reply::bulk(&start).map(envelope::open) {
+        _ if real_ms == -2 => ("absent", real_ms),
+        Some(Stored::Wrapped(header, _)) => age(header, real_ms, time),
+        Some(Stored::Unreadable) => ("written by a later snowshed", real_ms),
+        _ => ("plain", real_ms),
+    };
+    let lease = match reply::bulk(&lease).map(Note::decode) {
+        Some(Note::Taken { started, length_ms, .. }) => {
+            format!("taken {} ms ago, for {length_ms} ms", time.since(started))
+        }
+        Some(Note::Void) => "void: the key was deleted during it".into(),
+        None if flight.is_some() => "taken on this sidecar only".into(),
+        None => "none".into(),
+    };
+    let mut shape = Vec::new();
+    shape_of(key, &mut shape);
+    let lines = [
+        ("rule", rule_of(cache.rules().set.coverage(identity.db, key))),
+        ("shape", as_field_value(&shape).to_string()),
+        ("state", state.into()),
+        ("logical_ttl_ms", logical_ms.to_string()),
+        ("real_ttl_ms", real_ms.to_string()),
+        ("lease", lease),
+        ("held_here", flight.map_or(0, |flight| flight.waiters()).to_string()),
+    ];
+    let fields: Vec<_> = lines
+        .iter()
+        .flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()])
+        .map(encode::bulk_reply)
+        .collect();
+    let mut map = encode::array_reply(&fields);
+    if identity.resp3 {
+        map = [format!("%{}\r\n", lines.len()).into_bytes(), fields.concat()].concat();
+    }
+    Ok(map)
+}
+
+fn age(header: Header, real_ms: i64, time: UnixMillis) -> (&'static str, i64) {
+    let Some(lifetime) = header.lifetime else { return ("plain", real_ms) };
+    match lifetime.freshness(time) {
+        Freshness::Fresh => ("fresh", lifetime.expire_at.since(time) as i64),
+        Freshness::Stale => ("stale", -2),
+        Freshness::Expired => ("expired", -2),
+    }
+}
+
+fn rule_of(coverage: Coverage) -> String {
+    match coverage {
+        Coverage::Protected(rule) => rule.name.clone(),
+        Coverage::NoMatch => "none: no rule matches".into(),
+        Coverage::Excepted(rule) => format!("none: rule {} has it under `except`", rule.name),
+        Coverage::SensitiveWord(rule, word) => {
+            format!("none: it has the word '{word}', which the pattern of rule {} lacks", rule.name)
+        }
+    }
+}

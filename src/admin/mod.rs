@@ -1,0 +1,105 @@
+//! What operators see and do, kept off the data path.
+
+mod commands;
+mod info;
+mod inspect;
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Instant,
+};
+
+use futures_util::future::LocalBoxFuture;
+
+use crate::{
+    cache::{Cache, Caller},
+    client::Console,
+    config::{self, ConfigError, Flags, Settings},
+    resp::Request,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Redis has not answered yet.
+    Starting,
+    Ready,
+    Draining,
+}
+
+/// The running process.
+pub struct Sidecar {
+    pub cache: Rc<Cache>,
+    pub started: Instant,
+    pub stage: Cell<Stage>,
+    pub clients: Cell<usize>,
+    flags: Flags,
+    settings: RefCell<Rc<Settings>>,
+}
+
+impl Sidecar {
+    pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
+        let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
+        Rc::new(Self { cache, started: Instant::now(), stage, clients: Cell::new(0), flags, settings })
+    }
+
+    pub fn settings(&self) -> Rc<Settings> {
+        self.settings.borrow().clone()
+    }
+
+    /// Reads the settings again. On an error, nothing changes.
+    pub fn reload(&self) -> Result<(), ConfigError> {
+        let new = config::load(&self.flags)
+            .inspect_err(|error| tracing::error!("keeping the old rules: {error}"))?;
+        let old = self.settings();
+        let fixed = [
+            ("listen", (&old.listen, &old.listen_tls) != (&new.listen, &new.listen_tls)),
+            ("upstream", old.upstream != new.upstream),
+            ("admin", (&old.admin, &old.admin_token) != (&new.admin, &new.admin_token)),
+            ("history", old.history != new.history),
+            ("log_format", old.log_format != new.log_format),
+        ];
+        for (name, _) in fixed.iter().filter(|(_, has_changed)| *has_changed) {
+            tracing::warn!("the change to `{name}` takes effect at the next start");
+        }
+        let new = Settings {
+            listen: old.listen.clone(),
+            listen_tls: old.listen_tls.clone(),
+            upstream: old.upstream.clone(),
+            admin: old.admin.clone(),
+            admin_token: old.admin_token.clone(),
+            history: old.history.clone(),
+            log_format: old.log_format,
+            ..new
+        };
+        self.cache.apply(&new);
+        tracing::info!("reloaded; {}", coverage(&new));
+        self.settings.replace(new.into());
+        Ok(())
+    }
+}
+
+/// What is protected, for the log.
+pub fn coverage(settings: &Settings) -> String {
+    const MOST_NAMED: usize = 8;
+    let names: Vec<_> =
+        settings.rules.iter().take(MOST_NAMED).map(|rule| format!("{:?}", rule.name)).collect();
+    match settings.rules.len() {
+        0 => {
+            "no rule is set, so nothing is protected: add --protect 'cache:*', --preset NAME or --config FILE"
+                .into()
+        }
+        ..=MOST_NAMED => format!("protecting {}", names.join(", ")),
+        count => format!("protecting {} and {} more", names.join(", "), count - MOST_NAMED),
+    }
+}
+
+impl Console for Sidecar {
+    fn info(&self) -> String {
+        info::section(self)
+    }
+
+    fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>> {
+        Box::pin(async move { commands::run(&self, caller, request).await })
+    }
+}

@@ -1,0 +1,90 @@
+//! One client, as the cache sees it.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::{Notify, Semaphore, SemaphorePermit};
+
+use super::{Cache, Context, Setting};
+use crate::{protect::shape::SharedShape, upstream::Session};
+
+const REREADS_AT_ONCE: usize = 64;
+const IMPATIENT_FOR: Duration = Duration::from_secs(60);
+const MOST_IMPATIENT_SHAPES: usize = 32;
+
+pub struct Caller {
+    pub cache: Rc<Cache>,
+    pub session: Session,
+    pub id: u64,
+    /// How many bytes it has sent.
+    pub received: Cell<u64>,
+    pub has_left: Cell<bool>,
+    /// Shapes whose holds have blocked its other replies, and until when they are not held here.
+    impatient: RefCell<Vec<(SharedShape, Instant)>>,
+    rereads: Semaphore,
+    is_congested: Cell<bool>,
+    relieved: Notify,
+}
+
+impl Caller {
+    pub fn new(cache: Rc<Cache>, session: Session, id: u64) -> Self {
+        Self {
+            cache,
+            session,
+            id,
+            received: Cell::new(0),
+            has_left: Cell::new(false),
+            impatient: RefCell::default(),
+            rereads: Semaphore::new(REREADS_AT_ONCE),
+            is_congested: Cell::new(false),
+            relieved: Notify::new(),
+        }
+    }
+
+    #[inline]
+    pub fn context(&self, setting: Setting, now: Instant) -> Context {
+        let identity = self.session.current();
+        Context {
+            connection: self.id,
+            db: identity.db,
+            resp3: identity.resp3,
+            setting,
+            powers: identity.account.powers(now),
+            avoids_retries: false,
+            now,
+        }
+    }
+
+    /// It is not reading its replies. Says whether that has just ended.
+    #[inline]
+    pub fn set_congested(&self, is_congested: bool) -> bool {
+        let is_relieved = self.is_congested.replace(is_congested) && !is_congested;
+        if is_relieved {
+            self.relieved.notify_waiters();
+        }
+        is_relieved
+    }
+
+    /// Keeps a crowd of woken reads from piling up values for a client that does not take them.
+    pub(super) async fn turn_to_reread(&self) -> Option<SemaphorePermit<'_>> {
+        let turn = self.rereads.acquire().await.ok();
+        while self.is_congested.get() {
+            self.relieved.notified().await;
+        }
+        turn
+    }
+
+    pub(super) fn is_impatient_with(&self, shape: &SharedShape, now: Instant) -> bool {
+        self.impatient.borrow().iter().any(|(known, until)| Rc::ptr_eq(known, shape) && now < *until)
+    }
+
+    pub(super) fn lose_patience_with(&self, shape: &SharedShape, now: Instant) {
+        let mut impatient = self.impatient.borrow_mut();
+        impatient.retain(|(known, until)| now < *until && !Rc::ptr_eq(known, shape));
+        impatient.truncate(MOST_IMPATIENT_SHAPES);
+        impatient.insert(0, (shape.clone(), now + IMPATIENT_FOR));
+    }
+}

@@ -1,0 +1,181 @@
+//! Runs one command step by step, where the pipelined path cannot finish it in one round trip.
+
+use std::time::Instant;
+
+use super::{
+    Caller, Folded, Plan, Setting, Step, Treatment,
+    fold::{cannot_unwrap, envelope_in, has_expired},
+    plan::{Expiry, write_peeks},
+    scripts::KeysAre,
+};
+use crate::{
+    command::{Class, Command},
+    protect::envelope::Stored,
+    resp::reply::{self, Frames},
+    upstream::{Batch, Failure, Identity, Lane, Node, Peek},
+};
+
+impl Caller {
+    /// The command's reply; that of a `GET` or `MGET` is still to be opened.
+    pub async fn execute(&self, command: &Command, setting: Setting) -> Result<Vec<u8>, Failure> {
+        match self.cache.split(command) {
+            Some(parts) => self.execute_parts(command, parts, setting).await,
+            None => self.execute_whole(command, setting).await,
+        }
+    }
+
+    pub(super) async fn execute_whole(
+        &self,
+        command: &Command,
+        setting: Setting,
+    ) -> Result<Vec<u8>, Failure> {
+        let (cache, sent) = (&self.cache, Instant::now());
+        let attempt = async {
+            cache.delete_outdated(self.session.identity().db, command).await?;
+            self.attempt(command, setting).await
+        };
+        match attempt.await {
+            Ok(reply) if Node::is_outage_reply(&reply) => Ok(self.note_outage_reply(command, setting, reply)),
+            Ok(reply) => {
+                cache.acknowledged(command, &reply, &self.context(setting, Instant::now()), sent);
+                Ok(reply)
+            }
+            Err(failure) => self.recover(command, setting, failure).await,
+        }
+    }
+
+    async fn attempt(&self, command: &Command, setting: Setting) -> Result<Vec<u8>, Failure> {
+        let (treatment, plan) = match self.plan(command, self.context(setting, Instant::now())).await? {
+            Step::Send(mut plan) => match self.run(&mut plan, command, setting).await? {
+                Ok(reply) => return Ok(reply),
+                Err(treatment) => (treatment, plan),
+            },
+            Step::Check(treatment, plan) => (treatment, plan),
+            Step::Probe => (Treatment::Lift, Plan::default()),
+        };
+        let expiry = if let Expiry::Stamped(_) = plan.expiry { Expiry::AsAsked } else { plan.expiry };
+        let bare = Plan { peek: None, treatment: None, is_atomic: false, fallback: None, expiry, ..plan };
+        let remedies = match self.remedies(command, treatment, bare, setting).await? {
+            Ok(remedies) => remedies,
+            Err(refusal) => return Ok(refusal),
+        };
+        for mut plan in remedies {
+            if let Ok(reply) = self.run(&mut plan, command, setting).await? {
+                return Ok(reply);
+            }
+        }
+        Ok(cannot_unwrap(b"Redis refused"))
+    }
+
+    /// The plans to try in turn, or the reply if there is none.
+    async fn remedies(
+        &self,
+        command: &Command,
+        treatment: Treatment,
+        bare: Plan,
+        setting: Setting,
+    ) -> Result<Result<Vec<Plan>, Vec<u8>>, Failure> {
+        if command.class == Class::GetRange {
+            return Ok(Ok(vec![Plan { peek: Some(Peek::Range), ..bare }]));
+        }
+        let (identity, keys) = (self.session.identity(), command.keys().collect::<Vec<_>>());
+        let treated = Plan { treatment: Some(treatment), ..bare.clone() };
+        let is_atomic = setting == Setting::Alone && command.class != Class::Blocking;
+        let atomic_first = || {
+            [is_atomic.then(|| Plan { is_atomic, ..treated.clone() }), Some(treated.clone())]
+                .into_iter()
+                .flatten()
+                .collect()
+        };
+        let may_script = self.context(setting, Instant::now()).powers.write.map(|powers| powers.scripts);
+        let is_in_the_way = self.finds_envelope(&identity, &keys, treatment).await?;
+        Ok(match (is_in_the_way, may_script) {
+            (false, _) if treatment == Treatment::Purge || may_script != Some(true) => Ok(vec![bare]),
+            // Purging ahead of a fill would leave its readers without the stale value for a moment.
+            (true, Some(true)) if treatment == Treatment::Purge && matches!(command.class, Class::Set(_)) => {
+                Ok(atomic_first())
+            }
+            _ => match self.treat(&identity, &keys, treatment).await? {
+                Ok(()) => Ok(atomic_first()),
+                Err(refusal) if is_in_the_way => Err(refusal),
+                Err(_) => Ok(vec![bare]),
+            },
+        })
+    }
+
+    async fn run(
+        &self,
+        plan: &mut Plan,
+        command: &Command,
+        setting: Setting,
+    ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
+        let writes = command.writes || plan.treatment.is_some();
+        let frames = self.session.exchange(command.keys().next(), &plan.batch(command), writes).await?;
+        Ok(match self.cache.fold(plan, command, &frames, &self.context(setting, Instant::now())) {
+            Folded::Reply(reply) => Ok(reply.into_owned()),
+            Folded::Retry(treatment) => Err(treatment),
+        })
+    }
+
+    /// Unwraps the keys ahead of a `WATCH` or an `EXEC`, on a shared connection.
+    /// The error is the reply to give if an envelope remains that `needed` would have removed.
+    pub async fn clear_envelopes(
+        &self,
+        db: u32,
+        keys: &[&[u8]],
+        needed: Treatment,
+    ) -> Result<Result<(), Vec<u8>>, Failure> {
+        let identity = self.cache.upstream.identity(&self.session.identity().account, db, false);
+        if self.finds_envelope(&identity, keys, needed.max(Treatment::Unwrap)).await? {
+            let outcome = self.treat(&identity, keys, needed).await?;
+            let remains = needed == Treatment::Lift || outcome.is_err();
+            if remains && self.finds_envelope(&identity, keys, needed).await? {
+                return Ok(outcome.and(Err(cannot_unwrap(b"not allowed"))));
+            }
+            if needed == Treatment::Purge && outcome.is_ok() {
+                // It might expire before the command runs.
+                return self.treat(&identity, keys, Treatment::Unwrap).await;
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// Whether any of the keys holds an envelope that the treatment would change.
+    async fn finds_envelope(
+        &self,
+        identity: &Identity,
+        keys: &[&[u8]],
+        treatment: Treatment,
+    ) -> Result<bool, Failure> {
+        let Some(&first) = keys.first() else { return Ok(false) };
+        let Some(peek) = self.peek_allowed(first).await? else { return Ok(false) };
+        let mut batch = Batch::default();
+        batch.frames = write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
+        let frames = self.cache.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await?;
+        let time = self.cache.upstream.time_at(first, Instant::now());
+        Ok(Frames(&frames).filter_map(envelope_in).any(|seen| match (treatment, seen) {
+            (Treatment::Purge, _) => has_expired(Some(seen), time),
+            (Treatment::Unwrap, Stored::Wrapped(header, _)) => header.lifetime.is_some(),
+            _ => true,
+        }))
+    }
+
+    async fn treat(
+        &self,
+        identity: &Identity,
+        keys: &[&[u8]],
+        treatment: Treatment,
+    ) -> Result<Result<(), Vec<u8>>, Failure> {
+        let mut batch = Batch { frames: 1, ..Batch::default() };
+        treatment.min(Treatment::Unwrap).write(&mut batch.bytes, keys.iter().copied(), KeysAre::Declared);
+        let outcome =
+            self.cache.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
+        if !reply::is_error(&outcome) {
+            return Ok(Ok(()));
+        }
+        if self.context(Setting::Alone, Instant::now()).powers.write.is_some_and(|powers| powers.scripts) {
+            identity.account.forget_powers();
+        }
+        Ok(Err(cannot_unwrap(&outcome)))
+    }
+}

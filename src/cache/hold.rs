@@ -1,0 +1,91 @@
+//! Keeps a read waiting for other callers' fills, for as long as `protect::hold` says.
+
+use std::{rc::Rc, time::Instant};
+
+use super::{
+    Flight, Read, Settled,
+    flight::Seat,
+    read::{Miss, Outcome},
+};
+use crate::protect::hold::{self, Release, Verdict, Waiter};
+
+impl Read {
+    /// Returns once each undecided key has been given nil, or its flight is over.
+    pub(super) async fn hold(self: &Rc<Self>, misses: &mut [Miss]) {
+        let mut waiting: Vec<(&mut Miss, Option<Seat>)> =
+            misses.iter_mut().filter(|miss| miss.outcome.is_none()).map(|miss| (miss, None)).collect();
+        while !waiting.is_empty() {
+            let (mut still_waiting, mut wake_at) = (Vec::new(), None::<Instant>);
+            for (miss, mut seat) in waiting {
+                if let Some(until) = self.consider(miss, &mut seat).await {
+                    wake_at = Some(wake_at.map_or(until, |earlier| earlier.min(until)));
+                    still_waiting.push((miss, seat));
+                }
+            }
+            waiting = still_waiting;
+            if let Some(wake_at) = wake_at {
+                drop(tokio::time::timeout_at(wake_at.into(), self.nudge.notified()).await);
+            }
+        }
+    }
+
+    /// Until when to wait for this key, if at all.
+    async fn consider(self: &Rc<Self>, miss: &mut Miss, seat: &mut Option<Seat>) -> Option<Instant> {
+        let (cache, flight, now) = (&self.caller.cache, miss.flight.clone()?, Instant::now());
+        if self.settled.get() == Some(Settled::InTheWay) && seat.is_some() && flight.is_live(now) {
+            self.caller.lose_patience_with(&flight.shape, now);
+        }
+        if self.is_settled() || seat.is_none() && flight.is_live(now) && !self.may_wait(miss, &flight, now) {
+            miss.outcome = Some(Outcome::Nil);
+            return None;
+        }
+        let place = seat.get_or_insert_with(|| flight.seat(self, now)).place;
+        let waiter = Waiter {
+            origin: self.origin,
+            arrived: self.arrived,
+            is_next: flight.is_first(place),
+            alone_since: flight.alone_since.get(),
+            owes_a_fill: self.company.owes_a_fill(),
+        };
+        let rule_fill = miss.rule.state.slowest_fill.get().get();
+        let verdict =
+            hold::judge(&flight.lease.borrow(), waiter, &miss.rule, &flight.shape.borrow(), rule_fill, now);
+        match verdict {
+            Verdict::HoldUntil(until) => {
+                self.note_held(miss, &flight, now);
+                return Some(until);
+            }
+            Verdict::Contend => return None,
+            Verdict::AskForSecondNil if Box::pin(cache.claim_second_nil(&flight)).await => {
+                self.company.note_owed_fill()
+            }
+            Verdict::AskForSecondNil => return Some(now),
+            Verdict::Nil(Release::Deadline) if !flight.lease.borrow().awaits_its_nil() => {
+                flight.lease.borrow_mut().timed_out |= miss.held_since.is_some();
+                cache.notes.borrow_mut().unheld.note(miss.id, (), now);
+                miss.held_since.inspect(|_| miss.rule.counters().holds_timed_out.add_one());
+            }
+            Verdict::Nil(_) => {}
+        }
+        miss.outcome = Some(Outcome::Nil);
+        None
+    }
+
+    fn may_wait(&self, miss: &Miss, flight: &Flight, now: Instant) -> bool {
+        miss.rule.max_held.is_none_or(|most| flight.waiters() < most)
+            && !self.caller.is_impatient_with(&flight.shape, now)
+            && self.caller.cache.notes.borrow().unheld.get(miss.id, now).is_none()
+    }
+
+    fn note_held(&self, miss: &mut Miss, flight: &Rc<Flight>, now: Instant) {
+        if miss.held_since.is_none() {
+            miss.held_since = Some(now);
+            miss.rule.counters().reads_held.add_one();
+        }
+        let lease = flight.lease.borrow();
+        if !lease.awaits_its_nil() {
+            flight.shape.borrow_mut().doubt(lease.started + miss.rule.wait);
+        }
+        self.caller.cache.watch(flight);
+    }
+}

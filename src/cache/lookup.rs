@@ -1,0 +1,207 @@
+//! Opens the reply to a `GET` or `MGET`. A hit ends here.
+
+use std::{rc::Rc, time::Instant};
+
+use smallvec::SmallVec;
+
+use super::{ActiveRule, ActiveRules, Cache, Context, Setting, fold::UNREADABLE};
+use crate::{
+    command::{Class, Command},
+    protect::{
+        envelope::{self, Freshness, Lifetime, Stored},
+        rules::Stale,
+        ttl,
+    },
+    resp::{encode, reply},
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Found<'a> {
+    /// A plain value's frame.
+    Plain(&'a [u8]),
+    Fresh(&'a [u8], Option<Lifetime>),
+    Stale(&'a [u8], Lifetime),
+    Nothing,
+}
+
+pub(super) struct Item<'a> {
+    pub key: &'a [u8],
+    pub rule: Option<&'a Rc<ActiveRule>>,
+    pub found: Found<'a>,
+}
+
+impl<'a> Item<'a> {
+    /// The rule that decides what the caller is told, if the key has no fresh value.
+    #[inline]
+    pub fn missed_under(&self) -> Option<&'a Rc<ActiveRule>> {
+        self.rule.filter(|_| matches!(self.found, Found::Stale(..) | Found::Nothing))
+    }
+}
+
+/// The reply that is given instead of any values.
+pub(super) enum Refusal<'a> {
+    FromRedis(&'a [u8]),
+    Unreadable,
+}
+
+impl Refusal<'_> {
+    pub fn reply(&self) -> Vec<u8> {
+        match self {
+            Self::FromRedis(frame) => frame.to_vec(),
+            Self::Unreadable => encode::error_reply(UNREADABLE),
+        }
+    }
+}
+
+impl Cache {
+    /// Appends the client's reply, unless a protected key has missed and needs a [`super::Read`].
+    #[inline]
+    pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
+        let rules = self.rules();
+        let is_rationed = |item: &Item| context.setting == Setting::Alone && item.missed_under().is_some();
+        if command.class == Class::Get {
+            match self.look_at(&rules, command.key(), frames, context) {
+                Ok(item) if is_rationed(&item) => return false,
+                Ok(item) => self.write_item(&item, context, out),
+                Err(refusal) => out.extend(refusal.reply()),
+            }
+            return true;
+        }
+        match self.look(&rules, command, frames, context) {
+            Ok(items) if items.iter().any(is_rationed) => return false,
+            Ok(items) => {
+                encode::array(out, items.len());
+                items.iter().for_each(|item| self.write_item(item, context, out));
+            }
+            Err(refusal) => out.extend(refusal.reply()),
+        }
+        true
+    }
+
+    pub(super) fn look<'a>(
+        &self,
+        rules: &'a ActiveRules,
+        command: &'a Command,
+        frames: &'a [u8],
+        context: &Context,
+    ) -> Result<SmallVec<[Item<'a>; 1]>, Refusal<'a>> {
+        let values =
+            if command.class == Class::Get { Some(reply::Frames(frames)) } else { reply::elements(frames) };
+        let values = values.ok_or(Refusal::FromRedis(frames))?;
+        command.keys().zip(values).map(|(key, frame)| self.look_at(rules, key, frame, context)).collect()
+    }
+
+    #[inline]
+    pub(super) fn look_at<'a>(
+        &self,
+        rules: &'a ActiveRules,
+        key: &'a [u8],
+        frame: &'a [u8],
+        context: &Context,
+    ) -> Result<Item<'a>, Refusal<'a>> {
+        let rule = rules.find(context.db, key);
+        let found = match reply::bulk(frame).map(envelope::open) {
+            None if reply::is_nil(frame) => Found::Nothing,
+            None => return Err(Refusal::FromRedis(frame)),
+            Some(Stored::Unreadable) => return Err(Refusal::Unreadable),
+            Some(Stored::Plain(_)) => Found::Plain(frame),
+            Some(Stored::Wrapped(header, value)) => match header.lifetime {
+                Some(lifetime) => self.judge_age(rule.map(Rc::as_ref), key, value, lifetime, context),
+                None => Found::Fresh(value, None),
+            },
+        };
+        Ok(Item { key, rule, found })
+    }
+
+    #[inline]
+    fn judge_age<'a>(
+        &self,
+        rule: Option<&ActiveRule>,
+        key: &[u8],
+        value: &'a [u8],
+        lifetime: Lifetime,
+        context: &Context,
+    ) -> Found<'a> {
+        let time = self.upstream.time_at(key, context.now);
+        let Some(rule) = rule else {
+            if self.uncovered_warning.allows(context.now) {
+                tracing::warn!(
+                    "a key that no rule covers is in an envelope; run `snowshed unwrap` for such keys"
+                );
+            }
+            return if time > lifetime.expire_at {
+                Found::Nothing
+            } else {
+                Found::Fresh(value, Some(lifetime))
+            };
+        };
+        if lifetime.is_overdue(time) && rule.needs_exact_ttl(key, context.now) {
+            return Found::Nothing;
+        } else if time <= lifetime.expire_at {
+            return Found::Fresh(value, Some(lifetime));
+        }
+        // The rule may have become stricter since the value was written.
+        let allowed = Lifetime {
+            stale_ms: lifetime.stale_ms.min(ttl::stale_window(rule, lifetime.ttl_ms)),
+            ..lifetime
+        };
+        let has_had_its_lease = || {
+            let noted = self.notes.borrow().stale_until.get(self.key_id(context.db, key), context.now);
+            noted.is_some_and(|(written_at, until)| written_at == lifetime.written_at && context.now >= until)
+        };
+        let is_barred = rule.is_marker(value) || rule.stale == Stale::Auto && has_had_its_lease();
+        if allowed.freshness(time) == Freshness::Stale && !is_barred {
+            Found::Stale(value, lifetime)
+        } else {
+            Found::Nothing
+        }
+    }
+
+    /// Writes a hit as its value, and anything else as nil.
+    #[inline]
+    pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut Vec<u8>) {
+        let lifetime = match item.found {
+            Found::Plain(frame) => {
+                out.extend_from_slice(frame);
+                None
+            }
+            Found::Fresh(value, lifetime) => {
+                encode::bulk(out, value);
+                lifetime
+            }
+            Found::Stale(..) | Found::Nothing => {
+                item.rule.inspect(|rule| rule.counters().misses.add_one());
+                return out.extend_from_slice(encode::nil(context.resp3));
+            }
+        };
+        if let Some(rule) = item.rule {
+            self.note_hit(rule, item.key, lifetime, context);
+        }
+    }
+
+    #[inline]
+    fn note_hit(&self, rule: &Rc<ActiveRule>, key: &[u8], lifetime: Option<Lifetime>, context: &Context) {
+        rule.counters().hits.add_one();
+        if !self.flights.is_empty() {
+            self.note_present(self.key_id(context.db, key), context.now);
+        }
+        if let Some(lifetime) = lifetime {
+            self.note_if_overdue(rule, key, lifetime, context.db, context.now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_if_overdue(
+        &self,
+        rule: &ActiveRule,
+        key: &[u8],
+        lifetime: Lifetime,
+        db: u32,
+        now: Instant,
+    ) {
+        if !rule.jitter.chosen && lifetime.is_overdue(self.upstream.time_at(key, now)) {
+            let (id, reads) = (self.key_id(db, key), &mut self.notes.borrow_mut().overdue_reads);
+            reads.note(id, reads.get(id, now).unwrap_or(0).saturating_add(1), now);
+        }
+    }
+}

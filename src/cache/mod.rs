@@ -1,0 +1,157 @@
+//! Carries out what `protect` decides.
+
+mod admission;
+mod caller;
+mod careful;
+mod claim;
+mod flight;
+mod fold;
+mod hold;
+mod lookup;
+mod outage;
+mod plan;
+mod planner;
+mod powers;
+mod read;
+mod rules;
+pub mod scripts;
+mod split;
+mod writes;
+
+use std::{
+    cell::{Cell, Ref, RefCell},
+    hash::BuildHasher,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+pub use caller::Caller;
+pub use flight::Flight;
+pub use fold::Folded;
+pub use plan::{Plan, Treatment};
+pub use planner::{Context, Setting, Step};
+pub use read::{Company, Read, Settled};
+pub use rules::{ActiveRule, ActiveRules, RuleState};
+
+use crate::{
+    config::Settings,
+    protect::{
+        envelope::UnixMillis,
+        fill_times::Pace,
+        recent::{KeyId, Recent},
+        rules::Priority,
+    },
+    stats::Throttle,
+    upstream::Upstream,
+};
+
+const UPKEEP: Duration = Duration::from_millis(200);
+
+pub struct Cache {
+    pub upstream: Rc<Upstream>,
+    rules: RefCell<Rc<ActiveRules>>,
+    slow_fill: Cell<Option<Duration>>,
+    pace: RefCell<Pace>,
+    hasher: foldhash::quality::RandomState,
+    notes: RefCell<Notes>,
+    flights: flight::Flights,
+    leases: claim::LeaseHealth,
+    admission: Rc<admission::Admission>,
+    outage: outage::Store,
+    uncovered_warning: Throttle,
+}
+
+/// What has just happened to keys, as far as it changes how the next command is treated.
+struct Notes {
+    /// Set with no TTL, and whether that was a fill. An `EXPIRE` may be its second half.
+    just_written: Recent<bool>,
+    reported_ttl_ms: Recent<u64>,
+    /// How often the value was served past the TTL that was asked for.
+    overdue_reads: Recent<u8>,
+    /// A hold ran to its deadline.
+    unheld: Recent<()>,
+    /// When a value was written, and when the one lease that it may be served for lapses.
+    stale_until: Recent<(UnixMillis, Instant)>,
+}
+
+impl Notes {
+    #[inline]
+    fn has_any_for_writes(&self) -> bool {
+        self.just_written.is_in_use() || self.overdue_reads.is_in_use() || self.unheld.is_in_use()
+    }
+}
+
+impl Cache {
+    pub fn start(upstream: Rc<Upstream>, settings: &Settings) -> Rc<Self> {
+        let seconds = Duration::from_secs;
+        let cache = Rc::new(Self {
+            upstream,
+            rules: RefCell::default(),
+            slow_fill: Cell::new(None),
+            pace: RefCell::default(),
+            hasher: Default::default(),
+            notes: RefCell::new(Notes {
+                just_written: Recent::new(seconds(1)),
+                reported_ttl_ms: Recent::new(seconds(1)),
+                overdue_reads: Recent::new(seconds(10)),
+                unheld: Recent::new(seconds(60)),
+                stale_until: Recent::new(seconds(60)),
+            }),
+            flights: Default::default(),
+            leases: Default::default(),
+            admission: Rc::default(),
+            outage: Default::default(),
+            uncovered_warning: Throttle::default(),
+        });
+        cache.apply(settings);
+        tokio::task::spawn_local(cache.clone().keep_up());
+        cache
+    }
+
+    /// Takes on new rules and caps. A rule that keeps its name keeps what was learned about it.
+    pub fn apply(&self, settings: &Settings) {
+        let rules = self.rules().succeeded_by(settings.rules.clone());
+        self.upstream.breaker.set(rules.rides_out_outages().then_some(settings.outage_timeout));
+        self.rules.replace(rules.into());
+        self.slow_fill.set(settings.slow_fill);
+        self.admission.set_caps(settings.caps);
+    }
+
+    /// Not to be kept across an `await`.
+    #[inline]
+    pub fn rules(&self) -> Ref<'_, Rc<ActiveRules>> {
+        self.rules.borrow()
+    }
+
+    #[inline]
+    pub fn key_id(&self, db: u32, key: &[u8]) -> KeyId {
+        KeyId(self.hasher.hash_one((db, key)))
+    }
+
+    pub fn flight(&self, db: u32, key: &[u8]) -> Option<Rc<Flight>> {
+        self.flights.get(self.key_id(db, key))
+    }
+
+    /// By an operator's order, or because the database is slow.
+    pub fn is_degraded(&self, rule: &ActiveRule, now: Instant) -> bool {
+        let is_slow = |limit| self.pace.borrow().is_slower_than(limit, now);
+        rule.state.is_degraded.get()
+            || rule.priority == Priority::Optional && self.slow_fill.get().is_some_and(is_slow)
+    }
+
+    async fn keep_up(self: Rc<Self>) {
+        loop {
+            tokio::time::sleep(UPKEEP).await;
+            let now = Instant::now();
+            self.flights.sweep(now);
+            self.sweep_outage_store(now);
+            let Notes { just_written, reported_ttl_ms, overdue_reads, unheld, stale_until } =
+                &mut *self.notes.borrow_mut();
+            just_written.sweep(now);
+            reported_ttl_ms.sweep(now);
+            overdue_reads.sweep(now);
+            unheld.sweep(now);
+            stale_until.sweep(now);
+        }
+    }
+}

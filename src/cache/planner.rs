@@ -1,0 +1,309 @@
+//! Chooses each command's plan.
+
+use std::{rc::Rc, time::Instant};
+
+use super::{
+    ActiveRule, ActiveRules, Cache, Plan, Treatment,
+    plan::{Expiry, Stamp},
+};
+use crate::{
+    command::{self, Class, Command, Condition, Inspect, Set, SetForm},
+    protect::{
+        recent::KeyId,
+        rules::Stale,
+        ttl::{self, Roll, Timing},
+    },
+    upstream::{Peek, Powers, WritePowers},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setting {
+    Alone,
+    /// An `EXEC` of ours would clear the client's watch.
+    Watching,
+    /// Inside the client's `MULTI`, where nothing can be tried again.
+    Queued,
+}
+
+/// Who sends a command, and when.
+#[derive(Clone, Copy)]
+pub struct Context {
+    pub connection: u64,
+    pub db: u32,
+    pub resp3: bool,
+    pub setting: Setting,
+    pub powers: Powers,
+    /// Later commands on the same keys are waiting, so an extra script is cheaper than a round trip.
+    pub avoids_retries: bool,
+    pub now: Instant,
+}
+
+pub enum Step {
+    Send(Plan),
+    /// More must be known about what the user may do.
+    Probe,
+    /// Its keys must be checked for envelopes first; then it can go with this plan.
+    Check(Treatment, Plan),
+}
+
+struct Planner<'a> {
+    cache: &'a Cache,
+    rules: &'a ActiveRules,
+    command: &'a Command,
+    context: &'a Context,
+    plan: Plan,
+}
+
+impl Cache {
+    #[inline]
+    pub fn plan(&self, command: &Command, context: &Context) -> Step {
+        // Redis refuses a command that spans slots, whatever its keys hold.
+        if command.is_read() || self.spans_slots(command) {
+            return Step::Send(Plan::default());
+        }
+        let rules = self.rules();
+        let plan = Plan {
+            is_queued: context.setting == Setting::Queued,
+            in_cluster: self.upstream.is_cluster(),
+            ..Plan::default()
+        };
+        Planner { cache: self, rules: &rules, command, context, plan }.choose().unwrap_or(Step::Probe)
+    }
+}
+
+/// Methods give `None` when they need a power that is not known yet.
+impl Planner<'_> {
+    #[inline]
+    fn choose(mut self) -> Option<Step> {
+        let Self { command, context, rules, .. } = self;
+        if let Class::Set(form) = command.class
+            && let Some(rule) = rules.find(context.db, command.key())
+        {
+            return self.set(Set::parse(form, &command.request), Some(rule));
+        }
+        if !command.keys().any(|key| rules.may_be_wrapped(context.db, key)) {
+            return self.send();
+        }
+        match command.class {
+            Class::Set(form) => self.set(Set::parse(form, &command.request), None),
+            Class::MSet => {
+                command
+                    .stored_values()
+                    .for_each(|(key, value)| self.note_written(key, value, rules.find(context.db, key)));
+                self.cap_marker()?;
+                self.send()
+            }
+            Class::MSetNx => {
+                self.cap_marker()?;
+                self.unless_expired()
+            }
+            Class::Delete => {
+                self.plan.voids_leases = !self.plan.is_queued || self.powers()?.leases;
+                self.peek(Peek::Header)
+            }
+            Class::Expire(unit) => self.expire(command::expire_ttl(&command.request, unit)),
+            // A peek would reset the very idle time that is being asked for.
+            Class::Inspect(Inspect::Storage) if command.is("object") => self.send(),
+            Class::Inspect(_) => self.peek(Peek::Header),
+            Class::GetRange if self.plan.is_queued => self.peek(Peek::Range),
+            Class::GetRange => self.or_else(Treatment::Lift).peek(Peek::Header),
+            Class::Take | Class::Whole => self.treat(Treatment::Unwrap),
+            Class::Bytes | Class::Script => self.treat(Treatment::Lift),
+            Class::Numeric if self.plan.is_queued => self.treat(Treatment::Unwrap),
+            Class::Numeric => self.try_first(Treatment::Unwrap),
+            Class::Typed | Class::Blocking if self.plan.is_queued => {
+                Some(Step::Check(Treatment::Purge, self.plan))
+            }
+            Class::Typed | Class::Blocking => self.try_first(Treatment::Purge),
+            _ => self.send(),
+        }
+    }
+
+    fn powers(&self) -> Option<WritePowers> {
+        self.context.powers.write
+    }
+
+    fn id(&self, key: &[u8]) -> KeyId {
+        self.cache.key_id(self.context.db, key)
+    }
+
+    #[inline]
+    fn send(self) -> Option<Step> {
+        Some(Step::Send(self.plan))
+    }
+
+    fn or_else(mut self, treatment: Treatment) -> Self {
+        self.plan.fallback = Some(treatment);
+        self
+    }
+
+    /// For commands that fail on an envelope without effect.
+    fn try_first(mut self, treatment: Treatment) -> Option<Step> {
+        if self.context.avoids_retries && self.command.writes && self.powers()?.scripts {
+            self.plan.treatment = Some(treatment);
+            return self.send();
+        }
+        self.or_else(treatment).send()
+    }
+
+    fn peek(mut self, wanted: Peek) -> Option<Step> {
+        self.plan.peek =
+            self.context.powers.peek?.map(|allowed| if allowed == Peek::Get { allowed } else { wanted });
+        self.send()
+    }
+
+    /// An expired envelope must not make the key seem to exist.
+    fn unless_expired(self) -> Option<Step> {
+        if self.plan.is_queued {
+            Some(Step::Check(Treatment::Purge, self.plan))
+        } else {
+            self.or_else(Treatment::Purge).peek(Peek::Header)
+        }
+    }
+
+    fn treat(mut self, treatment: Treatment) -> Option<Step> {
+        if !self.command.writes && !self.plan.is_queued {
+            // Most often there is no envelope, and then this works on a replica and during a pause.
+            return self.or_else(treatment).peek(Peek::Header);
+        }
+        self.cap_marker()?;
+        if !self.powers()?.scripts || self.context.setting == Setting::Watching {
+            return Some(Step::Check(treatment, self.plan));
+        }
+        self.plan.treatment = Some(treatment);
+        self.plan.is_atomic = !self.plan.is_queued;
+        self.send()
+    }
+
+    fn cap_marker(&mut self) -> Option<()> {
+        let (command, db) = (self.command, self.context.db);
+        let rule_of = |key| self.rules.find(db, key).filter(|rule| rule.absence.is_some());
+        let rule = match command.class {
+            _ if matches!(self.plan.expiry, Expiry::Rewritten { .. }) || !command.writes => None,
+            Class::Set(_) | Class::MSet | Class::MSetNx => command
+                .stored_values()
+                .find_map(|(key, value)| rule_of(key).filter(|rule| rule.is_marker(value))),
+            _ => command.keys().find_map(rule_of),
+        };
+        if rule.is_some() && self.powers()?.scripts {
+            self.plan.caps_marker = rule.cloned();
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn set(mut self, set: Option<Set>, rule: Option<&Rc<ActiveRule>>) -> Option<Step> {
+        let Some(set) = set else { return self.treat(Treatment::Lift) };
+        match rule {
+            Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
+            Some(rule) if !set.depends_on_old_value() && !ttl::is_counter(set.value) => {
+                self.protect(&set, rule)?
+            }
+            _ => {}
+        }
+        if set.is_plain_overwrite() && set.expiry == command::Expiry::Never {
+            self.note_written(set.key, set.value, rule);
+        } else if self.cache.notes.borrow().just_written.is_in_use() {
+            self.note_written(set.key, set.value, None);
+        }
+        match set.condition {
+            _ if set.depends_on_old_value() => self.treat(Treatment::Unwrap),
+            Condition::IfAbsent => self.unless_expired(),
+            _ => self.send(),
+        }
+    }
+
+    fn note_written(&self, key: &[u8], value: &[u8], rule: Option<&Rc<ActiveRule>>) {
+        let (id, now) = (self.id(key), self.context.now);
+        let just_written = &mut self.cache.notes.borrow_mut().just_written;
+        if rule.is_some_and(|rule| !ttl::is_counter(value) && !rule.is_marker(value)) {
+            just_written.note(id, self.cache.flights.expect_fill(id, self.context.connection, now), now);
+        } else {
+            just_written.take(id, now);
+        }
+    }
+
+    fn shorten_marker(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
+        let longest = rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis() as u64);
+        let takes_ttl = !matches!(self.command.class, Class::Set(SetForm::SetNx | SetForm::GetSet));
+        match set.expiry {
+            command::Expiry::AfterMs(asked) if asked <= longest => {}
+            command::Expiry::AfterMs(_) | command::Expiry::Never if takes_ttl => {
+                self.plan.expiry = Expiry::Rewritten {
+                    real_ms: longest,
+                    lifetime: None,
+                    whole_seconds: self.needs_whole_seconds()?,
+                };
+            }
+            _ => self.cap_marker()?,
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn needs_whole_seconds(&self) -> Option<bool> {
+        Some(self.command.class == Class::Set(SetForm::SetEx) && !self.powers()?.psetex)
+    }
+
+    #[inline]
+    fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
+        let command::Expiry::AfterMs(asked_ms) = set.expiry else { return Some(()) };
+        let (id, now) = (self.id(set.key), self.context.now);
+        let is_fill = self.cache.flights.expect_fill(id, self.context.connection, now);
+        let is_lock =
+            set.condition == Condition::IfAbsent && !(rule.fill_nx && is_fill && !self.plan.is_queued);
+        if is_lock || self.stays_exact(id, asked_ms, rule) {
+            return Some(());
+        }
+        let wraps = rule.stale != Stale::Off && self.powers()?.scripts;
+        let whole_seconds = self.needs_whole_seconds()?;
+        let timing = self.roll(rule, asked_ms, is_fill);
+        self.plan.expiry = match wraps {
+            // Only Redis knows when a transaction will run.
+            true if self.plan.is_queued => {
+                Expiry::Stamped(Stamp { timing, stale_ms_of_a_fill: timing.stale_ms, adopts: true, wraps })
+            }
+            true => {
+                let lifetime = Some(timing.starting(self.cache.upstream.time_at(set.key, now)));
+                Expiry::Rewritten { real_ms: timing.real_ms(), lifetime, whole_seconds }
+            }
+            false => Expiry::Rewritten { real_ms: timing.fresh_ms, lifetime: None, whole_seconds },
+        };
+        Some(())
+    }
+
+    #[inline]
+    fn stays_exact(&self, id: KeyId, asked_ms: u64, rule: &ActiveRule) -> bool {
+        let reported = self.cache.notes.borrow().reported_ttl_ms.get(id, self.context.now);
+        reported.is_some_and(|reported| ttl::is_written_back(asked_ms, reported))
+            || rule.needs_exact_ttl(self.command.key(), self.context.now)
+    }
+
+    #[inline]
+    fn roll(&self, rule: &ActiveRule, asked_ms: u64, is_fill: bool) -> Timing {
+        Timing::new(rule, asked_ms, is_fill, Roll(rand::random()))
+    }
+
+    fn expire(mut self, asked_ms: Option<u64>) -> Option<Step> {
+        let (key, now) = (self.command.key(), self.context.now);
+        let (id, rule) = (self.id(key), self.rules.find(self.context.db, key));
+        let scripts = self.powers()?.scripts;
+        let Some((asked_ms, rule)) =
+            asked_ms.zip(rule).filter(|(asked_ms, rule)| scripts && !self.stays_exact(id, *asked_ms, rule))
+        else {
+            return self.treat(Treatment::Unwrap);
+        };
+        let just_written = self.cache.notes.borrow().just_written.get(id, now);
+        let timing = self.roll(rule, asked_ms, true);
+        let stale_ms =
+            if just_written == Some(true) || rule.stale != Stale::Auto { timing.stale_ms } else { 0 };
+        self.plan.expiry = Expiry::Stamped(Stamp {
+            timing: Timing { stale_ms, ..timing },
+            stale_ms_of_a_fill: timing.stale_ms,
+            adopts: just_written.is_some(),
+            wraps: rule.stale != Stale::Off,
+        });
+        self.cap_marker()?;
+        self.send()
+    }
+}

@@ -1,0 +1,408 @@
+//! A `GET` or `MGET` that missed on a protected key, from then until it is answered.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::{Rc, Weak},
+    time::{Duration, Instant},
+};
+
+use futures_util::future::join_all;
+use tokio::sync::Notify;
+
+use super::{
+    ActiveRule, Caller, Context, Flight, Setting,
+    admission::Slot,
+    lookup::{Found, Item},
+};
+use crate::{
+    command::{Class, Command},
+    protect::{
+        envelope::Lifetime,
+        hold,
+        lease::{Origin, Phase, Told},
+        recent::KeyId,
+        rules::{Overflow, Stale},
+    },
+    resp::{encode, reply},
+};
+
+/// A key that keeps coming and going must not keep a read busy for ever.
+const MOST_ROUNDS: usize = 8;
+/// How long word of another sidecar's lease is trusted.
+const HEARSAY: Duration = Duration::from_millis(20);
+
+/// Why a read must be answered now, with what it knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Settled {
+    /// A later command on its connection must not show in its reply.
+    Overtaken,
+    /// It has kept another reply waiting.
+    InTheWay,
+}
+
+/// The missed reads that a client sent together, and so will not act on separately.
+#[derive(Default)]
+pub struct Company {
+    owes_a_fill: Cell<bool>,
+    reads: RefCell<Vec<Weak<Read>>>,
+}
+
+impl Company {
+    pub(super) fn owes_a_fill(&self) -> bool {
+        self.owes_a_fill.get()
+    }
+
+    pub(super) fn note_owed_fill(&self) {
+        self.owes_a_fill.set(true);
+        self.reads.take().iter().filter_map(Weak::upgrade).for_each(|read| read.wake());
+    }
+}
+
+pub struct Read {
+    pub caller: Rc<Caller>,
+    pub command: Command,
+    pub origin: Origin,
+    pub arrived: Instant,
+    pub(super) company: Rc<Company>,
+    pub(super) settled: Cell<Option<Settled>>,
+    pub(super) nudge: Notify,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Outcome {
+    /// Once there is a slot for it.
+    Nil,
+    Stale,
+    Fallback,
+    Error(&'static str),
+}
+
+/// One of the read's keys that has no fresh value.
+pub(super) struct Miss {
+    pub index: usize,
+    pub id: KeyId,
+    pub rule: Rc<ActiveRule>,
+    pub stale: Option<Lifetime>,
+    pub flight: Option<Rc<Flight>>,
+    pub outcome: Option<Outcome>,
+    pub held_since: Option<Instant>,
+}
+
+impl Read {
+    pub fn new(
+        caller: Rc<Caller>,
+        command: Command,
+        origin: Origin,
+        arrived: Instant,
+        company: Rc<Company>,
+    ) -> Rc<Self> {
+        let read = Rc::new(Self {
+            caller,
+            command,
+            origin,
+            arrived,
+            company,
+            settled: Cell::new(None),
+            nudge: Notify::new(),
+        });
+        read.company.reads.borrow_mut().push(Rc::downgrade(&read));
+        read
+    }
+
+    pub fn settle(&self, why: Settled) {
+        self.settled.set(self.settled.get().or(Some(why)));
+        self.wake();
+    }
+
+    pub(super) fn wake(&self) {
+        self.nudge.notify_one();
+    }
+
+    pub(super) fn is_settled(&self) -> bool {
+        self.settled.get().is_some()
+    }
+
+    pub(super) fn key(&self, miss: &Miss) -> &[u8] {
+        self.command.request.arg(self.command.positions[miss.index] as usize)
+    }
+
+    /// The client's reply, given what Redis first answered. Every value in it comes from one read.
+    pub async fn resolve(self: Rc<Self>, mut frames: Vec<u8>) -> Vec<u8> {
+        let (cache, rules) = (&self.caller.cache, self.caller.cache.rules().clone());
+        let (mut misses, mut slot, mut round) = (Vec::new(), None, 0);
+        loop {
+            let context = self.caller.context(Setting::Alone, Instant::now());
+            let items = match cache.look(&rules, &self.command, &frames, &context) {
+                Ok(items) => items,
+                Err(refusal) => {
+                    misses.iter().for_each(|miss| self.give_up_lease(miss));
+                    return refusal.reply();
+                }
+            };
+            misses = self.misses_among(&items, misses, &context);
+            round += 1;
+            let is_last = round >= MOST_ROUNDS;
+            let is_worth_rereading = !is_last && self.contend(&mut misses).await
+                || self.admit(&mut misses, &mut slot, is_last).await;
+            if !is_worth_rereading {
+                return self.answer(&items, &misses, slot);
+            }
+            drop(items);
+            match Box::pin(self.reread()).await {
+                Some(newer) => frames = newer,
+                None => round = MOST_ROUNDS,
+            }
+        }
+    }
+
+    async fn reread(&self) -> Option<Vec<u8>> {
+        let _turn = self.caller.turn_to_reread().await;
+        let frames = if self.is_settled() {
+            None
+        } else {
+            self.caller.execute(&self.command, Setting::Alone).await.ok()
+        };
+        // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
+        frames.filter(|frames| {
+            !self.is_settled() && (!reply::is_error(frames) || reply::has_code(frames, "NOPERM"))
+        })
+    }
+
+    /// Carries over what earlier rounds decided about the keys that are still missing.
+    fn misses_among(&self, items: &[Item], earlier: Vec<Miss>, context: &Context) -> Vec<Miss> {
+        let (mut earlier, mut misses) = (earlier.into_iter().peekable(), Vec::new());
+        for (index, item) in items.iter().enumerate() {
+            let stale = if let Found::Stale(_, lifetime) = item.found { Some(lifetime) } else { None };
+            match (earlier.next_if(|miss| miss.index == index), item.missed_under()) {
+                (Some(miss), Some(_)) => misses.push(Miss {
+                    stale,
+                    outcome: miss.outcome.filter(|outcome| *outcome == Outcome::Nil),
+                    ..miss
+                }),
+                (None, Some(rule)) => {
+                    let id = self.caller.cache.key_id(context.db, item.key);
+                    misses.push(Miss {
+                        index,
+                        id,
+                        rule: rule.clone(),
+                        stale,
+                        flight: None,
+                        outcome: None,
+                        held_since: None,
+                    });
+                }
+                (Some(miss), None) => {
+                    self.give_up_lease(&miss);
+                    miss.held_since.inspect(|_| miss.rule.counters().origin_calls_saved.add_one());
+                }
+                (None, None) => {}
+            }
+        }
+        misses
+    }
+
+    /// Decides each key by its lease. Says whether one of them may have been written meanwhile.
+    async fn contend(self: &Rc<Self>, misses: &mut [Miss]) -> bool {
+        let (cache, now) = (&self.caller.cache, Instant::now());
+        for miss in misses.iter_mut().filter(|miss| miss.outcome.is_none()) {
+            miss.outcome = self.outcome_without_lease(miss, now);
+        }
+        if self.is_settled() {
+            return false;
+        }
+        let claims: Vec<_> = misses
+            .iter_mut()
+            .filter(|miss| miss.outcome.is_none())
+            .filter_map(|miss| self.join(miss, now))
+            .collect();
+        join_all(claims.iter().map(|flight| cache.claim(flight, self.origin))).await;
+        for flight in misses.iter().filter_map(|miss| miss.flight.as_ref()) {
+            while flight.phase() == Phase::Claiming {
+                flight.claimed.notified().await;
+            }
+        }
+        let now = Instant::now();
+        for miss in misses.iter_mut().filter(|miss| miss.outcome.is_none()) {
+            miss.outcome = self.outcome_by_lease(miss, now);
+        }
+        self.hold(misses).await;
+        !self.is_settled() && misses.iter().any(|miss| miss.outcome.is_none())
+    }
+
+    fn outcome_without_lease(&self, miss: &Miss, now: Instant) -> Option<Outcome> {
+        let cache = &self.caller.cache;
+        if cache.is_degraded(&miss.rule, now) {
+            miss.rule.counters().degraded_reads.add_one();
+            let otherwise =
+                if miss.rule.fallback.is_some() { Outcome::Fallback } else { Outcome::Error("is degraded") };
+            return Some(miss.stale.map_or(otherwise, |_| Outcome::Stale));
+        }
+        (miss.stale.is_some() && !cache.admission.has_room([&miss.rule], now)).then_some(Outcome::Stale)
+    }
+
+    /// Joins the key's flight, and returns it if it is new and has to be claimed in Redis.
+    fn join(&self, miss: &mut Miss, now: Instant) -> Option<Rc<Flight>> {
+        let cache = &self.caller.cache;
+        let is_current = |flight: &Rc<Flight>| {
+            flight.is_live(now)
+                && (flight.phase() != Phase::Elsewhere
+                    || flight.is_watched.get()
+                    || now < flight.last_checked.get() + HEARSAY)
+        };
+        miss.flight = cache.flights.get(miss.id).filter(is_current);
+        if miss.flight.is_some() {
+            return None;
+        }
+        let flight =
+            cache.flights.begin(miss.id, self.key(miss), &miss.rule, self.caller.session.identity(), now);
+        miss.flight = Some(flight.clone());
+        let is_held = !miss.rule.wait.is_zero()
+            && flight.shape.borrow().is_held(now)
+            && cache.notes.borrow().unheld.get(miss.id, now).is_none();
+        if is_held || miss.stale.is_some() {
+            return Some(flight);
+        }
+        // Nobody would act on a lease in Redis. The flight only tells a fill from other writes.
+        flight.enter(Phase::Won(self.origin));
+        None
+    }
+
+    fn outcome_by_lease(&self, miss: &Miss, now: Instant) -> Option<Outcome> {
+        let flight = miss.flight.as_ref()?;
+        let mut lease = flight.lease.borrow_mut();
+        let is_double_check =
+            lease.is_live(now) && hold::is_double_check(&lease, self.origin, &flight.shape.borrow(), now);
+        lease.reread_given |= is_double_check;
+        if is_double_check || lease.phase == Phase::Won(self.origin) {
+            self.company.note_owed_fill();
+            return Some(Outcome::Nil);
+        }
+        let old = miss.stale.filter(|_| lease.is_live(now) && !self.is_settled())?;
+        if miss.rule.stale == Stale::Auto && lease.phase == Phase::Elsewhere {
+            self.caller.cache.notes.borrow_mut().stale_until.note(
+                miss.id,
+                (old.written_at, lease.lapses),
+                now,
+            );
+        }
+        Some(Outcome::Stale)
+    }
+
+    /// Finds a slot for the read's nils, or decides what it gets instead. Says whether it queued.
+    async fn admit(self: &Rc<Self>, misses: &mut [Miss], slot: &mut Option<Slot>, is_last: bool) -> bool {
+        let (admission, now) = (&self.caller.cache.admission, Instant::now());
+        misses.iter_mut().for_each(|miss| miss.outcome = miss.outcome.or(Some(Outcome::Nil)));
+        let nils = || misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil));
+        let is_refused = misses.iter().any(|miss| matches!(miss.outcome, Some(Outcome::Error(_))));
+        if is_refused || slot.is_some() || !nils().any(|miss| admission.limits(&miss.rule)) {
+            return false;
+        }
+        *slot = admission.try_take(nils().map(|miss| &miss.rule), now);
+        if slot.is_some() {
+            return false;
+        }
+        let patience =
+            nils().filter(|miss| miss.stale.is_none()).map(|miss| self.arrived + miss.rule.wait).min();
+        if let Some(deadline) = patience.filter(|deadline| now < *deadline && !is_last && !self.is_settled())
+        {
+            *slot = Box::pin(admission.queue(self, nils().collect(), deadline)).await;
+            return true;
+        }
+        for miss in misses.iter_mut().filter(|miss| miss.outcome == Some(Outcome::Nil)) {
+            miss.outcome = Some(match (miss.stale, miss.rule.overflow) {
+                (Some(_), _) => Outcome::Stale,
+                (None, Overflow::Miss) => Outcome::Nil,
+                (None, Overflow::Fallback) => Outcome::Fallback,
+                (None, Overflow::Error) => Outcome::Error("has too many fills in flight"),
+            });
+            miss.stale.is_none().then(|| miss.rule.counters().overflows.add_one());
+        }
+        false
+    }
+
+    fn answer(&self, items: &[Item], misses: &[Miss], slot: Option<Slot>) -> Vec<u8> {
+        let (cache, context) = (&self.caller.cache, self.caller.context(Setting::Alone, Instant::now()));
+        let error = misses.iter().find_map(|miss| match miss.outcome {
+            Some(Outcome::Error(why)) => {
+                Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", miss.rule.name)))
+            }
+            _ => None,
+        });
+        if error.is_some() || self.caller.has_left.get() {
+            misses.iter().for_each(|miss| self.give_up_lease(miss));
+        }
+        if let Some(error) = error {
+            return error;
+        }
+        let (mut out, mut remaining) = (Vec::new(), misses.iter().peekable());
+        if self.command.class == Class::MGet {
+            encode::array(&mut out, items.len());
+        }
+        for (index, item) in items.iter().enumerate() {
+            match remaining.next_if(|miss| miss.index == index) {
+                Some(miss) if miss.outcome != Some(Outcome::Nil) => {
+                    self.write_substitute(item, miss, &context, &mut out)
+                }
+                miss => {
+                    miss.inspect(|miss| self.note_nil(miss, context.now));
+                    cache.write_item(item, &context, &mut out);
+                }
+            }
+        }
+        if let Some(slot) = slot.filter(|_| !self.caller.has_left.get()) {
+            slot.keep_until_filled(misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil)), self);
+        }
+        out
+    }
+
+    fn write_substitute(&self, item: &Item, miss: &Miss, context: &Context, out: &mut Vec<u8>) {
+        self.give_up_lease(miss);
+        miss.rule.counters().origin_calls_saved.add_one();
+        match (miss.outcome, item.found) {
+            (Some(Outcome::Stale), Found::Stale(value, lifetime)) => {
+                miss.rule.counters().stale_served.add_one();
+                self.caller.cache.note_if_overdue(&miss.rule, item.key, lifetime, context.db, context.now);
+                encode::bulk(out, value);
+            }
+            _ => encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default()),
+        }
+    }
+
+    fn note_nil(&self, miss: &Miss, now: Instant) {
+        let (cache, Some(flight)) = (&self.caller.cache, &miss.flight) else { return };
+        if self.caller.has_left.get() {
+            return;
+        }
+        let has_won = self.holds_unused_lease(flight);
+        flight.lease.borrow_mut().record_nil(Told {
+            read: self.origin,
+            at: now,
+            received: self.caller.received.get(),
+        });
+        cache.flights.keep(flight);
+        if has_won {
+            miss.rule.counters().leases_granted.add_one();
+            // Their deadlines count from now.
+            flight.wake_all();
+            if let Some(old) = miss.stale.filter(|_| miss.rule.stale == Stale::Auto) {
+                cache.notes.borrow_mut().stale_until.note(
+                    miss.id,
+                    (old.written_at, flight.lease.borrow().lapses),
+                    now,
+                );
+                cache.retire(flight, old, now);
+            }
+        }
+    }
+
+    fn holds_unused_lease(&self, flight: &Flight) -> bool {
+        flight.phase() == Phase::Won(self.origin) && flight.lease.borrow().awaits_its_nil()
+    }
+
+    /// No fill will come from this read, so another may have the lease.
+    fn give_up_lease(&self, miss: &Miss) {
+        if let Some(flight) = miss.flight.as_ref().filter(|flight| self.holds_unused_lease(flight)) {
+            self.caller.cache.end(flight);
+        }
+    }
+}

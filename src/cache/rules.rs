@@ -1,0 +1,128 @@
+//! The rules in force, each with what has been counted and learned under it.
+
+use std::{
+    cell::{Cell, RefCell},
+    ops::Deref,
+    rc::Rc,
+    time::Instant,
+};
+
+use crate::{
+    protect::{
+        allowance::Allowance,
+        fill_times::Slowest,
+        rules::{OnOutage, Rule, RuleSet},
+        shape::{Shapes, SharedShape},
+    },
+    stats::{RuleCounters, Throttle},
+};
+
+#[derive(Default)]
+pub struct RuleState {
+    pub counters: RuleCounters,
+    pub shapes: RefCell<Shapes>,
+    pub slowest_fill: Cell<Slowest>,
+    pub allowance: RefCell<Allowance>,
+    /// By an operator's order.
+    pub is_degraded: Cell<bool>,
+    /// Spares the other rules a look at the shape on every write.
+    pub(super) has_exact_shapes: Cell<bool>,
+    pub(super) late_fill_warning: Throttle,
+}
+
+pub struct ActiveRule {
+    pub rule: Rc<Rule>,
+    pub state: Rc<RuleState>,
+}
+
+impl Deref for ActiveRule {
+    type Target = Rule;
+
+    fn deref(&self) -> &Rule {
+        &self.rule
+    }
+}
+
+impl ActiveRule {
+    #[inline]
+    pub fn counters(&self) -> &RuleCounters {
+        &self.state.counters
+    }
+
+    pub fn shape(&self, key: &[u8], now: Instant) -> SharedShape {
+        self.state.shapes.borrow_mut().of(key, now)
+    }
+
+    #[inline]
+    pub fn needs_exact_ttl(&self, key: &[u8], now: Instant) -> bool {
+        self.state.has_exact_shapes.get()
+            && !self.jitter.chosen
+            && self.shape(key, now).borrow().needs_exact_ttls()
+    }
+
+    #[inline]
+    pub fn is_marker(&self, value: &[u8]) -> bool {
+        self.absence.as_ref().is_some_and(|absence| absence.marker == value)
+    }
+}
+
+#[derive(Default)]
+pub struct ActiveRules {
+    pub set: Rc<RuleSet>,
+    active: Vec<Rc<ActiveRule>>,
+    /// Their keys may still be in envelopes.
+    former: Vec<Rc<RuleSet>>,
+}
+
+impl ActiveRules {
+    pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
+        let activate = |rule: &Rc<Rule>| {
+            let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
+            state.allowance.borrow_mut().caps = rule.caps;
+            Rc::new(ActiveRule { rule: rule.clone(), state })
+        };
+        let mut former = self.former.clone();
+        if !self.set.is_empty() && !former.iter().chain([&set]).any(|other| select_alike(&self.set, other)) {
+            former.push(self.set.clone());
+        }
+        for rule in self.set.iter().filter(|rule| !set.iter().any(|new| selects_like(rule, new))) {
+            tracing::warn!(
+                "rule {:?} is gone or changed; run `snowshed unwrap` for the keys that it no longer covers",
+                rule.name
+            );
+        }
+        Self { active: set.iter().map(activate).collect(), set, former }
+    }
+
+    /// The rule that protects the key, if any.
+    #[inline]
+    pub fn find(&self, db: u32, key: &[u8]) -> Option<&Rc<ActiveRule>> {
+        self.set.find(db, key).map(|rule| &self.active[rule.index])
+    }
+
+    /// The key is protected, or was earlier in this process's life.
+    #[inline]
+    pub fn may_be_wrapped(&self, db: u32, key: &[u8]) -> bool {
+        self.set.find(db, key).is_some() || self.former.iter().any(|set| set.find(db, key).is_some())
+    }
+
+    pub fn named(&self, name: &str) -> Option<&Rc<ActiveRule>> {
+        self.set.named(name).map(|rule| &self.active[rule.index])
+    }
+
+    pub fn iter(&self) -> std::slice::Iter<'_, Rc<ActiveRule>> {
+        self.active.iter()
+    }
+
+    pub(super) fn rides_out_outages(&self) -> bool {
+        self.iter().any(|rule| rule.on_outage == OnOutage::Miss)
+    }
+}
+
+fn selects_like(a: &Rule, b: &Rule) -> bool {
+    (&a.patterns, &a.except, a.db) == (&b.patterns, &b.except, b.db)
+}
+
+fn select_alike(a: &RuleSet, b: &RuleSet) -> bool {
+    a.len() == b.len() && a.iter().zip(b.iter()).all(|(a, b)| selects_like(a, b))
+}

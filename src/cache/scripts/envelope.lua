@@ -1,0 +1,34 @@
+-- Goes in front of every script that handles envelopes. The layout is that of protect/envelope.rs.
+local MAGIC, LAYOUT, SIZE = '\245\0shed\193\158', '>c8BBI6I6I6I6I4', 38
+
+local function now()
+  local time = redis.call('time')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- The first bytes of a string; nothing for any other type.
+local function start(key)
+  return redis.call('type', key).ok == 'string' and redis.call('getrange', key, 0, SIZE - 1) or ''
+end
+
+local function open(key)
+  local bytes = start(key)
+  if #bytes < SIZE or bytes:sub(1, 8) ~= MAGIC then return end
+  local _, version, kind, expire_at, written_at, ttl, stale, length = struct.unpack(LAYOUT, bytes)
+  if version ~= 1 then error('the value was written by a later snowshed') end
+  return { timed = kind == 1, expire_at = expire_at, written_at = written_at, ttl = ttl, stale = stale, length = length }
+end
+
+local function header(length, e)
+  if not e then return struct.pack(LAYOUT, MAGIC, 1, 0, 0, 0, 0, 0, length) end
+  return struct.pack(LAYOUT, MAGIC, 1, 1, e.expire_at, e.written_at, e.ttl, e.stale, length)
+end
+
+-- A value that starts with the magic is never stored bare.
+local function storable(value)
+  return value:sub(1, 8) == MAGIC and header(#value) .. value or value
+end
+
+local function contents(key)
+  return redis.call('getrange', key, SIZE, -1)
+end

@@ -1,0 +1,94 @@
+//! The command line.
+
+mod ping;
+
+use std::{
+    error::Error,
+    io::{self, IsTerminal, Write},
+    process::ExitCode,
+};
+
+use clap::{CommandFactory, Parser, Subcommand};
+use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+
+use crate::{
+    config::{self, Flags, LogFormat, Settings},
+    server,
+};
+
+pub type Outcome = Result<(), Box<dyn Error>>;
+
+/// A Redis sidecar that shields your database from cache breakdown, avalanche and penetration.
+///
+/// With no subcommand, it runs the sidecar.
+#[derive(Parser)]
+#[command(version, args_conflicts_with_subcommands = true)]
+struct Arguments {
+    #[command(flatten)]
+    flags: Flags,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Print the effective settings and rules, or the first mistake in them
+    Check(Flags),
+    /// Exit with 0 if the sidecar at --listen is serving
+    Ping(Flags),
+    /// Print a completion script
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    let Arguments { flags, command } = Arguments::parse();
+    match run(flags, command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            drop(writeln!(io::stderr(), "snowshed: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(flags: Flags, command: Option<Command>) -> Outcome {
+    match command {
+        None => with_settings(&flags, async |settings| Ok(server::run(flags.clone(), settings).await?)),
+        Some(Command::Check(flags)) => {
+            Ok(write!(io::stdout(), "{}", config::describe(&config::load(&flags)?))?)
+        }
+        Some(Command::Ping(flags)) => with_settings(&flags, ping::run),
+        Some(Command::Completions { shell }) => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
+            Ok(io::stdout().write_all(&script)?)
+        }
+    }
+}
+
+/// Runs `work` on the one thread that everything runs on.
+fn with_settings(flags: &Flags, work: impl AsyncFnOnce(Settings) -> Outcome) -> Outcome {
+    let settings = config::load(flags)?;
+    start_logging(settings.log_format);
+    // A turn should serve every ready client, so that their commands leave in one write.
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .event_interval(1024)
+        .build_local(Default::default())?;
+    let outcome = runtime.block_on(work(settings));
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging(format: LogFormat) {
+    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let logger = tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    match format {
+        LogFormat::Text => logger.with_ansi(io::stderr().is_terminal()).init(),
+        LogFormat::Json => logger.json().flatten_event(true).init(),
+    }
+}

@@ -1,0 +1,33 @@
+//! `snowshed ping`: a probe for images that have no shell.
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::Outcome;
+use crate::{config::Settings, upstream::Dialer};
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+/// Answered by the sidecar alone, with no password: a Redis outage must not get it restarted.
+const QUESTION: &[u8] = b"*1\r\n$4\r\nQUIT\r\n";
+
+pub async fn run(settings: Settings) -> Outcome {
+    let address = settings.listen.as_seen_from_here();
+    let probe = async {
+        let (mut stream, mut answer) = (Dialer::new(None)?.dial(&address).await?, Vec::new());
+        stream.write_all(QUESTION).await?;
+        stream.take(64).read_to_end(&mut answer).await?;
+        io::Result::Ok(answer)
+    };
+    match tokio::time::timeout(TIMEOUT, probe).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        // A TLS listener answers plain text with an alert, which shows as well that it is there.
+        Ok(answer) if answer.starts_with(if settings.listen_tls.is_some() { b"\x15\x03" } else { b"+O" }) => {
+            Ok(writeln!(io::stdout(), "PONG")?)
+        }
+        Ok(answer) => Err(format!("{address} answered \"{}\"", answer.trim_ascii().escape_ascii()).into()),
+        Err(error) => Err(format!("no sidecar answers at {address}: {error}").into()),
+    }
+}

@@ -1,0 +1,230 @@
+//! A client's task: reads its commands, starts each in turn, and writes what is ready.
+
+use std::{
+    pin::Pin,
+    rc::Rc,
+    task::{Context, Poll},
+    time::{Duration, Instant},
+};
+
+use bytes::BytesMut;
+use futures_util::future::LocalBoxFuture;
+use tokio::{io::AsyncWrite, time::Sleep};
+
+use super::Client;
+use crate::{
+    cache::Settled,
+    protect::lease::Origin,
+    resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner},
+    upstream::{Stream, poll_fill},
+};
+
+const INBOX_STEP: usize = 64 << 10;
+const BACKLOG_STEP: usize = 16 << 10;
+/// The longest that a reply waits behind a held read of some other key.
+const PATIENCE: Duration = Duration::from_millis(250);
+
+/// A command that takes more than one step. No later one starts until it is done.
+pub type Errand = LocalBoxFuture<'static, ()>;
+
+pub struct Pump {
+    client: Rc<Client>,
+    stream: Stream,
+    input: BytesMut,
+    scanner: RequestScanner,
+    errand: Option<Errand>,
+    impatience: Option<Pin<Box<Sleep>>>,
+    /// Counts reads from the socket.
+    batch: u64,
+    is_starved: bool,
+    needs_flush: bool,
+    is_unwritable: bool,
+}
+
+impl Pump {
+    pub fn new(client: Rc<Client>, stream: Stream) -> Self {
+        Self {
+            client,
+            stream,
+            input: BytesMut::new(),
+            scanner: RequestScanner::default(),
+            errand: None,
+            impatience: None,
+            batch: 0,
+            is_starved: true,
+            needs_flush: false,
+            is_unwritable: false,
+        }
+    }
+
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.client.waker.get_or_init(|| cx.waker().clone());
+        loop {
+            let has_read = self.read(cx);
+            self.run_commands(cx);
+            let has_written = self.write(cx);
+            if self.is_done() {
+                return Poll::Ready(());
+            } else if !has_read && (!has_written || self.is_starved) {
+                self.release_blocked_replies(cx);
+                return Poll::Pending;
+            }
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        let client = &self.client;
+        let is_finished = || {
+            self.errand.is_none()
+                && (self.is_starved || client.is_closing.get())
+                && client.replies.borrow().is_idle()
+                && !self.needs_flush
+        };
+        client.caller.has_left.get() && (client.is_blocked.get() || is_finished())
+    }
+
+    /// Keeps reading while commands back up: a pipelining client may write everything before it reads.
+    fn read(&mut self, cx: &mut Context<'_>) -> bool {
+        let client = &self.client;
+        if client.caller.has_left.get() {
+            return false;
+        }
+        let read = if self.input.is_empty() {
+            let mut inbox = client.service.inbox.borrow_mut();
+            let read = poll_fill(&mut self.stream, &mut inbox, INBOX_STEP, cx);
+            if !inbox.is_empty() {
+                self.input = inbox.split();
+            }
+            read
+        } else {
+            poll_fill(&mut self.stream, &mut self.input, BACKLOG_STEP, cx)
+        };
+        match read {
+            Poll::Pending => return false,
+            Poll::Ready(Ok(0) | Err(_)) => client.stop_reading(),
+            Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {
+                tracing::warn!("closing a client that has sent over 1 GiB without reading its replies");
+                (self.input, self.is_unwritable) = (BytesMut::new(), true);
+                client.close();
+            }
+            Poll::Ready(Ok(size)) => {
+                client.caller.received.update(|received| received + size as u64);
+                (self.batch, self.is_starved) = (self.batch + 1, false);
+            }
+        }
+        true
+    }
+
+    fn run_commands(&mut self, cx: &mut Context<'_>) {
+        let mut now = None;
+        loop {
+            if let Some(errand) = &mut self.errand {
+                if errand.as_mut().poll(cx).is_pending() {
+                    return;
+                }
+                (self.errand, now) = (None, None);
+            }
+            let client = &self.client;
+            let (has_unfinished, has_room, seq) = {
+                let replies = client.replies.borrow();
+                (replies.has_unfinished(), replies.has_room(), replies.next_seq())
+            };
+            if has_unfinished {
+                let client = client.clone();
+                self.errand = Some(Box::pin(async move { client.quiet().await }));
+                continue;
+            } else if self.is_starved || !has_room || client.is_closing.get() {
+                return;
+            }
+            let offset = client.caller.received.get() - self.input.len() as u64;
+            let limits = if client.is_admitted.get() { Limits::AfterAuth } else { Limits::BeforeAuth };
+            match self.scanner.next(&mut self.input, limits) {
+                Ok(Some(request)) => {
+                    let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
+                    self.errand = client.dispatch(request, origin, *now.get_or_insert_with(Instant::now));
+                }
+                Ok(None) => self.starve(),
+                Err(error) => self.errand = Some(self.refuse(error)),
+            }
+        }
+    }
+
+    fn starve(&mut self) {
+        self.is_starved = true;
+        if self.input.is_empty() {
+            // Lets go of the shared buffer, or of one that a large value has grown.
+            self.input = BytesMut::new();
+        }
+    }
+
+    fn refuse(&self, error: ProtocolError) -> Errand {
+        let client = self.client.clone();
+        Box::pin(async move {
+            if !error.is_for_lack_of_auth() || client.admit().await.is_err() {
+                client.upstream().counters.protocol_errors.add_one();
+                client.answer_next(&crate::resp::encode::error_reply(error));
+                client.close();
+            }
+        })
+    }
+
+    fn write(&mut self, cx: &mut Context<'_>) -> bool {
+        let client = &self.client;
+        let (mut replies, mut has_written) = (client.replies.borrow_mut(), false);
+        client.caller.set_congested(replies.is_congested());
+        while !replies.unwritten().is_empty() {
+            let stream = Pin::new(&mut self.stream);
+            let size = match if self.is_unwritable {
+                Poll::Ready(Ok(0))
+            } else {
+                stream.poll_write(cx, replies.unwritten())
+            } {
+                Poll::Pending => break,
+                Poll::Ready(Ok(size @ 1..)) => size,
+                Poll::Ready(_) => {
+                    self.is_unwritable = true;
+                    replies.unwritten().len()
+                }
+            };
+            replies.mark_written(size, &client.service.spares);
+            (has_written, self.needs_flush) = (true, true);
+        }
+        self.needs_flush =
+            self.needs_flush && !self.is_unwritable && Pin::new(&mut self.stream).poll_flush(cx).is_pending();
+        if client.caller.set_congested(replies.is_congested()) {
+            client.session().own_links().iter().for_each(|link| link.resume());
+        }
+        if replies.is_idle() {
+            client.order.borrow_mut().reset();
+        }
+        has_written
+    }
+
+    fn release_blocked_replies(&mut self, cx: &mut Context<'_>) {
+        let client = &self.client;
+        let longest_blocked =
+            || client.replies.borrow().longest_blocked().filter(|_| client.order.borrow().has_held_reads());
+        while let Some((seq, since)) = longest_blocked() {
+            let deadline = (since + PATIENCE).into();
+            self.impatience.take_if(|timer| timer.deadline() != deadline);
+            if self
+                .impatience
+                .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)))
+                .as_mut()
+                .poll(cx)
+                .is_pending()
+            {
+                return;
+            }
+            client.order.borrow().settle_before(seq, Settled::InTheWay);
+            client.replies.borrow_mut().forget_longest_blocked();
+        }
+        self.impatience = None;
+    }
+}
+
+impl Drop for Pump {
+    fn drop(&mut self) {
+        self.client.leave();
+    }
+}

@@ -1,0 +1,336 @@
+//! `MULTI` and `WATCH`. Each queued command goes with its plan, and `EXEC`'s reply is folded part by part.
+
+use std::{collections::BTreeMap, rc::Rc, time::Instant};
+
+use super::{Client, cluster, errand::Outcome, login::database_in, replies::Pending, state::Watch};
+use crate::{
+    cache::{Context, Folded, Plan, Setting, Step, Treatment},
+    command::{Class, Command, Connection},
+    protect::lease::Origin,
+    resp::{Request, encode, reply},
+    upstream::{Batch, Failure, Lane, Link, Redirect, slot_of},
+};
+
+const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
+const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
+
+pub struct Transaction {
+    /// `None` in a Cluster, where it is kept here until its keys show which server it is for.
+    link: Option<Rc<Link>>,
+    queued: Vec<Queued>,
+    db: u32,
+    is_doomed: bool,
+}
+
+struct Queued {
+    command: Command,
+    plan: Plan,
+    db: u32,
+    /// What has to be done about envelopes just before `EXEC`.
+    check: Option<Treatment>,
+}
+
+pub(super) fn ends_or_skips_queue(command: &Command) -> bool {
+    match command.class {
+        Class::Connection(Connection::Exec | Connection::Quit) => true,
+        Class::Connection(Connection::Discard | Connection::Reset) => command.request.arity() == 1,
+        _ => false,
+    }
+}
+
+impl Client {
+    pub(super) async fn multi(&self, request: &Request) -> Outcome {
+        self.session().dedicate();
+        let (link, reply) = if self.upstream().is_cluster() && request.arity() == 1 {
+            (None, reply::OK.into())
+        } else {
+            let link = self.watched_link_or(None).await?;
+            (Some(link.clone()), link.call(&request.into()).await?)
+        };
+        if reply == reply::OK {
+            let transaction =
+                Transaction { link, queued: Vec::new(), db: self.identity().db, is_doomed: false };
+            self.state().transaction = Some(transaction.into());
+        }
+        Ok(reply)
+    }
+
+    async fn watched_link_or(&self, key: Option<&[u8]>) -> Result<Rc<Link>, Failure> {
+        match self.watching() {
+            Some(link) => Ok(link),
+            None => self.session().link_for(key, Lane::Main).await,
+        }
+    }
+
+    fn queue_context(&self, now: Instant) -> Context {
+        let context = self.caller.context(Setting::Queued, now);
+        Context {
+            db: self.state().transaction.as_ref().map_or(context.db, |transaction| transaction.db),
+            ..context
+        }
+    }
+
+    /// Gives the command back if it needs an errand.
+    pub(super) fn try_queue(
+        self: &Rc<Self>,
+        command: Command,
+        origin: Origin,
+        now: Instant,
+    ) -> Option<Command> {
+        if command.class == Class::Unknown || ends_or_skips_queue(&command) {
+            return Some(command);
+        }
+        match self.cache().plan(&command, &self.queue_context(now)) {
+            Step::Probe => return Some(command),
+            step => self.queue(command, step, origin, now),
+        }
+        None
+    }
+
+    pub(super) async fn queue_after_probe(self: &Rc<Self>, command: Command, origin: Origin) {
+        match self.caller.plan(&command, self.queue_context(Instant::now())).await {
+            Ok(step) => self.queue(command, step, origin, Instant::now()),
+            Err(failure) => self.refuse_to_queue(&self.report(&failure)),
+        }
+    }
+
+    fn refuse_to_queue(&self, error: &[u8]) {
+        self.state().transaction.as_mut().map(|transaction| transaction.is_doomed = true);
+        self.answer_next(error);
+    }
+
+    fn queue(self: &Rc<Self>, command: Command, step: Step, origin: Origin, now: Instant) {
+        let (mut plan, check) = match step {
+            Step::Send(plan) => (plan, None),
+            Step::Check(treatment, plan) => (plan, Some(treatment)),
+            Step::Probe => (Plan::default(), Some(Treatment::Lift)),
+        };
+        let Some((link, db)) =
+            self.state().transaction.as_ref().map(|transaction| (transaction.link.clone(), transaction.db))
+        else {
+            return;
+        };
+        let is_refused = matches!(command.class, Class::Connection(Connection::Multi | Connection::Watch));
+        match link {
+            Some(link) if !link.is_open() => {
+                return self.refuse_to_queue(&Failure::not_sent("the transaction was lost").reply());
+            }
+            // Redis would leave replies out of `EXEC`'s, which no client could read.
+            _ if command.class == Class::Connection(Connection::Reply) => {
+                return self
+                    .refuse_to_queue(&encode::error_reply("ERR Command not allowed inside a transaction"));
+            }
+            Some(link) => {
+                link.send(Some(self.clone()), origin.seq, now, |out| plan.write(&command, out));
+                let pending = Pending {
+                    command: command.clone(),
+                    plan: plan.clone(),
+                    origin,
+                    setting: Setting::Queued,
+                    sent: now,
+                };
+                self.open_slot(super::replies::Progress::OnTheWire(pending));
+            }
+            None if command.is("multi") => {
+                self.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))
+            }
+            None if is_refused => {
+                self.answer_next(&encode::error_reply("ERR WATCH inside MULTI is not allowed"))
+            }
+            None if self.cache().spans_slots(&command) => {
+                return self.refuse_to_queue(&encode::error_reply(CROSS_SLOT));
+            }
+            None if cluster::fans_out(&command) => {
+                return self.refuse_to_queue(&encode::error_reply(
+                    "ERR snowshed: in a Cluster, this command cannot be part of a transaction",
+                ));
+            }
+            None => self.answer_next(b"+QUEUED\r\n"),
+        }
+        if let Some(transaction) = self.state().transaction.as_mut().filter(|_| !is_refused) {
+            if command.class == Class::Connection(Connection::Select) {
+                transaction.db = database_in(&command.request).unwrap_or(db);
+            }
+            transaction.queued.push(Queued { command, plan, db, check });
+        }
+    }
+
+    pub(super) async fn discard(&self, command: &Command) -> Outcome {
+        let link = self.state().transaction.as_ref().map(|transaction| transaction.link.clone());
+        let reply = match link {
+            None => return self.forward(command).await,
+            Some(Some(link)) => link.call(&Batch::from(&command.request)).await?,
+            Some(None) => self.drop_watch().await?,
+        };
+        if reply == reply::OK {
+            self.end_transaction();
+        }
+        Ok(reply)
+    }
+
+    fn end_transaction(&self) {
+        let mut state = self.state();
+        (state.transaction, state.watch) = (None, None);
+    }
+
+    pub(super) async fn exec(self: &Rc<Self>, command: &Command, seq: u64) -> Outcome {
+        let taken = self
+            .state()
+            .transaction
+            .as_mut()
+            .map(|it| (it.link.clone(), std::mem::take(&mut it.queued), it.is_doomed));
+        let Some((link, mut queued, is_doomed)) = taken else { return self.forward(command).await };
+        let sent = Instant::now();
+        let refusal =
+            if is_doomed { Err(encode::error_reply(ABORTED)) } else { self.clear_for_exec(&queued).await };
+        let outcome = match (refusal, link) {
+            (Ok(()), Some(link)) => {
+                link.call(&Batch::from(&command.request)).await.map(|reply| (reply, Some(link)))
+            }
+            (Ok(()), None) => self.exec_in_cluster(&mut queued, command).await,
+            (Err(refusal), link) => {
+                // Whether or not this user may DISCARD, a malformed EXEC ends the transaction.
+                if let Some(link) = link.or(self.watching()) {
+                    link.post(&Batch::of(&[b"EXEC", b"abort"]));
+                    drop(link.call(&Batch::of(&[b"UNWATCH"])).await);
+                }
+                Ok((refusal, None))
+            }
+        };
+        self.drain(seq).await;
+        self.end_transaction();
+        let (reply, link) = outcome?;
+        if let Some(link) = link {
+            if queued.iter().any(|queued| matches!(queued.command.class, Class::Connection(kind) if kind != Connection::Unwatch)) {
+                link.spoil();
+            }
+            if queued.iter().any(|queued| queued.command.writes) {
+                self.session().note_write(&link);
+            }
+        }
+        Ok(reply::elements(&reply).map(|results| self.fold_results(&queued, results, sent)).unwrap_or(reply))
+    }
+
+    /// The error is the reply to give instead of running the transaction.
+    async fn clear_for_exec(&self, queued: &[Queued]) -> Result<(), Vec<u8>> {
+        let mut slots = queued.iter().flat_map(|queued| queued.command.keys()).map(slot_of);
+        if self.upstream().is_cluster() {
+            let first = self.state().watch.as_ref().map(|watch| watch.slot).or_else(|| slots.next());
+            if slots.any(|slot| Some(slot) != first) {
+                return Err(encode::error_reply(CROSS_SLOT));
+            }
+        }
+        let mut checks = BTreeMap::<_, Vec<_>>::new();
+        for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
+            checks.entry((queued.db, treatment)).or_default().extend(queued.command.keys());
+        }
+        for ((db, treatment), mut keys) in checks {
+            keys.sort_unstable();
+            keys.dedup();
+            match self.caller.clear_envelopes(db, &keys, treatment).await {
+                // A database that cannot be selected has no envelopes.
+                Err(Failure::Refused(_)) | Ok(Ok(())) => {}
+                Err(failure) => return Err(failure.reply()),
+                Ok(Err(refusal)) => return Err(refusal),
+            }
+        }
+        Ok(())
+    }
+
+    async fn exec_in_cluster(
+        &self,
+        queued: &mut [Queued],
+        exec: &Command,
+    ) -> Result<(Vec<u8>, Option<Rc<Link>>), Failure> {
+        // Nothing may follow a MULTI that Redis refuses: it would run at once.
+        let allowed = self.ask(&Batch::of(&[b"MULTI"]).and(&[b"EXEC"])).await?;
+        if !allowed.starts_with(reply::OK) {
+            return Ok((reply::Frames(&allowed).take_frames(1).into(), None));
+        }
+        let mut batch = Batch::of(&[b"MULTI"]);
+        batch.frames +=
+            queued.iter_mut().map(|queued| queued.plan.write(&queued.command, &mut batch.bytes)).sum::<u32>();
+        let batch = batch.then(&exec.request);
+        let watch = self.state().watch.as_ref().map(|watch| (watch.link.clone(), watch.is_broken));
+        let lost_watch = || if self.identity().resp3 { b"_\r\n".to_vec() } else { b"*-1\r\n".to_vec() };
+        let (frames, link) = match watch {
+            Some((_, true)) => return self.drop_watch().await.map(|_| (lost_watch(), None)),
+            Some((link, false)) => (link.call(&batch).await?, link),
+            None => {
+                self.session()
+                    .exchange_via(queued.iter().find_map(|queued| queued.command.keys().next()), &batch, true)
+                    .await?
+            }
+        };
+        if let Some(redirect) = Redirect::find(&frames, None) {
+            // The watched key has moved, so it may have changed.
+            self.upstream().heed(redirect, link.node());
+            return Ok((lost_watch(), None));
+        }
+        Ok((reply::Frames(&frames).last().unwrap_or_default().into(), Some(link)))
+    }
+
+    fn fold_results(
+        self: &Rc<Self>,
+        queued: &[Queued],
+        mut results: reply::Frames,
+        sent: Instant,
+    ) -> Vec<u8> {
+        let (cache, mut out) = (self.cache(), Vec::new());
+        encode::array(&mut out, queued.len());
+        for Queued { command, plan, .. } in queued {
+            let (frames, context) =
+                (results.take_frames(plan.frames()), self.caller.context(Setting::Queued, Instant::now()));
+            let reply = match cache.fold(plan, command, frames, &context) {
+                Folded::Reply(reply) => reply,
+                Folded::Retry(_) => plan.own_frame(frames).into(),
+            };
+            if let (Class::Connection(kind), false) = (command.class, reply::is_error(&reply)) {
+                self.adopt_from_transaction(command, kind, &reply);
+            }
+            cache.acknowledged(command, &reply, &context, sent);
+            self.finish(command, &reply, &context, &mut out);
+        }
+        out
+    }
+
+    pub(super) async fn watch(&self, command: &Command) -> Outcome {
+        let (keys, db, slot) =
+            (command.keys().collect::<Vec<_>>(), self.identity().db, slot_of(command.key()));
+        let is_elsewhere = self.state().watch.as_ref().is_some_and(|watch| watch.slot != slot);
+        if self.cache().spans_slots(command) || is_elsewhere && self.upstream().is_cluster() {
+            return Ok(encode::error_reply(CROSS_SLOT));
+        }
+        if keys.iter().any(|key| self.cache().rules().may_be_wrapped(db, key)) {
+            // If this fails, so will any command that needs it to have worked.
+            drop(self.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);
+        }
+        self.session().dedicate();
+        let (reply, link) =
+            self.session().exchange_via(keys.first().copied(), &Batch::from(&command.request), false).await?;
+        if reply == reply::OK {
+            let mut state = self.state();
+            let watch = state.watch.get_or_insert(Watch { link: link.clone(), slot, is_broken: false });
+            if !Rc::ptr_eq(&watch.link, &link) {
+                watch.is_broken = true;
+                link.post(&Batch::of(&[b"UNWATCH"]));
+            }
+        }
+        Ok(reply)
+    }
+
+    pub(super) async fn unwatch(&self, command: &Command) -> Outcome {
+        if command.request.arity() == 1 && self.watching().is_some() {
+            self.drop_watch().await
+        } else {
+            self.forward(command).await
+        }
+    }
+
+    async fn drop_watch(&self) -> Outcome {
+        let Some(link) = self.watching() else { return Ok(reply::OK.into()) };
+        let reply = link.call(&Batch::of(&[b"UNWATCH"])).await?;
+        self.state().watch.take_if(|_| reply == reply::OK);
+        Ok(reply)
+    }
+}

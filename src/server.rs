@@ -1,0 +1,173 @@
+//! Wires the parts together, accepts clients, and drains at the end.
+
+use std::{
+    io,
+    rc::Rc,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    io::AsyncWriteExt,
+    signal::unix::{SignalKind, signal},
+    task::spawn_local,
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+
+use crate::{
+    admin::{self, Sidecar, Stage},
+    cache::Cache,
+    client::{Peer, Service},
+    config::{Flags, KeyPair, Settings},
+    listener::{Accepted, Listener},
+    resp::reply,
+    upstream::{self, Batch, Lane, Upstream},
+};
+
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The drain ends early once no client has been connected for this long.
+const DESERTED: Duration = Duration::from_secs(1);
+/// For commands in flight when the drain ends.
+const LAST_REPLIES: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(20);
+
+pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Each client may need a second descriptor, for a dedicated connection.
+    drop(rlimit::increase_nofile_limit(settings.max_clients as u64 * 2 + 1024));
+    let tls = settings.listen_tls.as_ref().map(tls_acceptor).transpose()?;
+    let listener = Listener::bind(&settings.listen).await?;
+    tracing::info!(
+        "snowshed {} is listening on {}; {}",
+        env!("CARGO_PKG_VERSION"),
+        listener.address,
+        admin::coverage(&settings)
+    );
+
+    let cache = Cache::start(Upstream::start(&settings.upstream, Rc::default())?, &settings);
+    let sidecar = Sidecar::new(cache.clone(), flags, settings);
+    let service = Service::new(cache, sidecar.clone());
+    spawn_local(greet_redis(sidecar.clone(), service.clone()));
+    let accepting = spawn_local(accept_clients(listener, tls, sidecar.clone(), service.clone()));
+
+    let is_urgent = loop {
+        tokio::select! {
+            _ = hangup.recv() => drop(sidecar.reload()),
+            _ = terminate.recv() => break false,
+            _ = interrupt.recv() => break true,
+        }
+    };
+    sidecar.stage.set(Stage::Draining);
+    if !is_urgent {
+        let drain = sidecar.settings().drain;
+        tracing::info!("draining for up to {}", humantime::format_duration(drain));
+        tokio::select! {
+            _ = timeout(drain, until_deserted(&sidecar, DESERTED)) => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+    accepting.abort();
+    drop(accepting.await);
+    service.wind_down();
+    tokio::select! {
+        _ = timeout(LAST_REPLIES, until_deserted(&sidecar, TICK)) => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!("stopped");
+    Ok(())
+}
+
+async fn until_deserted(sidecar: &Sidecar, for_how_long: Duration) {
+    let received = || sidecar.cache.upstream.counters.connections_received.get();
+    let (mut last_seen, mut seen) = (Instant::now(), received());
+    while last_seen.elapsed() < for_how_long {
+        sleep(TICK).await;
+        // A client that connects for each command may come and go between two looks.
+        if sidecar.clients.get() > 0 || received() != seen {
+            (last_seen, seen) = (Instant::now(), received());
+        }
+    }
+}
+
+fn tls_acceptor(pair: &KeyPair) -> io::Result<TlsAcceptor> {
+    let (chain, key) = upstream::read_key_pair(pair)?;
+    let config = rustls::ServerConfig::builder_with_provider(upstream::crypto_provider())
+        .with_safe_default_protocol_versions()
+        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
+        .map_err(|error| io::Error::other(format!("`listen_cert` and `listen_key`: {error}")))?;
+    Ok(Arc::new(config).into())
+}
+
+/// The sidecar is ready once Redis has answered at all, even to ask for a password.
+async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
+    let upstream = &sidecar.cache.upstream;
+    while upstream.check_account(&upstream.account(None)).await.is_err() {
+        sleep(TICK * 5).await;
+    }
+    sidecar.stage.update(|stage| if stage == Stage::Starting { Stage::Ready } else { stage });
+    let identity = upstream.own_identity(0);
+    match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server", b"cluster"])).await
+    {
+        Ok(info) => {
+            identity.account.may_see_info.set(!reply::is_error(&info));
+            reply::info_field(&info, "redis_version")
+                .inspect(|version| drop(service.redis_version.replace(version.to_string())));
+            if reply::info_field(&info, "cluster_enabled") == Some("1") && !upstream.is_cluster() {
+                tracing::error!("the upstream is a Cluster node; give snowshed a redis+cluster:// URL");
+            }
+        }
+        Err(failure) if failure.locks_out() && identity.account.credentials.is_some() => {
+            tracing::warn!("Redis refuses the credentials given for snowshed's own work: {failure}");
+        }
+        Err(_) => {}
+    }
+}
+
+/// Counts a client for as long as it is connected.
+struct Seat(Rc<Sidecar>);
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.0.clients.update(|count| count - 1);
+    }
+}
+
+async fn accept_clients(
+    listener: Listener,
+    tls: Option<TlsAcceptor>,
+    sidecar: Rc<Sidecar>,
+    service: Rc<Service>,
+) {
+    let counters = &sidecar.cache.upstream.counters;
+    loop {
+        let Accepted { mut stream, reached, is_from_this_host } = listener.accept().await;
+        let settings = sidecar.settings();
+        if sidecar.clients.get() >= settings.max_clients {
+            counters.connections_rejected.add_one();
+            spawn_local(async move {
+                timeout(TICK * 50, stream.write_all(b"-ERR max number of clients reached\r\n")).await
+            });
+            continue;
+        }
+        counters.connections_received.add_one();
+        sidecar.clients.update(|count| count + 1);
+        let (seat, peer) = (
+            Seat(sidecar.clone()),
+            Peer { reached, is_stranger: settings.protected_mode && !is_from_this_host },
+        );
+        let Some(tls) = &tls else {
+            spawn_local(futures_util::FutureExt::map(service.serve(stream, peer), move |()| drop(seat)));
+            continue;
+        };
+        let (handshake, service) =
+            (Box::pin(timeout(HANDSHAKE_TIMEOUT, tls.accept(stream))), service.clone());
+        spawn_local(async move {
+            if let Ok(Ok(stream)) = handshake.await {
+                service.serve(Box::new(stream), peer).await;
+            }
+            drop(seat);
+        });
+    }
+}

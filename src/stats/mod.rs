@@ -1,0 +1,73 @@
+//! Each figure is declared once, for `INFO`, metrics and the dashboard.
+
+mod throttle;
+
+use std::cell::Cell;
+
+pub use throttle::Throttle;
+
+#[derive(Debug, Default)]
+pub struct Counter(Cell<u64>);
+
+impl Counter {
+    #[inline]
+    pub fn add_one(&self) {
+        self.0.set(self.0.get() + 1);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.get()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Figure {
+    pub name: &'static str,
+    pub help: &'static str,
+    pub value: u64,
+}
+
+macro_rules! counters {
+    ($group:ident { $($name:ident: $help:literal,)* }) => {
+        #[derive(Debug, Default)]
+        pub struct $group {
+            $(#[doc = $help] pub $name: Counter,)*
+        }
+
+        impl $group {
+            pub fn figures(&self) -> Vec<Figure> {
+                vec![$(Figure { name: stringify!($name), help: $help, value: self.$name.get() },)*]
+            }
+        }
+    };
+}
+
+counters!(RuleCounters {
+    hits: "Reads answered with a fresh value",
+    local_hits: "Hits answered from the sidecar's own memory",
+    misses: "Nils given",
+    stale_served: "Reads answered with an expired value",
+    leases_granted: "Nils given together with the lease",
+    fills: "Misses answered by a write",
+    duplicate_fills: "Further writes in answer to one miss",
+    leases_unfilled: "Leases that lapsed with no write",
+    reads_held: "Reads that waited for another caller's fill",
+    holds_timed_out: "Holds that ended with nil at their deadline",
+    origin_calls_saved: "Reads that plain Redis would have sent to the database",
+    ttls_jittered: "Writes whose TTL was given jitter",
+    reads_queued: "Reads that queued for a fill slot",
+    overflows: "Reads that got no fill slot in time",
+    degraded_reads: "Misses kept from the database because their rule is degraded",
+});
+
+counters!(SidecarCounters {
+    commands: "Commands received",
+    connections_received: "Client connections accepted",
+    connections_rejected: "Client connections refused",
+    protocol_errors: "Clients closed for a malformed frame",
+    upstream_connections_opened: "Connections opened to Redis",
+    upstream_failures: "Connections to Redis that failed or broke",
+    leases_kept_local: "Leases that Redis could not record in time",
+    outages: "Times that a Redis server was found to be down",
+    flushes: "FLUSHALL, FLUSHDB and SWAPDB commands",
+});

@@ -1,0 +1,278 @@
+//! Clients with the same credentials, database and protocol share connections.
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    rc::{Rc, Weak},
+    time::{Duration, Instant},
+};
+
+use super::{Batch, Link, Listener, Node, Upstream, link::Opening, pool};
+use crate::config::Credentials;
+
+const POWERS_LAST: Duration = Duration::from_secs(10);
+const VOUCHED_FOR: Duration = Duration::from_secs(600);
+const IDLE: Duration = Duration::from_secs(60);
+/// A user with `nopass` accepts any number of passwords.
+const MOST_IDLE: usize = 256;
+
+/// A way to see whether a string is an envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peek {
+    /// `GETRANGE`, of the header.
+    Header,
+    /// `GETRANGE`, of everything.
+    Range,
+    Get,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WritePowers {
+    /// And every command that snowshed's scripts use.
+    pub scripts: bool,
+    pub leases: bool,
+    pub psetex: bool,
+}
+
+/// What Redis lets a user do, as far as it has been asked.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Powers {
+    /// `Some(None)`: it may not read strings at all.
+    pub peek: Option<Option<Peek>>,
+    pub write: Option<WritePowers>,
+}
+
+pub struct Account {
+    pub credentials: Option<Credentials>,
+    /// As Redis last said, for when it cannot be asked.
+    pub may_see_info: Cell<bool>,
+    pub may_administer: Cell<bool>,
+    accepted: Cell<Option<Instant>>,
+    powers: Cell<Option<(Instant, Powers)>>,
+}
+
+impl Account {
+    #[inline]
+    pub fn powers(&self, now: Instant) -> Powers {
+        self.powers.get().filter(|(until, _)| now < *until).map(|(_, powers)| powers).unwrap_or_default()
+    }
+
+    pub fn learn(&self, news: Powers, now: Instant) {
+        let (until, known) =
+            self.powers.get().filter(|(until, _)| now < *until).unwrap_or((now + POWERS_LAST, news));
+        self.powers
+            .set(Some((until, Powers { peek: news.peek.or(known.peek), write: news.write.or(known.write) })));
+    }
+
+    pub fn forget_powers(&self) {
+        self.powers.set(None);
+    }
+
+    /// An open connection outlives its password, so this cannot undo a refusal.
+    #[inline]
+    pub fn note_in_use(&self, now: Instant) {
+        self.accepted.update(|accepted| accepted.and(Some(now)));
+    }
+
+    pub(super) fn note_accepted(&self, now: Instant) {
+        self.accepted.set(Some(now));
+    }
+
+    pub fn note_refused(&self) {
+        self.accepted.set(None);
+    }
+
+    /// Redis took these credentials recently enough to honour them while it is down.
+    pub fn is_vouched_for(&self, now: Instant) -> bool {
+        self.accepted.get().is_some_and(|at| now < at + VOUCHED_FOR)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Main,
+    /// The main one, unless that has stalled.
+    Reads,
+    Spare,
+    /// Apart, since `CLIENT PAUSE WRITE` stops whatever is behind a lease.
+    Leases,
+}
+
+struct Lanes {
+    node: Rc<Node>,
+    links: [Option<Rc<Link>>; 3],
+    pool: OnceCell<pool::Pool>,
+}
+
+pub struct Identity {
+    pub account: Rc<Account>,
+    pub db: u32,
+    pub resp3: bool,
+    lanes: RefCell<Vec<Lanes>>,
+    last_wanted: Cell<Instant>,
+}
+
+impl Identity {
+    /// An open link, which may still be connecting.
+    #[inline]
+    pub fn link(&self, node: &Rc<Node>, lane: Lane) -> Rc<Link> {
+        let index = match lane {
+            Lane::Reads => return self.link(node, self.lane_for_reads(node, Instant::now())),
+            Lane::Main => 0,
+            Lane::Spare => 1,
+            Lane::Leases => 2,
+        };
+        self.with_lanes(node, |lanes| match &mut lanes.links[index] {
+            Some(link) if link.is_open() => link.clone(),
+            place => {
+                place.insert(Link::open(node, Opening { asks_time: index == 0, ..self.opening() })).clone()
+            }
+        })
+    }
+
+    #[inline]
+    pub fn lane_for_reads(&self, node: &Rc<Node>, now: Instant) -> Lane {
+        let is_stalled = |lanes: &mut Lanes| {
+            lanes.links[0].as_ref().is_some_and(|link| link.is_open() && link.is_stalled(now))
+        };
+        if self.with_lanes(node, is_stalled) { Lane::Spare } else { Lane::Main }
+    }
+
+    /// A link for one user alone, closed when it is dropped.
+    pub fn private_link(&self, node: &Rc<Node>) -> Rc<Link> {
+        Link::open(node, self.opening())
+    }
+
+    /// A link from the pool, to which it returns if it is dropped clean.
+    pub fn dedicated_link(&self, node: &Rc<Node>, listener: Weak<dyn Listener>) -> Rc<Link> {
+        let pool = self.with_lanes(node, |lanes| lanes.pool.get_or_init(pool::new).clone());
+        Link::open(node, Opening { pool: Some(pool), listener: Some(listener), ..self.opening() })
+    }
+
+    #[inline]
+    fn with_lanes<T>(&self, node: &Rc<Node>, act: impl FnOnce(&mut Lanes) -> T) -> T {
+        let mut all = self.lanes.borrow_mut();
+        let index = all.iter().position(|lanes| Rc::ptr_eq(&lanes.node, node)).unwrap_or_else(|| {
+            all.retain(|lanes| !lanes.node.is_retired.get());
+            all.push(Lanes { node: node.clone(), links: Default::default(), pool: OnceCell::new() });
+            all.len() - 1
+        });
+        act(&mut all[index])
+    }
+
+    fn opening(&self) -> Opening {
+        let mut handshake = Batch::default();
+        if let Some(credentials) = &self.account.credentials {
+            handshake = handshake.and(&credentials.auth_command());
+        }
+        if self.resp3 {
+            handshake = handshake.and(&[b"HELLO", b"3"]);
+        }
+        if self.db != 0 {
+            handshake = handshake.and(&[b"SELECT", self.db.to_string().as_bytes()]);
+        }
+        Opening { handshake, ..Opening::default() }
+    }
+}
+
+#[derive(Default)]
+pub struct Registry {
+    accounts: RefCell<foldhash::HashMap<Option<Credentials>, Rc<Account>>>,
+    identities: RefCell<foldhash::HashMap<(*const Account, u32, bool), Rc<Identity>>>,
+    sweep_at: Cell<usize>,
+}
+
+impl Upstream {
+    pub fn account(&self, credentials: Option<Credentials>) -> Rc<Account> {
+        self.make_room();
+        let mut accounts = self.identities.accounts.borrow_mut();
+        let new = |credentials: &Option<_>| {
+            let credentials = credentials.clone();
+            Rc::new(Account {
+                credentials,
+                may_see_info: false.into(),
+                may_administer: false.into(),
+                accepted: None.into(),
+                powers: None.into(),
+            })
+        };
+        accounts.entry(credentials).or_insert_with_key(new).clone()
+    }
+
+    pub fn identity(&self, account: &Rc<Account>, db: u32, resp3: bool) -> Rc<Identity> {
+        self.make_room();
+        let (mut identities, now) = (self.identities.identities.borrow_mut(), Instant::now());
+        let new = || {
+            Rc::new(Identity {
+                account: account.clone(),
+                db,
+                resp3,
+                lanes: RefCell::default(),
+                last_wanted: now.into(),
+            })
+        };
+        let identity = identities.entry((Rc::as_ptr(account), db, resp3)).or_insert_with(new);
+        identity.last_wanted.set(now);
+        identity.clone()
+    }
+
+    /// What every client starts as.
+    pub fn anonymous(&self) -> Rc<Identity> {
+        self.identity(&self.account(None), 0, false)
+    }
+
+    /// The identity for snowshed's own work.
+    pub fn own_identity(&self, db: u32) -> Rc<Identity> {
+        self.identity(&self.account(self.chores.credentials()), db, false)
+    }
+
+    pub fn forget_powers(&self) {
+        self.identities.accounts.borrow().values().for_each(|account| account.forget_powers());
+    }
+
+    /// Takes a shared link out of service, for a `WAIT` to have. Others move on to a new one.
+    pub fn withdraw(&self, link: &Rc<Link>) {
+        for identity in self.identities.identities.borrow().values() {
+            for lanes in identity.lanes.borrow_mut().iter_mut() {
+                if lanes.links[0].take_if(|main| Rc::ptr_eq(main, link)).is_some() {
+                    self.begin_epoch();
+                }
+            }
+        }
+    }
+
+    /// Asks each server the time, on the connections that are open anyway.
+    pub(super) fn set_clocks(&self) {
+        for identity in self.identities.identities.borrow().values() {
+            for lanes in identity.lanes.borrow().iter() {
+                let Some(link) = lanes.links[0].as_ref().filter(|link| link.is_open()) else { continue };
+                let (node, asked, time) =
+                    (lanes.node.clone(), Instant::now(), link.call(&Batch::of(&[b"TIME"])));
+                tokio::task::spawn_local(async move {
+                    node.clock.set(&time.await.unwrap_or_default(), asked, Instant::now());
+                });
+            }
+        }
+    }
+
+    /// Closes the connections that no client has wanted for a while.
+    pub(super) fn sweep_identities(&self, now: Instant) {
+        let Registry { accounts, identities, sweep_at } = &self.identities;
+        let (mut accounts, mut identities) = (accounts.borrow_mut(), identities.borrow_mut());
+        let mut kept = 0..MOST_IDLE;
+        identities.retain(|_, identity| {
+            Rc::strong_count(identity) > 1 || now < identity.last_wanted.get() + IDLE && kept.next().is_some()
+        });
+        let mut kept = 0..MOST_IDLE;
+        accounts.retain(|_, account| {
+            Rc::strong_count(account) > 1 || account.is_vouched_for(now) && kept.next().is_some()
+        });
+        sweep_at.set((accounts.len() + identities.len()) * 2);
+    }
+
+    fn make_room(&self) {
+        let Registry { accounts, identities, sweep_at } = &self.identities;
+        if accounts.borrow().len() + identities.borrow().len() > sweep_at.get().max(MOST_IDLE) {
+            self.sweep_identities(Instant::now());
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! One pipelined connection to Redis. Senders append to its buffer, and its task writes once a turn.
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    collections::VecDeque,
+    future::poll_fn,
+    rc::{Rc, Weak},
+    task::{Poll, Waker},
+    time::{Duration, Instant},
+};
+
+use super::{Batch, Failure, Node, pool::Pool, pump};
+
+const STALL: Duration = Duration::from_millis(50);
+
+/// Gets the replies to what it sent.
+pub trait Recipient {
+    fn receive(self: Rc<Self>, tag: u64, frames: Result<&[u8], &Failure>, now: Instant);
+}
+
+/// The owner of a dedicated connection, on which Redis also speaks unasked.
+pub trait Listener {
+    /// Sees every frame first, and says whether it took it. It must take any that is not `awaited`.
+    fn intercept(&self, frame: &[u8], awaited: bool) -> bool;
+    /// The bytes are no longer RESP.
+    fn is_tunnel(&self) -> bool;
+    /// While false nothing is read, so that Redis's own output limits apply.
+    fn has_room(&self) -> bool;
+    fn lost(&self, failure: &Failure);
+}
+
+pub(super) struct Awaited {
+    pub recipient: Option<Rc<dyn Recipient>>,
+    pub tag: u64,
+    pub frames: u32,
+}
+
+/// What a link's handle and its task share.
+pub(super) struct Pipe {
+    pub node: Rc<Node>,
+    pub out: RefCell<Vec<u8>>,
+    pub awaited: RefCell<VecDeque<Awaited>>,
+    pub silent_since: Cell<Option<Instant>>,
+    pub waker: Cell<Option<Waker>>,
+    /// Set once, by whoever ends the link.
+    pub failure: OnceCell<Failure>,
+    pub has_sent: Cell<bool>,
+    pub is_released: Cell<bool>,
+    pub is_reusable: Cell<bool>,
+    pub listener: Option<Weak<dyn Listener>>,
+}
+
+impl Pipe {
+    pub fn wake(&self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+
+    pub fn close(&self, reason: impl std::fmt::Display) {
+        let reason = format!("{}: {reason}", self.node.address).into();
+        self.failure.get_or_init(|| {
+            if self.has_sent.get() { Failure::MaybeApplied(reason) } else { Failure::NotSent(reason) }
+        });
+        self.wake();
+    }
+
+    pub fn is_stalled(&self, now: Instant) -> bool {
+        self.silent_since.get().is_some_and(|since| now >= since + STALL)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Opening {
+    /// Must succeed before anything else is sent, or commands could run as the wrong user.
+    pub handshake: Batch,
+    pub asks_time: bool,
+    pub pool: Option<Pool>,
+    pub listener: Option<Weak<dyn Listener>>,
+}
+
+/// Once dropped, a shared link finishes what is in flight, and a dedicated one abandons it.
+pub struct Link(pub(super) Rc<Pipe>);
+
+impl Link {
+    pub(super) fn open(node: &Rc<Node>, mut opening: Opening) -> Rc<Self> {
+        let pipe = Rc::new(Pipe {
+            node: node.clone(),
+            out: RefCell::default(),
+            awaited: RefCell::default(),
+            silent_since: Cell::new(None),
+            waker: Cell::new(None),
+            failure: OnceCell::new(),
+            has_sent: Cell::new(false),
+            is_released: Cell::new(false),
+            is_reusable: Cell::new(opening.pool.is_some()),
+            listener: opening.listener.take(),
+        });
+        node.enrol(&pipe);
+        tokio::task::spawn_local(pump::run(pipe.clone(), opening));
+        Rc::new(Self(pipe))
+    }
+
+    pub fn node(&self) -> &Rc<Node> {
+        &self.0.node
+    }
+
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        self.0.failure.get().is_none()
+    }
+
+    pub fn failure(&self) -> Option<Failure> {
+        self.0.failure.get().cloned()
+    }
+
+    /// Redis owes it a reply and has been silent: paused, perhaps.
+    #[inline]
+    pub fn is_stalled(&self, now: Instant) -> bool {
+        self.0.is_stalled(now)
+    }
+
+    /// Its state no longer matches its pool's.
+    pub fn spoil(&self) {
+        self.0.is_reusable.set(false);
+    }
+
+    /// Its listener has room again.
+    pub fn resume(&self) {
+        self.0.wake();
+    }
+
+    /// `write` appends commands and says how many. The link must be open.
+    #[inline]
+    pub fn send(
+        &self,
+        recipient: Option<Rc<dyn Recipient>>,
+        tag: u64,
+        now: Instant,
+        write: impl FnOnce(&mut Vec<u8>) -> u32,
+    ) {
+        let pipe = &self.0;
+        let frames = write(&mut pipe.out.borrow_mut());
+        if frames > 0 {
+            pipe.awaited.borrow_mut().push_back(Awaited { recipient, tag, frames });
+            pipe.silent_since.set(pipe.silent_since.get().or(Some(now)));
+        }
+        pipe.wake();
+    }
+
+    /// Sends a batch whose replies, if it has any, nobody needs.
+    pub fn post(&self, batch: &Batch) {
+        self.send_batch(None, batch);
+    }
+
+    fn send_batch(&self, recipient: Option<Rc<dyn Recipient>>, batch: &Batch) {
+        if self.is_open() {
+            self.send(recipient, 0, Instant::now(), |out| {
+                out.extend_from_slice(&batch.bytes);
+                batch.frames
+            });
+        }
+    }
+
+    /// Sends at once, whenever the result is awaited.
+    pub fn call(&self, batch: &Batch) -> impl Future<Output = Result<Vec<u8>, Failure>> + use<> {
+        let mailbox = Rc::new(Mailbox::default());
+        if !self.is_open() {
+            mailbox.letter.set(Some(Err(Failure::not_sent("the connection has closed"))));
+        }
+        self.send_batch(Some(mailbox.clone()), batch);
+        poll_fn(move |cx| {
+            mailbox.waker.set(Some(cx.waker().clone()));
+            mailbox.letter.take().map_or(Poll::Pending, Poll::Ready)
+        })
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.0.is_released.set(true);
+        self.0.wake();
+    }
+}
+
+#[derive(Default)]
+struct Mailbox {
+    letter: Cell<Option<Result<Vec<u8>, Failure>>>,
+    waker: Cell<Option<Waker>>,
+}
+
+impl Recipient for Mailbox {
+    fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, _: Instant) {
+        self.letter.set(Some(frames.map(<[u8]>::to_vec).map_err(Failure::clone)));
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}

@@ -1,0 +1,150 @@
+//! Connections to Redis: shared ones, dedicated ones, and which server a key lives on.
+
+mod batch;
+mod chores;
+mod clock;
+mod dial;
+mod door;
+mod failure;
+mod health;
+mod identity;
+mod layout;
+mod link;
+mod node;
+mod pool;
+mod pump;
+mod redirect;
+mod routes;
+mod session;
+mod stream;
+
+use std::{
+    cell::{Cell, RefCell},
+    io,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+pub use batch::Batch;
+pub use chores::Chores;
+pub use dial::{Dialer, crypto_provider, read_key_pair};
+pub use failure::Failure;
+pub use identity::{Account, Identity, Lane, Peek, Powers, WritePowers};
+pub use layout::Layout;
+pub use link::{Link, Listener, Recipient};
+pub use node::Node;
+pub use redirect::{Redirect, slot_of};
+pub use routes::Routes;
+pub use session::Session;
+pub use stream::{Stream, poll_fill};
+
+use crate::{
+    config::{self, Address, Topology},
+    protect::envelope::UnixMillis,
+    stats::SidecarCounters,
+};
+
+pub struct Upstream {
+    pub counters: Rc<SidecarCounters>,
+    /// For snowshed's own work, off the data path.
+    pub chores: Chores,
+    pub topology: Topology,
+    /// How long a `PING` may go unanswered, if any rule wants outages declared.
+    pub breaker: Cell<Option<Duration>>,
+    dialer: Rc<Dialer>,
+    routes: RefCell<Rc<Routes>>,
+    /// The routes' nodes, and those that a redirect has named.
+    nodes: RefCell<Vec<Rc<Node>>>,
+    /// Changes whenever a command might take another connection than the one before it.
+    epoch: Cell<u64>,
+    identities: identity::Registry,
+    door: door::Door,
+    discovery: routes::Discovery,
+}
+
+impl Upstream {
+    pub fn start(settings: &config::Upstream, counters: Rc<SidecarCounters>) -> io::Result<Rc<Self>> {
+        let upstream = Rc::new(Self {
+            counters,
+            chores: Chores::new(settings)?,
+            topology: settings.topology.clone(),
+            breaker: Cell::new(None),
+            dialer: Rc::new(Dialer::new(settings.tls.as_ref())?),
+            routes: RefCell::default(),
+            nodes: RefCell::default(),
+            epoch: Cell::new(0),
+            identities: identity::Registry::default(),
+            door: door::Door::default(),
+            discovery: routes::Discovery::default(),
+        });
+        upstream.start_routing();
+        Ok(upstream)
+    }
+
+    #[inline]
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.topology, Topology::Cluster(_))
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch.get()
+    }
+
+    fn begin_epoch(&self) {
+        self.epoch.set(self.epoch.get() + 1);
+    }
+
+    pub fn routes(&self) -> Rc<Routes> {
+        self.routes.borrow().clone()
+    }
+
+    /// `None` until the Sentinels have named a primary.
+    #[inline]
+    pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
+        self.routes.borrow().node_for(key).cloned()
+    }
+
+    /// The time on the server that holds the key.
+    #[inline]
+    pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
+        self.routes.borrow().node_for(Some(key)).map_or_else(clock::wall_time, |node| node.clock.read(now))
+    }
+
+    /// The breaker is open for the server that holds the key.
+    pub fn is_out(&self, key: Option<&[u8]>) -> bool {
+        self.breaker.get().is_some() && self.node_for(key).is_none_or(|node| node.is_down())
+    }
+
+    pub fn is_any_down(&self) -> bool {
+        let routes = self.routes.borrow();
+        routes.primaries.is_empty() || routes.primaries.iter().any(|node| node.is_down())
+    }
+
+    /// Connections that are open or being opened.
+    pub fn connections(&self) -> usize {
+        self.nodes.borrow().iter().map(|node| node.connections()).sum()
+    }
+
+    fn node_at(self: &Rc<Self>, address: &Address) -> Rc<Node> {
+        let mut nodes = self.nodes.borrow_mut();
+        if let Some(node) = nodes.iter().find(|node| node.address == *address) {
+            return node.clone();
+        }
+        let node = Rc::new(Node::new(address.clone(), self.dialer.clone(), self.counters.clone()));
+        tokio::task::spawn_local(health::watch(self.clone(), node.clone()));
+        nodes.push(node.clone());
+        node
+    }
+
+    /// Sends a batch on a shared connection, following redirects.
+    pub async fn exchange(
+        self: &Rc<Self>,
+        identity: &Identity,
+        lane: Lane,
+        key: Option<&[u8]>,
+        batch: &Batch,
+    ) -> Result<Vec<u8>, Failure> {
+        Ok(self.follow(key, batch, |node| identity.link(node, lane)).await?.0)
+    }
+}

@@ -1,0 +1,64 @@
+//! Keeps dedicated connections between uses.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use tokio::io::{AsyncRead, ReadBuf};
+
+use super::Stream;
+
+const IDLE: Duration = Duration::from_secs(10);
+
+pub type Pool = bb8::Pool<Berths>;
+
+pub fn new() -> Pool {
+    // `max_clients` is the bound: a client has one dedicated connection to a server.
+    Pool::builder()
+        .max_size(1 << 24)
+        .test_on_check_out(false)
+        .queue_strategy(bb8::QueueStrategy::Lifo)
+        .max_lifetime(None)
+        .idle_timeout(IDLE)
+        .reaper_rate(IDLE)
+        .build_unchecked(Berths)
+}
+
+/// Starts empty, so that the borrower dials and hears at once why that failed.
+/// Is empty while in use, so that only a connection that was put back clean is lent again.
+pub struct Berth(Option<Stream>);
+
+impl Berth {
+    pub fn take_live(&mut self) -> Option<Stream> {
+        let mut stream = self.0.take()?;
+        let unasked = Pin::new(&mut stream)
+            .poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0]));
+        unasked.is_pending().then_some(stream)
+    }
+
+    pub fn put(&mut self, stream: Stream) {
+        self.0 = Some(stream);
+    }
+}
+
+pub struct Berths;
+
+impl bb8::ManageConnection for Berths {
+    type Connection = Berth;
+    type Error = Infallible;
+
+    async fn connect(&self) -> Result<Berth, Infallible> {
+        Ok(Berth(None))
+    }
+
+    async fn is_valid(&self, _: &mut Berth) -> Result<(), Infallible> {
+        Ok(())
+    }
+
+    fn has_broken(&self, berth: &mut Berth) -> bool {
+        berth.0.is_none()
+    }
+}

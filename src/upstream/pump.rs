@@ -1,0 +1,255 @@
+//! A link's task: connects, then moves bytes both ways and hands out the replies.
+
+use std::{
+    future::poll_fn,
+    io,
+    pin::Pin,
+    rc::{Rc, Weak},
+    task::{Context, Poll, ready},
+    time::Instant,
+};
+
+use bytes::{Buf, BytesMut};
+use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+
+use super::{
+    Failure, Listener, Stream,
+    link::{Opening, Pipe},
+    poll_fill,
+};
+use crate::resp::{Malformed, ReplyScanner, reply};
+
+const SHARED_STEP: usize = 256 << 10;
+const DEDICATED_STEP: usize = 8 << 10;
+/// A buffer that grew past this for one large value is given back.
+const LARGEST_KEPT: usize = 1 << 20;
+
+pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
+    let mut berth = match &opening.pool {
+        Some(pool) => pool.get_owned().await.ok(),
+        None => None,
+    };
+    let stream = match berth.as_mut().and_then(|berth| berth.take_live()) {
+        Some(stream) => Some(stream),
+        None => connect_unless_closed(&pipe, opening).await,
+    };
+    if let Some(stream) = stream {
+        let mut pump = Pump::new(&pipe, stream);
+        if let Err(error) = poll_fn(|cx| pump.poll(cx)).await {
+            pipe.node.counters.upstream_failures.add_one();
+            pipe.close(error);
+        } else if let Some(berth) = berth.as_mut().filter(|_| pump.is_clean()) {
+            berth.put(pump.stream);
+        }
+    }
+    pipe.close("closed");
+    pipe.node.dismiss(&pipe);
+    pipe.out.take();
+    let (Some(failure), now) = (pipe.failure.get(), Instant::now()) else { return };
+    for awaited in pipe.awaited.take() {
+        if let Some(recipient) = awaited.recipient {
+            recipient.receive(awaited.tag, Err(failure), now);
+        }
+    }
+    if let Some(listener) = pipe.listener.as_ref().and_then(Weak::upgrade).filter(|_| !pipe.is_released.get())
+    {
+        listener.lost(failure);
+    }
+}
+
+fn is_finished(pipe: &Pipe) -> bool {
+    pipe.failure.get().is_some()
+        || pipe.is_released.get() && (pipe.listener.is_some() || pipe.awaited.borrow().is_empty())
+}
+
+async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Stream> {
+    let mut connecting = Box::pin(connect(pipe, opening));
+    let outcome = poll_fn(|cx| {
+        pipe.waker.set(Some(cx.waker().clone()));
+        if is_finished(pipe) { Poll::Ready(None) } else { connecting.as_mut().poll(cx).map(Some) }
+    });
+    match outcome.await? {
+        Ok(Ok(stream)) => return Some(stream),
+        Ok(Err(refusal)) => drop(pipe.failure.set(refusal)),
+        Err(error) => {
+            pipe.node.counters.upstream_failures.add_one();
+            pipe.node.mark_down(&error);
+            pipe.close(error);
+        }
+    }
+    None
+}
+
+async fn connect(pipe: &Pipe, opening: Opening) -> io::Result<Result<Stream, Failure>> {
+    let mut stream = pipe.node.dialer.dial(&pipe.node.address).await?;
+    pipe.node.counters.upstream_connections_opened.add_one();
+    let required = opening.handshake.frames;
+    let handshake = if opening.asks_time { opening.handshake.and(&[b"TIME"]) } else { opening.handshake };
+    let asked = Instant::now();
+    stream.write_all(&handshake.bytes).await?;
+    stream.flush().await?;
+    let mut input = Vec::new();
+    for position in 0..handshake.frames {
+        let frame = next_frame(&mut stream, &mut input).await?;
+        let is_turned_away = || {
+            ["NOAUTH", "DENIED", "max number of clients"].iter().any(|words| reply::mentions(&frame, words))
+        };
+        if reply::is_error(&frame) && (position < required || is_turned_away()) {
+            return Ok(Err(Failure::Refused(frame.into())));
+        } else if position == required {
+            pipe.node.clock.set(&frame, asked, Instant::now());
+        }
+    }
+    Ok(Ok(stream))
+}
+
+async fn next_frame(stream: &mut Stream, input: &mut Vec<u8>) -> io::Result<Vec<u8>> {
+    let mut scanner = ReplyScanner::default();
+    loop {
+        if let Some(size) = scanner.scan(input, 1).map_err(not_redis)? {
+            return Ok(input.drain(..size).collect());
+        } else if input.len() > DEDICATED_STEP {
+            return Err(not_redis(Malformed));
+        } else if stream.read_buf(input).await? == 0 {
+            return Err(hung_up());
+        }
+    }
+}
+
+fn not_redis(_: Malformed) -> io::Error {
+    io::Error::other("its reply is not RESP")
+}
+
+fn hung_up() -> io::Error {
+    io::Error::other("it hung up")
+}
+
+struct Pump<'a> {
+    pipe: &'a Pipe,
+    stream: Stream,
+    /// Swapped with the pipe's buffer, so that a backlog is never shifted.
+    writing: Vec<u8>,
+    written: usize,
+    input: BytesMut,
+    has_grown: bool,
+    scanner: ReplyScanner,
+    /// On a dedicated link a push may fall between the frames of one reply.
+    gathered: (Vec<u8>, u32),
+}
+
+impl<'a> Pump<'a> {
+    fn new(pipe: &'a Pipe, stream: Stream) -> Self {
+        Self {
+            pipe,
+            stream,
+            writing: Vec::new(),
+            written: 0,
+            input: BytesMut::new(),
+            has_grown: false,
+            scanner: ReplyScanner::default(),
+            gathered: Default::default(),
+        }
+    }
+
+    fn is_clean(&self) -> bool {
+        let pipe = self.pipe;
+        pipe.is_reusable.get()
+            && pipe.failure.get().is_none()
+            && pipe.awaited.borrow().is_empty()
+            && self.input.is_empty()
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !is_finished(self.pipe) {
+            if let Poll::Ready(error) = self.poll_replies(cx) {
+                return Poll::Ready(Err(error));
+            }
+            if let Poll::Ready(Err(error)) = self.poll_requests(cx) {
+                return Poll::Ready(Err(error));
+            }
+        }
+        self.pipe.waker.set(Some(cx.waker().clone()));
+        if is_finished(self.pipe) { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    fn poll_requests(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            if self.written == self.writing.len() {
+                self.written = 0;
+                self.writing.clear();
+                self.writing.shrink_to(LARGEST_KEPT);
+                std::mem::swap(&mut self.writing, &mut self.pipe.out.borrow_mut());
+                if self.writing.is_empty() {
+                    return Pin::new(&mut self.stream).poll_flush(cx);
+                }
+            }
+            self.pipe.has_sent.set(true);
+            self.written += ready!(Pin::new(&mut self.stream).poll_write(cx, &self.writing[self.written..]))?;
+        }
+    }
+
+    fn poll_replies(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        let listener = self.pipe.listener.as_ref().and_then(Weak::upgrade);
+        let step = if self.pipe.listener.is_some() { DEDICATED_STEP } else { SHARED_STEP };
+        while listener.as_ref().is_none_or(|listener| listener.has_room()) {
+            match ready!(poll_fill(&mut self.stream, &mut self.input, step, cx)) {
+                Ok(0) => return Poll::Ready(hung_up()),
+                Ok(_) => self.has_grown |= self.input.len() > LARGEST_KEPT,
+                Err(error) => return Poll::Ready(error),
+            }
+            let now = Instant::now();
+            let delivered = match &listener {
+                Some(listener) => self.deliver_around_pushes(listener.as_ref(), now),
+                None => self.deliver(now),
+            };
+            if let Err(malformed) = delivered {
+                return Poll::Ready(not_redis(malformed));
+            }
+            self.pipe.silent_since.set((!self.pipe.awaited.borrow().is_empty()).then_some(now));
+            if self.input.is_empty() && std::mem::take(&mut self.has_grown) {
+                self.input = BytesMut::new();
+            }
+        }
+        Poll::Pending
+    }
+
+    fn next_awaited(&self) -> Option<u32> {
+        self.pipe.awaited.borrow().front().map(|awaited| awaited.frames)
+    }
+
+    fn hand_over(&self, frames: &[u8], now: Instant) {
+        let awaited = self.pipe.awaited.borrow_mut().pop_front();
+        if let Some((recipient, tag)) = awaited.and_then(|awaited| Some((awaited.recipient?, awaited.tag))) {
+            recipient.receive(tag, Ok(frames), now);
+        }
+    }
+
+    fn deliver(&mut self, now: Instant) -> Result<(), Malformed> {
+        while !self.input.is_empty() {
+            let frames = self.next_awaited().ok_or(Malformed)?;
+            let Some(size) = self.scanner.scan(&self.input, frames)? else { break };
+            self.hand_over(&self.input[..size], now);
+            self.input.advance(size);
+        }
+        Ok(())
+    }
+
+    fn deliver_around_pushes(&mut self, listener: &dyn Listener, now: Instant) -> Result<(), Malformed> {
+        if listener.is_tunnel() {
+            listener.intercept(&self.input.split(), false);
+        }
+        while let Some(size) = self.scanner.scan(&self.input, 1)? {
+            let (frame, wanted) = (&self.input[..size], self.next_awaited());
+            if !listener.intercept(frame, wanted.is_some()) {
+                self.gathered.0.extend_from_slice(frame);
+                self.gathered.1 += 1;
+                if Some(self.gathered.1) == wanted {
+                    let (frames, _) = std::mem::take(&mut self.gathered);
+                    self.hand_over(&frames, now);
+                }
+            }
+            self.input.advance(size);
+        }
+        Ok(())
+    }
+}

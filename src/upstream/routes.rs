@@ -1,0 +1,187 @@
+//! Which server each key is sent to, kept up to date.
+
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    sync::{Mutex, Notify},
+    task::spawn_local,
+    time::{sleep, timeout},
+};
+
+use super::{Failure, Layout, Node, Upstream, slot_of};
+use crate::{
+    config::{Address, Topology},
+    stats::Throttle,
+};
+
+const SLOTS: usize = 1 << 14;
+const OFTEN: Duration = Duration::from_millis(250);
+/// In a Cluster at rest, counted in turns of [`OFTEN`].
+const SELDOM: u32 = 20;
+/// Lets a server that is merely demoted finish what it was sent.
+const GRACE: Duration = Duration::from_millis(500);
+const IMPORTING: Duration = Duration::from_secs(10);
+const UPKEEP: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Default)]
+pub struct Routes {
+    pub primaries: Vec<Rc<Node>>,
+    /// False while only a Cluster's seed nodes are known.
+    pub is_complete: bool,
+    /// For each Cluster slot, a position in `primaries`.
+    owners: Vec<u16>,
+}
+
+impl Routes {
+    /// A command with no key goes to any server that is up.
+    #[inline]
+    pub fn node_for(&self, key: Option<&[u8]>) -> Option<&Rc<Node>> {
+        match key {
+            _ if self.owners.is_empty() => self.primaries.first(),
+            Some(key) => self.primaries.get(usize::from(self.owners[usize::from(slot_of(key))])),
+            None => self.primaries.iter().find(|node| !node.is_down()).or(self.primaries.first()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Discovery {
+    wanted: Notify,
+    /// When the last attempt began, and how it went.
+    last: Mutex<Option<(Instant, Result<(), Failure>)>>,
+    adopted: RefCell<Option<Layout>>,
+    warning: Throttle,
+}
+
+impl Upstream {
+    pub(super) fn start_routing(self: &Rc<Self>) {
+        spawn_local(self.clone().keep_up());
+        match &self.topology {
+            Topology::Single(address) => return self.adopt(Layout::one(address.clone())),
+            Topology::Cluster(seeds) => {
+                let primaries = seeds.iter().map(|seed| self.node_at(seed)).collect();
+                self.install(Routes { primaries, is_complete: false, owners: vec![0; SLOTS] });
+            }
+            Topology::Sentinel { .. } => {}
+        }
+        spawn_local(self.clone().follow_topology());
+    }
+
+    async fn keep_up(self: Rc<Self>) {
+        loop {
+            sleep(UPKEEP).await;
+            self.sweep_identities(Instant::now());
+            self.set_clocks();
+        }
+    }
+
+    async fn follow_topology(self: Rc<Self>) {
+        loop {
+            drop(self.discover().await);
+            sleep(OFTEN / 5).await;
+            for _ in 0..SELDOM {
+                let is_wanted = timeout(OFTEN, self.discovery.wanted.notified()).await.is_ok();
+                let (routes, now) = (self.routes(), Instant::now());
+                let is_troubled =
+                    routes.primaries.iter().any(|node| node.is_down() || node.has_stalled_link(now));
+                if is_wanted || is_troubled || !routes.is_complete || !self.is_cluster() {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Has the topology looked at soon.
+    pub fn doubt_routes(&self) {
+        self.discovery.wanted.notify_one();
+    }
+
+    /// Callers that arrive together share one attempt.
+    pub async fn discover(self: &Rc<Self>) -> Result<(), Failure> {
+        let asked = Instant::now();
+        let mut last = self.discovery.last.lock().await;
+        if let Some((_, outcome)) = last.as_ref().filter(|(began, _)| *began >= asked) {
+            return outcome.clone();
+        }
+        let began = Instant::now();
+        let outcome = self.chores.layout().await.map(|layout| self.adopt(layout)).map_err(|error| {
+            if self.discovery.warning.allows(began) {
+                tracing::warn!("cannot find Redis's primaries: {error}");
+            }
+            Failure::not_sent(error)
+        });
+        last.insert((began, outcome)).1.clone()
+    }
+
+    /// The server for a key, unless the breaker is open for it.
+    pub async fn reachable_node(self: &Rc<Self>, key: Option<&[u8]>) -> Result<Rc<Node>, Failure> {
+        if self.node_for(key).is_none_or(|node| node.is_down() && !self.routes().is_complete) {
+            let outcome = self.discover().await;
+            self.node_for(key).map_or(outcome, |_| Ok(()))?;
+        }
+        match self.node_for(key) {
+            Some(node) if !self.is_out(key) => Ok(node),
+            Some(node) => Err(Failure::not_sent(format_args!("{} is down", node.address))),
+            None => Err(Failure::not_sent("no primary is known")),
+        }
+    }
+
+    fn install(&self, routes: Routes) {
+        self.routes.replace(routes.into());
+        self.begin_epoch();
+    }
+
+    fn adopt(self: &Rc<Self>, layout: Layout) {
+        if self.discovery.adopted.borrow().as_ref() != Some(&layout) {
+            let mut owners = vec![0; if self.is_cluster() { SLOTS } else { 0 }];
+            for (slots, owner) in &layout.slots {
+                let slots = usize::from(*slots.start())..=usize::from(*slots.end());
+                owners.get_mut(slots).unwrap_or_default().fill(*owner as u16);
+            }
+            if matches!(self.topology, Topology::Sentinel { .. }) {
+                tracing::info!("the primary is {}", layout.primaries[0]);
+            }
+            let primaries = layout.primaries.iter().map(|address| self.node_at(address)).collect();
+            self.install(Routes { primaries, is_complete: true, owners });
+        }
+        let is_importing = |node: &Node| node.last_asked.get().is_some_and(|at| at.elapsed() < IMPORTING);
+        let is_former =
+            |node: &mut Rc<Node>| !layout.primaries.contains(&node.address) && !is_importing(node);
+        for node in self.nodes.borrow_mut().extract_if(.., is_former) {
+            spawn_local(retire(node));
+        }
+        self.discovery.adopted.replace(Some(layout));
+    }
+
+    pub(super) fn note_moved(self: &Rc<Self>, slot: u16, to: &Address) -> Rc<Node> {
+        let node = self.node_at(to);
+        // The node that is asked for the layout may be the last to hear of this.
+        node.last_asked.set(Some(Instant::now()));
+        let mut routes = Routes::clone(&self.routes());
+        let owner = routes.primaries.iter().position(|known| Rc::ptr_eq(known, &node)).unwrap_or_else(|| {
+            routes.primaries.push(node.clone());
+            routes.primaries.len() - 1
+        });
+        if let Some(place) =
+            routes.owners.get_mut(usize::from(slot)).filter(|place| usize::from(**place) != owner)
+        {
+            *place = owner as u16;
+            self.install(routes);
+            self.discovery.adopted.take();
+            self.doubt_routes();
+        }
+        node
+    }
+}
+
+async fn retire(node: Rc<Node>) {
+    node.is_retired.set(true);
+    sleep(GRACE).await;
+    node.doorman.take();
+    node.canary.take();
+    node.pipes().iter().for_each(|pipe| pipe.close("it is no longer a primary"));
+}

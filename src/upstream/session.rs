@@ -1,0 +1,174 @@
+//! One client's way to Redis: who it is there, and any connections of its own.
+
+use std::{
+    cell::{Cell, Ref, RefCell},
+    rc::{Rc, Weak},
+};
+
+use smallvec::SmallVec;
+
+use super::{Batch, Failure, Identity, Lane, Link, Listener, Node, Upstream};
+
+pub struct Session {
+    pub upstream: Rc<Upstream>,
+    identity: RefCell<Rc<Identity>>,
+    listener: Weak<dyn Listener>,
+    is_dedicated: Cell<bool>,
+    /// Once it has connections of its own for good: the commands that give a new one its state.
+    pinned: RefCell<Option<Box<Batch>>>,
+    own: RefCell<Vec<Rc<Link>>>,
+    /// For each server, the link that carried the last write. `WAIT` means nothing on another.
+    written: RefCell<SmallVec<[Rc<Link>; 1]>>,
+}
+
+impl Session {
+    pub fn new(upstream: Rc<Upstream>, identity: Rc<Identity>, listener: Weak<dyn Listener>) -> Self {
+        Self {
+            upstream,
+            identity: identity.into(),
+            listener,
+            is_dedicated: Cell::new(false),
+            pinned: RefCell::default(),
+            own: RefCell::default(),
+            written: RefCell::default(),
+        }
+    }
+
+    /// Not to be kept across an `await`.
+    #[inline]
+    pub fn current(&self) -> Ref<'_, Rc<Identity>> {
+        self.identity.borrow()
+    }
+
+    pub fn identity(&self) -> Rc<Identity> {
+        self.current().clone()
+    }
+
+    /// Its own connections must have made the same change.
+    pub fn assume(&self, identity: Rc<Identity>) {
+        self.own.borrow().iter().chain(self.written.borrow().iter()).for_each(|link| link.spoil());
+        self.identity.replace(identity);
+    }
+
+    #[inline]
+    pub fn is_dedicated(&self) -> bool {
+        self.is_dedicated.get()
+    }
+
+    pub fn is_pinned(&self) -> bool {
+        self.pinned.borrow().is_some()
+    }
+
+    /// Nothing may be in flight, here or in [`Self::share`].
+    pub fn dedicate(&self) {
+        self.is_dedicated.set(true);
+    }
+
+    /// Goes back to shared connections, unless it is pinned.
+    pub fn share(&self) {
+        if !self.is_pinned() {
+            self.is_dedicated.set(false);
+            self.own.take();
+        }
+    }
+
+    pub fn pin(&self, setup: Batch) {
+        if !self.is_pinned() {
+            self.own.borrow().iter().for_each(|link| adapt(link, &setup));
+        }
+        self.pinned.replace(Some(setup.into()));
+        self.dedicate();
+    }
+
+    pub fn own_links(&self) -> Vec<Rc<Link>> {
+        self.own.borrow().iter().filter(|link| link.is_open()).cloned().collect()
+    }
+
+    /// Its own connections may be in the middle of anything.
+    pub fn close(&self) {
+        self.own.take().iter().for_each(|link| link.spoil());
+        self.written.take();
+    }
+
+    #[inline]
+    pub fn link(&self, node: &Rc<Node>, lane: Lane) -> Rc<Link> {
+        if self.is_dedicated() { self.own_link(node) } else { self.current().link(node, lane) }
+    }
+
+    fn own_link(&self, node: &Rc<Node>) -> Rc<Link> {
+        let leads_there = |link: &&Rc<Link>| Rc::ptr_eq(link.node(), node) && link.is_open();
+        let mut own = self.own.borrow_mut();
+        if let Some(link) = own.iter().find(leads_there) {
+            return link.clone();
+        }
+        let parked =
+            self.written.borrow().iter().filter(leads_there).find(|link| link.0.is_reusable.get()).cloned();
+        let link = parked.unwrap_or_else(|| self.current().dedicated_link(node, self.listener.clone()));
+        if let Some(setup) = &*self.pinned.borrow() {
+            adapt(&link, setup);
+        }
+        own.retain(|link| link.is_open());
+        own.push(link.clone());
+        link
+    }
+
+    /// Commands with no key stay on one connection, where `CLIENT ID` and subscriptions live.
+    #[inline]
+    pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
+        let home = || self.own.borrow().iter().find(|link| link.is_open()).map(|link| link.node().clone());
+        (key.is_none() && self.upstream.is_cluster())
+            .then(home)
+            .flatten()
+            .or_else(|| self.upstream.node_for(key))
+    }
+
+    pub async fn link_for(&self, key: Option<&[u8]>, lane: Lane) -> Result<Rc<Link>, Failure> {
+        let node = self.upstream.reachable_node(key).await?;
+        Ok(self.link(&self.node_for(key).unwrap_or(node), lane))
+    }
+
+    #[inline]
+    pub fn note_write(&self, link: &Rc<Link>) {
+        let mut written = self.written.borrow_mut();
+        if !written.iter().any(|known| Rc::ptr_eq(known, link)) {
+            written.retain(|known| !Rc::ptr_eq(known.node(), link.node()) && !known.node().is_retired.get());
+            written.push(link.clone());
+        }
+    }
+
+    pub fn written_links(&self) -> Vec<Rc<Link>> {
+        self.written.borrow().to_vec()
+    }
+
+    pub async fn exchange(
+        &self,
+        key: Option<&[u8]>,
+        batch: &Batch,
+        writes: bool,
+    ) -> Result<Vec<u8>, Failure> {
+        Ok(self.exchange_via(key, batch, writes).await?.0)
+    }
+
+    /// Also gives the link that answered.
+    pub async fn exchange_via(
+        &self,
+        key: Option<&[u8]>,
+        batch: &Batch,
+        writes: bool,
+    ) -> Result<(Vec<u8>, Rc<Link>), Failure> {
+        let lane = if writes { Lane::Main } else { Lane::Reads };
+        let link_to = |node: &Rc<Node>| {
+            self.link(&key.map_or_else(|| self.node_for(None), |_| None).unwrap_or(node.clone()), lane)
+        };
+        let (frames, link) = self.upstream.follow(key, batch, link_to).await?;
+        if writes {
+            self.note_write(&link);
+        }
+        Ok((frames, link))
+    }
+}
+
+fn adapt(link: &Link, setup: &Batch) {
+    link.spoil();
+    link.post(setup);
+}
