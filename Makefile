@@ -1,4 +1,4 @@
-.PHONY: run test test-servers test-clients lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-clients fuzz lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -15,6 +15,10 @@ test-servers:
 # Real Django, Flask, dogpile, Laravel, Symfony, Rails, ioredis and Keyv. ONLY=django picks by name.
 test-clients:
 	@scripts/test-clients.sh $(ONLY)
+
+# Each target for FUZZ_SECONDS, by default 60. ONLY picks from: request reply envelope.
+fuzz:
+	@scripts/fuzz.sh $(ONLY)
 
 lint:
 	@scripts/lint.sh
