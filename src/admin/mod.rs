@@ -89,7 +89,7 @@ pub fn coverage(settings: &Settings) -> String {
             "no rule is set, so nothing is protected: add --protect 'cache:*', --preset NAME or --config FILE"
                 .into()
         }
-        ..=MOST_NAMED => format!("protecting {}", names.join(", ")),
+        1..=MOST_NAMED => format!("protecting {}", names.join(", ")),
         count => format!("protecting {} and {} more", names.join(", "), count - MOST_NAMED),
     }
 }

@@ -1,12 +1,14 @@
 //! Carries out what `protect` decides.
 
 mod admission;
+mod answer;
 mod caller;
 mod careful;
 mod claim;
 mod flight;
 mod fold;
 mod hold;
+mod local;
 mod lookup;
 mod outage;
 mod plan;
@@ -16,6 +18,7 @@ mod read;
 mod rules;
 pub mod scripts;
 mod split;
+mod tracker;
 mod writes;
 
 use std::{
@@ -58,6 +61,7 @@ pub struct Cache {
     leases: claim::LeaseHealth,
     admission: Rc<admission::Admission>,
     outage: outage::Store,
+    local: RefCell<Option<local::LocalTier>>,
     uncovered_warning: Throttle,
 }
 
@@ -101,6 +105,7 @@ impl Cache {
             leases: Default::default(),
             admission: Rc::default(),
             outage: Default::default(),
+            local: RefCell::default(),
             uncovered_warning: Throttle::default(),
         });
         cache.apply(settings);
@@ -112,6 +117,7 @@ impl Cache {
     pub fn apply(&self, settings: &Settings) {
         let rules = self.rules().succeeded_by(settings.rules.clone());
         self.upstream.breaker.set(rules.rides_out_outages().then_some(settings.outage_timeout));
+        self.local.replace(local::LocalTier::new(&rules, settings.local_memory));
         self.rules.replace(rules.into());
         self.slow_fill.set(settings.slow_fill);
         self.admission.set_caps(settings.caps);

@@ -87,7 +87,9 @@ impl Store {
             all.values_mut().for_each(|filled| self.drop_value(filled));
         }
         for key in command.keys() {
-            all.get_mut(&(db, key.into())).map(|filled| self.drop_value(filled));
+            if let Some(filled) = all.get_mut(&(db, key.into())) {
+                self.drop_value(filled);
+            }
         }
     }
 }
@@ -100,6 +102,9 @@ impl Caller {
         setting: Setting,
         failure: Failure,
     ) -> Result<Vec<u8>, Failure> {
+        if command.writes {
+            self.cache.evict_copies(command, Instant::now());
+        }
         self.cache.upstream.examine_for(command.keys().next()).await;
         self.stand_in(command, setting).ok_or(failure)
     }

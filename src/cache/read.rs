@@ -15,15 +15,15 @@ use super::{
     lookup::{Found, Item},
 };
 use crate::{
-    command::{Class, Command},
+    command::Command,
     protect::{
         envelope::Lifetime,
         hold,
-        lease::{Origin, Phase, Told},
+        lease::{Origin, Phase},
         recent::KeyId,
         rules::{Overflow, Stale},
     },
-    resp::{encode, reply},
+    resp::reply,
 };
 
 /// A key that keeps coming and going must not keep a read busy for ever.
@@ -318,91 +318,5 @@ impl Read {
             miss.stale.is_none().then(|| miss.rule.counters().overflows.add_one());
         }
         false
-    }
-
-    fn answer(&self, items: &[Item], misses: &[Miss], slot: Option<Slot>) -> Vec<u8> {
-        let (cache, context) = (&self.caller.cache, self.caller.context(Setting::Alone, Instant::now()));
-        let error = misses.iter().find_map(|miss| match miss.outcome {
-            Some(Outcome::Error(why)) => {
-                Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", miss.rule.name)))
-            }
-            _ => None,
-        });
-        if error.is_some() || self.caller.has_left.get() {
-            misses.iter().for_each(|miss| self.give_up_lease(miss));
-        }
-        if let Some(error) = error {
-            return error;
-        }
-        let (mut out, mut remaining) = (Vec::new(), misses.iter().peekable());
-        if self.command.class == Class::MGet {
-            encode::array(&mut out, items.len());
-        }
-        for (index, item) in items.iter().enumerate() {
-            match remaining.next_if(|miss| miss.index == index) {
-                Some(miss) if miss.outcome != Some(Outcome::Nil) => {
-                    self.write_substitute(item, miss, &context, &mut out)
-                }
-                miss => {
-                    miss.inspect(|miss| self.note_nil(miss, context.now));
-                    cache.write_item(item, &context, &mut out);
-                }
-            }
-        }
-        if let Some(slot) = slot.filter(|_| !self.caller.has_left.get()) {
-            slot.keep_until_filled(misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil)), self);
-        }
-        out
-    }
-
-    fn write_substitute(&self, item: &Item, miss: &Miss, context: &Context, out: &mut Vec<u8>) {
-        self.give_up_lease(miss);
-        miss.rule.counters().origin_calls_saved.add_one();
-        match (miss.outcome, item.found) {
-            (Some(Outcome::Stale), Found::Stale(value, lifetime)) => {
-                miss.rule.counters().stale_served.add_one();
-                self.caller.cache.note_if_overdue(&miss.rule, item.key, lifetime, context.db, context.now);
-                encode::bulk(out, value);
-            }
-            _ => encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default()),
-        }
-    }
-
-    fn note_nil(&self, miss: &Miss, now: Instant) {
-        let (cache, Some(flight)) = (&self.caller.cache, &miss.flight) else { return };
-        if self.caller.has_left.get() {
-            return;
-        }
-        let has_won = self.holds_unused_lease(flight);
-        flight.lease.borrow_mut().record_nil(Told {
-            read: self.origin,
-            at: now,
-            received: self.caller.received.get(),
-        });
-        cache.flights.keep(flight);
-        if has_won {
-            miss.rule.counters().leases_granted.add_one();
-            // Their deadlines count from now.
-            flight.wake_all();
-            if let Some(old) = miss.stale.filter(|_| miss.rule.stale == Stale::Auto) {
-                cache.notes.borrow_mut().stale_until.note(
-                    miss.id,
-                    (old.written_at, flight.lease.borrow().lapses),
-                    now,
-                );
-                cache.retire(flight, old, now);
-            }
-        }
-    }
-
-    fn holds_unused_lease(&self, flight: &Flight) -> bool {
-        flight.phase() == Phase::Won(self.origin) && flight.lease.borrow().awaits_its_nil()
-    }
-
-    /// No fill will come from this read, so another may have the lease.
-    fn give_up_lease(&self, miss: &Miss) {
-        if let Some(flight) = miss.flight.as_ref().filter(|flight| self.holds_unused_lease(flight)) {
-            self.caller.cache.end(flight);
-        }
     }
 }

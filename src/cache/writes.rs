@@ -24,6 +24,9 @@ impl Cache {
                 || self.admission.awaits_fills()
                 || self.notes.borrow().has_any_for_writes()
         };
+        if command.writes {
+            self.evict_copies(command, context.now);
+        }
         if command.writes && (command.class == Class::Flush || is_awaited()) {
             self.note_write(command, reply, context, sent);
         }

@@ -8,7 +8,7 @@ use super::{
     replies::{Pending, Progress},
 };
 use crate::{
-    cache::{Context, Folded, Read, Setting, Step},
+    cache::{Context, Folded, Plan, Read, Setting, Step},
     command::{Class, Command},
     protect::{lease::Origin, recent::KeyId},
     resp::{Request, reply},
@@ -59,6 +59,16 @@ impl Client {
             self.stalled_batch.set(origin.batch);
             return Some(command);
         }
+        if let Some(frames) = self.local_copies(&command, now) {
+            self.note_sending(&command, origin);
+            self.open_slot(Progress::InHand);
+            self.conclude(
+                Pending { command, plan: Plan::default(), origin, setting, sent: now },
+                &frames,
+                &context,
+            );
+            return None;
+        }
         let Some(link) = self.choose_link(&command, &context) else { return Some(command) };
         let Step::Send(plan) = self.cache().plan(&command, &context) else { return Some(command) };
         self.note_sending(&command, origin);
@@ -79,6 +89,18 @@ impl Client {
             && (command.request.bytes().len() < LARGEST_SHARED || self.session().is_dedicated())
             && !(self.upstream().is_cluster()
                 && (self.cache().spans_slots(command) || super::cluster::fans_out(command)))
+    }
+
+    /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
+    #[inline]
+    fn local_copies(&self, command: &Command, now: Instant) -> Option<Rc<[u8]>> {
+        let only_reads_are_in_flight =
+            || self.order.borrow().unanswered_reads == self.replies.borrow().on_the_wire();
+        (command.is_read()
+            && self.cache().has_local_tier()
+            && !self.session().is_dedicated()
+            && only_reads_are_in_flight())
+        .then(|| self.cache().read_copies(&self.session().current(), command, now))?
     }
 
     /// Commands in flight together must take one route, or they could overtake each other.
@@ -176,6 +198,9 @@ impl Client {
         }
         if upstream.breaker.get().is_some() {
             self.session().current().account.note_in_use(now);
+        }
+        if command.is_read() && cache.has_local_tier() && !self.session().is_dedicated() {
+            cache.keep_copies(&self.session().current(), command, &reply, pending.sent);
         }
         cache.acknowledged(command, &reply, &context, pending.sent);
         self.conclude(pending, &reply, &context);

@@ -37,7 +37,7 @@ impl Client {
                 self.as_the_only_node(&command.request, context.resp3)
             }
             Class::Plain if command.is("acl") => {
-                self.upstream().forget_powers();
+                self.cache().forget_permissions();
                 None
             }
             _ => None,

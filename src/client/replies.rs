@@ -26,6 +26,7 @@ pub struct Pending {
     pub sent: Instant,
 }
 
+#[expect(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Progress {
     OnTheWire(Pending),
     /// To be finished step by step: it was redirected, met an envelope, or failed.
@@ -126,7 +127,9 @@ impl Replies {
     }
 
     pub fn set_muted(&mut self, seq: u64, is_muted: bool) {
-        self.slot(seq).map(|slot| slot.is_muted = is_muted);
+        if let Some(slot) = self.slot(seq) {
+            slot.is_muted = is_muted;
+        }
     }
 
     /// Takes in hand a command whose reply of `size` bytes has come.
@@ -196,7 +199,9 @@ impl Replies {
         if let Some(now) = ready_at.filter(|_| !reply.is_empty()) {
             self.note_blocked(seq, now);
         }
-        self.slot(seq).map(|slot| slot.progress = Progress::Ready(reply));
+        if let Some(slot) = self.slot(seq) {
+            slot.progress = Progress::Ready(reply);
+        }
     }
 
     fn note_blocked(&mut self, seq: u64, now: Instant) {

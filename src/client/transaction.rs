@@ -95,7 +95,9 @@ impl Client {
     }
 
     fn refuse_to_queue(&self, error: &[u8]) {
-        self.state().transaction.as_mut().map(|transaction| transaction.is_doomed = true);
+        if let Some(transaction) = &mut self.state().transaction {
+            transaction.is_doomed = true;
+        }
         self.answer_next(error);
     }
 

@@ -75,6 +75,10 @@ impl Chores {
         self.acting_as.clone().unwrap_or_else(own)
     }
 
+    pub fn has_own_credentials(&self) -> bool {
+        self.shared.settings.credentials.is_some()
+    }
+
     pub fn offer_stand_in(&self, credentials: Option<&Credentials>) {
         if self.shared.stand_in.borrow().as_ref() != credentials {
             self.shared.stand_in.replace(credentials.cloned());

@@ -174,10 +174,12 @@ impl Identity {
     }
 }
 
+type IdentityKey = (*const Account, u32, bool);
+
 #[derive(Default)]
 pub struct Registry {
     accounts: RefCell<foldhash::HashMap<Option<Credentials>, Rc<Account>>>,
-    identities: RefCell<foldhash::HashMap<(*const Account, u32, bool), Rc<Identity>>>,
+    identities: RefCell<foldhash::HashMap<IdentityKey, Rc<Identity>>>,
     sweep_at: Cell<usize>,
 }
 

@@ -1,0 +1,207 @@
+//! The local tier: copies of hot values, served from the sidecar's own memory.
+
+use std::{
+    cell::{Cell, RefCell},
+    hash::BuildHasher,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use quick_cache::{Weighter, unsync};
+use smallvec::SmallVec;
+
+use super::{ActiveRule, ActiveRules, Cache, tracker::Trackers};
+use crate::{
+    command::{Class, Command},
+    protect::{
+        envelope::{self, Header, Stored},
+        ttl,
+    },
+    resp::{encode, reply},
+    upstream::{Account, Batch, Identity, Lane},
+};
+
+const STRIPES: usize = 4096;
+/// What the table and the allocator add to each copy.
+const OVERHEAD: usize = 256;
+const MOST_READERS: usize = 8;
+
+/// A value as Redis returned it to one user, in one database.
+struct Copy {
+    account: Rc<Account>,
+    db: u32,
+    frame: Rc<[u8]>,
+    until: Instant,
+}
+
+/// Kept by name alone, because that is all an invalidation says.
+type Copies = SmallVec<[Copy; 1]>;
+
+#[derive(Clone)]
+struct Bytes;
+
+impl Weighter<Box<[u8]>, Copies> for Bytes {
+    fn weight(&self, key: &Box<[u8]>, copies: &Copies) -> u64 {
+        (key.len() + copies.iter().map(|copy| copy.frame.len() + OVERHEAD).sum::<usize>()) as u64
+    }
+}
+
+pub(super) struct Shelf {
+    copies: RefCell<unsync::Cache<Box<[u8]>, Copies, Bytes>>,
+    /// When a key of each stripe last changed. A reply asked for before then may be out of date.
+    changed: Box<[Cell<Instant>]>,
+    hasher: foldhash::fast::RandomState,
+}
+
+impl Shelf {
+    fn stripe(&self, key: &[u8]) -> &Cell<Instant> {
+        &self.changed[self.hasher.hash_one(key) as usize % STRIPES]
+    }
+
+    pub fn evict(&self, key: &[u8], now: Instant) {
+        self.stripe(key).set(now);
+        self.copies.borrow_mut().remove(key);
+    }
+
+    pub fn clear(&self) {
+        let now = Instant::now();
+        self.changed.iter().for_each(|stripe| stripe.set(now));
+        self.copies.borrow_mut().clear();
+    }
+
+    fn get(&self, reader: &Identity, key: &[u8], now: Instant) -> Option<Rc<[u8]>> {
+        let copies = self.copies.borrow();
+        let copy = copies.get(key)?.iter().find(|copy| copy.is_for(reader))?;
+        (now < copy.until).then(|| copy.frame.clone())
+    }
+
+    fn put(&self, reader: &Identity, key: &[u8], frame: Rc<[u8]>, asked: Instant, until: Instant) {
+        if self.stripe(key).get() >= asked {
+            return;
+        }
+        let (mut all, copy) =
+            (self.copies.borrow_mut(), Copy { account: reader.account.clone(), db: reader.db, frame, until });
+        // Replaced in place, a hot key keeps its standing in the cache.
+        let mut copies = all.peek_mut(key).map(|mut copies| std::mem::take(&mut *copies)).unwrap_or_default();
+        copies.retain(|other| !other.is_for(reader) && asked < other.until);
+        copies.truncate(MOST_READERS - 1);
+        copies.push(copy);
+        all.insert(key.into(), copies);
+    }
+}
+
+impl Copy {
+    fn is_for(&self, reader: &Identity) -> bool {
+        self.db == reader.db && Rc::ptr_eq(&self.account, &reader.account)
+    }
+}
+
+pub(super) struct LocalTier {
+    shelf: Rc<Shelf>,
+    trackers: Trackers,
+    epoch: Cell<u64>,
+}
+
+impl LocalTier {
+    /// `None` unless a rule asks for it.
+    pub fn new(rules: &ActiveRules, memory: u64) -> Option<Self> {
+        let patterns = rules.iter().filter(|rule| rule.local.is_some()).flat_map(|rule| &rule.patterns);
+        let prefixes: Vec<_> = patterns.map(|pattern| pattern.literal_prefix().to_vec()).collect();
+        (!prefixes.is_empty()).then(|| {
+            let shelf = Rc::new(Shelf {
+                copies: unsync::Cache::with_weighter(memory, Bytes).into(),
+                changed: vec![Cell::new(Instant::now()); STRIPES].into(),
+                hasher: Default::default(),
+            });
+            Self { trackers: Trackers::new(prefixes, shelf.clone()), shelf, epoch: Cell::new(0) }
+        })
+    }
+}
+
+impl Cache {
+    #[inline]
+    pub fn has_local_tier(&self) -> bool {
+        self.local.borrow().is_some()
+    }
+
+    /// What Redis would reply to this read, if there is a copy of every key.
+    pub fn read_copies(&self, reader: &Identity, command: &Command, now: Instant) -> Option<Rc<[u8]>> {
+        let local = self.local.borrow();
+        let LocalTier { shelf, epoch, .. } = local.as_ref()?;
+        // A key's new primary has not been reporting its changes.
+        if epoch.replace(self.upstream.epoch()) != self.upstream.epoch() {
+            shelf.clear();
+        }
+        let frames = match (command.class, command.request.arity()) {
+            (Class::Get, 2) => shelf.get(reader, command.key(), now)?,
+            (Class::MGet, 2..) => encode::array_reply(
+                &command.keys().map(|key| shelf.get(reader, key, now)).collect::<Option<Vec<_>>>()?,
+            )
+            .into(),
+            _ => return None,
+        };
+        let rules = self.rules();
+        command
+            .keys()
+            .filter_map(|key| rules.find(reader.db, key))
+            .for_each(|rule| rule.counters().local_hits.add_one());
+        Some(frames)
+    }
+
+    /// Keeps the fresh values in Redis's reply to a read that was sent at `asked`.
+    pub fn keep_copies(&self, reader: &Rc<Identity>, command: &Command, frames: &[u8], asked: Instant) {
+        let values =
+            if command.class == Class::Get { Some(reply::Frames(frames)) } else { reply::elements(frames) };
+        let (rules, local) = (self.rules(), self.local.borrow());
+        for (key, frame) in command.keys().zip(values.into_iter().flatten()) {
+            if let Some((rule, local)) = rules.find(reader.db, key).zip(local.as_ref()) {
+                self.keep_copy(local, rule, reader, key, frame, asked);
+            }
+        }
+    }
+
+    fn keep_copy(
+        &self,
+        local: &LocalTier,
+        rule: &ActiveRule,
+        reader: &Rc<Identity>,
+        key: &[u8],
+        frame: &[u8],
+        asked: Instant,
+    ) {
+        let Some((longest, stored)) = rule.local.zip(reply::bulk(frame)) else { return };
+        if ttl::is_counter(stored) || !local.trackers.has_watched_since(&self.upstream, reader, key, asked) {
+            return;
+        }
+        let until = move |ttl_ms: u64| asked + longest.min(Duration::from_millis(ttl_ms));
+        if let Stored::Wrapped(Header { lifetime: Some(lifetime), .. }, _) = envelope::open(stored) {
+            let left_ms = lifetime.expire_at.since(self.upstream.time_at(key, asked));
+            return local.shelf.put(reader, key, frame.into(), asked, until(left_ms));
+        }
+        // Redis reports an expiry only when it gets round to deleting, so the TTL must be known.
+        let (upstream, shelf, reader) = (self.upstream.clone(), local.shelf.clone(), reader.clone());
+        let (key, frame) = (key.to_vec(), Rc::from(frame));
+        tokio::task::spawn_local(async move {
+            let ttl = upstream.exchange(&reader, Lane::Reads, Some(&key), &Batch::of(&[b"PTTL", &key])).await;
+            if let Some(ttl_ms @ -1..) = ttl.ok().and_then(|ttl| reply::integer(&ttl)) {
+                shelf.put(&reader, &key, frame, asked, until(ttl_ms.try_into().unwrap_or(u64::MAX)));
+            }
+        });
+    }
+
+    /// For a write that has run, or may have. Redis's own notice can come after the writer's reply.
+    #[inline]
+    pub(super) fn evict_copies(&self, command: &Command, now: Instant) {
+        match &*self.local.borrow() {
+            Some(local) if command.class == Class::Flush => local.shelf.clear(),
+            Some(local) => command.keys().for_each(|key| local.shelf.evict(key, now)),
+            None => {}
+        }
+    }
+
+    /// What users may do has changed.
+    pub fn forget_permissions(&self) {
+        self.upstream.forget_powers();
+        self.local.borrow().as_ref().inspect(|local| local.shelf.clear());
+    }
+}
