@@ -54,11 +54,12 @@ impl Caller {
             .ask(Lane::Main, key, &[b"EVAL", scripts::POWERS.source().as_bytes(), b"0", key, &lease])
             .await?;
         let powers = match reply::integer(&answer) {
-            Some(level @ 1..) => WritePowers { scripts: true, leases: level > 1, psetex: true },
+            Some(bits @ 1..) => WritePowers { scripts: true, leases: bits & 2 != 0, psetex: bits & 4 != 0 },
             None if !is_forbidden(&answer) => return Ok(WritePowers::default()),
             // Redis checks the permission, and then refuses this TTL.
             _ => WritePowers {
-                psetex: !is_forbidden(&self.ask(Lane::Main, key, &[b"PSETEX", key, b"0", b""]).await?),
+                psetex: !is_forbidden(&self.ask(Lane::Main, key, &[b"PSETEX", key, b"0", b""]).await?)
+                    && !is_forbidden(&self.ask(Lane::Main, key, &[b"SETEX", key, b"0", b""]).await?),
                 ..WritePowers::default()
             },
         };

@@ -53,8 +53,10 @@ impl Client {
             avoids_retries: self.stalled_batch.get() == origin.batch,
             ..self.caller.context(setting, now)
         };
+        // A write that brings its own treatment would succeed where the one before it failed.
+        let family = || command.family().filter(|_| !(context.avoids_retries && command.writes));
         if self.order.borrow().has_tentative()
-            && self.order.borrow().must_wait(command.class, self.key_ids(&command))
+            && self.order.borrow().must_wait(command.class, family(), self.key_ids(&command))
         {
             self.stalled_batch.set(origin.batch);
             return Some(command);
@@ -73,7 +75,7 @@ impl Client {
         let Step::Send(plan) = self.cache().plan(&command, &context) else { return Some(command) };
         self.note_sending(&command, origin);
         if plan.is_tentative() || command.positions.len() > 1 && self.upstream().is_cluster() {
-            self.order.borrow_mut().note_tentative(origin.seq, command.class, self.key_ids(&command));
+            self.order.borrow_mut().note_tentative(origin.seq, command.family(), self.key_ids(&command));
         }
         self.send(&link, Pending { command, plan, origin, setting, sent: now });
         None
@@ -86,9 +88,16 @@ impl Client {
             Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
         );
         !has_own_errand
+            && self.protected_destination(command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || self.session().is_dedicated())
             && !(self.upstream().is_cluster()
                 && (self.cache().spans_slots(command) || super::cluster::fans_out(command)))
+    }
+
+    /// An expired envelope there must not make the key seem to exist.
+    #[inline]
+    pub(super) fn protected_destination<'c>(&self, command: &'c Command) -> Option<(u32, &'c [u8])> {
+        command.destination().filter(|(db, key)| self.cache().rules().may_be_wrapped(*db, key))
     }
 
     /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.

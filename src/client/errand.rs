@@ -8,7 +8,7 @@ use super::{
     replies::{Pending, Progress},
 };
 use crate::{
-    cache::{Plan, Setting},
+    cache::{Plan, Setting, Treatment},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{encode, reply},
@@ -111,6 +111,10 @@ impl Client {
             }
             _ if command.request.bytes().len() >= LARGEST_SHARED => self.session().dedicate(),
             _ => {}
+        }
+        if let Some((db, key)) = self.protected_destination(command) {
+            // Redis says what is wrong with the database, and any other failure shows in the command too.
+            drop(self.caller.clear_envelopes(db, &[key], Treatment::Purge).await);
         }
         self.caller.execute(command, setting).await
     }

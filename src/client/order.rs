@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use crate::{
     cache::{Company, Read, Settled},
-    command::Class,
+    command::{Class, Family},
     protect::recent::{KeyId, KeyMap},
 };
 
@@ -27,7 +27,7 @@ struct Tables {
     last_flush: u64,
     prune_at: usize,
     /// The last command on each key that may have to be sent again.
-    tentative: KeyMap<(u64, Class)>,
+    tentative: KeyMap<(u64, Option<Family>)>,
     held: BTreeMap<u64, Rc<Read>>,
     held_by_key: KeyMap<SmallVec<[u64; 2]>>,
     company: Option<(u64, Rc<Company>)>,
@@ -48,16 +48,21 @@ impl Order {
         self.tables.as_ref().is_some_and(|tables| !tables.tentative.is_empty())
     }
 
-    /// Two commands that fail alike on an envelope are also tried again in order.
-    pub fn must_wait(&self, class: Class, mut keys: impl Iterator<Item = KeyId>) -> bool {
+    /// Two commands of one family fail alike on an envelope, and are then tried again in order.
+    pub fn must_wait(
+        &self,
+        class: Class,
+        family: Option<Family>,
+        mut keys: impl Iterator<Item = KeyId>,
+    ) -> bool {
         let Some(tables) = &self.tables else { return false };
-        let fail_alike = |earlier| earlier == class && matches!(class, Class::Typed | Class::Numeric);
+        let fail_alike = |earlier| family.is_some() && earlier == family;
         matches!(class, Class::Flush | Class::Keys | Class::Scan)
             || keys.any(|key| tables.tentative.get(&key).is_some_and(|(_, earlier)| !fail_alike(*earlier)))
     }
 
-    pub fn note_tentative(&mut self, seq: u64, class: Class, keys: impl Iterator<Item = KeyId>) {
-        self.tables().tentative.extend(keys.map(|key| (key, (seq, class))));
+    pub fn note_tentative(&mut self, seq: u64, family: Option<Family>, keys: impl Iterator<Item = KeyId>) {
+        self.tables().tentative.extend(keys.map(|key| (key, (seq, family))));
     }
 
     pub fn note_answered(&mut self, seq: u64, keys: impl Iterator<Item = KeyId>) {

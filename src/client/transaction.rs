@@ -226,6 +226,9 @@ impl Client {
         for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
             checks.entry((queued.db, treatment)).or_default().extend(queued.command.keys());
         }
+        for (db, key) in queued.iter().filter_map(|queued| self.protected_destination(&queued.command)) {
+            checks.entry((db, Treatment::Purge)).or_default().push(key);
+        }
         for ((db, treatment), mut keys) in checks {
             keys.sort_unstable();
             keys.dedup();

@@ -11,7 +11,7 @@ pub use keys::{KeyPositions, Keys};
 pub use learned::{Learned, key_positions_from};
 pub use set::{Condition, Expiry, Set, expire_ttl};
 
-use crate::resp::Request;
+use crate::resp::{self, Request};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Spec {
@@ -123,6 +123,15 @@ pub enum Channels {
     Sharded,
 }
 
+/// Commands that, sent one after another to a string that they cannot use, all fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Integer,
+    Float,
+    /// By the letter that the names of the type's commands start with.
+    Type(u8),
+}
+
 /// A request, classified.
 #[derive(Clone)]
 pub struct Command {
@@ -164,6 +173,31 @@ impl Command {
 
     pub fn is(&self, name: &str) -> bool {
         self.request.arg_is(0, name)
+    }
+
+    /// A command with several keys has none: it may fail because of one and leave the others to the next.
+    pub fn family(&self) -> Option<Family> {
+        let initial = self.request.arg(0).first()?.to_ascii_lowercase();
+        match (self.class, initial) {
+            _ if self.positions.len() != 1 => None,
+            (Class::Numeric, _) if self.is("incrbyfloat") => Some(Family::Float),
+            (Class::Numeric, b'i' | b'd') => Some(Family::Integer),
+            (Class::Typed, b'r') => Some(Family::Type(b'l')),
+            (Class::Typed | Class::Numeric, _) => Some(Family::Type(initial)),
+            _ => None,
+        }
+    }
+
+    /// The database and key that a `MOVE` or a `COPY ... DB` writes.
+    #[inline]
+    pub fn destination(&self) -> Option<(u32, &[u8])> {
+        let (request, arity) = (&self.request, self.request.arity());
+        let (db, key) = match self.class {
+            Class::Whole if self.is("move") && arity == 3 => (2, 1),
+            Class::Whole if self.is("copy") => ((4..arity).rfind(|at| request.arg_is(at - 1, "db"))?, 2),
+            _ => return None,
+        };
+        Some((resp::integer(request.arg(db))?.try_into().ok()?, request.arg(key)))
     }
 
     /// The keys and values that it stores, if it stores strings as given.

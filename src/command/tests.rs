@@ -33,6 +33,23 @@ fn a_stream_read_blocks_only_when_asked_to() {
 }
 
 #[test]
+fn only_commands_that_take_the_same_values_are_a_family() {
+    let alike = |a, b| command(a).family().is_some() && command(a).family() == command(b).family();
+    assert!(alike("HSET k f v", "hget k f") && alike("RPUSH k v", "LPOP k") && alike("INCR k", "DECRBY k 2"));
+    assert!(!alike("INCR k", "INCRBYFLOAT k 1") && !alike("LPOP k", "HDEL k f"));
+    assert!(!alike("SADD k v", "SUNIONSTORE k j") && !alike("APPEND k v", "APPEND k v"));
+}
+
+#[test]
+fn a_write_to_another_database_is_noticed() {
+    assert_eq!(command("MOVE a 2").destination(), Some((2, &b"a"[..])));
+    assert_eq!(command("COPY a b REPLACE db 3").destination(), Some((3, &b"b"[..])));
+    for line in ["COPY a db REPLACE", "COPY a b DB", "MOVE a -1", "MOVE a", "RENAME a 2"] {
+        assert_eq!(command(line).destination(), None, "{line}");
+    }
+}
+
+#[test]
 fn a_table_name_is_not_a_command() {
     assert_eq!(command("client|setname a").class, Class::Unknown);
 }

@@ -1,5 +1,5 @@
--- What the caller may do to the key ARGV[1] and its lease ARGV[2]: 0 too little, 1 run the
--- other scripts, 2 also write the lease. Nil if this key is no guide to its others.
+-- What the caller may do to the key ARGV[1] and its lease ARGV[2]: 0 too little, else 1 to run the
+-- other scripts, plus 2 to write the lease, plus 4 for SETEX. Nil if this key is no guide to its others.
 local key, may = ARGV[1], redis.acl_check_cmd
 if not may('set', key, '1', 'get') then return end
 for _, command in ipairs({
@@ -9,4 +9,4 @@ for _, command in ipairs({
 }) do
   if not may(unpack(command)) then return 0 end
 end
-return may('set', ARGV[2], '1') and 2 or 1
+return 1 + (may('set', ARGV[2], '1') and 2 or 0) + (may('setex', key, '1', '1') and 4 or 0)
