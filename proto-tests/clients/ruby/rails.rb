@@ -20,8 +20,7 @@ CACHE = ActiveSupport::Cache.lookup_store(
 
 # Renders one cached fragment.
 class PostsController < ActionController::Base
-  TEMPLATE = '<% cache "menu", skip_digest: true, expires_in: TTL do %><%= origin %><% end %>'
-
+  prepend_view_path __dir__
   self.cache_store = CACHE
   self.perform_caching = true
   helper_method :origin
@@ -58,13 +57,13 @@ def state
   { counter: CACHE.read('visits', raw: true), holders: attempts.count(true), **logins }
 end
 
-# Loads the classes once, before the callers start.
-PostsController.render(inline: '')
+# Loads the classes and compiles the template, before the callers start.
+PostsController.render(template: 'menu', locals: { cached: false })
 $stdout.sync = true
 $stdin.each_line(chomp: true) do |line|
   next puts(state.map { |pair| pair.join('=') }.join(' ')) if line == 'state'
 
   ORIGIN_CALLS.clear
-  rows = together { PostsController.render(inline: PostsController::TEMPLATE) }
+  rows = together { PostsController.render(template: 'menu', locals: { cached: true }).strip }
   puts "#{rows.count('row')} #{ORIGIN_CALLS.size}"
 end
