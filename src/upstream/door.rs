@@ -1,21 +1,19 @@
 //! Lets Redis judge every new client, without opening a connection for each.
 
-use std::{rc::Rc, time::Instant};
+use std::{iter, rc::Rc, time::Instant};
 
+use futures_util::future::join;
 use tokio::sync::Semaphore;
 
 use super::{Account, Batch, Failure, Link, Upstream, link::Opening};
 use crate::{
     config::Credentials,
-    resp::{
-        Request,
-        reply::{self, Frames},
-    },
+    resp::{Request, reply},
 };
 
-/// Redis drops a connection that is not logged in once a kilobyte of replies piles up.
+/// The most connections that are kept for this.
 const AT_ONCE: usize = 8;
-/// It also drops one for a long command.
+/// Redis drops a connection that is not logged in for a longer command.
 const LONGEST: (usize, usize) = (10, 16 << 10);
 
 pub struct Door(Semaphore);
@@ -59,21 +57,32 @@ impl Upstream {
 
     async fn knock_once(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
         let node = self.reachable_node(None).await?;
-        let link = if request.arity() > LONGEST.0 || request.bytes().len() > LONGEST.1 {
-            Link::open(&node, Opening::default())
-        } else {
-            let link = node.doorman.take().filter(|link| link.is_open());
-            node.doorman
-                .borrow_mut()
-                .insert(link.unwrap_or_else(|| Link::open(&node, Opening::default())))
-                .clone()
-        };
-        // RESET drops the last caller's login, and applies today's rules for the default user.
-        let frames = link.call(&Batch::of(&[b"RESET"]).then(request)).await?;
-        let mut frames = Frames(&frames);
-        if frames.next() != Some(b"+RESET\r\n") {
-            node.doorman.take();
+        let is_long = request.arity() > LONGEST.0 || request.bytes().len() > LONGEST.1;
+        let idle = || iter::from_fn(|| node.doormen.borrow_mut().pop()).find(|link| link.is_open());
+        let link = (!is_long).then(idle).flatten().unwrap_or_else(|| Link::open(&node, Opening::default()));
+        let (answer, is_reusable) =
+            ask_as_newcomer(&link, request).await.inspect_err(|_| drop(node.doormen.take()))?;
+        if is_reusable && !is_long {
+            node.doormen.borrow_mut().push(link);
         }
-        Ok(frames.0.into())
+        Ok(answer)
     }
+}
+
+/// Also says whether the link will do for the next caller.
+///
+/// Redis 8 gives no reply at all to a wrong password that is pipelined behind another
+/// command. So a link serves one caller at a time, and anything that may log in is sent alone.
+async fn ask_as_newcomer(link: &Link, request: &Request) -> Result<(Vec<u8>, bool), Failure> {
+    if request.arg_is(0, "auth") {
+        return Ok((link.call(&request.into()).await?, true));
+    }
+    // RESET drops the last caller's login, and applies today's rules for the default user.
+    let reset = link.call(&Batch::of(&[b"RESET"]));
+    let (reset, answer) = if request.arg_is(0, "ping") {
+        join(reset, link.call(&request.into())).await
+    } else {
+        (reset.await, link.call(&request.into()).await)
+    };
+    Ok((answer?, reset? == b"+RESET\r\n"))
 }

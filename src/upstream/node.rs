@@ -15,7 +15,8 @@ pub struct Node {
     pub(super) clock: Clock,
     pub(super) dialer: Rc<Dialer>,
     pub(super) counters: Rc<SidecarCounters>,
-    pub(super) doorman: RefCell<Option<Rc<Link>>>,
+    /// Idle connections on which new clients are checked.
+    pub(super) doormen: RefCell<Vec<Rc<Link>>>,
     /// A read that it turned away, which is tried again to see whether it has recovered.
     pub(super) canary: RefCell<Option<(Rc<Identity>, Vec<u8>)>>,
     pub(super) last_asked: Cell<Option<Instant>>,
@@ -32,7 +33,7 @@ impl Node {
             clock: Clock::default(),
             dialer,
             counters,
-            doorman: RefCell::default(),
+            doormen: RefCell::default(),
             canary: RefCell::default(),
             last_asked: Cell::new(None),
             examined: Default::default(),

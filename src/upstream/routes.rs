@@ -181,7 +181,7 @@ impl Upstream {
 async fn retire(node: Rc<Node>) {
     node.is_retired.set(true);
     sleep(GRACE).await;
-    node.doorman.take();
+    node.doormen.take();
     node.canary.take();
     node.pipes().iter().for_each(|pipe| pipe.close("it is no longer a primary"));
 }
