@@ -16,7 +16,11 @@ pub mod stats;
 // These carry out the decisions.
 pub mod upstream;
 
+pub mod web;
+
 pub mod cache;
+
+pub mod operations;
 
 pub mod listener;
 

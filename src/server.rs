@@ -60,6 +60,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
         }
     };
     sidecar.stage.set(Stage::Draining);
+    sidecar.operations.stand_down();
     if !is_urgent {
         let drain = sidecar.settings().drain;
         tracing::info!("draining for up to {}", humantime::format_duration(drain));

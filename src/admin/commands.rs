@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Sidecar, inspect};
+use super::{Sidecar, incidents, inspect};
 use crate::{
     cache::Caller,
     resp::{Request, encode, reply},
@@ -10,6 +10,8 @@ use crate::{
 
 const HELP: &[(&str, &str)] = &[
     ("INSPECT <key>", "Show the key's rule or why it has none, its logical and real TTL, and its lease."),
+    ("DEGRADE <rule> ON|OFF", "Keep the rule's misses from the database on every sidecar, or stop doing so."),
+    ("EXPIRE <pattern> OVER <seconds>", "Let matching protected keys expire at random moments in that time."),
     ("RELOAD", "Read the settings again and apply their rules."),
     ("HELP", "Print this help."),
 ];
@@ -20,6 +22,10 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
         (b"inspect", 3) => {
             inspect::describe(caller, request.arg(2)).await.unwrap_or_else(|failure| failure.reply())
         }
+        (b"degrade", 4) if request.arg_is(3, "on") || request.arg_is(3, "off") => {
+            incidents::degrade(sidecar, request).await
+        }
+        (b"expire", 5) if request.arg_is(3, "over") => incidents::expire(sidecar, caller, request).await,
         (b"reload", 2) => sidecar
             .reload()
             .map_or_else(|error| encode::error_reply(format_args!("ERR {error}")), |()| reply::OK.into()),

@@ -1,6 +1,7 @@
 //! What operators see and do, kept off the data path.
 
 mod commands;
+mod incidents;
 mod info;
 mod inspect;
 
@@ -16,6 +17,7 @@ use crate::{
     cache::{Cache, Caller},
     client::Console,
     config::{self, ConfigError, Flags, Settings},
+    operations::Operations,
     resp::Request,
 };
 
@@ -30,6 +32,7 @@ pub enum Stage {
 /// The running process.
 pub struct Sidecar {
     pub cache: Rc<Cache>,
+    pub operations: Rc<Operations>,
     pub started: Instant,
     pub stage: Cell<Stage>,
     pub clients: Cell<usize>,
@@ -39,8 +42,17 @@ pub struct Sidecar {
 
 impl Sidecar {
     pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
+        let operations = Operations::start(cache.clone(), &settings);
         let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
-        Rc::new(Self { cache, started: Instant::now(), stage, clients: Cell::new(0), flags, settings })
+        Rc::new(Self {
+            cache,
+            operations,
+            started: Instant::now(),
+            stage,
+            clients: Cell::new(0),
+            flags,
+            settings,
+        })
     }
 
     pub fn settings(&self) -> Rc<Settings> {
@@ -73,6 +85,7 @@ impl Sidecar {
             ..new
         };
         self.cache.apply(&new);
+        self.operations.apply(&new);
         tracing::info!("reloaded; {}", coverage(&new));
         self.settings.replace(new.into());
         Ok(())

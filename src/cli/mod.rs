@@ -1,6 +1,9 @@
 //! The command line.
 
 mod ping;
+mod progress;
+mod unwrap;
+mod warm;
 
 use std::{
     error::Error,
@@ -36,6 +39,16 @@ enum Command {
     Check(Flags),
     /// Exit with 0 if the sidecar at --listen is serving
     Ping(Flags),
+    /// Request the pages of [warm] now
+    Warm(Flags),
+    /// Turn every envelope back into the plain value, so that applications can use Redis directly
+    Unwrap {
+        /// Only the keys that match
+        #[arg(long = "match", value_name = "GLOB", default_value = "*")]
+        pattern: std::ffi::OsString,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Print a completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -58,6 +71,10 @@ fn run(flags: Flags, command: Option<Command>) -> Outcome {
             Ok(write!(io::stdout(), "{}", config::describe(&config::load(&flags)?))?)
         }
         Some(Command::Ping(flags)) => with_settings(&flags, ping::run),
+        Some(Command::Warm(flags)) => with_settings(&flags, warm::run),
+        Some(Command::Unwrap { pattern, flags }) => {
+            with_settings(&flags, async |settings| unwrap::run(settings, pattern.as_encoded_bytes()).await)
+        }
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);

@@ -6,6 +6,8 @@
 pub const MAGIC: &[u8; 8] = b"\xf5\x00shed\xc1\x9e";
 const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 38;
+/// The `ttl_ms` of a value that was written with no TTL, and wrapped by a soft expiry.
+pub const NO_TTL_MS: u64 = (1 << 48) - 1;
 
 /// A moment on Redis's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]

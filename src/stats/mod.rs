@@ -57,6 +57,9 @@ counters!(RuleCounters {
     ttls_jittered: "Writes whose TTL was given jitter",
     reads_queued: "Reads that queued for a fill slot",
     overflows: "Reads that got no fill slot in time",
+    loads: "Values that the loader refreshed",
+    loads_failed: "Requests to the loader that gave no value to store",
+    loads_discarded: "Loaded values dropped because their key changed meanwhile",
     degraded_reads: "Misses kept from the database because their rule is degraded",
 });
 
@@ -69,5 +72,6 @@ counters!(SidecarCounters {
     upstream_failures: "Connections to Redis that failed or broke",
     leases_kept_local: "Leases that Redis could not record in time",
     outages: "Times that a Redis server was found to be down",
+    warm_requests: "Pages requested to warm the cache",
     flushes: "FLUSHALL, FLUSHDB and SWAPDB commands",
 });

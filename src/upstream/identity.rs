@@ -227,6 +227,14 @@ impl Upstream {
         self.identity(&self.account(self.chores.credentials()), db, false)
     }
 
+    /// Those that Redis has taken lately, the latest first.
+    pub(super) fn accepted_credentials(&self) -> Vec<Option<Credentials>> {
+        let accounts = self.identities.accounts.borrow();
+        let mut accepted: Vec<_> = accounts.values().filter(|it| it.accepted.get().is_some()).collect();
+        accepted.sort_by_key(|account| std::cmp::Reverse(account.accepted.get()));
+        accepted.iter().map(|account| account.credentials.clone()).collect()
+    }
+
     pub fn forget_powers(&self) {
         self.identities.accounts.borrow().values().for_each(|account| account.forget_powers());
     }

@@ -3,6 +3,7 @@
 mod batch;
 mod chores;
 mod clock;
+mod deputy;
 mod dial;
 mod door;
 mod failure;
@@ -27,6 +28,7 @@ use std::{
 
 pub use batch::Batch;
 pub use chores::Chores;
+pub use deputy::{Deputy, is_refusal};
 pub use dial::{Dialer, crypto_provider, read_key_pair};
 pub use failure::Failure;
 pub use identity::{Account, Identity, Lane, Peek, Powers, WritePowers};

@@ -1,0 +1,26 @@
+-- Brings the key's logical expiry forward to ARGV[1] milliseconds from now, and lengthens nothing.
+-- ARGV[2] is the stale window to give it, and ARGV[3] what an envelope has for "no TTL".
+local key, time, stale = KEYS[1], now(), tonumber(ARGV[2])
+local expire_at, e = time + tonumber(ARGV[1]), open(key)
+if e and e.timed then
+  if expire_at >= e.expire_at then return 'skipped' end
+  -- The value would have been served until then anyway, so even one that was no fill may stand in.
+  e.stale = math.min(math.max(e.stale, stale), e.expire_at + e.stale - expire_at)
+  e.expire_at = expire_at
+  -- A full Redis allows this write, and after it any other.
+  redis.call('pexpireat', key, expire_at + e.stale, 'lt')
+  if start(key) ~= '' then redis.call('setrange', key, 0, header(e.length, e)) end
+  return 'changed'
+end
+
+-- A plain string with a TTL may be a lock.
+if redis.call('type', key).ok ~= 'string' or redis.call('pttl', key) ~= -1 then return 'skipped' end
+local value = e and contents(key) or redis.call('get', key)
+-- INCR, INCRBYFLOAT and PFADD keep counts in these.
+if value:find('^[+-]?%d+$') or value:find('^[+-]?%d+%.%d+$') or value:sub(1, 4) == 'HYLL' then return 'skipped' end
+redis.call('pexpireat', key, expire_at + stale)
+if stale > 0 then
+  local new = { expire_at = expire_at, written_at = time, ttl = tonumber(ARGV[3]), stale = stale }
+  redis.call('set', key, header(#value, new) .. value, 'xx', 'keepttl')
+end
+return 'changed'

@@ -1,0 +1,89 @@
+//! Walks the keys of every database on every primary, and runs a script on some of them.
+
+use std::collections::BTreeMap;
+
+use redis::{Cmd, RedisResult};
+
+use crate::{config::Address, protect::own_keys, upstream::Chores};
+
+/// Roughly how many keys one step looks at.
+pub const STEP: u64 = 100;
+
+pub struct Sweep<'a> {
+    chores: &'a Chores,
+    pattern: &'a [u8],
+    /// Those that are not finished, the current one last.
+    databases: Vec<(Address, u32)>,
+    cursor: u64,
+    /// How many keys there were at the start, matching or not.
+    pub size: u64,
+}
+
+/// Some matching keys of one database.
+pub struct Step {
+    node: Address,
+    pub db: u32,
+    pub keys: Vec<Vec<u8>>,
+}
+
+impl<'a> Sweep<'a> {
+    pub async fn begin(chores: &'a Chores, pattern: &'a [u8]) -> RedisResult<Self> {
+        let mut sweep = Self { chores, pattern, databases: Vec::new(), cursor: 0, size: 0 };
+        for node in chores.layout().await?.primaries {
+            let info: String = chores.query_on(&node, 0, redis::cmd("INFO").arg("keyspace")).await?;
+            for (db, keys) in sizes(&info).into_iter().rev() {
+                sweep.databases.push((node.clone(), db));
+                sweep.size += keys;
+            }
+        }
+        Ok(sweep)
+    }
+
+    pub async fn step(&mut self) -> RedisResult<Option<Step>> {
+        let Some((node, db)) = self.databases.last().cloned() else { return Ok(None) };
+        let mut scan = redis::cmd("SCAN");
+        scan.arg(self.cursor).arg("MATCH").arg(self.pattern).arg("COUNT").arg(STEP);
+        let (cursor, mut keys): (u64, Vec<Vec<u8>>) = self.chores.query_on(&node, db, &scan).await?;
+        self.cursor = cursor;
+        if cursor == 0 {
+            self.databases.pop();
+        }
+        keys.retain(|key| !own_keys::is_own(key));
+        Ok(Some(Step { node, db, keys }))
+    }
+
+    /// Runs a command for each of these keys of a step, and gives the word that each returned.
+    pub async fn run(&self, step: &Step, calls: &[(&[u8], Cmd)]) -> RedisResult<Vec<RedisResult<String>>> {
+        if calls.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut pipeline = redis::pipe();
+        for (_, call) in calls {
+            pipeline.add_command(call.clone());
+        }
+        let mut outcomes: Vec<RedisResult<String>> =
+            self.chores.pipeline_on(&step.node, step.db, pipeline.ignore_errors()).await?;
+        for (outcome, (key, call)) in outcomes.iter_mut().zip(calls) {
+            // Its slot is on the move.
+            if outcome.as_ref().is_err_and(|error| error.redirect_node().is_some()) {
+                *outcome = self.chores.query(step.db, key, call).await;
+            }
+        }
+        Ok(outcomes)
+    }
+}
+
+pub fn eval(script: &str, key: &[u8]) -> Cmd {
+    let mut call = redis::cmd("EVAL");
+    call.arg(script).arg(1).arg(key);
+    call
+}
+
+/// The number of keys in each database, from lines such as `db3:keys=12,expires=0`.
+fn sizes(keyspace: &str) -> BTreeMap<u32, u64> {
+    let size = |line: &str| {
+        let (db, figures) = line.strip_prefix("db")?.split_once(":keys=")?;
+        Some((db.parse().ok()?, figures.split(',').next()?.parse().ok()?))
+    };
+    keyspace.lines().filter_map(size).collect()
+}

@@ -1,0 +1,144 @@
+//! Requests the application's busiest pages, so that it fills the cache before its visitors have to.
+
+mod access_log;
+mod list;
+
+use std::{
+    fs::File,
+    ops::ControlFlow,
+    time::{Duration, SystemTime},
+};
+
+use url::{Position, Url};
+
+use super::Operations;
+use crate::{
+    config::{Warm, WarmSource},
+    web::Get,
+};
+
+const PAUSE: Duration = Duration::from_millis(50);
+const PATIENCE: Duration = Duration::from_secs(5);
+
+pub const NOT_SET_UP: &str = "the settings have no [warm] section, which names the pages to request";
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Warmed {
+    pub requested: usize,
+    pub failed: usize,
+}
+
+impl Operations {
+    /// Warms from this sidecar now, in place of any warm-up that it has under way.
+    pub async fn warm(&self) -> Result<Warmed, String> {
+        let warm = self.warm.borrow().clone().ok_or(NOT_SET_UP)?;
+        self.stop_warming();
+        let (this_one, counters) = (self.warm_up.get(), &self.cache.upstream.counters);
+        let targets =
+            targets(&warm).await.inspect_err(|problem| tracing::error!("cannot warm: {problem}"))?;
+        let mut first_failure = None;
+        let warmed = request_all(&warm, &targets, |_, failure| {
+            counters.warm_requests.add_one();
+            first_failure = first_failure.take().or(failure);
+            if self.warm_up.get() == this_one { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        });
+        let warmed @ Warmed { requested, failed } = warmed.await;
+        match first_failure {
+            Some(why) => {
+                tracing::warn!("warmed {requested} pages, of which {failed} failed; the first: {why}")
+            }
+            None => tracing::info!("warmed {requested} pages"),
+        }
+        Ok(warmed)
+    }
+
+    pub(super) fn stop_warming(&self) {
+        self.warm_up.update(|count| count + 1);
+    }
+}
+
+/// The paths to request, each with its query, as the file has them now.
+pub async fn targets(warm: &Warm) -> Result<Vec<String>, String> {
+    let source = warm.source.clone();
+    let read = move || {
+        let (WarmSource::Urls(path) | WarmSource::AccessLog { path, .. }) = &source;
+        let targets = File::open(path).and_then(|file| match source {
+            WarmSource::Urls(_) => list::read(file),
+            WarmSource::AccessLog { top, .. } => access_log::read(file, top, SystemTime::now()),
+        });
+        targets.map_err(|error| format!("{}: {error}", path.display()))
+    };
+    tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?
+}
+
+/// `report` is told of each request, with why it failed if it did, and says whether to go on.
+pub async fn request_all(
+    warm: &Warm,
+    targets: &[String],
+    mut report: impl FnMut(&str, Option<String>) -> ControlFlow<()>,
+) -> Warmed {
+    let mut warmed = Warmed::default();
+    for target in targets {
+        if warmed.requested > 0 {
+            tokio::time::sleep(PAUSE).await;
+        }
+        let (server, host, target) = (&warm.base, warm.host.as_deref(), &under(&warm.base, target));
+        let failure = match (Get { server, host, target, patience: PATIENCE, keep: None }).send().await {
+            Ok((status, _)) => (!status.is_success()).then(|| status.to_string()),
+            Err(why) => Some(why),
+        };
+        warmed.requested += 1;
+        warmed.failed += usize::from(failure.is_some());
+        if report(target, failure).is_break() {
+            break;
+        }
+    }
+    warmed
+}
+
+/// Puts the base's path in front, unless it is there already.
+fn under(base: &Url, target: &str) -> String {
+    let prefix = base.path().trim_end_matches('/');
+    match target.strip_prefix(prefix) {
+        Some(rest) if rest.is_empty() || rest.starts_with(['/', '?']) => target.into(),
+        _ => format!("{prefix}{target}"),
+    }
+}
+
+/// The encoded path and query of a web address or a path. Any host in it is dropped.
+fn target_of(text: &str) -> Option<String> {
+    let is_whole = text.split_once("://").is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
+    let url = match is_whole {
+        true => Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?,
+        false => Url::parse(&format!("http://base/{}", text.strip_prefix('/').unwrap_or(text))).ok()?,
+    };
+    Some(url[Position::BeforePath..Position::AfterQuery].into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_is_always_a_path() {
+        for (text, target) in [
+            ("HTTPS://user@other.example:8443/a?b=c#d", Some("/a?b=c")),
+            ("//other.example/a", Some("//other.example/a")),
+            ("@other.example/a", Some("/@other.example/a")),
+            ("/go?to=http://other.example/", Some("/go?to=http://other.example/")),
+            ("/../caf\u{e9} noir", Some("/caf%C3%A9%20noir")),
+            ("ftp://other.example/a", None),
+        ] {
+            assert_eq!(target_of(text).as_deref(), target);
+        }
+    }
+
+    #[test]
+    fn every_target_is_under_the_base() {
+        let base = Url::parse("http://127.0.0.1/blog/").unwrap();
+        assert_eq!(
+            ["/", "/blog", "/blog/1", "/blogs"].map(|target| under(&base, target)),
+            ["/blog/", "/blog", "/blog/1", "/blog/blogs"]
+        );
+    }
+}

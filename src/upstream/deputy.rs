@@ -1,0 +1,78 @@
+//! Finds credentials for snowshed's own work when it was given none.
+
+use std::{
+    cell::RefCell,
+    io,
+    time::{Duration, Instant},
+};
+
+use redis::{ErrorKind, RedisError, RedisResult};
+
+use super::{Chores, Upstream};
+use crate::config::Credentials;
+
+const MOST_TRIED: usize = 8;
+
+/// Does one kind of work as whichever known user Redis allows it to.
+#[derive(Default)]
+pub struct Deputy {
+    /// How long a refused user is left alone, since each refusal lands in Redis's `ACL LOG`.
+    rest: Duration,
+    last_allowed: RefCell<Option<Option<Credentials>>>,
+    refused: RefCell<foldhash::HashMap<Option<Credentials>, (Instant, RedisError)>>,
+}
+
+impl Deputy {
+    pub fn resting(rest: Duration) -> Self {
+        Self { rest, ..Self::default() }
+    }
+
+    /// The next piece of work is tried as everybody again.
+    pub fn forget_refusals(&self) {
+        self.refused.take();
+    }
+
+    pub async fn run<T>(
+        &self,
+        upstream: &Upstream,
+        work: impl AsyncFn(Chores) -> RedisResult<T>,
+    ) -> RedisResult<T> {
+        let now = Instant::now();
+        self.refused.borrow_mut().retain(|_, (at, _)| now < *at + self.rest);
+        for user in self.candidates(upstream) {
+            match work(upstream.chores.acting_as(user.clone())).await {
+                Err(error) if is_refusal(&error) => {
+                    self.refused.borrow_mut().insert(user, (Instant::now(), error));
+                }
+                outcome => {
+                    if outcome.is_ok() {
+                        self.last_allowed.replace(Some(user));
+                    }
+                    return outcome;
+                }
+            }
+        }
+        let latest = self.refused.borrow().values().max_by_key(|(at, _)| *at).map(|(_, error)| error.clone());
+        Err(latest.unwrap_or_else(|| io::Error::other("no user may do this").into()))
+    }
+
+    fn candidates(&self, upstream: &Upstream) -> Vec<Option<Credentials>> {
+        let mut known = vec![upstream.chores.credentials()];
+        if upstream.chores.shared.settings.credentials.is_none() {
+            known.splice(..0, self.last_allowed.borrow().clone());
+            known.extend(upstream.accepted_credentials());
+        }
+        let mut chosen = Vec::new();
+        for user in known.into_iter().filter(|user| !self.refused.borrow().contains_key(user)) {
+            if chosen.len() < MOST_TRIED && !chosen.contains(&user) {
+                chosen.push(user);
+            }
+        }
+        chosen
+    }
+}
+
+pub fn is_refusal(error: &RedisError) -> bool {
+    error.kind() == ErrorKind::AuthenticationFailed
+        || matches!(error.code(), Some("NOPERM" | "NOAUTH" | "WRONGPASS"))
+}
