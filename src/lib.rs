@@ -13,6 +13,8 @@ pub mod config;
 
 pub mod stats;
 
+pub mod advice;
+
 // These carry out the decisions.
 pub mod upstream;
 

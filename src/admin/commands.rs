@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::{Sidecar, incidents, inspect};
+use super::{Sidecar, incidents, inspect, sample};
 use crate::{
     cache::Caller,
     resp::{Request, encode, reply},
@@ -12,6 +12,10 @@ const HELP: &[(&str, &str)] = &[
     ("INSPECT <key>", "Show the key's rule or why it has none, its logical and real TTL, and its lease."),
     ("DEGRADE <rule> ON|OFF", "Keep the rule's misses from the database on every sidecar, or stop doing so."),
     ("EXPIRE <pattern> OVER <seconds>", "Let matching protected keys expire at random moments in that time."),
+    (
+        "SAMPLE <milliseconds>",
+        "Watch all keys for that long, and reply with the JSON that `snowshed advise` reads.",
+    ),
     ("RELOAD", "Read the settings again and apply their rules."),
     ("HELP", "Print this help."),
 ];
@@ -26,6 +30,7 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
             incidents::degrade(sidecar, request).await
         }
         (b"expire", 5) if request.arg_is(3, "over") => incidents::expire(sidecar, caller, request).await,
+        (b"sample", 3) => sample::take(caller, request.arg(2)).await,
         (b"reload", 2) => sidecar
             .reload()
             .map_or_else(|error| encode::error_reply(format_args!("ERR {error}")), |()| reply::OK.into()),

@@ -4,6 +4,7 @@ mod commands;
 mod incidents;
 mod info;
 mod inspect;
+mod sample;
 
 use std::{
     cell::{Cell, RefCell},

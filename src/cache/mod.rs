@@ -16,6 +16,7 @@ mod planner;
 mod powers;
 mod read;
 mod rules;
+mod sampling;
 pub mod scripts;
 mod split;
 mod tracker;
@@ -62,6 +63,7 @@ pub struct Cache {
     admission: Rc<admission::Admission>,
     outage: outage::Store,
     local: RefCell<Option<local::LocalTier>>,
+    samplers: sampling::Samplers,
     uncovered_warning: Throttle,
 }
 
@@ -106,6 +108,7 @@ impl Cache {
             admission: Rc::default(),
             outage: Default::default(),
             local: RefCell::default(),
+            samplers: Default::default(),
             uncovered_warning: Throttle::default(),
         });
         cache.apply(settings);

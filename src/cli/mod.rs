@@ -1,7 +1,10 @@
 //! The command line.
 
+mod advise;
+mod doctor;
 mod ping;
 mod progress;
+mod remote;
 mod unwrap;
 mod warm;
 
@@ -37,6 +40,10 @@ struct Arguments {
 enum Command {
     /// Print the effective settings and rules, or the first mistake in them
     Check(Flags),
+    /// Sample the sidecar at --listen, and print rules for the keys that are safe to protect
+    Advise(advise::Options),
+    /// Check the settings against the live Redis, and say what to change
+    Doctor(Flags),
     /// Exit with 0 if the sidecar at --listen is serving
     Ping(Flags),
     /// Request the pages of [warm] now
@@ -70,6 +77,10 @@ fn run(flags: Flags, command: Option<Command>) -> Outcome {
         Some(Command::Check(flags)) => {
             Ok(write!(io::stdout(), "{}", config::describe(&config::load(&flags)?))?)
         }
+        Some(Command::Advise(advise::Options { length, flags })) => {
+            with_settings(&flags, async |settings| advise::run(settings, length).await)
+        }
+        Some(Command::Doctor(flags)) => with_settings(&flags, doctor::run),
         Some(Command::Ping(flags)) => with_settings(&flags, ping::run),
         Some(Command::Warm(flags)) => with_settings(&flags, warm::run),
         Some(Command::Unwrap { pattern, flags }) => {

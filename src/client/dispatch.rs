@@ -242,6 +242,8 @@ impl Client {
         held_reads.update(|count| count + 1);
         tokio::task::spawn_local(async move {
             let reply = read.clone().resolve(frames).await;
+            let context = client.caller.context(Setting::Alone, Instant::now());
+            client.cache().sample(&read.command, || &reply, &context);
             let has_peers = client.order.borrow_mut().release(origin.seq, client.key_ids(&read.command));
             client.replies.borrow_mut().fill(origin.seq, (!has_peers).then(Instant::now), |out| {
                 out.extend_from_slice(&reply);

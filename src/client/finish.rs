@@ -23,6 +23,16 @@ impl Client {
         context: &Context,
         out: &mut Vec<u8>,
     ) -> bool {
+        let start = out.len();
+        let is_answered = self.amend(command, reply, context, out);
+        if is_answered {
+            self.cache().sample(command, || &out[start..], context);
+        }
+        is_answered
+    }
+
+    #[inline]
+    fn amend(&self, command: &Command, reply: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
         let amended = match command.class {
             _ if reply::is_error(reply) => self.explain(reply),
             Class::Get | Class::MGet => return self.cache().open(command, reply, context, out),

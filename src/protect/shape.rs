@@ -8,7 +8,7 @@ use std::{
 
 use super::fill_times::Slowest;
 
-const LONGEST_SHAPE: usize = 128;
+pub const LONGEST_SHAPE: usize = 128;
 const MAX_SHAPES: usize = 512;
 const IDLE: Duration = Duration::from_secs(600);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);

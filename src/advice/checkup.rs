@@ -1,0 +1,252 @@
+//! What `snowshed doctor` makes of the facts that it has gathered.
+
+use std::{collections::HashMap, fmt, time::Duration};
+
+use bytesize::ByteSize;
+
+use crate::protect::rules::{Rule, Span};
+
+const NEARLY_FULL: f64 = 0.9;
+/// Fragmentation below this many bytes says nothing, whatever its ratio.
+const NOTABLE_WASTE: u64 = 100 << 20;
+const SMALL_JITTER: f64 = 0.05;
+const LARGE_JITTER: f64 = 0.5;
+/// Spreads a burst of expiries well enough, however long the TTL.
+const AMPLE_JITTER: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Ok,
+    /// It could not be checked.
+    Skipped,
+    Warning,
+    /// Protection or the cache itself does not work.
+    Fault,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    pub level: Level,
+    pub text: String,
+}
+
+impl Level {
+    pub fn of(self, text: impl Into<String>) -> Finding {
+        Finding { level: self, text: text.into() }
+    }
+}
+
+impl fmt::Display for Finding {
+    /// Parts of the text come from Redis, and must not act on the terminal.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let level = match self.level {
+            Level::Ok => "ok",
+            Level::Skipped => "skipped",
+            Level::Warning => "warning",
+            Level::Fault => "FAULT",
+        };
+        write!(f, "{level:<8} {}", self.text.replace(char::is_control, " "))
+    }
+}
+
+/// A server's reply to `INFO`.
+pub struct Info<'a>(HashMap<&'a str, &'a str>);
+
+impl<'a> Info<'a> {
+    pub fn parse(text: &'a str) -> Self {
+        Self(text.lines().filter_map(|line| line.split_once(':')).collect())
+    }
+
+    pub fn text(&self, name: &str) -> &'a str {
+        self.0.get(name).copied().unwrap_or_default()
+    }
+
+    pub fn number(&self, name: &str) -> u64 {
+        self.text(name).parse().unwrap_or(0)
+    }
+
+    /// Those that have keys.
+    pub fn databases(&self) -> Vec<u32> {
+        let mut databases: Vec<_> =
+            self.0.keys().filter_map(|name| name.strip_prefix("db")?.parse().ok()).collect();
+        databases.sort_unstable();
+        databases
+    }
+}
+
+pub fn version(info: &Info) -> Finding {
+    let (redis, valkey) = (info.text("redis_version"), info.text("valkey_version"));
+    let name = if valkey.is_empty() { format!("Redis {redis}") } else { format!("Valkey {valkey}") };
+    match redis.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
+        Some(7..) => Level::Ok.of(format!("reachable, and runs {name}")),
+        Some(_) => Level::Fault.of(format!("{name} is too old: upgrade to 7.0 or later")),
+        None => Level::Skipped.of("version: INFO does not tell it; snowshed needs Redis 7.0 or later"),
+    }
+}
+
+pub fn role(info: &Info, expects_cluster: bool, expects_replicas: bool) -> Option<Finding> {
+    Some(if info.text("redis_mode") == "sentinel" || info.text("server_mode") == "sentinel" {
+        Level::Fault.of("this is a Sentinel: use a redis+sentinel://host:port/name URL")
+    } else if info.number("cluster_enabled") == 1 && !expects_cluster {
+        Level::Fault.of("this is a Cluster node: use a redis+cluster:// URL")
+    } else if info.text("role") == "slave" {
+        Level::Fault.of("this is a replica, which takes no fills or leases: point `upstream` at its primary")
+    } else if expects_replicas && info.number("connected_slaves") == 0 {
+        Level::Warning.of("no replica is connected, so there is none to fail over to: add one")
+    } else {
+        return None;
+    })
+}
+
+pub fn eviction_policy(info: &Info) -> Finding {
+    const ONLY_WITH_TTL: &str = "only keys with a TTL are evicted, so writes fail if the others fill it";
+    let policy = info.text("maxmemory_policy");
+    let (level, advice) = match policy {
+        "allkeys-lfu" => (Level::Ok, "it keeps the most used keys, which suits a cache".into()),
+        "allkeys-lru" => {
+            (Level::Ok, "it suits a cache; allkeys-lfu also keeps hot keys through a crawl".into())
+        }
+        "volatile-lru" | "volatile-lfu" => {
+            (Level::Ok, format!("it suits a cache beside lasting data; {ONLY_WITH_TTL}"))
+        }
+        "allkeys-random" => {
+            (Level::Warning, "hot keys are evicted as often as cold ones: use allkeys-lfu".into())
+        }
+        "volatile-random" => {
+            (Level::Warning, "hot keys are evicted as often as cold ones: use volatile-lfu".into())
+        }
+        "volatile-ttl" => (
+            Level::Warning,
+            "leases and stale values are evicted first, so sidecars stop sharing fills: use volatile-lfu"
+                .into(),
+        ),
+        "noeviction" => (
+            Level::Warning,
+            "once Redis is full, fills fail and every miss reaches the database: use allkeys-lfu, \
+             or volatile-lfu if it also holds queues or other keys with no TTL"
+                .into(),
+        ),
+        _ => (Level::Skipped, "snowshed has no advice on it; allkeys-lfu suits a cache".to_owned()),
+    };
+    level.of(format!("maxmemory-policy is {policy}: {advice}"))
+}
+
+pub fn memory(info: &Info) -> Vec<Finding> {
+    let (used, limit, evicted) =
+        (info.number("used_memory"), info.number("maxmemory"), info.number("evicted_keys"));
+    let share = used as f64 / limit as f64;
+    let usage = format!("memory: {} of {} used ({:.0}%)", ByteSize(used), ByteSize(limit), share * 100.0);
+    let mut findings = vec![match info.text("maxmemory_policy") {
+        _ if limit == 0 => Level::Warning.of(format!(
+            "maxmemory is not set, so Redis grows from its {} until the host kills it: set it to about 75% of the RAM",
+            ByteSize(used)
+        )),
+        _ if share < NEARLY_FULL => Level::Ok.of(usage),
+        "noeviction" => Level::Fault.of(format!("{usage}, and writes fail at 100%: raise maxmemory or let Redis evict")),
+        _ => Level::Warning.of(format!("{usage}; an evicted key has no stale value to serve: raise maxmemory")),
+    }];
+    if evicted > 0 {
+        findings.push(Level::Warning.of(format!(
+            "{evicted} keys have been evicted since Redis started: raise maxmemory, or shorten TTLs"
+        )));
+    }
+    let waste = info.number("used_memory_rss").saturating_sub(used);
+    if waste > NOTABLE_WASTE.max(used / 2) {
+        findings.push(
+            Level::Warning.of(format!("{} is lost to fragmentation: set activedefrag yes", ByteSize(waste))),
+        );
+    }
+    findings
+}
+
+/// Each entry is a command's name and how long it ran. Its arguments could be secrets.
+pub fn slow_log(entries: &[(String, Duration)]) -> Finding {
+    let Some((command, took)) = entries.iter().max_by_key(|(_, took)| *took) else {
+        return Level::Ok.of("the slow log has nothing from the last day");
+    };
+    let remedy = match command.as_str() {
+        "KEYS" => "use SCAN",
+        "DEL" => "use UNLINK",
+        "FLUSHALL" | "FLUSHDB" => "use SNOWSHED EXPIRE",
+        _ => "see SLOWLOG GET",
+    };
+    Level::Warning.of(format!(
+        "the slow log has {} commands from the last day; the worst, {command}, stopped every read for {} ms: {remedy}",
+        entries.len(),
+        took.as_millis()
+    ))
+}
+
+/// What a scan of Redis found under one rule.
+#[derive(Clone, Debug, Default)]
+pub struct Matches {
+    pub keys: u64,
+    /// Keys that its patterns fit, but that an earlier rule, `except` or a sensitive word takes away.
+    pub taken_away: u64,
+    pub longest_ttl: Option<Duration>,
+}
+
+/// `scanned` keys were looked at, which were all that there are if `is_complete`.
+pub fn coverage(rule: &Rule, matches: &Matches, scanned: u64, is_complete: bool) -> Finding {
+    let among = format!("{} {scanned} keys", if is_complete { "Redis's" } else { "the first" });
+    match *matches {
+        Matches { keys: keys @ 1.., .. } => Level::Ok.of(format!("protects {keys} of {among}")),
+        Matches { taken_away: lost @ 1.., .. } => Level::Warning.of(format!(
+            "protects nothing: an earlier rule, `except` or a word such as 'session' takes all {lost} keys \
+             that it matches; SNOWSHED INSPECT <key> tells which"
+        )),
+        _ => Level::Warning.of(format!(
+            "matches nothing among {among}: check `match`{} against the names that `snowshed advise` shows",
+            if rule.db.is_some() { " and `db`" } else { "" }
+        )),
+    }
+}
+
+pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
+    let span = rule.jitter.span;
+    let share = match (span, longest_ttl) {
+        (Span::Share(share), _) => share,
+        (Span::Fixed(Duration::ZERO), _) => 0.0,
+        (_, Some(ttl)) => span.of(ttl).as_secs_f64() / ttl.as_secs_f64(),
+        (_, None) => return Level::Skipped.of("jitter: no key has a TTL to compare it with"),
+    };
+    let size = match span {
+        Span::Fixed(length) if !length.is_zero() => {
+            format!(
+                "jitter of {} ({:.1}% of the longest TTL left)",
+                humantime::format_duration(length),
+                share * 100.0
+            )
+        }
+        _ => format!("jitter of {:.1}%", share * 100.0).replace(".0%", "%"),
+    };
+    let (sign, harm) = match rule.jitter.early {
+        true => ("-", "values are recomputed long before their TTL"),
+        false => ("", "values live far beyond their TTL"),
+    };
+    if share < SMALL_JITTER && longest_ttl.is_none_or(|ttl| span.of(ttl) < AMPLE_JITTER) {
+        Level::Warning.of(format!(
+            "{size} is too small: keys written together still expire together; set jitter = \"{sign}15%\""
+        ))
+    } else if share > LARGE_JITTER {
+        Level::Warning.of(format!("{size} is too large: {harm}; set jitter = \"{sign}15%\""))
+    } else {
+        Level::Ok.of(size)
+    }
+}
+
+pub fn fill_time(rule: &Rule, slowest: Option<Duration>) -> Finding {
+    let Some(slowest) = slowest else {
+        return Level::Skipped.of("fill times: the sidecar has seen no fill yet");
+    };
+    let (took, wait) = (slowest.as_millis(), rule.wait.as_millis());
+    match wait {
+        0 => Level::Ok.of(format!("fills take up to {took} ms, and no read is held")),
+        _ if took < wait => Level::Ok.of(format!("fills take up to {took} ms, within the `wait` of {wait} ms")),
+        _ => Level::Warning.of(format!(
+            "fills take up to {took} ms, slower than the `wait` of {wait} ms, so held reads reach the database: \
+             set wait = \"{}ms\" if the client's read timeout is longer",
+            (took * 3 / 2).next_multiple_of(100)
+        )),
+    }
+}

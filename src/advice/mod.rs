@@ -1,0 +1,13 @@
+//! What to protect, judged from a sample of traffic, and what to change in Redis and the settings.
+
+pub mod checkup;
+mod names;
+mod report;
+mod sample;
+mod sampler;
+mod suggest;
+mod verdict;
+
+pub use report::report;
+pub use sample::{LONGEST_SAMPLE, RuleNote, Sample};
+pub use sampler::{Exchange, Sampler};

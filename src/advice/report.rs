@@ -1,0 +1,157 @@
+//! What `snowshed advise` prints: a TOML file whose comments are the findings.
+//!
+//! It is all printable ASCII, so that no key's name can act on a terminal or end a comment.
+
+use std::time::Duration;
+
+use super::{
+    sample::{Sample, Shape},
+    suggest::{Advice, Suggestion, advise},
+};
+use crate::protect::glob::Glob;
+
+const MOST_LISTED: usize = 40;
+const MANY_KEYS: u64 = 10;
+
+pub fn report(sample: &Sample) -> String {
+    let length = duration((sample.length_ms + 50) / 100 * 100);
+    if sample.shapes.is_empty() {
+        return format!(
+            "# No command on a key passed through the sidecar in {length}.\n\
+             # Point the application at it, give it traffic, and run this again.\n"
+        );
+    }
+    let (advice, shapes) = (advise(sample), &sample.shapes);
+    let commands = shapes.iter().map(|shape| shape.counts.commands).sum::<u64>() + sample.unlisted;
+    let sections = [
+        vec![format!("Sampled {commands} uses of keys in {length}. {{n}} is a number, {{h}} a hash, {{*}} any text.")],
+        table(shapes),
+        limits_reached(sample),
+        section("TTLs that line up, which a rule's jitter spreads:", shapes.iter().filter_map(lined_up)),
+        section("Already protected:", shapes.iter().filter_map(|shape| protected(shape, &advice))),
+        section("Left out:", advice.left_out.iter().map(|(shape, why)| format!("{}: {why}", label(shape)))),
+        section("WARNING: these are left out above, but a rule covers them. Add them to its `except`:", advice.exposed.iter().filter_map(|shape| under_its_rule(shape))),
+        vec![match advice.suggestions.len() {
+            0 => "There is no rule to add.".into(),
+            _ => "Check that these hold only what can be recomputed, then paste them at the end of the config file.".into(),
+        }],
+    ];
+    let comment = |lines: &Vec<String>| lines.iter().map(|line| format!("# {line}\n")).collect::<String>();
+    let comments: Vec<_> = sections.iter().filter(|lines| !lines.is_empty()).map(comment).collect();
+    comments.join("#\n") + &advice.suggestions.iter().map(toml).collect::<String>()
+}
+
+fn section(heading: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
+    let mut lines: Vec<_> = lines.map(|line| format!("  {line}")).collect();
+    if lines.len() > MOST_LISTED {
+        let more = format!("  and {} more", lines.len() - MOST_LISTED);
+        lines.splice(MOST_LISTED.., [more]);
+    }
+    if !lines.is_empty() {
+        lines.insert(0, heading.into());
+    }
+    lines
+}
+
+fn table(shapes: &[Shape]) -> Vec<String> {
+    let line = |[reads, hits, fills, time, duplicates, unfilled, ttl, name]: [&str; 8]| {
+        format!(
+            "{reads:>8}  {hits:>8}  {fills:>6}  {time:>15}  {duplicates:>15}  {unfilled:>8}  {ttl:>9}  {name}"
+        )
+    };
+    let row = |shape: &Shape| {
+        let counts = &shape.counts;
+        let mean_fill_ms = counts.fill_us.checked_div(counts.fills * 1000);
+        let cells = [
+            Some(counts.reads.to_string()),
+            (counts.hits * 100).checked_div(counts.reads).map(|rate| format!("{rate}%")),
+            Some(counts.fills.to_string()),
+            mean_fill_ms.map(|mean| format!("{mean}/{} ms", shape.slowest_fill_ms)),
+            Some(counts.duplicate_fills.to_string()),
+            Some(counts.unfilled.to_string()),
+            ttl(shape),
+            Some(label(shape)),
+        ];
+        line(cells.each_ref().map(|cell| cell.as_deref().unwrap_or("-")))
+    };
+    let titles =
+        ["reads", "hit rate", "fills", "fill mean/worst", "duplicate fills", "unfilled", "TTL", "shape"];
+    section(&format!("  {}", line(titles)), shapes.iter().map(row))
+}
+
+fn limits_reached(sample: &Sample) -> Vec<String> {
+    let unfollowed = sample.shapes.iter().map(|shape| shape.counts.unfollowed).sum();
+    let limits = [
+        (unfollowed, "were on more keys than can be followed, so fills are undercounted"),
+        (sample.unlisted, "were on more shapes than can be listed; the rules take no account of those"),
+    ];
+    limits.iter().filter(|(uses, _)| *uses > 0).map(|(uses, what)| format!("{uses} uses {what}.")).collect()
+}
+
+fn lined_up(shape: &Shape) -> Option<String> {
+    let (together, ttl) = (shape.expiring_together, ttl(shape)?);
+    (together >= MANY_KEYS && shape.rule.is_none() && shape.counts.reads > 0 && shape.word.is_none())
+        .then(|| format!("{}: {together} keys expire in the same second (TTL {ttl})", label(shape)))
+}
+
+fn protected(shape: &Shape, advice: &Advice) -> Option<String> {
+    under_its_rule(shape).filter(|_| !advice.exposed.iter().any(|exposed| std::ptr::eq(*exposed, shape)))
+}
+
+fn under_its_rule(shape: &Shape) -> Option<String> {
+    Some(format!("{}: rule {}", label(shape), quoted(shape.rule.as_ref()?)))
+}
+
+fn label(shape: &Shape) -> String {
+    let name = shape.name.escape_ascii();
+    if shape.db == 0 { name.to_string() } else { format!("{name} (db {})", shape.db) }
+}
+
+fn ttl(shape: &Shape) -> Option<String> {
+    let rounded = |ms: u64| duration(if ms < 1000 { ms } else { ms / 1000 * 1000 });
+    let (shortest, longest) =
+        shape.ttl_ms.map(|(shortest, longest)| (rounded(shortest), rounded(longest)))?;
+    Some(if shortest == longest { shortest } else { format!("{shortest}-{longest}") })
+}
+
+fn duration(ms: u64) -> String {
+    humantime::format_duration(Duration::from_millis(ms)).to_string().replace(' ', "")
+}
+
+fn toml(Suggestion { rule, preset, shapes }: &Suggestion) -> String {
+    let sum = |count: fn(&Shape) -> u64| shapes.iter().map(|shape| count(shape)).sum::<u64>();
+    let (reads, saved) = (sum(|shape| shape.counts.reads), sum(|shape| shape.counts.duplicate_fills));
+    let slowest_ms = shapes.iter().map(|shape| shape.slowest_fill_ms).max().unwrap_or(0);
+    let globs =
+        |globs: &[Glob]| match &globs.iter().map(|glob| quoted(&glob.to_string())).collect::<Vec<_>>()[..] {
+            [only] => only.clone(),
+            several => format!("[{}]", several.join(", ")),
+        };
+    let lines = [
+        preset.map(|name| format!("# This looks like {name}. The rule is that of `--preset {name}`: use one or the other.")),
+        Some(format!("# Reads: {reads}. Queries that it would have saved: {saved}.")),
+        Some("[[rule]]".into()),
+        (rule.name != rule.patterns[0].to_string()).then(|| format!("name = {}", quoted(&rule.name))),
+        Some(format!("match = {}", globs(&rule.patterns))),
+        (!rule.except.is_empty()).then(|| format!("except = {}", globs(&rule.except))),
+        rule.db.map(|db| format!("db = {db}")),
+        rule.jitter.early.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
+        rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
+        (u128::from(slowest_ms) >= rule.wait.as_millis()).then(|| {
+            let seconds = (slowest_ms * 3 / 2).div_ceil(1000);
+            format!("#wait = \"{seconds}s\"  # a fill took {slowest_ms} ms; set this if the client's read timeout is longer")
+        }),
+    ];
+    lines.into_iter().flatten().fold("\n".into(), |text: String, line| text + &line + "\n")
+}
+
+/// A TOML string. The toml crate would leave characters that reorder or hide text as they are.
+fn quoted(text: &str) -> String {
+    let escape = |letter: char| match letter {
+        '"' | '\\' => format!("\\{letter}"),
+        ' '..='~' => letter.into(),
+        '\0'..='\u{ffff}' => format!("\\u{:04X}", u32::from(letter)),
+        _ => format!("\\U{:08X}", u32::from(letter)),
+    };
+    format!("\"{}\"", text.chars().map(escape).collect::<String>())
+}

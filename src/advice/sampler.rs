@@ -1,0 +1,319 @@
+//! Follows each key's reads and writes for a while, and sums them up by shape.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    names::Namer,
+    sample::{Sample, Shape},
+    verdict::Verdict,
+};
+use crate::{
+    command::{Class, Command, Condition, Expiry, Set, expire_ttl},
+    config::presets::{PRESETS, Preset},
+    protect::{
+        recent::{KeyId, KeyMap},
+        rules::RuleSet,
+        words::sensitive_word,
+    },
+    resp::reply,
+};
+
+pub(super) const MOST_SHAPES: usize = 1024;
+pub(super) const MOST_KEYS: usize = 50_000;
+/// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
+const FAIR_SHARE: u64 = 200;
+/// A write later than this has nothing to do with the read, nor a delete with the write.
+const RELATED_MS: u32 = 30_000;
+/// A younger miss may yet be filled.
+const GRACE_MS: u64 = 1000;
+const PICKLE: u8 = 0x80;
+
+/// A command, and the reply that its client got.
+pub struct Exchange<'a> {
+    pub command: &'a Command,
+    pub reply: &'a [u8],
+    pub db: u32,
+    pub connection: u64,
+    pub now: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Event<'a> {
+    Read {
+        is_hit: bool,
+    },
+    Write {
+        value: &'a [u8],
+        if_absent: bool,
+        ttl_ms: Option<u64>,
+    },
+    Expire(Option<u64>),
+    Delete,
+    /// Only to be counted.
+    Other,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Last {
+    #[default]
+    Nothing,
+    Hit,
+    Write,
+    /// An `EXPIRE` may be its second half.
+    WriteWithoutTtl,
+}
+
+/// What has happened to one key. Moments count from the start of the sample.
+#[derive(Default)]
+struct Story {
+    shape: usize,
+    missed_at: Duration,
+    /// Callers who were told nil then or since, and have not written.
+    owed: u32,
+    is_filled: bool,
+    last: Last,
+    last_at_ms: u32,
+    /// When it was last written, and on which connection. `None` for a claim, which any may release.
+    written: Option<(u32, Option<u64>)>,
+    expiry_second: Option<u32>,
+}
+
+type Label = (u32, Vec<u8>, Option<&'static str>);
+
+pub struct Sampler {
+    began: Instant,
+    namer: Namer,
+    presets: RuleSet,
+    positions: foldhash::HashMap<Label, usize>,
+    shapes: Vec<Shape>,
+    stories: KeyMap<Story>,
+    unlisted: u64,
+}
+
+impl Sampler {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            began: now,
+            namer: Namer::default(),
+            presets: RuleSet::new(PRESETS.iter().flat_map(Preset::rules).collect()),
+            positions: Default::default(),
+            shapes: Vec::new(),
+            stories: KeyMap::default(),
+            unlisted: 0,
+        }
+    }
+
+    pub fn observe(&mut self, exchange: &Exchange, rules: &RuleSet, id_of: impl Fn(&[u8]) -> KeyId) {
+        let Exchange { command, reply, db, connection, now } = *exchange;
+        if reply::is_error(reply) {
+            return;
+        }
+        let elements = reply::elements(reply).filter(|_| command.class == Class::MGet);
+        let (mut elements, mut values) = (elements.into_iter().flatten(), command.stored_values());
+        for key in command.keys() {
+            let (frame, value) = (elements.next().unwrap_or(reply), values.next().unwrap_or_default().1);
+            let (id, event) = (id_of(key), event_of(command, value, frame));
+            let known = self.stories.get(&id).map(|story| story.shape);
+            let Some(position) = known.or_else(|| self.meet(db, key, id, rules)) else {
+                self.unlisted += 1;
+                continue;
+            };
+            let shape = &mut self.shapes[position];
+            count(shape, command, event);
+            match self.stories.get_mut(&id) {
+                Some(story) => story.follow(event, connection, now - self.began, shape),
+                None => shape.counts.unfollowed += 1,
+            }
+        }
+    }
+
+    /// Finds a new key's shape, and starts its story if there is room.
+    fn meet(&mut self, db: u32, key: &[u8], id: KeyId, rules: &RuleSet) -> Option<usize> {
+        let label = (db, self.namer.name(key), sensitive_word(key));
+        let position = match self.positions.get(&label) {
+            Some(&position) => position,
+            None if self.shapes.len() >= MOST_SHAPES => return None,
+            None => {
+                let (name, word) = (label.1.clone(), label.2.map(String::from));
+                self.shapes.push(Shape { db, name, word, ..Shape::default() });
+                *self.positions.entry(label).or_insert(self.shapes.len() - 1)
+            }
+        };
+        let shape = &mut self.shapes[position];
+        if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MOST_KEYS } else { MOST_KEYS / 2 } {
+            self.stories.insert(id, Story { shape: position, ..Story::default() });
+            shape.counts.keys += 1;
+            let name_in = |rules: &RuleSet| rules.find(db, key).map(|rule| rule.name.clone());
+            shape.preset = shape.preset.take().or_else(|| name_in(&self.presets));
+            shape.rule = shape.rule.take().or_else(|| name_in(rules));
+        }
+        Some(position)
+    }
+
+    pub fn finish(mut self, now: Instant) -> Sample {
+        let (length, homes) = (now - self.began, self.gather_early_slugs());
+        let mut expiries = foldhash::HashMap::<_, u64>::default();
+        for story in self.stories.values() {
+            let shape = &mut self.shapes[homes[story.shape]];
+            let grace = Duration::from_millis(GRACE_MS.max(shape.slowest_fill_ms * 2));
+            if !story.is_filled && length >= story.missed_at + grace {
+                shape.counts.unfilled += u64::from(story.owed);
+            }
+            if let Some(second) = story.expiry_second {
+                let together = expiries.entry((homes[story.shape], second)).or_default();
+                *together += 1;
+                shape.expiring_together = shape.expiring_together.max(*together);
+            }
+        }
+        let (mut shapes, length_ms) = (self.shapes, length.as_millis() as u64);
+        shapes.retain(|shape| shape.counts.commands > 0);
+        shapes.sort_by_key(|shape| std::cmp::Reverse((shape.counts.reads, shape.counts.commands)));
+        Sample { version: Sample::VERSION, length_ms, shapes, unlisted: self.unlisted, rules: Vec::new() }
+    }
+
+    /// The first few slugs passed for shapes of their own. Returns where each shape's figures now are.
+    fn gather_early_slugs(&mut self) -> Vec<usize> {
+        let mut homes: Vec<_> = (0..self.shapes.len()).collect();
+        let family =
+            |(db, name, word): &Label| self.positions.get(&(*db, self.namer.with_hindsight(name), *word));
+        for (label, &position) in &self.positions {
+            let shape = &self.shapes[position];
+            let is_stray = shape.counts.keys == 1 && !matches!(Verdict::of(shape), Verdict::Unsafe(_));
+            if let Some(&home) = family(label).filter(|&&home| is_stray && home != position) {
+                homes[position] = home;
+            }
+        }
+        for position in 0..homes.len() {
+            let home = homes[position];
+            if home != position && homes[home] == home {
+                let stray = std::mem::take(&mut self.shapes[position]);
+                self.shapes[home].absorb(stray);
+            } else {
+                homes[position] = position;
+            }
+        }
+        homes
+    }
+}
+
+fn event_of<'a>(command: &Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
+    match command.class {
+        Class::Get | Class::MGet => Event::Read { is_hit: !reply::is_nil(frame) },
+        Class::Set(form) => Set::parse(form, &command.request).map_or(Event::Other, |set| Event::Write {
+            value,
+            if_absent: set.condition == Condition::IfAbsent,
+            ttl_ms: if let Expiry::AfterMs(ms) = set.expiry { Some(ms) } else { None },
+        }),
+        Class::MSet | Class::MSetNx => {
+            Event::Write { value, if_absent: command.class == Class::MSetNx, ttl_ms: None }
+        }
+        Class::Expire(unit) => Event::Expire(expire_ttl(&command.request, unit)),
+        Class::Delete => Event::Delete,
+        _ => Event::Other,
+    }
+}
+
+/// What a command shows by itself, with no regard to those before it.
+fn count(shape: &mut Shape, command: &Command, event: Event) {
+    let (counts, name) = (&mut shape.counts, command.request.arg(0));
+    let is_for_queues = || {
+        matches!(name.first().map(u8::to_ascii_lowercase), Some(b'l' | b'r' | b'x'))
+            || ["zpopmin", "zpopmax", "zmpop", "spop"].iter().any(|pop| command.is(pop))
+    };
+    counts.commands += 1;
+    match (event, command.class) {
+        (Event::Read { is_hit }, class) => {
+            counts.reads += 1;
+            counts.hits += u64::from(is_hit);
+            counts.mget_reads += u64::from(class == Class::MGet);
+        }
+        _ if command.is("getdel") || command.is("getset") => counts.takes += 1,
+        (Event::Write { value, ttl_ms, .. }, _) => {
+            counts.writes += 1;
+            counts.numbers += u64::from(is_number_or_boolean(value));
+            counts.pickles += u64::from(value.first() == Some(&PICKLE));
+            ttl_ms.inspect(|&ms| shape.note_ttl(ms));
+        }
+        (_, Class::Take) => counts.renewals += 1,
+        (_, Class::Numeric) => counts.increments += 1,
+        (_, Class::Script) => counts.script_calls += 1,
+        (_, Class::Blocking) => counts.queue_commands += 1,
+        (_, Class::Typed) if is_for_queues() => counts.queue_commands += 1,
+        (_, Class::Typed | Class::Bytes) => counts.structure_commands += 1,
+        _ => {}
+    }
+}
+
+fn is_number_or_boolean(value: &[u8]) -> bool {
+    let is_number =
+        |text: &str| text.parse::<f64>().is_ok() || text.to_ascii_lowercase().parse::<bool>().is_ok();
+    matches!(value, [PICKLE, _, 0x88 | 0x89, b'.'] | b"b:1;" | b"b:0;")
+        || value.len() <= 32 && str::from_utf8(value).is_ok_and(is_number)
+}
+
+impl Story {
+    fn follow(&mut self, event: Event, connection: u64, at: Duration, shape: &mut Shape) {
+        let at_ms = at.as_millis() as u32;
+        let is_recent = |then_ms: u32| at_ms.saturating_sub(then_ms) < RELATED_MS;
+        if !is_recent(self.missed_at.as_millis() as u32) {
+            shape.counts.unfilled += if self.is_filled { 0 } else { self.owed.into() };
+            self.owed = 0;
+        }
+        match event {
+            Event::Read { is_hit: true } => {
+                // Another sidecar's client may have filled it.
+                self.is_filled = true;
+                (self.last, self.last_at_ms) = (Last::Hit, at_ms);
+            }
+            Event::Read { is_hit: false } => {
+                if self.owed == 0 || self.is_filled {
+                    (self.missed_at, self.owed, self.is_filled) = (at, 0, false);
+                }
+                self.owed = self.owed.saturating_add(1);
+            }
+            Event::Write { if_absent, ttl_ms, .. } => {
+                let follows_hit = self.last == Last::Hit && is_recent(self.last_at_ms);
+                self.judge_write(if_absent, follows_hit, at, shape);
+                self.written = Some((at_ms, (!if_absent).then_some(connection)));
+                self.last = if ttl_ms.is_some() { Last::Write } else { Last::WriteWithoutTtl };
+                self.expire_after(ttl_ms, at_ms);
+            }
+            Event::Expire(ttl_ms) if self.last == Last::WriteWithoutTtl => {
+                ttl_ms.inspect(|&ms| shape.note_ttl(ms));
+                self.last = Last::Write;
+                self.expire_after(ttl_ms, at_ms);
+            }
+            // Callers who fill together may interleave their `SET`s and `EXPIRE`s.
+            Event::Expire(_) => shape.counts.renewals += u64::from(self.last != Last::Write),
+            Event::Delete => {
+                let is_release =
+                    |(then, by): (u32, Option<u64>)| is_recent(then) && by.is_none_or(|by| by == connection);
+                shape.counts.releases += u64::from(self.written.take().is_some_and(is_release));
+                (self.last, self.expiry_second) = (Last::Nothing, None);
+            }
+            Event::Other => {}
+        }
+    }
+
+    fn judge_write(&mut self, if_absent: bool, follows_hit: bool, at: Duration, shape: &mut Shape) {
+        let counts = &mut shape.counts;
+        match self.owed {
+            0 if if_absent => counts.claims += 1,
+            0 if follows_hit => counts.rewrites += 1,
+            0 => counts.unasked_writes += 1,
+            _ if self.is_filled => counts.duplicate_fills += 1,
+            _ => {
+                let took = at.saturating_sub(self.missed_at);
+                counts.fills += 1;
+                counts.nx_fills += u64::from(if_absent);
+                counts.fill_us += took.as_micros() as u64;
+                shape.slowest_fill_ms = shape.slowest_fill_ms.max(took.as_millis() as u64);
+            }
+        }
+        (self.owed, self.is_filled) = (self.owed.saturating_sub(1), true);
+    }
+
+    fn expire_after(&mut self, ttl_ms: Option<u64>, at_ms: u32) {
+        self.expiry_second = ttl_ms.and_then(|ms| u32::try_from((ms + u64::from(at_ms)) / 1000).ok());
+    }
+}

@@ -1,0 +1,156 @@
+//! Rules that select the cached shapes of a sample, and none of its others.
+
+use std::cmp::Reverse;
+
+use super::{
+    names::{is_cut_short, pattern_of, specimen},
+    sample::{Sample, Shape},
+    verdict::Verdict,
+};
+use crate::{
+    config::presets::{PRESETS, Preset},
+    protect::{
+        glob::Glob,
+        rules::{Jitter, Rule},
+        words::sensitive_word,
+    },
+};
+
+/// Leaves room under the limit on rules for those that the file already has.
+const MOST_RULES: usize = 200;
+
+pub struct Suggestion<'a> {
+    pub rule: Rule,
+    pub preset: Option<&'static str>,
+    pub shapes: Vec<&'a Shape>,
+}
+
+#[derive(Default)]
+pub struct Advice<'a> {
+    pub suggestions: Vec<Suggestion<'a>>,
+    /// With the reason.
+    pub left_out: Vec<(&'a Shape, String)>,
+    /// Unsafe, and yet a rule in force covers them.
+    pub exposed: Vec<&'a Shape>,
+}
+
+struct Judged<'a> {
+    shape: &'a Shape,
+    verdict: Verdict,
+    specimen: Vec<u8>,
+}
+
+impl Judged<'_> {
+    fn is_unsafe(&self) -> bool {
+        matches!(self.verdict, Verdict::Unsafe(_))
+    }
+
+    fn glob(&self) -> Glob {
+        Glob::new(pattern_of(&self.shape.name).as_bytes())
+    }
+
+    /// Keys with a sensitive word need no `except`: rules skip them.
+    fn falls_under(&self, rule: &Rule) -> bool {
+        let fits = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(&self.specimen));
+        let is_selected = fits(&rule.patterns) || self.shape.preset.as_ref() == Some(&rule.name);
+        is_selected
+            && !fits(&rule.except)
+            && self.shape.word.is_none()
+            && rule.db.is_none_or(|db| db == self.shape.db)
+    }
+}
+
+pub fn advise(sample: &Sample) -> Advice<'_> {
+    let judge = |shape| Judged { shape, verdict: Verdict::of(shape), specimen: specimen(&shape.name) };
+    let all: Vec<_> = sample.shapes.iter().map(judge).collect();
+    let presets: Vec<_> = PRESETS.iter().filter_map(|preset| recognise(preset, &all)).collect();
+    // A library that keeps its own expiry does so in the keys that the application names, too.
+    let early = presets.iter().map(|preset| preset.rule.jitter).find(|jitter| jitter.early);
+    let mut advice = Advice::default();
+    for judged @ Judged { shape, verdict, .. } in &all {
+        let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));
+        let outcome = match verdict {
+            Verdict::Unsafe(why) => {
+                advice.exposed.extend(shape.rule.as_ref().map(|_| shape));
+                Err(why.clone())
+            }
+            _ if is_in_preset || shape.rule.is_some() => continue,
+            Verdict::Unproven(why) => Err(why.to_string()),
+            Verdict::Cached if advice.suggestions.len() >= MOST_RULES => {
+                Err(format!("is not among the {MOST_RULES} busiest"))
+            }
+            Verdict::Cached => rule_for(judged, &all, early),
+        };
+        match outcome {
+            Ok(rule) => advice.suggestions.push(Suggestion { rule, preset: None, shapes: vec![shape] }),
+            Err(why) => advice.left_out.push((shape, why)),
+        }
+    }
+    // The first rule that matches decides, and a shorter name's `except` has the longer ones.
+    advice.suggestions.sort_by_key(|it| Reverse(it.shapes[0].name.split(|&byte| byte == b':').count()));
+    let is_new = |preset: &Suggestion| preset.shapes.iter().any(|shape| shape.rule.is_none());
+    advice.suggestions.extend(presets.into_iter().filter(is_new));
+    make_names_unique(&mut advice.suggestions, sample);
+    advice
+}
+
+fn recognise<'a>(preset: &'static Preset, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
+    let mut rule = preset.rules().pop()?;
+    let is_its_own = |it: &&Judged| it.shape.preset.as_deref() == Some(preset.name) && !it.is_unsafe();
+    let own: Vec<_> = all.iter().filter(is_its_own).collect();
+    let is_seen = |glob: &&Glob| own.iter().any(|it| glob.matches(&it.specimen));
+    let is_convincing = match preset.name {
+        // Any application might have a `blog:posts:1`, or a prefix of ten characters.
+        "wordpress" => rule.patterns.iter().filter(is_seen).count() > 1,
+        "symfony" => own.iter().any(|it| it.verdict == Verdict::Cached && it.shape.counts.mget_reads > 0),
+        "django" | "flask" => own.iter().any(|it| it.shape.counts.reads > 0),
+        _ => own.iter().any(|it| it.verdict == Verdict::Cached),
+    };
+    // Django names its pages itself. Under the other prefixes, an application may keep anything.
+    let is_suspect = |it: &Judged| {
+        it.is_unsafe()
+            || preset.name != "django" && it.shape.counts.unasked_writes > 0 && it.verdict != Verdict::Cached
+    };
+    for suspect in all.iter().filter(|it| is_suspect(it)) {
+        rule.except.extend(suspect.falls_under(&rule).then(|| suspect.glob()));
+    }
+    let is_kept = |it: &&Judged| !rule.except.iter().any(|glob| glob.matches(&it.specimen));
+    let shapes: Vec<_> = own.into_iter().filter(is_kept).map(|it| it.shape).collect();
+    (is_convincing && !shapes.is_empty()).then_some(Suggestion { rule, preset: Some(preset.name), shapes })
+}
+
+fn rule_for(cached: &Judged, all: &[Judged], early: Option<Jitter>) -> Result<Rule, String> {
+    let (shape, pattern) = (cached.shape, pattern_of(&cached.shape.name));
+    if let Some(word) = sensitive_word(pattern.as_bytes()) {
+        return Err(format!("would need a pattern with the word '{word}'"));
+    }
+    let base = Rule::with_defaults(&pattern);
+    let (jitter, fill_nx) = (early.unwrap_or(base.jitter), shape.counts.nx_fills > 0);
+    let mut rule = Rule { db: Some(shape.db), jitter, fill_nx, ..base };
+    if pattern.ends_with('*') && !pattern.ends_with("\\*") && !is_cut_short(&shape.name) {
+        // `user:1:invitation` is not a `user:{n}`, and may be too rare to be in the sample.
+        rule.except.push(Glob::new(format!("{pattern}:*").as_bytes()));
+    }
+    for other in all.iter().filter(|other| other.verdict != Verdict::Cached) {
+        if !other.falls_under(&rule) {
+            continue;
+        } else if !other.glob().matches(&cached.specimen) {
+            rule.except.push(other.glob());
+        } else if other.is_unsafe() || other.shape.counts.unasked_writes > 0 {
+            return Err(format!("no pattern tells it from {}", other.shape.name.escape_ascii()));
+        }
+    }
+    Ok(rule)
+}
+
+/// Rules are pasted beside those in force, and one pattern may come up in two databases.
+fn make_names_unique(suggestions: &mut [Suggestion], sample: &Sample) {
+    let mut taken: foldhash::HashSet<_> = sample.rules.iter().map(|rule| rule.name.clone()).collect();
+    let mut number = 0;
+    for Suggestion { rule, .. } in suggestions {
+        while !taken.insert(rule.name.clone()) {
+            number += 1;
+            rule.name = format!("advised-{number}");
+        }
+    }
+}

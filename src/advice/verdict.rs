@@ -1,0 +1,83 @@
+//! Whether a shape holds cached copies. In doubt, it does not.
+
+use super::{names, sample::Shape};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Missed, computed, stored and read back.
+    Cached,
+    /// It looks like a login, a lock, a counter or a queue.
+    Unsafe(String),
+    /// Nothing shows what it is.
+    Unproven(&'static str),
+}
+
+impl Verdict {
+    pub fn of(shape: &Shape) -> Self {
+        let danger = danger_in_name(shape).or_else(|| danger_in_use(shape).map(String::from));
+        danger.map(Self::Unsafe).or(lack_of_proof(shape).map(Self::Unproven)).unwrap_or(Self::Cached)
+    }
+}
+
+fn danger_in_name(shape: &Shape) -> Option<String> {
+    let word = shape.word.as_deref().or_else(|| names::doubtful_word(&shape.name))?;
+    let kind = match word {
+        "lock" | "locked" | "redlock" | "mutex" | "semaphore" | "lease" | "leader" | "idempotency" => {
+            "a lock"
+        }
+        "throttle" | "throttl" | "ratelimit" | "limiter" | "rl" | "quota" | "attempt" | "lockout"
+        | "axes" | "cooldown" | "counter" => "a counter or a rate limit",
+        "queue" | "celery" | "sidekiq" => "a queue",
+        _ => "a login or a user's state",
+    };
+    Some(format!("looks like {kind}: its name has the word '{}'", word.escape_default()))
+}
+
+fn danger_in_use(shape: &Shape) -> Option<&'static str> {
+    let counts = &shape.counts;
+    // A cache sees a few of these: a fill that began before the sample, or an update written through.
+    let is_common = |count: u64| count > 0 && count * 10 >= counts.fills;
+    let is_most_writes = |count: u64| count > 0 && count * 2 >= counts.writes;
+    let is_django = names::django_prefix_len(&shape.name) > 0 || is_most_writes(counts.pickles);
+    let fills_with_nx = is_django || shape.preset.as_deref() == Some("wordpress");
+    [
+        (counts.queue_commands > 0, "looks like a queue: it is used with list, stream or pop commands"),
+        (counts.increments > 0, "looks like a counter: it is incremented"),
+        (counts.script_calls > 0, "looks like a lock or a rate limit: scripts use it"),
+        (counts.structure_commands > 0, "is not a plain string, so snowshed cannot share its fills"),
+        (counts.takes > 0, "looks like a one-time code or a lock: it is read with GETDEL or GETSET"),
+        (
+            is_common(counts.claims) || counts.nx_fills > 0 && !fills_with_nx,
+            "looks like a lock: it is taken with SET NX",
+        ),
+        (
+            is_most_writes(counts.numbers),
+            "looks like a counter or a flag: its values are numbers or booleans",
+        ),
+        (is_most_writes(counts.releases), "looks like a lock: whoever writes it soon deletes it"),
+        (is_common(counts.rewrites), "looks like a login or a rate limit: it is read and then written back"),
+        (is_common(counts.renewals), "looks like a login or a lock: its TTL is renewed"),
+    ]
+    .into_iter()
+    .find_map(|(applies, why)| applies.then_some(why))
+}
+
+fn lack_of_proof(shape: &Shape) -> Option<&'static str> {
+    let counts = &shape.counts;
+    [
+        (counts.reads == 0, "was never read"),
+        (
+            counts.unasked_writes > 2 * (counts.fills + counts.duplicate_fills),
+            "is written with no miss before, as logins and one-time codes are",
+        ),
+        (
+            counts.fills == 0 && counts.hits == 0,
+            "misses and is never filled: a flag, or rows that do not exist (see `absent`)",
+        ),
+        (counts.fills == 0, "was never seen to be filled; sample for longer than its TTL"),
+        (counts.hits + counts.duplicate_fills == 0, "was filled but never read back; sample for longer"),
+        (!names::is_named(&shape.name), "has no name that a pattern could select; give its keys a prefix"),
+    ]
+    .into_iter()
+    .find_map(|(applies, why)| applies.then_some(why))
+}

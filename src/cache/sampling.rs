@@ -1,0 +1,74 @@
+//! Shows commands and their replies to the samples that are being taken.
+
+use std::{
+    cell::{Cell, RefCell},
+    time::Instant,
+};
+
+use super::{Cache, Context};
+use crate::{
+    advice::{Exchange, RuleNote, Sample, Sampler},
+    command::Command,
+};
+
+const MOST_AT_ONCE: usize = 4;
+
+#[derive(Default)]
+pub(super) struct Samplers {
+    is_any_on: Cell<bool>,
+    seats: RefCell<[Option<Box<Sampler>>; MOST_AT_ONCE]>,
+}
+
+/// Sampling goes on until this is finished or dropped.
+pub struct Sampling<'a> {
+    cache: &'a Cache,
+    seat: usize,
+}
+
+impl Cache {
+    /// `None` if too many samples are being taken already.
+    pub fn start_sampling(&self, now: Instant) -> Option<Sampling<'_>> {
+        let mut seats = self.samplers.seats.borrow_mut();
+        let seat = seats.iter().position(Option::is_none)?;
+        seats[seat] = Some(Sampler::new(now).into());
+        self.samplers.is_any_on.set(true);
+        Some(Sampling { cache: self, seat })
+    }
+
+    /// `reply` is what the client gets.
+    #[inline]
+    pub fn sample<'a>(&self, command: &Command, reply: impl FnOnce() -> &'a [u8], context: &Context) {
+        if self.samplers.is_any_on.get() {
+            self.show_to_samplers(command, reply(), context);
+        }
+    }
+
+    #[cold]
+    fn show_to_samplers(&self, command: &Command, reply: &[u8], context: &Context) {
+        let Context { db, connection, now, .. } = *context;
+        let exchange = Exchange { command, reply, db, connection, now };
+        for sampler in self.samplers.seats.borrow_mut().iter_mut().flatten() {
+            sampler.observe(&exchange, &self.rules().set, |key| self.key_id(db, key));
+        }
+    }
+}
+
+impl Sampling<'_> {
+    pub fn finish(self, now: Instant) -> Sample {
+        let sampler = self.cache.samplers.seats.borrow_mut()[self.seat].take();
+        let rules = self.cache.rules();
+        let notes = rules.iter().map(|rule| RuleNote {
+            name: rule.name.clone(),
+            slowest_fill_ms: rule.state.slowest_fill.get().get().map(|took| took.as_millis() as u64),
+        });
+        Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }
+    }
+}
+
+impl Drop for Sampling<'_> {
+    fn drop(&mut self) {
+        let mut seats = self.cache.samplers.seats.borrow_mut();
+        seats[self.seat] = None;
+        self.cache.samplers.is_any_on.set(seats.iter().any(Option::is_some));
+    }
+}

@@ -1,0 +1,101 @@
+//! `snowshed doctor`: checks the settings against the live Redis. It only reads.
+
+mod census;
+mod server;
+
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use futures_util::future::{join_all, pending};
+
+use self::census::Census;
+use super::{Outcome, remote::Remote};
+use crate::{
+    advice::{
+        Sample,
+        checkup::{self, Finding, Level},
+    },
+    config::{Settings, Topology},
+    protect::rules::Rule,
+    upstream::{Chores, Layout},
+};
+
+const SLOTS: usize = 1 << 14;
+
+#[derive(Default)]
+struct Chart {
+    faults: usize,
+    warnings: usize,
+}
+
+impl Chart {
+    fn print(&mut self, heading: &str, findings: &[Finding]) -> io::Result<()> {
+        let count = |level| findings.iter().filter(|finding| finding.level == level).count();
+        self.faults += count(Level::Fault);
+        self.warnings += count(Level::Warning);
+        let lines: String = findings.iter().map(|finding| format!("  {finding}\n")).collect();
+        writeln!(io::stdout(), "{heading}\n{lines}")
+    }
+}
+
+pub async fn run(settings: Settings) -> Outcome {
+    let (chores, mut chart) = (Chores::new(&settings.upstream)?, Chart::default());
+    match chores.layout().await {
+        Ok(layout) => examine(&settings, &chores, &layout, &mut chart).await?,
+        Err(error) => chart.print("Redis", &[server::unreachable(&error)])?,
+    }
+    writeln!(io::stdout(), "Faults: {}. Warnings: {}.", chart.faults, chart.warnings)?;
+    if chart.faults == 0 { Ok(()) } else { Err("doctor found a fault".into()) }
+}
+
+async fn examine(settings: &Settings, chores: &Chores, layout: &Layout, chart: &mut Chart) -> io::Result<()> {
+    let served: usize = layout.slots.iter().map(|(slots, _)| slots.len()).sum();
+    if matches!(settings.upstream.topology, Topology::Cluster(_)) && served < SLOTS {
+        let text = format!("only {served} of {SLOTS} slots have a primary: run `redis-cli --cluster check`");
+        chart.print("Cluster", &[Level::Fault.of(text)])?;
+    }
+    let visits = join_all(layout.primaries.iter().map(|node| server::visit(settings, chores, node))).await;
+    let mut census = Census::new(&settings.rules, visits.len());
+    let is_any_usable = visits.iter().any(|visit| visit.databases.is_some());
+    for (node, mut visit) in layout.primaries.iter().zip(visits) {
+        match &visit.databases {
+            Some(databases) => {
+                visit.findings.extend(census.take(chores, node, databases).await);
+                visit.findings.extend(server::permissions(chores, node, &census.specimens()).await);
+            }
+            None => census.is_complete = false,
+        }
+        chart.print(&format!("Redis at {node}"), &visit.findings)?;
+    }
+    if !is_any_usable {
+        return Ok(());
+    } else if settings.rules.is_empty() {
+        let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
+        return chart.print("Rules", &[Level::Warning.of(text)]);
+    }
+    let sample =
+        async { Remote::connect(settings).await?.sample(Duration::ZERO, pending::<()>()).await }.await;
+    if let Err(error) = &sample {
+        chart.print("Sidecar", &[Level::Skipped.of(format!("fill times: {error}"))])?;
+    }
+    for rule in settings.rules.iter() {
+        let matches = census.matches(rule);
+        let findings = [
+            (census.is_complete || census.scanned > 0)
+                .then(|| checkup::coverage(rule, matches, census.scanned, census.is_complete)),
+            Some(checkup::jitter(rule, matches.longest_ttl)),
+            sample.as_ref().ok().map(|sample| fill_time(rule, sample)),
+        ];
+        chart.print(&format!("Rule {:?}", rule.name), &findings.into_iter().flatten().collect::<Vec<_>>())?;
+    }
+    Ok(())
+}
+
+fn fill_time(rule: &Rule, sample: &Sample) -> Finding {
+    match sample.rules.iter().find(|running| running.name == rule.name) {
+        Some(running) => checkup::fill_time(rule, running.slowest_fill_ms.map(Duration::from_millis)),
+        None => Level::Warning.of("the running sidecar does not have this rule: reload or restart it"),
+    }
+}

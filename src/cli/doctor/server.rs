@@ -1,0 +1,108 @@
+//! The questions that `doctor` puts to each primary.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, SystemTime},
+};
+
+use redis::{ErrorKind, FromRedisValue, RedisError, Value, cmd};
+
+use crate::{
+    advice::checkup::{self, Finding, Info, Level},
+    config::{Address, Settings, Topology},
+    protect::own_keys,
+    upstream::Chores,
+};
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+pub struct Visit {
+    pub findings: Vec<Finding>,
+    /// Those with keys. `None` if the server is of no use as it is.
+    pub databases: Option<Vec<u32>>,
+}
+
+pub async fn visit(settings: &Settings, chores: &Chores, node: &Address) -> Visit {
+    let text = match chores.query_on::<String>(node, 0, &cmd("INFO")).await {
+        Ok(text) => text,
+        Err(error) if is_refusal(&error) => {
+            let text = format!("reachable, but version and memory need INFO: {error}");
+            let databases: BTreeSet<_> = settings.rules.iter().map(|rule| rule.db.unwrap_or(0)).collect();
+            return Visit {
+                findings: vec![Level::Skipped.of(text)],
+                databases: Some(Vec::from_iter(databases)),
+            };
+        }
+        Err(error) => return Visit { findings: vec![unreachable(&error)], databases: None },
+    };
+    let (info, topology) = (Info::parse(&text), &settings.upstream.topology);
+    let mut findings = vec![checkup::version(&info)];
+    let (is_cluster, is_single) =
+        (matches!(topology, Topology::Cluster(_)), matches!(topology, Topology::Single(_)));
+    findings.extend(checkup::role(&info, is_cluster, !is_single));
+    if findings.iter().any(|finding| finding.level == Level::Fault) {
+        return Visit { findings, databases: None };
+    }
+    findings.extend(checkup::memory(&info));
+    findings.extend([checkup::eviction_policy(&info), slow_log(chores, node).await]);
+    Visit { findings, databases: Some(info.databases()) }
+}
+
+/// By an ACL, or because the command was renamed away.
+fn is_refusal(error: &RedisError) -> bool {
+    error.code() == Some("NOPERM") || error.detail().is_some_and(|text| text.starts_with("unknown command"))
+}
+
+pub fn unreachable(error: &RedisError) -> Finding {
+    let remedy = if error.kind() == ErrorKind::AuthenticationFailed || error.code() == Some("NOAUTH") {
+        "give a valid user and password in `upstream`, or with `upstream_password_file`"
+    } else {
+        "check that it runs, and that `upstream` has its address and the right scheme"
+    };
+    Level::Fault.of(format!("cannot be reached ({error}): {remedy}"))
+}
+
+async fn slow_log(chores: &Chores, node: &Address) -> Finding {
+    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(DAY).as_secs();
+    let recent = |entry: &Vec<Value>| {
+        let [_, at, micros, arguments, ..] = entry.as_slice() else { return None };
+        let number = |value| u64::from_redis_value_ref(value).ok();
+        let name = Vec::<u8>::from_redis_value_ref(arguments.as_sequence()?.first()?).ok()?;
+        let name = name.to_ascii_uppercase().escape_ascii().to_string();
+        (number(at)? >= since).then_some((name, Duration::from_micros(number(micros)?)))
+    };
+    match chores.query_on::<Vec<Vec<Value>>>(node, 0, cmd("SLOWLOG").arg("GET").arg(128)).await {
+        Ok(entries) => checkup::slow_log(&entries.iter().filter_map(recent).collect::<Vec<_>>()),
+        Err(error) => Level::Skipped.of(format!("slow log: {error}")),
+    }
+}
+
+/// Asks Redis what it would allow on a key of each rule, without running any of it.
+pub async fn permissions(chores: &Chores, node: &Address, keys: &[(&str, Vec<u8>)]) -> Vec<Finding> {
+    const SAME_FOR_CLIENTS: &str = "the application's user needs the same";
+    let user = chores.credentials().and_then(|credentials| credentials.user);
+    let user = format!("user \"{}\"", user.as_deref().unwrap_or(b"default").escape_ascii());
+    let mut findings = Vec::new();
+    for (rule, key) in keys {
+        let mut question = cmd("EVAL");
+        question.arg(include_str!("permissions.lua")).arg(0).arg(key).arg(own_keys::lease_name(key, false));
+        match chores.query_on::<Vec<String>>(node, 0, &question).await {
+            Ok(lacking) if lacking.is_empty() => {}
+            Ok(lacking) => findings.push(Level::Fault.of(format!(
+                "permissions: for rule {rule:?}, {user} lacks {}: grant that with ACL SETUSER; {SAME_FOR_CLIENTS}",
+                lacking.join(", ")
+            ))),
+            Err(error) if is_refusal(&error) => {
+                return vec![Level::Fault.of(format!(
+                    "permissions: {user} may not run scripts, so no stale value is kept: \
+                     grant +eval +time +multi +exec with ACL SETUSER; {SAME_FOR_CLIENTS}"
+                ))];
+            }
+            Err(error) => return vec![Level::Skipped.of(format!("permissions: {error}"))],
+        }
+    }
+    if findings.is_empty() && !keys.is_empty() {
+        findings.push(Level::Ok.of(format!("permissions: {user} has all that protection needs")));
+    }
+    findings
+}
