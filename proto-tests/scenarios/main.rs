@@ -3,4 +3,17 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod cluster;
+mod differential;
 mod examples;
+mod faults;
+mod libraries;
+mod lifecycle;
+mod limits;
+mod overload;
+mod sentinel;
+mod startup;
+mod storms;
+mod transports;
+mod trouble;
+mod upstream_cost;

@@ -1,0 +1,94 @@
+//! Slots move and nodes die.
+
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+};
+
+use super::sidecar;
+use crate::support::{Cluster, Origin, Reply, Sidecar, stampede, until};
+
+#[test]
+fn resharding_under_load_gives_no_error_and_keeps_the_order() {
+    let cluster = Cluster::start();
+    let sidecar = Sidecar::to(cluster.url()).rule("cache:* wait=0s").start();
+    let tags: Vec<_> = (0..8).map(|n| format!("{{tag{n}}}")).collect();
+    let turns = AtomicUsize::new(0);
+    let some_traffic = || {
+        let enough = turns.load(SeqCst) + 2;
+        until("more traffic", || turns.load(SeqCst) >= enough);
+    };
+    thread::scope(|scope| {
+        let mover = scope.spawn(|| {
+            for tag in &tags {
+                let (slot, from) = (cluster.slot(tag), cluster.home(tag));
+                cluster.begin_move(slot, from, (from + 1) % 3);
+                some_traffic();
+                cluster.finish_move(slot, from, (from + 1) % 3);
+                some_traffic();
+            }
+        });
+        let mut client = sidecar.client();
+        while !mover.is_finished() {
+            let turn = turns.load(SeqCst) + 1;
+            let commands = tags.iter().flat_map(|tag| {
+                [
+                    format!("INCR n:{tag}"),
+                    format!("SETEX cache:{tag} 600 row{turn}"),
+                    format!("APPEND cache:{tag} !"),
+                    format!("SETEX cache:{tag}:new 600 new{turn}"),
+                    format!("GET cache:{tag}"),
+                    format!("DEL cache:{tag}:new"),
+                    format!("GET cache:{tag}:new"),
+                ]
+            });
+            let length = format!("row{turn}!").len();
+            let expected = format!(r#"[{turn}, +OK, {length}, +OK, "row{turn}!", 1, nil]"#);
+            for replies in client.pipeline(commands).chunks(7) {
+                assert_eq!(format!("{replies:?}"), expected);
+            }
+            turns.store(turn, SeqCst);
+        }
+    });
+}
+
+#[test]
+fn a_slot_that_is_moving_is_still_protected() {
+    let cluster = Cluster::start();
+    let fleet = [(); 2].map(|()| sidecar(&cluster));
+    let key = cluster.key_on(0, "cache:");
+    cluster.begin_move(cluster.slot(&key), 0, 1);
+    assert_eq!(stampede(&fleet, 10, &key), 1);
+    let mut client = fleet[0].client();
+    assert!((1..=60).contains(&client.call(["TTL", &key]).int()));
+
+    // Neither server can answer for both of these keys until the slot has moved.
+    client.send(["MGET", &key, &format!("{{{key}}}:absent")]);
+    assert!(client.is_quiet());
+    cluster.finish_move(cluster.slot(&key), 0, 1);
+    assert_eq!(client.read().items()[0], Origin::row(&key));
+    let replies = client.pipeline(["MULTI", &format!("GETRANGE {key} 0 2"), "EXEC"]);
+    assert_eq!(format!("{replies:?}"), r#"[+OK, +QUEUED, ["row"]]"#);
+}
+
+#[test]
+fn losing_a_primary_affects_only_its_slots_until_its_replica_takes_over() {
+    let mut cluster = Cluster::start();
+    // The node that the URL names.
+    let replica = cluster.add_replica(0);
+    let sidecar = sidecar(&cluster);
+    let (mut client, keys) = (sidecar.client(), [0, 1, 2].map(|node| cluster.key_on(node, "cache:")));
+    assert_eq!(client.pipeline(keys.iter().map(|key| ["SETEX", key, "600", "row"])), ["OK"; 3]);
+    until("replication", || cluster.nodes[replica].client().call("DBSIZE") == 1);
+
+    cluster.nodes[replica].client().ok("CONFIG SET cluster-replica-no-failover yes");
+    cluster.nodes[0].kill();
+    for mut client in [sidecar.client(), sidecar.client()] {
+        let replies = client.pipeline(keys.iter().map(|key| ["GET", key]));
+        assert!(replies[0].is_error() && replies[1..] == ["row"; 2], "{replies:?}");
+        assert_eq!(client.call("PING"), "PONG");
+    }
+    cluster.nodes[replica].client().ok("CLUSTER FAILOVER TAKEOVER");
+    until("the replica to serve", || client.call(["GET", &keys[0]]) == "row");
+    assert_eq!(client.call(["DEL", &keys[0], &keys[1], &keys[2]]), Reply::Int(3));
+}

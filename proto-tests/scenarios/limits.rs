@@ -1,0 +1,128 @@
+//! Too many clients, too much data, and clients that do not read.
+
+use crate::support::{Client, Command, Redis, Sidecar, eventually, until};
+
+#[test]
+fn clients_past_max_clients_are_refused_until_one_leaves() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::to(redis.url()).set("max_clients=3").start();
+    let mut clients: Vec<_> = (0..3).map(|_| admitted(&sidecar)).collect();
+    let mut extra = sidecar.client();
+    assert!(extra.read().fails_with("ERR max number of clients reached"));
+    assert!(extra.is_closed());
+    assert_eq!(clients[0].call("PING"), "PONG");
+    clients.pop();
+    admitted(&sidecar);
+}
+
+#[test]
+fn running_out_of_file_descriptors_stops_nothing() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::to(redis.url()).rule("cache:*").open_files(64).start();
+    let mut early = admitted(&sidecar);
+    early.ok("SETEX cache:k 600 row");
+    let mut crowd: Vec<_> = (0..100).map(|_| sidecar.client()).collect();
+    let last = crowd.last_mut().unwrap();
+    assert!(
+        last.try_write(b"PING\r\n").is_err()
+            || last.is_quiet()
+            || last.try_read().is_ok_and(|r| r.is_error())
+    );
+    assert_eq!(early.call("GET cache:k"), "row");
+    drop(crowd);
+    assert_eq!(admitted(&sidecar).call("GET cache:k"), "row");
+}
+
+fn admitted(sidecar: &Sidecar) -> Client {
+    eventually(|| {
+        let mut client = sidecar.client();
+        match client.try_call("PING") {
+            Ok(reply) if reply == "PONG" => Ok(client),
+            refusal => Err(format!("{refusal:?}")),
+        }
+    })
+}
+
+#[test]
+fn unread_replies_cost_bounded_memory_and_delay_nobody() {
+    const READS: usize = 50_000;
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let ([mut hog, mut other], row) = ([(); 2].map(|()| sidecar.client()), "r".repeat(16 * 1024));
+    other.ok(["SETEX", "cache:big", "600", &row]);
+    hog.write(&"GET cache:big".encode().repeat(READS));
+
+    let mut forwarded = 0;
+    until("forwarding to stop", || {
+        assert!(other.is_quiet());
+        std::mem::replace(&mut forwarded, redis.calls("GET")) == forwarded && forwarded > 0
+    });
+    assert_eq!(other.call("GET cache:big"), row);
+    assert!(sidecar.resident_mib() < 64, "{} MiB after {forwarded} reads", sidecar.resident_mib());
+    // Well past what was buffered, so forwarding has resumed.
+    assert!((0..forwarded + 2000).all(|_| hog.read() == row));
+}
+
+#[test]
+fn a_pipeline_may_be_written_whole_before_any_read() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let text = |n: usize| format!("{n:01000}");
+    let replies = sidecar.client().pipeline((0..40_000).map(|n| ["ECHO".to_owned(), text(n)]));
+    assert!(replies.iter().enumerate().all(|(n, reply)| *reply == text(n)));
+}
+
+#[test]
+fn memory_returns_after_a_100_mb_value() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let (mut client, value) = (sidecar.client(), b"0123456789abcdef\r\n$-".repeat(5_000_000));
+    assert_eq!(client.call([&b"SETEX"[..], b"cache:big", b"600", &value]), "OK");
+    assert_eq!(client.call("STRLEN cache:big"), 100_000_000);
+    assert!(client.call("GET cache:big").bytes() == value);
+    eventually(|| match sidecar.resident_mib() {
+        ..48 => Ok(()),
+        resident => Err(format!("{resident} MiB are resident")),
+    });
+    assert_eq!(client.call("DEL cache:big"), 1);
+}
+
+#[test]
+fn a_declared_length_allocates_nothing() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let mut clients: Vec<_> = (0..20).map(|_| admitted(&sidecar)).collect();
+    for (n, client) in clients.iter_mut().enumerate() {
+        client.write(if n % 2 == 0 {
+            b"*2\r\n$4\r\nECHO\r\n$536870912\r\nstart"
+        } else {
+            b"*2000000000\r\n$1\r\na\r\n"
+        });
+    }
+    assert!(clients[18..].iter_mut().all(Client::is_quiet));
+    assert_eq!(sidecar.client().call("PING"), "PONG");
+    assert!(sidecar.resident_mib() < 48, "{} MiB", sidecar.resident_mib());
+}
+
+#[test]
+fn an_endless_inline_command_is_refused() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let mut client = admitted(&sidecar);
+    client.write(&[b'x'; 64 * 1024 + 1]);
+    assert!(client.read().fails_with("ERR Protocol error: too big inline request"));
+    assert!(client.is_closed());
+}
+
+#[test]
+fn deep_and_wide_replies_are_relayed() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let (mut client, mut direct) = (sidecar.client(), redis.client());
+    for script in [
+        "local reply = {} for _ = 1, 200 do reply = {reply} end return reply",
+        "local reply = {} for n = 1, 200000 do reply[n] = n end return reply",
+    ] {
+        assert!(client.call(["EVAL", script, "0"]) == direct.call(["EVAL", script, "0"]), "{script}");
+    }
+}

@@ -1,0 +1,110 @@
+//! TLS and Unix sockets on both sides, and passwords from files.
+
+use std::fs;
+
+use crate::support::{Authority, Client, Launch, Port, Redis, Sidecar, stampede, until};
+
+const RULE: &str = "cache:* wait=60s lease=60s";
+
+fn over_tls(host: &str, port: &Port) -> Launch {
+    Sidecar::to(format!("rediss://{host}:{port}")).rule(RULE)
+}
+
+/// Leases, shared and dedicated connections, and a value of many TLS records.
+#[track_caller]
+fn assert_serves(sidecar: Sidecar) {
+    let (mut client, big) = (sidecar.client(), "r".repeat(3_000_000));
+    client.ok(["SETEX", "cache:big", "600", &big]);
+    assert!(client.call("GET cache:big") == big);
+    assert_eq!(client.pipeline(["MULTI", "APPEND cache:big !", "EXEC"])[2].items(), [3_000_001]);
+    assert_eq!(stampede(&[sidecar], 10, "cache:k"), 1);
+}
+
+/// As when Redis is absent: an error for each command, on a connection that stays open.
+#[track_caller]
+fn assert_unreachable(sidecar: &Sidecar) {
+    let mut client = sidecar.client();
+    assert!(client.call("SET k v").is_error() && client.call("GET cache:k").is_error());
+}
+
+#[test]
+fn tls_upstream_with_its_own_authority() {
+    let authority = Authority::create();
+    let (_redis, port) = authority.redis("127.0.0.1", false);
+    assert_serves(over_tls("127.0.0.1", &port).set(&format!("upstream_ca={}", authority.root())).start());
+}
+
+#[test]
+fn tls_upstream_by_name_with_the_roots_of_the_system() {
+    let authority = Authority::create();
+    let (_redis, port) = authority.redis("localhost", false);
+    assert_serves(over_tls("localhost", &port).env("SSL_CERT_FILE", &authority.root()).start());
+}
+
+#[test]
+fn tls_upstream_that_asks_for_a_client_certificate() {
+    let authority = Authority::create();
+    let (_redis, port) = authority.redis("127.0.0.1", true);
+    let launch = over_tls("127.0.0.1", &port).set(&format!("upstream_ca={}", authority.root()));
+    assert_unreachable(&launch.start());
+    let (cert, key) = authority.issue("sidecar");
+    assert_serves(launch.set(&format!("upstream_cert={cert} upstream_key={key}")).start());
+}
+
+#[test]
+fn tls_upstream_that_fails_verification_is_never_used() {
+    let (authority, stranger) = (Authority::create(), Authority::create());
+    for (name, trusted) in [("127.0.0.1", &stranger), ("another.test", &authority)] {
+        let (redis, port) = authority.redis(name, false);
+        let sidecar = over_tls("127.0.0.1", &port).set(&format!("upstream_ca={}", trusted.root())).start();
+        assert_unreachable(&sidecar);
+        sidecar.await_log("certificate");
+        assert_eq!(redis.client().call("DBSIZE"), 0);
+    }
+}
+
+#[test]
+fn tls_listener_serves_only_tls() {
+    let (redis, authority) = (Redis::start(), Authority::create());
+    let (cert, key) = authority.issue("127.0.0.1");
+    let sidecar =
+        Sidecar::to(redis.url()).rule(RULE).set(&format!("listen_cert={cert} listen_key={key}")).start();
+    let _never_shakes_hands = sidecar.client();
+    let [mut winner, mut waiter] = [(); 2].map(|()| authority.client(sidecar.port.number));
+    assert!(winner.call("GET cache:k").is_nil());
+    waiter.send("GET cache:k");
+    until("a held read", || winner.count("snowshed", "snowshed_reads_held") == 1);
+    let big = "r".repeat(3_000_000);
+    winner.ok(["SETEX", "cache:k", "600", &big]);
+    assert!(waiter.read() == big);
+
+    assert!(sidecar.client().try_call("SET plain v").is_err());
+    assert_eq!(winner.call("EXISTS plain"), 0);
+}
+
+#[test]
+fn unix_sockets_on_both_sides() {
+    let folder = tempfile::tempdir().unwrap();
+    let (upstream, listen) = (folder.path().join("redis.sock"), folder.path().join("snowshed.sock"));
+    let _redis = Redis::with(&format!("--unixsocket {upstream:?}"));
+    until("Redis's socket", || Client::try_connect_unix(&upstream).is_ok());
+    let mut sidecar =
+        Sidecar::to(format!("unix://{}", upstream.display())).rule(RULE).listen_on(listen).start();
+    // A killed process leaves its socket file behind.
+    sidecar.restart();
+    assert_serves(sidecar);
+}
+
+#[test]
+fn a_password_file_is_for_snowshed_alone() {
+    let redis = Redis::with("--requirepass other --user sidecar on \">two words\" ~* &* +@all");
+    let file = redis.path("password");
+    fs::write(&file, "two words\r\n").unwrap();
+    let settings = format!("upstream_user=sidecar upstream_password_file={}", file.display());
+    let sidecar = Sidecar::to(redis.url()).rule(RULE).set(&settings).start();
+    let (mut client, mut direct) = (sidecar.client(), redis.client());
+    direct.ok("AUTH other");
+    until("snowshed to log in", || direct.call("CLIENT LIST").text().contains("user=sidecar"));
+    assert!(client.call("GET cache:k").fails_with("NOAUTH"));
+    assert_eq!(client.pipeline(["AUTH other", "ACL WHOAMI"]), ["OK", "default"]);
+}
