@@ -3,8 +3,10 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod advise;
 mod cluster;
 mod differential;
+mod doctor;
 mod examples;
 mod faults;
 mod libraries;

@@ -11,3 +11,6 @@ mod verdict;
 pub use report::report;
 pub use sample::{LONGEST_SAMPLE, RuleNote, Sample};
 pub use sampler::{Exchange, Sampler};
+
+#[cfg(test)]
+mod tests;
