@@ -5,7 +5,7 @@ use std::{fmt::Display, time::Instant};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::Sidecar;
-use crate::stats::RuleCounters;
+use crate::{protect::bloom::Doubt, stats::RuleCounters};
 
 /// What would end a field for a client that parses `INFO`.
 const SEPARATORS: &AsciiSet = &CONTROLS.add(b',').add(b'=').add(b'%').add(b' ');
@@ -36,6 +36,15 @@ pub fn section(sidecar: &Sidecar) -> String {
             figures.iter().map(|figure| format!(",{}={}", figure.name, figure.value)).collect();
         let (name, degraded) = (as_field_value(rule.name.as_bytes()), u8::from(cache.is_degraded(rule, now)));
         field(&format!("rule{}", rule.index), &format_args!("name={name},degraded={degraded}{counts}"));
+    }
+    let filters = cache.guard.filters();
+    field("filters", &filters.len());
+    field("filters_inactive", &filters.iter().filter(|filter| filter.doubt().is_some()).count());
+    for (index, filter) in filters.iter().enumerate() {
+        let (name, state) =
+            (as_field_value(filter.name().as_bytes()), filter.doubt().map_or("active", Doubt::name));
+        let (ids, bytes) = filter.manifest().map_or((0, 0), |manifest| (manifest.ids, manifest.bytes));
+        field(&format!("bloom{index}"), &format_args!("name={name},state={state},ids={ids},bytes={bytes}"));
     }
     text
 }

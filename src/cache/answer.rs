@@ -62,6 +62,10 @@ impl Read {
                 self.caller.cache.note_if_overdue(&miss.rule, item.key, lifetime, context.db, context.now);
                 encode::bulk(out, value);
             }
+            (Some(Outcome::Absent), _) => {
+                miss.rule.counters().refusals.add_one();
+                encode::bulk(out, miss.rule.marker());
+            }
             _ => encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default()),
         }
     }

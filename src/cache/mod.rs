@@ -7,6 +7,7 @@ mod careful;
 mod claim;
 mod flight;
 mod fold;
+pub mod guard;
 mod hold;
 mod local;
 mod lookup;
@@ -53,6 +54,7 @@ const UPKEEP: Duration = Duration::from_millis(200);
 
 pub struct Cache {
     pub upstream: Rc<Upstream>,
+    pub guard: guard::Guard,
     rules: RefCell<Rc<ActiveRules>>,
     slow_fill: Cell<Option<Duration>>,
     pace: RefCell<Pace>,
@@ -92,6 +94,7 @@ impl Cache {
         let seconds = Duration::from_secs;
         let cache = Rc::new(Self {
             upstream,
+            guard: Default::default(),
             rules: RefCell::default(),
             slow_fill: Cell::new(None),
             pace: RefCell::default(),
@@ -121,6 +124,7 @@ impl Cache {
         let rules = self.rules().succeeded_by(settings.rules.clone());
         self.upstream.breaker.set(rules.rides_out_outages().then_some(settings.outage_timeout));
         self.local.replace(local::LocalTier::new(&rules, settings.local_memory));
+        self.guard.apply(&settings.rules, &self.upstream);
         self.rules.replace(rules.into());
         self.slow_fill.set(settings.slow_fill);
         self.admission.set_caps(settings.caps);
@@ -153,6 +157,7 @@ impl Cache {
             tokio::time::sleep(UPKEEP).await;
             let now = Instant::now();
             self.flights.sweep(now);
+            self.guard.sweep(now);
             self.sweep_outage_store(now);
             let Notes { just_written, reported_ttl_ms, overdue_reads, unheld, stale_until } =
                 &mut *self.notes.borrow_mut();

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{
-    ActiveRule,
+    guard::marker::Cap,
     scripts::{self, KeysAre},
 };
 use crate::{
@@ -73,8 +73,10 @@ pub struct Plan {
     pub(super) voids_leases: bool,
     pub(super) treatment: Option<Treatment>,
     pub(super) expiry: Expiry,
-    /// The rule whose "not found" marker the command may leave with too long a TTL.
-    pub(super) caps_marker: Option<Rc<ActiveRule>>,
+    /// The command may leave a "not found" marker with too long a TTL.
+    pub(super) marker_caps: Option<Rc<[Cap]>>,
+    /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
+    pub(super) only_asks_permission: bool,
     pub(super) is_atomic: bool,
     /// It may fail without effect because of an envelope, and is then tried again with this.
     pub(super) fallback: Option<Treatment>,
@@ -127,6 +129,7 @@ impl Plan {
                     None => self.write_as_it_came(command, out),
                 }
             }
+            (_, Class::Bloom) if self.only_asks_permission => write_harmless_twin(out, command),
             _ => self.write_as_it_came(command, out),
         }
         self.around = (before, self.write_after(command, out));
@@ -196,19 +199,9 @@ impl Plan {
             scripts::REWRAP.write(out, command.keys(), self.keys_are(), &[]);
             frames += 1;
         }
-        if let Some((rule, absence)) =
-            self.caps_marker.as_ref().and_then(|rule| Some((rule, rule.absence.as_ref()?)))
-        {
-            let longest = absence.ttl.as_millis().to_string();
-            for key in command.keys().filter(|key| rule.patterns.iter().any(|pattern| pattern.matches(key))) {
-                scripts::CAP.write(
-                    out,
-                    [key].into_iter(),
-                    self.keys_are(),
-                    &[&absence.marker, longest.as_bytes()],
-                );
-                frames += 1;
-            }
+        for cap in self.marker_caps.as_deref().unwrap_or_default() {
+            cap.write(out, self.keys_are());
+            frames += 1;
         }
         if self.is_atomic {
             encode::command(out, &[b"EXEC"]);
@@ -228,6 +221,12 @@ impl Stamp {
         let arguments: Vec<_> = [name].into_iter().chain(numbers.iter().map(String::as_bytes)).collect();
         scripts::STAMP.write(out, command.keys(), keys_are, &arguments);
     }
+}
+
+/// No set has this member, and a full Redis allows either command.
+fn write_harmless_twin(out: &mut Vec<u8>, command: &Command) {
+    let name: &[u8] = if command.writes { b"SREM" } else { b"SISMEMBER" };
+    encode::command(out, &[name, command.key(), own_keys::MARK.as_bytes()]);
 }
 
 pub(super) fn write_peeks<'k>(

@@ -4,11 +4,13 @@ use std::{rc::Rc, time::Instant};
 
 use super::{
     ActiveRule, ActiveRules, Cache, Plan, Treatment,
+    guard::marker,
     plan::{Expiry, Stamp},
 };
 use crate::{
     command::{self, Class, Command, Condition, Inspect, Set, SetForm},
     protect::{
+        guard,
         recent::KeyId,
         rules::Stale,
         ttl::{self, Roll, Timing},
@@ -80,6 +82,10 @@ impl Planner<'_> {
             && let Some(rule) = rules.find(context.db, command.key())
         {
             return self.set(Set::parse(form, &command.request), Some(rule));
+        }
+        if command.class == Class::Bloom {
+            self.plan.only_asks_permission = self.cache.guard.addressed_by(command).is_some();
+            return self.send();
         }
         if !command.keys().any(|key| rules.may_be_wrapped(context.db, key)) {
             return self.send();
@@ -175,18 +181,11 @@ impl Planner<'_> {
         self.send()
     }
 
+    /// A user who may not run scripts is left to the guard's follow-up.
     fn cap_marker(&mut self) -> Option<()> {
-        let (command, db) = (self.command, self.context.db);
-        let rule_of = |key| self.rules.find(db, key).filter(|rule| rule.absence.is_some());
-        let rule = match command.class {
-            _ if matches!(self.plan.expiry, Expiry::Rewritten { .. }) || !command.writes => None,
-            Class::Set(_) | Class::MSet | Class::MSetNx => command
-                .stored_values()
-                .find_map(|(key, value)| rule_of(key).filter(|rule| rule.is_marker(value))),
-            _ => command.keys().find_map(rule_of),
-        };
-        if rule.is_some() && self.powers()?.scripts {
-            self.plan.caps_marker = rule.cloned();
+        if self.cache.guard.may_follow(self.command) {
+            let caps = marker::caps(self.rules, self.context.db, self.command);
+            self.plan.marker_caps = (!caps.is_empty() && self.powers()?.scripts).then(|| caps.into());
         }
         Some(())
     }
@@ -225,17 +224,12 @@ impl Planner<'_> {
 
     fn shorten_marker(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
         let longest = rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis() as u64);
-        let takes_ttl = !matches!(self.command.class, Class::Set(SetForm::SetNx | SetForm::GetSet));
-        match set.expiry {
-            command::Expiry::AfterMs(asked) if asked <= longest => {}
-            command::Expiry::AfterMs(_) | command::Expiry::Never if takes_ttl => {
-                self.plan.expiry = Expiry::Rewritten {
-                    real_ms: longest,
-                    lifetime: None,
-                    whole_seconds: self.needs_whole_seconds()?,
-                };
-            }
-            _ => self.cap_marker()?,
+        if !guard::can_carry_ttl(self.command) {
+            return self.cap_marker();
+        } else if !matches!(set.expiry, command::Expiry::AfterMs(asked) if asked <= longest) {
+            let whole_seconds = self.needs_whole_seconds()?;
+            let real_ms = if whole_seconds { (longest - longest % 1000).max(1000) } else { longest };
+            self.plan.expiry = Expiry::Rewritten { real_ms, lifetime: None, whole_seconds };
         }
         Some(())
     }

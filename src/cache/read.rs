@@ -74,6 +74,8 @@ pub(super) enum Outcome {
     Nil,
     Stale,
     Fallback,
+    /// The application's "not found" marker.
+    Absent,
     Error(&'static str),
 }
 
@@ -86,6 +88,7 @@ pub(super) struct Miss {
     pub flight: Option<Rc<Flight>>,
     pub outcome: Option<Outcome>,
     pub held_since: Option<Instant>,
+    pub is_screened: bool,
 }
 
 impl Read {
@@ -176,7 +179,9 @@ impl Read {
             match (earlier.next_if(|miss| miss.index == index), item.missed_under()) {
                 (Some(miss), Some(_)) => misses.push(Miss {
                     stale,
-                    outcome: miss.outcome.filter(|outcome| *outcome == Outcome::Nil),
+                    outcome: miss.outcome.filter(|outcome| {
+                        *outcome == Outcome::Nil || *outcome == Outcome::Absent && stale.is_none()
+                    }),
                     ..miss
                 }),
                 (None, Some(rule)) => {
@@ -189,6 +194,7 @@ impl Read {
                         flight: None,
                         outcome: None,
                         held_since: None,
+                        is_screened: false,
                     });
                 }
                 (Some(miss), None) => {
@@ -203,6 +209,9 @@ impl Read {
 
     /// Decides each key by its lease. Says whether one of them may have been written meanwhile.
     async fn contend(self: &Rc<Self>, misses: &mut [Miss]) -> bool {
+        if misses.iter().any(Miss::needs_screening) {
+            Box::pin(self.screen(misses)).await;
+        }
         let (cache, now) = (&self.caller.cache, Instant::now());
         for miss in misses.iter_mut().filter(|miss| miss.outcome.is_none()) {
             miss.outcome = self.outcome_without_lease(miss, now);

@@ -11,6 +11,7 @@ use crate::{
     protect::{
         allowance::Allowance,
         fill_times::Slowest,
+        guard::Appeals,
         rules::{OnOutage, Rule, RuleSet},
         shape::{Shapes, SharedShape},
     },
@@ -23,6 +24,7 @@ pub struct RuleState {
     pub shapes: RefCell<Shapes>,
     pub slowest_fill: Cell<Slowest>,
     pub allowance: RefCell<Allowance>,
+    pub(super) appeals: RefCell<Appeals>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
     /// Spares the other rules a look at the shape on every write.
@@ -58,6 +60,11 @@ impl ActiveRule {
         self.state.has_exact_shapes.get()
             && !self.jitter.chosen
             && self.shape(key, now).borrow().needs_exact_ttls()
+    }
+
+    /// Empty if the rule has none.
+    pub fn marker(&self) -> &[u8] {
+        self.absence.as_ref().map_or(&[], |absence| &absence.marker)
     }
 
     #[inline]

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod advise;
+mod bloom;
 mod doctor;
 mod ping;
 mod progress;
@@ -56,6 +57,9 @@ enum Command {
         #[command(flatten)]
         flags: Flags,
     },
+    /// Build or inspect the Bloom filters of ids
+    #[command(subcommand)]
+    Bloom(bloom::Command),
     /// Print a completion script
     Completions { shell: clap_complete::Shell },
 }
@@ -86,6 +90,7 @@ fn run(flags: Flags, command: Option<Command>) -> Outcome {
         Some(Command::Unwrap { pattern, flags }) => {
             with_settings(&flags, async |settings| unwrap::run(settings, pattern.as_encoded_bytes()).await)
         }
+        Some(Command::Bloom(command)) => bloom::run(command),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);

@@ -8,7 +8,7 @@ use super::{
     replies::{Pending, Progress},
 };
 use crate::{
-    cache::{Context, Folded, Plan, Read, Setting, Step},
+    cache::{Context, Folded, Plan, Read, Setting, Step, guard::FollowUp},
     command::{Class, Command},
     protect::{lease::Origin, recent::KeyId},
     resp::{Request, reply},
@@ -221,6 +221,10 @@ impl Client {
         let command = &pending.command;
         if command.is_read() {
             self.order.borrow_mut().unanswered_reads -= 1;
+        } else if self.cache().guard.may_follow(command)
+            && let Some(follow_up) = self.caller.follow_up(command, reply, context)
+        {
+            return self.answer_after(follow_up, pending, reply, context);
         }
         let is_answered = self
             .replies
@@ -229,6 +233,15 @@ impl Client {
         if !is_answered {
             self.resolve_miss(pending, reply.to_vec());
         }
+    }
+
+    fn answer_after(self: &Rc<Self>, follow_up: FollowUp, pending: Pending, reply: &[u8], context: &Context) {
+        let (client, seq, mut finished) = (self.clone(), pending.origin.seq, Vec::new());
+        self.finish(&pending.command, reply, context, &mut finished);
+        tokio::task::spawn_local(async move {
+            client.answer(seq, &follow_up.await.unwrap_or(finished));
+            client.wake();
+        });
     }
 
     fn resolve_miss(self: &Rc<Self>, pending: Pending, frames: Vec<u8>) {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, rc::Rc, time::Instant};
 
 use super::{Client, cluster, errand::Outcome, login::database_in, replies::Pending, state::Watch};
 use crate::{
-    cache::{Context, Folded, Plan, Setting, Step, Treatment},
+    cache::{Context, Folded, Plan, Setting, Step, Treatment, guard},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{Request, encode, reply},
@@ -210,7 +210,8 @@ impl Client {
                 self.session().note_write(&link);
             }
         }
-        Ok(reply::elements(&reply).map(|results| self.fold_results(&queued, results, sent)).unwrap_or(reply))
+        let Some(results) = reply::elements(&reply) else { return Ok(reply) };
+        Ok(self.fold_results(&queued, results, sent).await)
     }
 
     /// The error is the reply to give instead of running the transaction.
@@ -275,15 +276,15 @@ impl Client {
         Ok((reply::Frames(&frames).last().unwrap_or_default().into(), Some(link)))
     }
 
-    fn fold_results(
+    async fn fold_results(
         self: &Rc<Self>,
         queued: &[Queued],
-        mut results: reply::Frames,
+        mut results: reply::Frames<'_>,
         sent: Instant,
     ) -> Vec<u8> {
-        let (cache, mut out) = (self.cache(), Vec::new());
+        let (cache, mut out, mut follow_ups) = (self.cache(), Vec::new(), Vec::new());
         encode::array(&mut out, queued.len());
-        for Queued { command, plan, .. } in queued {
+        for Queued { command, plan, db, .. } in queued {
             let (frames, context) =
                 (results.take_frames(plan.frames()), self.caller.context(Setting::Queued, Instant::now()));
             let reply = match cache.fold(plan, command, frames, &context) {
@@ -294,9 +295,16 @@ impl Client {
                 self.adopt_from_transaction(command, kind, &reply);
             }
             cache.acknowledged(command, &reply, &context, sent);
+            let start = out.len();
             self.finish(command, &reply, &context, &mut out);
+            if cache.guard.may_follow(command)
+                && let Some(follow_up) =
+                    self.caller.follow_up(command, &reply, &Context { db: *db, ..context })
+            {
+                follow_ups.push((start..out.len(), follow_up));
+            }
         }
-        out
+        guard::amend(out, follow_ups).await
     }
 
     pub(super) async fn watch(&self, command: &Command) -> Outcome {

@@ -1,10 +1,13 @@
 //! The decisions that protect a key. Nothing here touches a socket, the clock or entropy.
 
 pub mod allowance;
+pub mod bloom;
 pub mod envelope;
 pub mod fill_times;
 pub mod glob;
+pub mod guard;
 pub mod hold;
+pub mod id_list;
 pub mod lease;
 pub mod own_keys;
 mod prefixes;

@@ -1,6 +1,6 @@
 //! What a rule asks for, and which rule a key falls under.
 
-use std::{ops::RangeInclusive, rc::Rc, time::Duration};
+use std::{collections::BTreeSet, ops::RangeInclusive, rc::Rc, time::Duration};
 
 use super::{glob::Glob, prefixes::PrefixTree, words::Words};
 
@@ -218,6 +218,12 @@ impl RuleSet {
 
     pub fn named(&self, name: &str) -> Option<&Rc<Rule>> {
         self.rules.iter().find(|rule| rule.name == name)
+    }
+
+    /// Each Bloom filter that a rule names, once.
+    pub fn filter_names(&self) -> Vec<&str> {
+        let names = self.rules.iter().filter_map(|rule| rule.absence.as_ref()?.bloom.as_deref());
+        names.collect::<BTreeSet<_>>().into_iter().collect()
     }
 
     pub fn iter(&self) -> std::slice::Iter<'_, Rc<Rule>> {

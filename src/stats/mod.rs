@@ -61,6 +61,10 @@ counters!(RuleCounters {
     loads_failed: "Requests to the loader that gave no value to store",
     loads_discarded: "Loaded values dropped because their key changed meanwhile",
     degraded_reads: "Misses kept from the database because their rule is degraded",
+    refusals: "Misses answered with the not-found marker",
+    refusals_lifted: "Ids that a filter had refused and that got nil when asked for again",
+    refusals_shadowed: "Misses that got nil only because their rule's guard is in shadow mode",
+    refusals_wrong: "Lifted or shadowed refusals whose key was then filled with a real value",
 });
 
 counters!(SidecarCounters {

@@ -1,0 +1,73 @@
+//! Keeps a stored marker from outliving `absent_ttl`, where the command itself cannot be given that TTL.
+
+use std::rc::Rc;
+
+use crate::{
+    cache::{
+        ActiveRule, ActiveRules,
+        scripts::{self, KeysAre},
+    },
+    command::{Class, Command},
+    protect::guard,
+    resp::reply,
+    upstream::{Batch, Failure, Identity, Lane, Upstream},
+};
+
+/// A key that may hold its rule's marker with too long a TTL.
+#[derive(Clone)]
+pub struct Cap {
+    key: Vec<u8>,
+    rule: Rc<ActiveRule>,
+}
+
+/// Those that must follow the command.
+pub fn caps(rules: &ActiveRules, db: u32, command: &Command) -> Vec<Cap> {
+    let rule_of = |key| rules.find(db, key).filter(|rule| rule.absence.is_some());
+    let cap = |key: &[u8], rule: &Rc<ActiveRule>| Cap { key: key.into(), rule: rule.clone() };
+    match command.class {
+        _ if !command.writes || guard::can_carry_ttl(command) => Vec::new(),
+        Class::Set(_) | Class::MSet | Class::MSetNx => command
+            .stored_values()
+            .filter_map(|(key, value)| Some(cap(key, rule_of(key).filter(|rule| rule.is_marker(value))?)))
+            .collect(),
+        Class::Expire(_) | Class::Take | Class::Whole | Class::Bytes | Class::Script => {
+            command.keys().filter_map(|key| Some(cap(key, rule_of(key)?))).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+impl Cap {
+    fn longest_ms(&self) -> String {
+        self.rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis()).to_string()
+    }
+
+    /// Appends one command.
+    pub fn write(&self, out: &mut Vec<u8>, keys_are: KeysAre) {
+        let longest = self.longest_ms();
+        scripts::CAP.write(
+            out,
+            [&self.key[..]].into_iter(),
+            keys_are,
+            &[self.rule.marker(), longest.as_bytes()],
+        );
+    }
+
+    /// For a writer who may not run scripts.
+    pub(super) async fn apply(self, upstream: Rc<Upstream>, writer: Rc<Identity>) -> Result<(), Failure> {
+        let ask = async |identity: &Identity, batch: Batch| {
+            upstream.exchange(identity, Lane::Main, Some(&self.key), &batch).await
+        };
+        let mut script = Batch { frames: 1, ..Batch::default() };
+        self.write(&mut script.bytes, KeysAre::Declared);
+        if ask(&upstream.own_identity(writer.db), script).await.is_ok_and(|answer| !reply::is_error(&answer))
+        {
+            return Ok(());
+        }
+        // A value written between these two steps expires early, which is better than a marker that never does.
+        if reply::bulk(&ask(&writer, Batch::of(&[b"GET", &self.key])).await?) == Some(self.rule.marker()) {
+            ask(&writer, Batch::of(&[b"PEXPIRE", &self.key, self.longest_ms().as_bytes(), b"LT"])).await?;
+        }
+        Ok(())
+    }
+}

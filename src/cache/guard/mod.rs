@@ -1,0 +1,85 @@
+//! Answers misses on rows that do not exist with the application's marker, and keeps the filters complete.
+
+mod filter;
+mod follow_up;
+pub(super) mod marker;
+mod screen;
+pub mod store;
+mod watch;
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+pub use filter::Filter;
+pub use follow_up::{FollowUp, amend};
+
+use crate::{
+    command::{Class, Command},
+    protect::{
+        recent::Recent,
+        rules::{Rule, RuleSet},
+    },
+    upstream::Upstream,
+};
+
+/// A fill that comes later than this is not taken as the answer to a miss.
+const SLOWEST_FILL: Duration = Duration::from_secs(60);
+
+pub struct Guard {
+    filters: RefCell<Vec<Rc<Filter>>>,
+    has_markers: Cell<bool>,
+    /// Keys that got nil in place of a refusal, and how often. A fill shows that their row exists.
+    spared: RefCell<Recent<u32>>,
+}
+
+impl Default for Guard {
+    fn default() -> Self {
+        Self {
+            filters: RefCell::default(),
+            has_markers: false.into(),
+            spared: Recent::new(SLOWEST_FILL).into(),
+        }
+    }
+}
+
+impl Guard {
+    /// A filter that stays configured keeps its snapshot.
+    pub(super) fn apply(&self, rules: &RuleSet, upstream: &Rc<Upstream>) {
+        let activate =
+            |name: &str| self.named(name.as_bytes()).unwrap_or_else(|| Filter::start(name, upstream));
+        let filters = rules.filter_names().into_iter().map(activate).collect();
+        self.filters.replace(filters);
+        self.has_markers.set(rules.iter().any(|rule| rule.absence.is_some()));
+    }
+
+    pub(super) fn sweep(&self, now: Instant) {
+        self.spared.borrow_mut().sweep(now);
+    }
+
+    pub fn filters(&self) -> Vec<Rc<Filter>> {
+        self.filters.borrow().clone()
+    }
+
+    /// False if the command surely needs no [`FollowUp`].
+    #[inline]
+    pub fn may_follow(&self, command: &Command) -> bool {
+        self.has_markers.get() && (command.writes || command.class == Class::Bloom)
+    }
+
+    /// The filter that a `BF.*` command names, if it is one of snowshed's.
+    pub(super) fn addressed_by(&self, command: &Command) -> Option<Rc<Filter>> {
+        self.named(command.key())
+    }
+
+    fn named(&self, name: &[u8]) -> Option<Rc<Filter>> {
+        self.filters.borrow().iter().find(|filter| filter.name().as_bytes() == name).cloned()
+    }
+
+    /// The rule's filter, and the key's id in it.
+    fn place_of<'k>(&self, rule: &Rule, key: &'k [u8]) -> Option<(Rc<Filter>, &'k [u8])> {
+        self.named(rule.absence.as_ref()?.bloom.as_ref()?.as_bytes()).zip(rule.id_of(key))
+    }
+}

@@ -1,0 +1,203 @@
+//! Keeps a sidecar's copy of a filter in step with Redis, and stops believing it at the first doubt.
+
+use std::{
+    rc::{Rc, Weak},
+    time::Duration,
+};
+
+use tokio::time::timeout;
+
+use super::{Filter, store};
+use crate::{
+    protect::bloom::{self, Doubt, MANIFEST, MOST_ADDED, Manifest, Survey, TRUSTED},
+    resp::reply::{self, Frames},
+    upstream::{Batch, Link},
+};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+const PATIENCE: Duration = Duration::from_secs(2);
+/// How much of the stored snapshot each look compares with the copy in memory.
+const SAMPLE: usize = 8 << 10;
+/// By name, so that a load which has just finished is left alone.
+const REVOKE: &[u8] =
+    b"if redis.call('hget', KEYS[1], 'trusted') == ARGV[1] then redis.call('hdel', KEYS[1], 'trusted') end";
+
+#[derive(Default)]
+struct Watch {
+    /// The last generation that was doubted for good, in case Redis shows it again as if nothing had happened.
+    condemned: Option<(Vec<u8>, Doubt)>,
+    sample_at: usize,
+    logged: Option<Result<String, Doubt>>,
+}
+
+struct Sighting {
+    verdict: Result<Manifest, Doubt>,
+    trusted: Option<Vec<u8>>,
+    fields: usize,
+}
+
+/// Ends when the filter is no longer configured.
+pub(super) async fn watch(filter: Weak<Filter>) {
+    let mut watch = Watch::default();
+    while let Some(filter) = filter.upgrade() {
+        let trouble = watch.refresh(&filter).await.err();
+        if trouble.is_some() {
+            filter.doubt.set(Some(Doubt::Unreachable));
+            filter.link.take();
+        }
+        watch.log_any_change(&filter, trouble);
+        drop(timeout(INTERVAL, filter.wanted.notified()).await);
+    }
+}
+
+impl Watch {
+    async fn refresh(&mut self, filter: &Filter) -> Result<(), String> {
+        drop(timeout(PATIENCE, filter.tell_of_losses()).await);
+        let (link, Sighting { verdict, trusted, fields }) = self.look(filter).await?;
+        let condemned =
+            self.condemned.as_ref().filter(|(generation, _)| Some(generation) == trusted.as_ref());
+        let verdict = condemned.map_or(verdict, |(_, doubt)| Err(*doubt));
+        let held = filter.manifest();
+        filter.link.replace(Some(link));
+        match verdict {
+            Ok(manifest) if held.as_ref() == Some(&manifest) => filter.doubt.set(None),
+            Ok(manifest) => self.fetch(filter, manifest).await?,
+            Err(Doubt::Checking) => filter.doubt.set(Some(Doubt::Checking)),
+            Err(doubt) => self.condemn(filter, doubt, trusted).await,
+        }
+        if fields > MOST_ADDED {
+            tracing::warn!(
+                "dropping filter {:?}: over {MOST_ADDED} ids were added since its last load",
+                filter.name()
+            );
+            drop(timeout(PATIENCE, filter.write(&Batch::of(&[b"UNLINK", &filter.names.ledger]))).await);
+        }
+        Ok(())
+    }
+
+    async fn fetch(&mut self, filter: &Filter, manifest: Manifest) -> Result<(), String> {
+        filter.doubt.set(Some(Doubt::Checking));
+        filter.loaded.take();
+        let chores = filter.upstream.chores.acting_as(filter.keeper.borrow().account.credentials.clone());
+        match store::download(&chores, &filter.names, &manifest).await.map_err(|error| error.to_string())? {
+            Ok(snapshot) => {
+                filter.loaded.replace(Some((manifest, snapshot)));
+                filter.doubt.set(None);
+            }
+            Err(Doubt::Checking) => {}
+            Err(doubt) => self.condemn(filter, doubt, Some(manifest.generation.into())).await,
+        }
+        Ok(())
+    }
+
+    async fn condemn(&mut self, filter: &Filter, doubt: Doubt, trusted: Option<Vec<u8>>) {
+        let held = filter.loaded.take().map(|(manifest, _)| manifest.generation.into_bytes());
+        // Once it is revoked, Redis no longer shows why.
+        let earlier =
+            filter.doubt.get().filter(|earlier| *earlier == Doubt::Corrupt && doubt == Doubt::Invalidated);
+        filter.doubt.set(earlier.or(Some(doubt)));
+        if let Some(generation) = trusted.clone().or(held) {
+            self.condemned = Some((generation, doubt));
+        }
+        if let Some(generation) = trusted.filter(|_| doubt != Doubt::LaterFormat) {
+            let revoke = Batch::of(&[b"EVAL", REVOKE, b"1", &filter.names.ledger, &generation]);
+            drop(timeout(PATIENCE, filter.write(&revoke)).await);
+        }
+    }
+
+    async fn look(&mut self, filter: &Filter) -> Result<(Rc<Link>, Sighting), String> {
+        let upstream = &filter.upstream;
+        if let Some(link) = filter.current_link()
+            && let Ok(sighting) = self.look_on(filter, &link).await
+        {
+            return Ok((link, sighting));
+        } else if !upstream.routes().is_complete {
+            drop(upstream.discover().await);
+        }
+        let node =
+            upstream.reachable_node(Some(&filter.names.ledger)).await.map_err(|why| why.to_string())?;
+        let mut trouble = String::new();
+        for identity in filter.identities() {
+            let link = identity.private_link(&node);
+            match self.look_on(filter, &link).await {
+                Ok(sighting) => {
+                    filter.keeper.replace(identity);
+                    return Ok((link, sighting));
+                }
+                Err(why) => trouble = why,
+            }
+        }
+        if trouble.starts_with("MOVED") {
+            upstream.doubt_routes();
+        }
+        Err(trouble)
+    }
+
+    async fn look_on(&mut self, filter: &Filter, link: &Link) -> Result<Sighting, String> {
+        let (ledger, snapshot) = (&filter.names.ledger, &filter.names.snapshot);
+        let size = filter.manifest().map_or(0, |manifest| manifest.bytes);
+        self.sample_at = Some(self.sample_at + SAMPLE).filter(|at| *at < size).unwrap_or(0);
+        let [first, last] = [self.sample_at, self.sample_at + SAMPLE - 1].map(|at| at.to_string());
+        let question = Batch::of(&[b"HMGET", ledger, TRUSTED, MANIFEST])
+            .and(&[b"INFO", b"server", b"replication"])
+            .and(&[b"STRLEN", snapshot])
+            .and(&[b"GETRANGE", snapshot, first.as_bytes(), last.as_bytes()])
+            .and(&[b"HLEN", ledger])
+            .and(&[b"HMGET", ledger, TRUSTED, MANIFEST]);
+        let answer = timeout(PATIENCE, link.call(&question)).await.map_err(|_| "Redis does not answer")?;
+        self.interpret(filter, &answer.map_err(|failure| failure.to_string())?)
+    }
+
+    fn interpret(&self, filter: &Filter, answer: &[u8]) -> Result<Sighting, String> {
+        let mut frames = Frames(answer);
+        let [state, info, length, sample, fields, state_after] = [(); 6].map(|()| frames.take_frames(1));
+        let mut state_fields = reply::elements(state).into_iter().flatten().map(reply::bulk);
+        let number = |frame| reply::integer(frame).and_then(|number| number.try_into().ok()).unwrap_or(0);
+        let survey = Survey {
+            trusted: state_fields.next().flatten(),
+            manifest: state_fields.next().flatten(),
+            snapshot_bytes: number(length),
+            server: reply::text(info).and_then(bloom::primary_in),
+        };
+        let differs = |manifest: &Manifest| {
+            filter.loaded.borrow().as_ref().is_some_and(|(held, snapshot)| {
+                held == manifest
+                    && reply::bulk(sample) != snapshot.bytes().chunks(SAMPLE).nth(self.sample_at / SAMPLE)
+            })
+        };
+        let verdict = match Frames(answer).find_map(reply::error) {
+            Some(error) if error.starts_with(b"WRONGTYPE") => Err(Doubt::Corrupt),
+            Some(error) => return Err(String::from_utf8_lossy(error).into()),
+            // A load came between the questions.
+            None if state != state_after => Err(Doubt::Checking),
+            None => survey
+                .judge()
+                .and_then(|manifest| if differs(&manifest) { Err(Doubt::Corrupt) } else { Ok(manifest) }),
+        };
+        Ok(Sighting { verdict, trusted: survey.trusted.map(Into::into), fields: number(fields) })
+    }
+
+    fn log_any_change(&mut self, filter: &Filter, trouble: Option<String>) {
+        let (name, manifest) = (filter.name(), filter.manifest());
+        let (state, ids) = match (filter.doubt(), manifest) {
+            (None, Some(manifest)) => (Ok(manifest.generation), manifest.ids),
+            (None | Some(Doubt::Checking), _) => return,
+            (Some(doubt), _) => (Err(doubt), 0),
+        };
+        if self.logged.replace(state.clone()).as_ref() == Some(&state) {
+            return;
+        }
+        match state {
+            Ok(_) => tracing::info!("filter {name:?} is active, with {ids} ids"),
+            Err(doubt) if doubt.is_lasting() => tracing::warn!(
+                "filter {name:?} {}; it refuses nothing until the next `snowshed bloom load`",
+                doubt.explanation()
+            ),
+            Err(doubt) => tracing::warn!(
+                "filter {name:?} {}, and refuses nothing meanwhile: {}",
+                doubt.explanation(),
+                trouble.unwrap_or_default()
+            ),
+        }
+    }
+}

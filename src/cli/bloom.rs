@@ -1,0 +1,164 @@
+//! `snowshed bloom`: builds the filters of ids, and reports on them.
+
+use std::{
+    error::Error,
+    fs::File,
+    io::{self, Read, Write},
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use bytesize::ByteSize;
+use clap::{Subcommand, builder::NonEmptyStringValueParser};
+use indicatif::{HumanCount, ProgressBar, ProgressFinish};
+
+use super::{Outcome, progress, with_settings};
+use crate::{
+    cache::guard::store::{self, Load, Report},
+    config::{Flags, Settings},
+    protect::{
+        bloom::{Names, Snapshot},
+        id_list::IdList,
+    },
+    upstream::Chores,
+};
+
+const LARGEST_LIST: ByteSize = ByteSize::gib(2);
+const MOST_IDS: usize = 100_000_000;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Build a filter from one id per line, and swap it in for every sidecar
+    Load {
+        /// As in a rule's `bloom`
+        #[arg(value_parser = NonEmptyStringValueParser::new())]
+        name: String,
+        /// The ids, or - for standard input
+        file: PathBuf,
+        #[command(flatten)]
+        flags: Flags,
+    },
+    /// Show each filter's state, age, size and false-positive rate
+    Info {
+        /// By default, every filter that a rule names
+        name: Option<String>,
+        #[command(flatten)]
+        flags: Flags,
+    },
+}
+
+pub fn run(command: Command) -> Outcome {
+    match command {
+        Command::Load { name, file, flags } => {
+            with_settings(&flags, async |settings| load(&settings, &name, &file).await)
+        }
+        Command::Info { name, flags } => {
+            with_settings(&flags, async |settings| info(&settings, name.as_deref()).await)
+        }
+    }
+}
+
+async fn load(settings: &Settings, name: &str, file: &Path) -> Outcome {
+    let configured = settings.rules.filter_names();
+    if !configured.is_empty() && !configured.contains(&name) {
+        return Err(format!("no rule has bloom = {name:?}; the rules name {configured:?}").into());
+    }
+    let list = read_list(file).map_err(|why| format!("{}: {why}", file.display()))?;
+    let (chores, names) = (Chores::new(&settings.upstream)?, Names::of(name));
+    let not_loaded = |error| format!("filter {name:?} was not loaded: {error}");
+    let load = Load::begin(&chores, &names).await.map_err(not_loaded)?;
+
+    let mut snapshot = Snapshot::with_room_for(list.count + load.carried().len(), &rand::random())?;
+    let (bar, mut done) = (progress_bar(Some(list.count as u64), "{human_pos} ids"), 0);
+    list.for_each(|id| {
+        snapshot.add(id.as_bytes());
+        done += 1;
+        if done % 4096 == 0 {
+            bar.set_position(done);
+        }
+    });
+    let kept = load.carried().filter(|id| !snapshot.may_contain(id)).count();
+    load.carried().for_each(|id| snapshot.add(id));
+    load.publish(&snapshot, list.count + kept, unix_seconds()).await.map_err(not_loaded)?;
+    drop(bar);
+
+    Ok(writeln!(
+        io::stdout(),
+        "loaded {} ids into {name:?}, and kept {} added since the previous load: {}, {} false positives",
+        list.count,
+        load.carried().len(),
+        ByteSize(snapshot.bytes().len() as u64),
+        rate(&snapshot),
+    )?)
+}
+
+fn read_list(file: &Path) -> Result<IdList, Box<dyn Error>> {
+    let (source, size): (Box<dyn Read>, _) = if file == "-" {
+        (Box::new(io::stdin()), None)
+    } else {
+        let file = File::open(file)?;
+        let size = file.metadata()?.len();
+        (Box::new(file), Some(size))
+    };
+    let (bar, mut bytes) = (progress_bar(size, "{bytes} read"), Vec::new());
+    let is_too_large = |size| size > LARGEST_LIST.as_u64();
+    if size.is_some_and(is_too_large)
+        || is_too_large(bar.wrap_read(source.take(LARGEST_LIST.as_u64() + 1)).read_to_end(&mut bytes)? as u64)
+    {
+        return Err(format!("a list may take at most {LARGEST_LIST}").into());
+    }
+    let list = IdList::parse(bytes)?;
+    if list.count > MOST_IDS {
+        return Err(format!("a filter holds at most {} ids", HumanCount(MOST_IDS as u64)).into());
+    }
+    Ok(list)
+}
+
+fn progress_bar(length: Option<u64>, figures: &str) -> ProgressBar {
+    let bar = progress::bar(figures).with_finish(ProgressFinish::AndClear);
+    length.inspect(|length| bar.set_length(*length));
+    bar
+}
+
+async fn info(settings: &Settings, name: Option<&str>) -> Outcome {
+    let names = name.map_or_else(|| settings.rules.filter_names(), |name| vec![name]);
+    if names.is_empty() {
+        return Err("no rule sets `bloom`; give a filter's name, or --config FILE".into());
+    }
+    let chores = Chores::new(&settings.upstream)?;
+    for name in names {
+        let report = store::inspect(&chores, &Names::of(name)).await;
+        describe(
+            name,
+            &report.map_err(|error| format!("cannot read filter {name:?}: {error}"))?,
+            &mut io::stdout(),
+        )?;
+    }
+    Ok(())
+}
+
+fn describe(
+    name: &str,
+    Report { manifest, snapshot, added }: &Report,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    match snapshot {
+        Ok(_) => writeln!(out, "filter {name:?} is active")?,
+        Err(doubt) => writeln!(out, "filter {name:?} {}; it refuses nothing", doubt.explanation())?,
+    }
+    if let Some(manifest) = manifest {
+        let age = Duration::from_secs(unix_seconds().saturating_sub(manifest.loaded_at));
+        writeln!(out, "  age                  {}", humantime::format_duration(age))?;
+        writeln!(out, "  size                 {}", ByteSize(manifest.bytes as u64))?;
+        writeln!(out, "  ids                  {} loaded, {added} added since", manifest.ids)?;
+    }
+    writeln!(out, "  false-positive rate  {}", snapshot.as_ref().map_or("100%".into(), rate))
+}
+
+fn rate(snapshot: &Snapshot) -> String {
+    format!("{:.2}%", snapshot.false_positive_rate() * 100.0)
+}
+
+fn unix_seconds() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
+}

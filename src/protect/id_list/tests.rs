@@ -1,0 +1,85 @@
+use proptest::prelude::*;
+
+use super::*;
+
+#[track_caller]
+fn assert_lists(export: impl Into<Vec<u8>>, ids: &[&str]) {
+    let (list, mut found) = (IdList::parse(export.into()).unwrap(), Vec::new());
+    list.for_each(|id| found.push(id.to_owned()));
+    assert!(ids.iter().all(|id| found.iter().any(|found| found == id)), "{found:?}");
+    assert_eq!(list.count, ids.len());
+}
+
+#[track_caller]
+fn assert_refused(export: impl Into<Vec<u8>>, cause: &str) {
+    let error = IdList::parse(export.into()).err().expect("a refusal");
+    assert!(error.contains(cause), "{error}");
+}
+
+#[test]
+fn exports_are_read_as_their_tools_write_them() {
+    for export in [
+        "1\n20\n",
+        "1\r20\r",
+        "\u{feff}1\r\n\r\n \t20\u{a0}",
+        " id \n----\n  1\n 20\n(2 rows)\n\n",
+        "+----+\n| nr |\n+----+\n|  1 |\n| 20 |\n+----+\n2 rows in set (0.00 sec)\n",
+        "┌────┐\n│ nr │\n├────┤\n│  1 │\n│ 20 │\n└────┘\n(2 rows)\n",
+        "\"Post ID\"\r\n\"1\"\r\n\" 20 \"\r\n\"\"\r\n",
+        "post_id;;\n'1';;\n20;;\n;;\n",
+        "1.0\n20.00\n",
+    ] {
+        assert_lists(export, &["1", "20"]);
+    }
+}
+
+#[test]
+fn utf16_is_read_in_either_byte_order() {
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        assert_lists(
+            "\u{feff}1\r\ncafé\r\n".encode_utf16().flat_map(unit).collect::<Vec<_>>(),
+            &["1", "café"],
+        );
+    }
+}
+
+#[test]
+fn an_id_keeps_what_is_part_of_it() {
+    assert_lists(
+        "\"a,b\"\n\"say \"\"hi\"\"\"\nit's\n007\nx;y\n-5",
+        &["a,b", "say \"hi\"", "it's", "007", "x;y", "-5"],
+    );
+    assert_lists("999\n\"1,234\"", &["999", "1234"]);
+}
+
+#[test]
+fn an_export_with_no_rows_is_refused() {
+    for export in
+        ["", "\u{feff}\r\n \r\n", " nr \n----\n(0 rows)\n", "id\n", "Empty set (0.00 sec)\n", "\"\"\n"]
+    {
+        assert_refused(export, "no ids");
+    }
+}
+
+#[test]
+fn an_export_that_would_hide_real_ids_is_refused() {
+    for export in
+        ["id,title\n1,a\n", "\"1\",\"a\"\n", "1\ta\n2\tb\n", " id | title\n----+---\n  1 | a\n(1 row)\n"]
+    {
+        assert_refused(export, "several columns");
+    }
+    assert_refused("1\n1.23457E+11\n", "rounded");
+    assert_refused(*b"1\ncaf\xe9\n", "line 2 is not UTF-8");
+    assert_refused(*b"1\0\n\0", "NUL");
+}
+
+proptest! {
+    #[test]
+    fn no_text_causes_a_panic(export in "[-+|│\"',;.01Eé \r\n]{0,40}") {
+        if let Ok(list) = IdList::parse(export.into()) {
+            let mut taken = 0;
+            list.for_each(|_| taken += 1);
+            prop_assert!(taken >= list.count);
+        }
+    }
+}
