@@ -1,4 +1,4 @@
-.PHONY: run test test-servers test-clients fuzz lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-clients test-dashboard screenshot fuzz lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -15,6 +15,14 @@ test-servers:
 # Real Django, Flask, dogpile, Laravel, Symfony, Rails, ioredis and Keyv. ONLY=django picks by name.
 test-clients:
 	@scripts/test-clients.sh $(ONLY)
+
+# The dashboard in headless Chromium. ONLY=phone picks by name.
+test-dashboard:
+	@scripts/dashboard.sh test $(ONLY)
+
+# Redraws docs/dashboard.png from five minutes of made-up traffic.
+screenshot:
+	@scripts/dashboard.sh screenshot
 
 # Each target for FUZZ_SECONDS, by default 60. ONLY picks from: request reply envelope.
 fuzz:

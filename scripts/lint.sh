@@ -16,4 +16,5 @@ fuzz=(--manifest-path proto-tests/fuzz/Cargo.toml)
 cargo fmt "${fuzz[@]}" --check
 cargo clippy "${fuzz[@]}" --locked --target-dir target/fuzz --no-default-features -- -D warnings
 git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
+scripts/dashboard.sh lint
 scripts/lint-clients.sh

@@ -16,7 +16,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 
 use crate::{
-    admin::{self, Sidecar, Stage},
+    admin::{self, History, Sidecar, Stage},
     cache::Cache,
     client::{Peer, Service},
     config::{Flags, KeyPair, Settings},
@@ -48,6 +48,10 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
 
     let cache = Cache::start(Upstream::start(&settings.upstream, Rc::default())?, &settings);
     let sidecar = Sidecar::new(cache.clone(), flags, settings);
+    if let Some(address) = &sidecar.settings().admin {
+        admin::web::start(sidecar.clone(), address).await?;
+    }
+    let history = sidecar.settings().history.clone().map(|path| History::start(sidecar.clone(), path));
     let service = Service::new(cache, sidecar.clone());
     spawn_local(greet_redis(sidecar.clone(), service.clone()));
     let accepting = spawn_local(accept_clients(listener, tls, sidecar.clone(), service.clone()));
@@ -75,6 +79,9 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     tokio::select! {
         _ = timeout(LAST_REPLIES, until_deserted(&sidecar, TICK)) => {}
         _ = interrupt.recv() => {}
+    }
+    if let Some(history) = history {
+        history.finish().await;
     }
     tracing::info!("stopped");
     Ok(())

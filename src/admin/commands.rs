@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use super::{Sidecar, incidents, inspect, sample};
+use super::{Sidecar, incidents, inspect, sample, tables};
 use crate::{
-    cache::Caller,
-    resp::{Request, encode, reply},
+    cache::{Cache, Caller},
+    resp::{self, Request, encode, reply},
 };
 
 const HELP: &[(&str, &str)] = &[
@@ -16,6 +16,9 @@ const HELP: &[(&str, &str)] = &[
         "SAMPLE <milliseconds>",
         "Watch all keys for that long, and reply with the JSON that `snowshed advise` reads.",
     ),
+    ("RULES", "List the rules, each with its settings, diagnosis and counts."),
+    ("HOTKEYS [<count>]", "List the keys read most in the last minute. The default count is 20."),
+    ("SHAPES [<count>]", "List the key shapes read most, and what is known of their fills."),
     ("RELOAD", "Read the settings again and apply their rules."),
     ("HELP", "Print this help."),
 ];
@@ -31,10 +34,22 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
         }
         (b"expire", 5) if request.arg_is(3, "over") => incidents::expire(sidecar, caller, request).await,
         (b"sample", 3) => sample::take(caller, request.arg(2)).await,
+        (b"rules", 2) => tables::reply(&tables::rules(&sidecar.cache, true), caller.session.identity().resp3),
+        (b"hotkeys", 2 | 3) => list(tables::hot_keys, caller, request),
+        (b"shapes", 2 | 3) => list(tables::shapes, caller, request),
         (b"reload", 2) => sidecar
             .reload()
             .map_or_else(|error| encode::error_reply(format_args!("ERR {error}")), |()| reply::OK.into()),
         _ => usage(request),
+    }
+}
+
+fn list(table: fn(&Cache, usize) -> Vec<tables::Row>, caller: &Caller, request: &Request) -> Vec<u8> {
+    match if request.arity() == 2 { Some(20) } else { resp::integer(request.arg(2)) } {
+        Some(count @ 1..=1000) => {
+            tables::reply(&table(&caller.cache, count as usize), caller.session.identity().resp3)
+        }
+        _ => encode::error_reply("ERR the count must be from 1 to 1000"),
     }
 }
 

@@ -4,8 +4,11 @@ use std::{fmt::Display, time::Instant};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::Sidecar;
-use crate::{protect::bloom::Doubt, stats::RuleCounters};
+use super::{Sidecar, monitor};
+use crate::{
+    protect::bloom::Doubt,
+    stats::{RuleCounters, Trouble},
+};
 
 /// What would end a field for a client that parses `INFO`.
 const SEPARATORS: &AsciiSet = &CONTROLS.add(b',').add(b'=').add(b'%').add(b' ');
@@ -25,6 +28,8 @@ pub fn section(sidecar: &Sidecar) -> String {
     field("connected_clients", &sidecar.clients.get());
     field("upstream_connections", &upstream.connections());
     field("upstream_state", &if upstream.is_any_down() { "down" } else { "up" });
+    field("breaker", &sidecar.breaker());
+    field("diagnosis", &monitor::diagnosis(cache));
     let per_rule: Vec<_> = rules.iter().map(|rule| rule.counters().figures()).collect();
     for (position, figure) in RuleCounters::default().figures().iter().enumerate() {
         field(figure.name, &per_rule.iter().map(|figures| figures[position].value).sum::<u64>());
@@ -35,7 +40,11 @@ pub fn section(sidecar: &Sidecar) -> String {
         let counts: String =
             figures.iter().map(|figure| format!(",{}={}", figure.name, figure.value)).collect();
         let (name, degraded) = (as_field_value(rule.name.as_bytes()), u8::from(cache.is_degraded(rule, now)));
-        field(&format!("rule{}", rule.index), &format_args!("name={name},degraded={degraded}{counts}"));
+        let diagnosis = Trouble::name_or_healthy(rule.trouble());
+        field(
+            &format!("rule{}", rule.index),
+            &format_args!("name={name},degraded={degraded},diagnosis={diagnosis}{counts}"),
+        );
     }
     let filters = cache.guard.filters();
     field("filters", &filters.len());

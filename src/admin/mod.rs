@@ -1,10 +1,16 @@
 //! What operators see and do, kept off the data path.
 
 mod commands;
+mod history;
 mod incidents;
 mod info;
 mod inspect;
+mod metrics;
+mod monitor;
 mod sample;
+mod survey;
+mod tables;
+pub mod web;
 
 use std::{
     cell::{Cell, RefCell},
@@ -13,6 +19,7 @@ use std::{
 };
 
 use futures_util::future::LocalBoxFuture;
+pub use history::History;
 
 use crate::{
     cache::{Cache, Caller},
@@ -22,7 +29,8 @@ use crate::{
     resp::Request,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Stage {
     /// Redis has not answered yet.
     Starting,
@@ -37,6 +45,7 @@ pub struct Sidecar {
     pub started: Instant,
     pub stage: Cell<Stage>,
     pub clients: Cell<usize>,
+    monitor: Rc<monitor::Monitor>,
     flags: Flags,
     settings: RefCell<Rc<Settings>>,
 }
@@ -46,6 +55,7 @@ impl Sidecar {
         let operations = Operations::start(cache.clone(), &settings);
         let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
         Rc::new(Self {
+            monitor: monitor::Monitor::start(cache.clone()),
             cache,
             operations,
             started: Instant::now(),
@@ -58,6 +68,15 @@ impl Sidecar {
 
     pub fn settings(&self) -> Rc<Settings> {
         self.settings.borrow().clone()
+    }
+
+    /// "off" unless a rule sets `on_outage`.
+    fn breaker(&self) -> &'static str {
+        match self.cache.upstream.breaker.get() {
+            None => "off",
+            Some(_) if self.cache.upstream.is_any_down() => "open",
+            Some(_) => "closed",
+        }
     }
 
     /// Reads the settings again. On an error, nothing changes.

@@ -20,6 +20,7 @@ use crate::{
 impl Read {
     pub(super) fn answer(&self, items: &[Item], misses: &[Miss], slot: Option<Slot>) -> Vec<u8> {
         let (cache, context) = (&self.caller.cache, self.caller.context(Setting::Alone, Instant::now()));
+        misses.iter().for_each(|miss| miss.note_hold_over(context.now));
         let error = misses.iter().find_map(|miss| match miss.outcome {
             Some(Outcome::Error(why)) => {
                 Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", miss.rule.name)))
@@ -55,6 +56,7 @@ impl Read {
 
     fn write_substitute(&self, item: &Item, miss: &Miss, context: &Context, out: &mut Vec<u8>) {
         self.give_up_lease(miss);
+        self.caller.cache.see_read(item, context.db);
         miss.rule.counters().origin_calls_saved.add_one();
         match (miss.outcome, item.found) {
             (Some(Outcome::Stale), Found::Stale(value, lifetime)) => {
@@ -82,6 +84,7 @@ impl Read {
             received: self.caller.received.get(),
         });
         cache.flights.keep(flight);
+        miss.rule.counters().fills_awaited.add_one();
         if has_won {
             miss.rule.counters().leases_granted.add_one();
             // Their deadlines count from now.

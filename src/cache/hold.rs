@@ -9,6 +9,12 @@ use super::{
 };
 use crate::protect::hold::{self, Release, Verdict, Waiter};
 
+impl Miss {
+    pub(super) fn note_hold_over(&self, now: Instant) {
+        self.held_since.inspect(|since| self.rule.state.hold_times.record(now - *since));
+    }
+}
+
 impl Read {
     /// Returns once each undecided key has been given nil, or its flight is over.
     pub(super) async fn hold(self: &Rc<Self>, misses: &mut [Miss]) {
@@ -82,6 +88,7 @@ impl Read {
             miss.held_since = Some(now);
             miss.rule.counters().reads_held.add_one();
         }
+        miss.rule.state.trend.borrow_mut().note_waiters(flight.waiters(), &flight.key);
         let lease = flight.lease.borrow();
         if !lease.awaits_its_nil() {
             flight.shape.borrow_mut().doubt(lease.started + miss.rule.wait);

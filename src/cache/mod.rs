@@ -19,6 +19,7 @@ mod read;
 mod rules;
 mod sampling;
 pub mod scripts;
+mod sights;
 mod split;
 mod tracker;
 mod writes;
@@ -54,6 +55,7 @@ const UPKEEP: Duration = Duration::from_millis(200);
 
 pub struct Cache {
     pub upstream: Rc<Upstream>,
+    pub sights: sights::Sights,
     pub guard: guard::Guard,
     rules: RefCell<Rc<ActiveRules>>,
     slow_fill: Cell<Option<Duration>>,
@@ -94,6 +96,7 @@ impl Cache {
         let seconds = Duration::from_secs;
         let cache = Rc::new(Self {
             upstream,
+            sights: Default::default(),
             guard: Default::default(),
             rules: RefCell::default(),
             slow_fill: Cell::new(None),

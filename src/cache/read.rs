@@ -199,6 +199,7 @@ impl Read {
                 }
                 (Some(miss), None) => {
                     self.give_up_lease(&miss);
+                    miss.note_hold_over(context.now);
                     miss.held_since.inspect(|_| miss.rule.counters().origin_calls_saved.add_one());
                 }
                 (None, None) => {}

@@ -15,12 +15,15 @@ use crate::{
         rules::{OnOutage, Rule, RuleSet},
         shape::{Shapes, SharedShape},
     },
-    stats::{RuleCounters, Throttle},
+    stats::{Histogram, RuleCounters, Throttle, Trend, Trouble},
 };
 
 #[derive(Default)]
 pub struct RuleState {
     pub counters: RuleCounters,
+    pub fill_times: Histogram,
+    pub hold_times: Histogram,
+    pub trend: RefCell<Trend>,
     pub shapes: RefCell<Shapes>,
     pub slowest_fill: Cell<Slowest>,
     pub allowance: RefCell<Allowance>,
@@ -49,6 +52,10 @@ impl ActiveRule {
     #[inline]
     pub fn counters(&self) -> &RuleCounters {
         &self.state.counters
+    }
+
+    pub fn trouble(&self) -> Option<Trouble> {
+        self.state.trend.borrow().trouble()
     }
 
     pub fn shape(&self, key: &[u8], now: Instant) -> SharedShape {

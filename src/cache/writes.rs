@@ -125,6 +125,7 @@ impl Cache {
 
     fn note_fill(&self, flight: &Flight, took: Duration, now: Instant) {
         flight.rule.counters().fills.add_one();
+        self.see_fill(flight, took, now);
         self.pace.borrow_mut().record(took, now);
         record_for_rule(flight, took, now);
     }

@@ -19,6 +19,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
 use crate::{
+    admin::web::LINK_LOG_TARGET,
     config::{self, Flags, LogFormat, Settings},
     server,
 };
@@ -115,6 +116,8 @@ fn with_settings(flags: &Flags, work: impl AsyncFnOnce(Settings) -> Outcome) -> 
 
 fn start_logging(format: LogFormat) {
     let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+    let link = format!("{LINK_LOG_TARGET}=info").parse();
+    let filter = link.into_iter().fold(filter, EnvFilter::add_directive);
     let logger = tracing_subscriber::fmt()
         .with_env_filter(filter)
         .with_writer(io::stderr)

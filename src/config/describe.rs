@@ -45,6 +45,12 @@ pub fn describe(settings: &Settings) -> String {
     page.0
 }
 
+pub fn describe_rule(rule: &Rule) -> String {
+    let mut page = Page::default();
+    page.rule(rule);
+    page.0.trim().to_owned()
+}
+
 #[derive(Default)]
 struct Page(String);
 

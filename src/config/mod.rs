@@ -14,7 +14,7 @@ mod table;
 mod upstream;
 mod values;
 
-pub use describe::describe;
+pub use describe::{describe, describe_rule};
 pub use error::ConfigError;
 pub use flags::Flags;
 pub use load::load;

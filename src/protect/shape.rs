@@ -152,6 +152,10 @@ impl Shapes {
         shape
     }
 
+    pub fn named(&self, name: &[u8]) -> Option<SharedShape> {
+        self.known.get(name).cloned()
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &SharedShape> {
         self.known.values().chain(Some(&self.others).filter(|others| others.borrow().last_used.is_some()))
     }

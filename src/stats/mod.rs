@@ -1,10 +1,24 @@
 //! Each figure is declared once, for `INFO`, metrics and the dashboard.
 
+mod diagnosis;
+mod histogram;
+mod name;
+mod popular;
+mod slow_fills;
+mod tally;
 mod throttle;
+mod timeline;
 
 use std::cell::Cell;
 
+pub use diagnosis::{Baseline, Trend, Trouble};
+pub use histogram::Histogram;
+pub use name::Name;
+pub use popular::{Entry, Popular, Sampler, Subject};
+pub use slow_fills::SlowFills;
+pub use tally::Tally;
 pub use throttle::Throttle;
+pub use timeline::{DAY, Point, Series, Timeline};
 
 #[derive(Debug, Default)]
 pub struct Counter(Cell<u64>);
@@ -48,6 +62,7 @@ counters!(RuleCounters {
     misses: "Nils given",
     stale_served: "Reads answered with an expired value",
     leases_granted: "Nils given together with the lease",
+    fills_awaited: "Nils whose key was then watched for a fill",
     fills: "Misses answered by a write",
     duplicate_fills: "Further writes in answer to one miss",
     leases_unfilled: "Leases that lapsed with no write",

@@ -1,0 +1,144 @@
+//! `/metrics`. The figures are copied on the data path's thread, and can be encoded on another.
+
+use std::{fmt, sync::Arc, time::Instant};
+
+use prometheus_client::{
+    collector::Collector,
+    encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, prometheus_text},
+    metrics::MetricType,
+    registry::Registry,
+};
+
+use super::{Sidecar, Stage};
+use crate::{
+    cache::ActiveRule,
+    stats::{Histogram, RuleCounters, Trouble},
+};
+
+#[derive(Debug)]
+enum Value {
+    Counter(u64),
+    Gauge(i64),
+    Histogram { sum: f64, count: u64, buckets: Vec<(f64, u64)> },
+}
+
+impl Value {
+    fn gauge(value: impl TryInto<i64>) -> Self {
+        Self::Gauge(value.try_into().unwrap_or(i64::MAX))
+    }
+
+    fn histogram(histogram: &Histogram) -> Self {
+        let sum = histogram.sum().as_secs_f64();
+        Self::Histogram { sum, count: histogram.count(), buckets: histogram.buckets() }
+    }
+
+    fn kind(&self) -> MetricType {
+        match self {
+            Self::Counter(_) => MetricType::Counter,
+            Self::Gauge(_) => MetricType::Gauge,
+            Self::Histogram { .. } => MetricType::Histogram,
+        }
+    }
+
+    fn encode(&self, mut encoder: MetricEncoder) -> fmt::Result {
+        match self {
+            Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
+            Self::Gauge(value) => encoder.encode_gauge(value),
+            Self::Histogram { sum, count, buckets } => {
+                encoder.encode_histogram::<NoLabelSet>(*sum, *count, buckets, None)
+            }
+        }
+    }
+}
+
+type Labels = Vec<(&'static str, Arc<str>)>;
+
+#[derive(Debug)]
+struct Family {
+    name: &'static str,
+    help: &'static str,
+    samples: Vec<(Labels, Value)>,
+}
+
+#[derive(Debug, Default)]
+pub struct Snapshot(Vec<Family>);
+
+impl Snapshot {
+    pub fn of(sidecar: &Sidecar) -> Self {
+        let mut snapshot = Self::default();
+        snapshot.add_process(sidecar);
+        snapshot.add_rules(sidecar);
+        snapshot
+    }
+
+    fn add(
+        &mut self,
+        name: &'static str,
+        help: &'static str,
+        samples: impl IntoIterator<Item = (Labels, Value)>,
+    ) {
+        self.0.push(Family { name, help, samples: samples.into_iter().collect() });
+    }
+
+    fn add_process(&mut self, sidecar: &Sidecar) {
+        let upstream = &sidecar.cache.upstream;
+        let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
+        self.add("build_info", "Always 1, with the version as a label", [(version, Value::Gauge(1))]);
+        let mut add = |name, help, value| self.add(name, help, [(Vec::new(), value)]);
+        add("uptime_seconds", "Time since the start", Value::gauge(sidecar.started.elapsed().as_secs()));
+        add("ready", "1 while /readyz answers 200", Value::gauge(sidecar.stage.get() == Stage::Ready));
+        add("connected_clients", "Clients connected now", Value::gauge(sidecar.clients.get()));
+        add("max_clients", "The most clients allowed", Value::gauge(sidecar.settings().max_clients));
+        add("upstream_connections", "Connections to Redis now", Value::gauge(upstream.connections()));
+        add("upstream_up", "0 while any primary is down", Value::gauge(!upstream.is_any_down()));
+        add("breaker_open", "1 while on_outage applies", Value::gauge(sidecar.breaker() == "open"));
+        add("rules", "Rules in force", Value::gauge(sidecar.cache.rules().set.len()));
+        for figure in upstream.counters.figures() {
+            add(figure.name, figure.help, Value::Counter(figure.value));
+        }
+    }
+
+    fn add_rules(&mut self, sidecar: &Sidecar) {
+        let (cache, now) = (&sidecar.cache, Instant::now());
+        let rules = cache.rules();
+        let labels: Vec<Labels> =
+            rules.iter().map(|rule| vec![("rule", rule.name.as_str().into())]).collect();
+        let figures: Vec<_> = rules.iter().map(|rule| rule.counters().figures()).collect();
+        let mut add = |name, help, value: &dyn Fn(&ActiveRule) -> Value| {
+            self.add(name, help, rules.iter().map(|rule| (labels[rule.index].clone(), value(rule))));
+        };
+        for (position, figure) in RuleCounters::default().figures().iter().enumerate() {
+            add(figure.name, figure.help, &|rule| Value::Counter(figures[rule.index][position].value));
+        }
+        add("fill_seconds", "Time from a nil to its fill", &|rule| Value::histogram(&rule.state.fill_times));
+        add("hold_seconds", "Time that reads were held", &|rule| Value::histogram(&rule.state.hold_times));
+        add("degraded", "1 while the rule is degraded", &|rule| Value::gauge(cache.is_degraded(rule, now)));
+        let states = rules.iter().flat_map(|rule| {
+            Trouble::ALL.map(|trouble| {
+                let labels = [&labels[rule.index][..], &[("state", trouble.name().into())]].concat();
+                (labels, Value::gauge(rule.trouble() == Some(trouble)))
+            })
+        });
+        self.add("diagnosis", "1 for the trouble that the rule is in, if any", states);
+    }
+
+    pub fn into_text(self) -> Result<String, fmt::Error> {
+        let (mut registry, mut text) = (Registry::with_prefix("snowshed"), String::new());
+        registry.register_collector(Box::new(self));
+        prometheus_text::encode(&mut text, &registry).map(|()| text)
+    }
+}
+
+impl Collector for Snapshot {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        for Family { name, help, samples } in &self.0 {
+            let Some((_, first)) = samples.first() else { continue };
+            let mut family = encoder.encode_descriptor(name, help, None, first.kind())?;
+            for (labels, value) in samples {
+                let labels: Vec<_> = labels.iter().map(|(name, value)| (*name, &**value)).collect();
+                value.encode(family.encode_family(&labels)?)?;
+            }
+        }
+        Ok(())
+    }
+}

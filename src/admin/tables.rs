@@ -1,0 +1,172 @@
+//! The rules, hot keys, shapes and slow fills, as rows for redis-cli and the dashboard alike.
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use serde::{Serialize, Serializer};
+
+use crate::{
+    cache::{ActiveRule, Cache},
+    config,
+    protect::shape::SharedShape,
+    resp::encode,
+    stats::{Entry, Name, Subject, Tally, Trouble},
+};
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Field {
+    Nothing,
+    Count(u64),
+    Decimal(f64),
+    Text(String),
+    /// Redis clients get its bytes, and people its escaped text.
+    Key(#[serde(serialize_with = "as_text")] Box<Name>),
+}
+
+fn as_text<S: Serializer>(name: &Name, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(name)
+}
+
+impl Field {
+    fn decimal(value: Option<f64>) -> Self {
+        value.map_or(Self::Nothing, |value| Self::Decimal((value * 1000.0).round() / 1000.0))
+    }
+
+    fn millis(length: Option<Duration>) -> Self {
+        length.map_or(Self::Nothing, |length| Self::Count(length.as_millis() as u64))
+    }
+
+    fn text(text: Option<impl ToString>) -> Self {
+        text.map_or(Self::Nothing, |text| Self::Text(text.to_string()))
+    }
+
+    fn frame(&self, resp3: bool) -> Vec<u8> {
+        match self {
+            Self::Nothing => encode::nil(resp3).into(),
+            Self::Count(count) => encode::integer_reply(*count as i64),
+            Self::Decimal(value) if resp3 => format!(",{value}\r\n").into_bytes(),
+            Self::Decimal(value) => encode::bulk_reply(value.to_string().as_bytes()),
+            Self::Text(text) => encode::bulk_reply(text.as_bytes()),
+            Self::Key(name) => encode::bulk_reply(name.as_bytes()),
+        }
+    }
+}
+
+pub struct Row(Vec<(&'static str, Field)>);
+
+impl Serialize for Row {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(name, field)| (name, field)))
+    }
+}
+
+/// An array of maps, which RESP2 flattens.
+pub fn reply(rows: &[Row], resp3: bool) -> Vec<u8> {
+    let map = |Row(fields): &Row| {
+        let header =
+            if resp3 { format!("%{}\r\n", fields.len()) } else { format!("*{}\r\n", fields.len() * 2) };
+        let frames =
+            fields.iter().flat_map(|(name, field)| [encode::bulk_reply(name.as_bytes()), field.frame(resp3)]);
+        header.into_bytes().into_iter().chain(frames.flatten()).collect::<Vec<_>>()
+    };
+    encode::array_reply(&rows.iter().map(map).collect::<Vec<_>>())
+}
+
+fn about_key(subject: &Subject, more: impl IntoIterator<Item = (&'static str, Field)>) -> Row {
+    let fields = [
+        ("key", Field::Key(subject.name.into())),
+        ("db", Field::Count(subject.db.into())),
+        ("rule", Field::text(subject.rule.as_ref().map(|rule| &rule.name))),
+    ];
+    Row(fields.into_iter().chain(more).collect())
+}
+
+pub fn hot_keys(cache: &Cache, count: usize) -> Vec<Row> {
+    let keys = cache.sights.keys.borrow();
+    let row = |entry: &Entry| {
+        let traffic = [
+            ("reads", Field::Count(entry.reads())),
+            ("reads_per_second", Field::decimal(Some(keys.per_second(entry)))),
+            ("hit_rate", Field::decimal(Some(entry.hit_rate()))),
+        ];
+        about_key(&entry.subject, traffic)
+    };
+    keys.ranked().into_iter().take(count).map(row).collect()
+}
+
+pub fn slow_fills(cache: &Cache) -> Vec<Row> {
+    let fills = cache.sights.slow_fills.borrow();
+    let rows = fills.iter().map(|fill| {
+        let age = Field::Count(fill.ended.elapsed().as_secs());
+        about_key(&fill.subject, [("fill_ms", Field::millis(Some(fill.took))), ("seconds_ago", age)])
+    });
+    rows.collect()
+}
+
+/// The shapes that are being read, the busiest first, and then others that misses have taught about.
+pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
+    let (rules, read, now) = (cache.rules(), cache.sights.shapes.borrow(), Instant::now());
+    let row = |name: Name, rule: Option<&str>, entry: Option<&Entry>, learned: Option<&SharedShape>| {
+        let learned = learned.map(|shape| shape.borrow());
+        let either = |is_so: Option<bool>, [yes, no]: [&str; 2]| {
+            Field::text(is_so.map(|so| if so { yes } else { no }))
+        };
+        Row(vec![
+            ("shape", Field::Key(name.into())),
+            ("rule", Field::text(rule)),
+            ("reads", Field::Count(entry.map_or(0, Entry::reads))),
+            ("reads_per_second", Field::decimal(Some(entry.map_or(0.0, |entry| read.per_second(entry))))),
+            ("hit_rate", Field::decimal(entry.map(Entry::hit_rate))),
+            ("slowest_fill_ms", Field::millis(learned.as_ref().and_then(|shape| shape.slowest_fill.get()))),
+            ("holds", either(learned.as_ref().map(|shape| shape.is_held(now)), ["on", "paused"])),
+            ("ttls", either(learned.as_ref().map(|shape| shape.needs_exact_ttls()), ["exact", "by rule"])),
+        ])
+    };
+    let (mut rows, mut listed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+    for entry in read.ranked().into_iter().take(count) {
+        let Subject { name, rule, .. } = &entry.subject;
+        let rule = rule.as_ref().map(|rule| rule.name.as_str());
+        let learned = rule.and_then(|rule| rules.named(rule)?.state.shapes.borrow().named(name.as_bytes()));
+        listed.entry(rule).or_default().push(*name);
+        rows.push(row(*name, rule, Some(entry), learned.as_ref()));
+    }
+    for rule in rules.iter() {
+        let (shapes, listed) = (rule.state.shapes.borrow(), listed.get(&Some(rule.name.as_str())));
+        let named = shapes.iter().map(|shape| (Name::new(&shape.borrow().name), shape));
+        let others = named.filter(|(name, _)| listed.is_none_or(|listed| !listed.contains(name)));
+        let room = count - rows.len();
+        rows.extend(others.take(room).map(|(name, shape)| row(name, Some(&rule.name), None, Some(shape))));
+    }
+    rows
+}
+
+/// Patterns and evidence can name keys, so they are left out unless `may_see_keys`.
+pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
+    let now = Instant::now();
+    let row = |rule: &ActiveRule| {
+        let trend = rule.state.trend.borrow();
+        let (recent, seconds) = trend.recent();
+        let evidence = trend.finding.as_ref().map(|finding| &finding.evidence);
+        let mut fields = vec![
+            ("name", Field::Text(rule.name.clone())),
+            ("settings", Field::text(may_see_keys.then(|| config::describe_rule(rule)))),
+            ("diagnosis", Field::Text(Trouble::name_or_healthy(trend.trouble()).into())),
+            ("evidence", Field::text(evidence.filter(|_| may_see_keys))),
+            ("remedy", Field::text(trend.trouble().map(Trouble::remedy))),
+            ("degraded", Field::Count(cache.is_degraded(rule, now).into())),
+            ("degraded_by_order", Field::Count(rule.state.is_degraded.get().into())),
+            ("reads_per_second", Field::decimal(Some(recent.reads() as f64 / seconds.max(1) as f64))),
+            ("recent_hit_rate", Field::decimal(recent.hit_rate())),
+            ("hit_rate", Field::decimal(Tally::of(rule.counters()).hit_rate())),
+            ("usual_misses_per_second", Field::decimal(trend.baseline.get())),
+            ("mean_fill_ms", Field::millis(rule.state.fill_times.mean())),
+        ];
+        fields
+            .extend(rule.counters().figures().iter().map(|figure| (figure.name, Field::Count(figure.value))));
+        Row(fields)
+    };
+    cache.rules().iter().map(|rule| row(rule)).collect()
+}

@@ -1,0 +1,60 @@
+//! Who may see key names and press buttons.
+//!
+//! The token travels only in a header that a browser never adds by itself, and that it lets no
+//! other site's page send here. So there is no cookie to ride on.
+
+use std::hint::black_box;
+
+use hyper::{
+    StatusCode,
+    header::{self, HeaderValue},
+};
+
+use super::{Request, Response, refuse};
+use crate::config::{Address, Secret};
+
+/// Logged whatever `RUST_LOG` says, since there is no other way to learn a random token.
+pub const LINK_LOG_TARGET: &str = "snowshed::link";
+
+pub struct Token(Secret);
+
+impl Token {
+    /// Takes the configured token or makes one, and logs where the dashboard is.
+    pub fn announce(configured: Option<&Secret>, address: &Address) -> Self {
+        let link = match address.as_seen_from_here() {
+            tcp @ Address::Tcp { .. } => format!("http://{tcp}/"),
+            unix => format!("{unix} at /"),
+        };
+        if let Some(token) = configured {
+            tracing::info!("the dashboard is on {link}");
+            return Self(token.clone());
+        }
+        let token = hex::encode(rand::random::<[u8; 16]>());
+        // A fragment is not sent, so it stays out of the logs of any proxy on the way.
+        tracing::info!(target: LINK_LOG_TARGET, "the dashboard is on {link}#token={token}");
+        Self(Secret(token.into_bytes()))
+    }
+
+    pub fn is_in(&self, request: &Request) -> bool {
+        let credentials = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+        credentials.and_then(|credentials| credentials.split_once(' ')).is_some_and(|(scheme, given)| {
+            scheme.eq_ignore_ascii_case("bearer") && is_same_in_even_time(given.trim().as_bytes(), &self.0.0)
+        })
+    }
+
+    /// The answer to a request that lacks the token, or that a browser says another site made.
+    pub fn refusal(&self, request: &Request) -> Option<Response> {
+        if request.headers().get("sec-fetch-site").is_some_and(|site| site != "same-origin") {
+            return Some(refuse(StatusCode::FORBIDDEN, "only the dashboard's own page may ask this"));
+        }
+        (!self.is_in(request)).then(|| {
+            let mut response = refuse(StatusCode::UNAUTHORIZED, "this needs the admin token");
+            response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+            response
+        })
+    }
+}
+
+fn is_same_in_even_time(a: &[u8], b: &[u8]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).fold(0, |differences, (a, b)| black_box(differences | (a ^ b))) == 0
+}

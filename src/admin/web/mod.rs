@@ -1,0 +1,139 @@
+//! The admin port: metrics, probes and the dashboard.
+
+mod access;
+mod actions;
+mod api;
+
+use std::{collections::VecDeque, convert::Infallible, io, rc::Rc, time::Duration};
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::{
+    Method, StatusCode,
+    body::Incoming,
+    header::{self, HeaderName, HeaderValue},
+    server::conn::http1,
+    service::service_fn,
+};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use prometheus_client::encoding::prometheus_text;
+use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
+
+pub use self::access::LINK_LOG_TARGET;
+use self::{access::Token, api::Api};
+use super::{Sidecar, Stage, metrics::Snapshot};
+use crate::{config::Address, listener::Listener};
+
+/// Past this, the oldest is closed: idle connections must not shut a probe out.
+const MOST_CONNECTIONS: usize = 128;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+const LARGEST_HEAD: usize = 32 * 1024;
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const SCRIPT: &str = "text/javascript; charset=utf-8";
+const FILES: &[(&str, &str, &str)] = &[
+    ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
+    ("/icon.svg", "image/svg+xml", include_str!("page/icon.svg")),
+    ("/style.css", "text/css; charset=utf-8", include_str!("page/style.css")),
+    ("/actions.js", SCRIPT, include_str!("page/actions.js")),
+    ("/api.js", SCRIPT, include_str!("page/api.js")),
+    ("/chart.js", SCRIPT, include_str!("page/chart.js")),
+    ("/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/redis.js", SCRIPT, include_str!("page/redis.js")),
+    ("/tables.js", SCRIPT, include_str!("page/tables.js")),
+    ("/text.js", SCRIPT, include_str!("page/text.js")),
+    ("/traffic.js", SCRIPT, include_str!("page/traffic.js")),
+];
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    // Another page could otherwise frame this one and steer a click onto a button.
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "no-referrer"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+type Request = hyper::Request<Incoming>;
+type Response = hyper::Response<Full<Bytes>>;
+
+/// Binds the port, and serves it for as long as the process runs.
+pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
+    let listener = Listener::bind(address).await?;
+    let token = Token::announce(sidecar.settings().admin_token.as_ref(), &listener.address);
+    spawn_local(accept(listener, Rc::new(Api { sidecar, token, survey: Default::default() })));
+    Ok(())
+}
+
+async fn accept(listener: Listener, api: Rc<Api>) {
+    let (mut http, mut connections) = (http1::Builder::new(), VecDeque::<JoinHandle<_>>::new());
+    http.timer(TokioTimer::new())
+        .header_read_timeout(REQUEST_TIMEOUT)
+        .max_buf_size(LARGEST_HEAD)
+        .half_close(true);
+    loop {
+        let (stream, api) = (listener.accept().await.stream, api.clone());
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() == MOST_CONNECTIONS {
+            connections.pop_front().inspect(JoinHandle::abort);
+        }
+        let service = service_fn(move |request| {
+            let api = api.clone();
+            async move { Ok::<_, Infallible>(route(&api, request).await) }
+        });
+        connections.push_back(spawn_local(http.serve_connection(TokioIo::new(stream), service)));
+    }
+}
+
+async fn route(api: &Rc<Api>, request: Request) -> Response {
+    // Pipelined requests must not keep the thread from Redis's clients.
+    tokio::task::yield_now().await;
+    let path = request.uri().path();
+    if actions::PATHS.contains(&path) {
+        return if request.method() == Method::POST {
+            actions::perform(api, request).await
+        } else {
+            only("POST")
+        };
+    } else if !matches!(*request.method(), Method::GET | Method::HEAD) {
+        return only("GET, HEAD");
+    }
+    match (path, api.sidecar.stage.get()) {
+        ("/healthz", _) | ("/readyz", Stage::Ready) => respond(StatusCode::OK, TEXT, "ok\n"),
+        ("/readyz", Stage::Starting) => refuse(StatusCode::SERVICE_UNAVAILABLE, "Redis has not answered yet"),
+        ("/readyz", Stage::Draining) => refuse(StatusCode::SERVICE_UNAVAILABLE, "shutting down"),
+        ("/metrics", _) => {
+            let snapshot = Snapshot::of(&api.sidecar);
+            match spawn_blocking(|| snapshot.into_text()).await {
+                Ok(Ok(text)) => respond(StatusCode::OK, prometheus_text::CONTENT_TYPE, text),
+                _ => refuse(StatusCode::INTERNAL_SERVER_ERROR, "the metrics could not be encoded"),
+            }
+        }
+        ("/api/state", _) => api.state(&request).await,
+        ("/api/redis", _) => api.redis(&request).await,
+        _ => match FILES.iter().find(|(name, ..)| *name == path) {
+            Some((_, kind, content)) => respond(StatusCode::OK, kind, *content),
+            None => refuse(StatusCode::NOT_FOUND, "not found; try /, /metrics, /healthz or /readyz"),
+        },
+    }
+}
+
+fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    let headers = HEADERS.into_iter().chain([(header::CONTENT_TYPE, kind)]);
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+}
+
+fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
+    respond(status, TEXT, format!("{why}\n"))
+}
+
+fn only(methods: &'static str) -> Response {
+    let mut response = refuse(StatusCode::METHOD_NOT_ALLOWED, format_args!("use {methods}"));
+    response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(methods));
+    response
+}

@@ -1,0 +1,81 @@
+// What the sidecar answers, and the token that it asks for.
+
+/**
+ * @typedef {Record<"at" | "seconds" | Count, number>} Point
+ * @typedef {"hits" | "misses" | "stale_served" | "reads_held" | "origin_calls_saved"} Count
+ * @typedef {{span: number, step: number, points: Point[]}} Timeline
+ * @typedef {"healthy" | "low_hit_rate" | "breakdown" | "penetration" | "avalanche"} Diagnosis
+ * @typedef {{key: string, db: number, rule: string | null}} Key
+ * @typedef {Key & {reads_per_second: number, hit_rate: number}} HotKey
+ * @typedef {Key & {fill_ms: number, seconds_ago: number}} SlowFill
+ *
+ * @typedef {Record<Count | "degraded" | "degraded_by_order" | "reads_per_second", number>
+ *   & Record<"hit_rate" | "mean_fill_ms", number | null>
+ *   & Record<"settings" | "evidence" | "remedy", string | null>
+ *   & {name: string, diagnosis: Diagnosis}} Rule
+ *
+ * @typedef {object} State
+ * @property {string} version
+ * @property {number} now Unix seconds.
+ * @property {number} uptime
+ * @property {number} clients
+ * @property {number} upstream_connections
+ * @property {boolean} is_redis_up
+ * @property {boolean} is_unlocked
+ * @property {boolean} can_warm
+ * @property {"starting" | "ready" | "draining"} stage
+ * @property {"off" | "closed" | "open"} breaker
+ * @property {Timeline} timeline
+ * @property {Rule[]} rules
+ * @property {HotKey[]} hot_keys
+ * @property {SlowFill[]} slow_fills
+ *
+ * @typedef {Record<"used_memory" | "maxmemory" | "evicted_keys", number | null>
+ *   & {address: string, maxmemory_policy: string | null}} Memory
+ *
+ * @typedef {object} Survey
+ * @property {Memory[]} nodes
+ * @property {number} keys
+ * @property {number} sampled
+ * @property {number[]} protected Keys that expire in each coming minute.
+ * @property {number[]} unprotected
+ * @property {string | null} problem
+ */
+
+const TOKEN = "snowshed-token";
+
+export const hasToken = () => sessionStorage.getItem(TOKEN) !== null;
+
+/** @param {string} token */
+export const setToken = (token) => sessionStorage.setItem(TOKEN, token.trim());
+
+/** Moves the token out of the address bar, where a screenshot or a pasted link would give it away. */
+export function adoptTokenFromLink() {
+  const token = /^#token=([!-~]+)$/.exec(location.hash)?.[1];
+  if (token) {
+    setToken(token);
+    history.replaceState(null, "", location.pathname);
+  }
+}
+
+/**
+ * @param {string} path
+ * @param {RequestInit} options
+ */
+async function call(path, options) {
+  const headers = new Headers(hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {});
+  const response = await fetch(`api/${path}`, { ...options, headers });
+  if (!response.ok) throw new Error((await response.text()).trim());
+  return response;
+}
+
+/** @type {(span: string) => Promise<State>} */
+export const fetchState = async (span) =>
+  (await call(`state?span=${span}`, { signal: AbortSignal.timeout(5000) })).json();
+
+/** @type {() => Promise<Survey>} */
+export const fetchSurvey = async () => (await call("redis", { signal: AbortSignal.timeout(30_000) })).json();
+
+/** @type {(action: string, order: object) => Promise<string>} */
+export const act = async (action, order) =>
+  (await call(action, { method: "POST", body: JSON.stringify(order) })).text();

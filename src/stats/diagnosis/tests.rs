@@ -1,0 +1,76 @@
+use super::{Trouble::*, *};
+
+/// Runs `seconds` of the same traffic, and returns what stands at the end.
+fn run(trend: &mut Trend, seconds: u32, [hits, misses, fills]: [u64; 3]) -> Option<Trouble> {
+    let second = Tally { hits, misses, fills, fills_awaited: misses, ..Tally::default() };
+    for _ in 0..seconds {
+        trend.end_second(trend.total.plus(second), None);
+    }
+    trend.trouble()
+}
+
+fn healthy() -> Trend {
+    let mut trend = Trend::default();
+    assert_eq!(run(&mut trend, 600, [950, 50, 50]), None);
+    trend
+}
+
+#[test]
+fn an_avalanche_is_named_in_its_first_second_and_lingers() {
+    let mut trend = healthy();
+    assert_eq!(run(&mut trend, 1, [100, 900, 300]), Some(Avalanche));
+    let evidence = &trend.finding.as_ref().unwrap().evidence;
+    assert_eq!(evidence, "the hit rate is 10%, with 900 misses a second against a usual 50");
+    assert_eq!(run(&mut trend, LINGER_SECONDS - 1, [950, 50, 50]), Some(Avalanche));
+    assert_eq!(run(&mut trend, 1, [950, 50, 50]), None);
+}
+
+#[test]
+fn an_avalanche_needs_double_the_usual_misses() {
+    assert_eq!(run(&mut healthy(), 1, [10, 99, 99]), None);
+    assert_eq!(run(&mut healthy(), 1, [10, 101, 101]), Some(Avalanche));
+    assert_eq!(run(&mut Trend::default(), 5, [100, 900, 900]), Some(LowHitRate));
+}
+
+#[test]
+fn a_baseline_from_history_serves_from_the_first_second() {
+    let mut trend = Trend::default();
+    trend.baseline.merge(healthy().baseline);
+    assert_eq!(run(&mut trend, 1, [100, 900, 900]), Some(Avalanche));
+}
+
+#[test]
+fn a_scanner_is_penetration_and_never_an_avalanche() {
+    let mut trend = healthy();
+    assert_eq!(run(&mut trend, 5, [950, 9000, 50]), Some(LowHitRate));
+    assert_eq!(run(&mut trend, 1, [950, 9000, 50]), Some(Penetration));
+}
+
+#[test]
+fn slow_fills_are_not_penetration() {
+    let mut trend = Trend::default();
+    run(&mut trend, 4, [9000, 500, 0]);
+    assert_eq!(run(&mut trend, 30, [9000, 500, 500]), None);
+}
+
+#[test]
+fn a_small_sample_names_nothing() {
+    assert_eq!(run(&mut Trend::default(), 60, [0, 6, 0]), None);
+}
+
+#[test]
+fn a_hit_rate_is_low_under_80_percent() {
+    assert_eq!(run(&mut healthy(), 30, [800, 200, 200]), None);
+    assert_eq!(run(&mut healthy(), 30, [799, 201, 201]), Some(LowHitRate));
+}
+
+#[test]
+fn breakdown_names_the_most_crowded_key() {
+    let mut trend = healthy();
+    trend.note_waiters(MANY_WAITERS - 1, b"quiet");
+    assert_eq!(run(&mut trend, 1, [950, 50, 50]), None);
+    trend.note_waiters(70, b"home\n");
+    trend.note_waiters(30, b"about");
+    assert_eq!(run(&mut trend, 1, [950, 50, 50]), Some(Breakdown));
+    assert_eq!(trend.finding.unwrap().evidence, r"70 reads waited at once for the key home\n");
+}

@@ -1,0 +1,53 @@
+//! Durations, counted in fixed buckets.
+
+use std::{cell::Cell, time::Duration};
+
+use super::Counter;
+
+/// 800 ms is the default `wait`, so the share of fills that outlast it can be read off.
+const BOUNDS_MS: [u64; 13] = [1, 5, 10, 25, 50, 100, 250, 500, 800, 1500, 3000, 10_000, 30_000];
+
+#[derive(Debug, Default)]
+pub struct Histogram {
+    counts: [Counter; BOUNDS_MS.len() + 1],
+    sum: Cell<Duration>,
+}
+
+impl Histogram {
+    pub fn record(&self, took: Duration) {
+        self.counts[BOUNDS_MS.partition_point(|bound| Duration::from_millis(*bound) < took)].add_one();
+        self.sum.update(|sum| sum.saturating_add(took));
+    }
+
+    /// Each upper bound in seconds, with the count between it and the one before.
+    pub fn buckets(&self) -> Vec<(f64, u64)> {
+        let bounds = BOUNDS_MS.iter().map(|ms| *ms as f64 / 1000.0).chain([f64::INFINITY]);
+        bounds.zip(self.counts.iter().map(Counter::get)).collect()
+    }
+
+    pub fn count(&self) -> u64 {
+        self.counts.iter().map(Counter::get).sum()
+    }
+
+    pub fn sum(&self) -> Duration {
+        self.sum.get()
+    }
+
+    pub fn mean(&self) -> Option<Duration> {
+        (self.count() > 0).then(|| self.sum().div_f64(self.count() as f64))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bucket_includes_its_bound() {
+        let histogram = Histogram::default();
+        [0, 1000, 1001, 60_000_000].into_iter().for_each(|us| histogram.record(Duration::from_micros(us)));
+        let used: Vec<_> = histogram.buckets().into_iter().filter(|(_, count)| *count > 0).collect();
+        assert_eq!(used, [(0.001, 2), (0.005, 1), (f64::INFINITY, 1)]);
+        assert_eq!((histogram.count(), histogram.sum().as_micros()), (4, 60_002_001));
+    }
+}

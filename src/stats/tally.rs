@@ -1,0 +1,53 @@
+//! The few counts that trends are drawn from.
+
+use std::iter::Sum;
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! tally {
+    ($($name:ident),*) => {
+        /// Fields are named after their counters, so that one can be read from a line of history.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+        #[serde(default)]
+        pub struct Tally {
+            $(pub $name: u64,)*
+        }
+
+        impl Tally {
+            pub fn of(counters: &super::RuleCounters) -> Self {
+                Self { $($name: counters.$name.get(),)* }
+            }
+
+            pub fn plus(self, other: Self) -> Self {
+                Self { $($name: self.$name.saturating_add(other.$name),)* }
+            }
+
+            pub fn since(self, earlier: Self) -> Self {
+                Self { $($name: self.$name.saturating_sub(earlier.$name),)* }
+            }
+        }
+    };
+}
+
+tally!(hits, misses, stale_served, reads_held, origin_calls_saved, fills, duplicate_fills, fills_awaited);
+
+impl Tally {
+    pub fn reads(&self) -> u64 {
+        self.hits.saturating_add(self.stale_served).saturating_add(self.misses)
+    }
+
+    /// A stale value spares the database as much as a fresh one.
+    pub fn hit_rate(&self) -> Option<f64> {
+        (self.reads() > 0).then(|| 1.0 - self.misses as f64 / self.reads() as f64)
+    }
+
+    pub fn answers(&self) -> u64 {
+        self.fills.saturating_add(self.duplicate_fills)
+    }
+}
+
+impl Sum for Tally {
+    fn sum<I: Iterator<Item = Self>>(tallies: I) -> Self {
+        tallies.fold(Self::default(), Self::plus)
+    }
+}

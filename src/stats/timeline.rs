@@ -1,0 +1,87 @@
+//! What all rules together did, at three scales of time.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::Tally;
+
+pub const DAY: u64 = 86_400;
+/// How far back each scale goes, and its step, in seconds.
+const SCALES: [(u64, u64); 3] = [(300, 2), (3600, 60), (DAY, 600)];
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+pub struct Point {
+    /// When it began, in Unix seconds.
+    pub at: u64,
+    /// How long the sidecar was counting.
+    pub seconds: f64,
+    #[serde(flatten)]
+    pub tally: Tally,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Series {
+    pub span: u64,
+    pub step: u64,
+    pub points: Vec<Point>,
+}
+
+#[derive(Default)]
+pub struct Timeline([BTreeMap<u64, Point>; SCALES.len()]);
+
+impl Timeline {
+    pub fn add(&mut self, new: Point, now: u64) {
+        for (points, (span, step)) in self.0.iter_mut().zip(SCALES) {
+            // A minute of history would be a spike on a finer scale.
+            if new.seconds <= 2.0 * step as f64 {
+                add_to(points, Point { at: new.at - new.at % step, ..new });
+            }
+            // The clock may also have been set back.
+            points.retain(|at, _| (now.saturating_sub(span)..=now).contains(at));
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        for (points, others) in self.0.iter_mut().zip(&other.0) {
+            others.values().for_each(|point| add_to(points, *point));
+        }
+    }
+
+    /// The finest scale that covers `wanted` seconds, or else the longest.
+    pub fn series(&self, wanted: u64) -> Series {
+        let scale = SCALES.partition_point(|(span, _)| *span < wanted).min(SCALES.len() - 1);
+        let (span, step) = SCALES[scale];
+        Series { span, step, points: self.0[scale].values().copied().collect() }
+    }
+}
+
+fn add_to(points: &mut BTreeMap<u64, Point>, new: Point) {
+    let point = points.entry(new.at).or_insert(Point { at: new.at, ..Point::default() });
+    (point.seconds, point.tally) = (point.seconds + new.seconds, point.tally.plus(new.tally));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn point(at: u64, seconds: f64, hits: u64) -> Point {
+        Point { at, seconds, tally: Tally { hits, ..Tally::default() } }
+    }
+
+    #[test]
+    fn seconds_add_up_to_steps_and_old_ones_go() {
+        let mut timeline = Timeline::default();
+        (0..7200).for_each(|now| timeline.add(point(now, 1.0, 3), now));
+        let [minutes, hour, day] = [300, 3600, u64::MAX].map(|span| timeline.series(span).points);
+        assert_eq!([minutes.len(), hour.len(), day.len()], [150, 60, 12]);
+        assert_eq!([minutes[0], hour[0]], [point(6900, 2.0, 6), point(3600, 60.0, 180)]);
+    }
+
+    #[test]
+    fn history_fills_only_the_coarse_scales_and_never_the_future() {
+        let mut timeline = Timeline::default();
+        [DAY - 60, DAY + 600].into_iter().for_each(|at| timeline.add(point(at, 60.0, 5), DAY));
+        assert_eq!([300, 3600, DAY].map(|span| timeline.series(span).points.len()), [0, 1, 1]);
+    }
+}
