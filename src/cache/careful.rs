@@ -11,9 +11,14 @@ use super::{
 use crate::{
     command::{Class, Command},
     protect::envelope::Stored,
-    resp::reply::{self, Frames},
+    resp::{
+        encode,
+        reply::{self, Frames},
+    },
     upstream::{Batch, Failure, Identity, Lane, Node, Peek},
 };
+
+const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong kind of value";
 
 impl Caller {
     /// The command's reply; that of a `GET` or `MGET` is still to be opened.
@@ -89,6 +94,10 @@ impl Caller {
         };
         let may_script = self.context(setting, Instant::now()).powers.write.map(|powers| powers.scripts);
         let is_in_the_way = self.finds_envelope(&identity, &keys, treatment).await?;
+        if !is_in_the_way && command.class == Class::Blocking && self.finds_string(&identity, &keys).await? {
+            // Sent again, it would wait for the element that it has just passed up.
+            return Ok(Err(encode::error_reply(WRONG_TYPE)));
+        }
         Ok(match (is_in_the_way, may_script) {
             (false, _) if treatment == Treatment::Purge || may_script != Some(true) => Ok(vec![bare]),
             // Purging ahead of a fill would leave its readers without the stale value for a moment.
@@ -148,16 +157,27 @@ impl Caller {
         treatment: Treatment,
     ) -> Result<bool, Failure> {
         let Some(&first) = keys.first() else { return Ok(false) };
-        let Some(peek) = self.peek_allowed(first).await? else { return Ok(false) };
-        let mut batch = Batch::default();
-        batch.frames = write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
-        let frames = self.cache.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await?;
+        let frames = self.peek_at(identity, keys).await?;
         let time = self.cache.upstream.time_at(first, Instant::now());
         Ok(Frames(&frames).filter_map(envelope_in).any(|seen| match (treatment, seen) {
             (Treatment::Purge, _) => has_expired(Some(seen), time),
             (Treatment::Unwrap, Stored::Wrapped(header, _)) => header.lifetime.is_some(),
             _ => true,
         }))
+    }
+
+    async fn finds_string(&self, identity: &Identity, keys: &[&[u8]]) -> Result<bool, Failure> {
+        let frames = self.peek_at(identity, keys).await?;
+        Ok(frames.is_empty() || Frames(&frames).filter_map(reply::bulk).any(|start| !start.is_empty()))
+    }
+
+    /// A frame for each key, or none if the user may not read strings.
+    async fn peek_at(&self, identity: &Identity, keys: &[&[u8]]) -> Result<Vec<u8>, Failure> {
+        let Some(&first) = keys.first() else { return Ok(Vec::new()) };
+        let Some(peek) = self.peek_allowed(first).await? else { return Ok(Vec::new()) };
+        let mut batch = Batch::default();
+        batch.frames = write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
+        self.cache.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await
     }
 
     async fn treat(
