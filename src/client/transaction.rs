@@ -17,6 +17,8 @@ const ABORTED: &str = "EXECABORT Transaction discarded because of previous error
 pub struct Transaction {
     /// `None` in a Cluster, where it is kept here until its keys show which server it is for.
     link: Option<Rc<Link>>,
+    /// Why Redis never got its `MULTI`.
+    false_start: Option<Failure>,
     queued: Vec<Queued>,
     db: u32,
     is_doomed: bool,
@@ -41,15 +43,22 @@ pub(super) fn ends_or_skips_queue(command: &Command) -> bool {
 impl Client {
     pub(super) async fn multi(&self, request: &Request) -> Outcome {
         self.session().dedicate();
-        let (link, reply) = if self.upstream().is_cluster() && request.arity() == 1 {
-            (None, reply::OK.into())
-        } else {
+        let start = async {
+            if self.upstream().is_cluster() && request.arity() == 1 {
+                return Ok((None, reply::OK.into()));
+            }
             let link = self.watched_link_or(None).await?;
-            (Some(link.clone()), link.call(&request.into()).await?)
+            Ok::<_, Failure>((Some(link.clone()), link.call(&request.into()).await?))
+        };
+        let ((link, reply), false_start) = match start.await {
+            Ok(started) => (started, None),
+            Err(failure) if failure.locks_out() || request.arity() > 1 => return Err(failure),
+            // After an error, the commands pipelined behind it would run one by one.
+            Err(failure) => ((None, reply::OK.into()), Some(failure)),
         };
         if reply == reply::OK {
-            let transaction =
-                Transaction { link, queued: Vec::new(), db: self.identity().db, is_doomed: false };
+            let (db, is_doomed) = (self.identity().db, false_start.is_some());
+            let transaction = Transaction { link, false_start, queued: Vec::new(), db, is_doomed };
             self.state().transaction = Some(transaction.into());
         }
         Ok(reply)
@@ -79,6 +88,11 @@ impl Client {
     ) -> Option<Command> {
         if command.class == Class::Unknown || ends_or_skips_queue(&command) {
             return Some(command);
+        }
+        let false_start = self.state().transaction.as_ref().and_then(|it| it.false_start.clone());
+        if let Some(failure) = false_start {
+            self.answer_next(&failure.reply());
+            return None;
         }
         match self.cache().plan(&command, &self.queue_context(now)) {
             Step::Probe => return Some(command),
