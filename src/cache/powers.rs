@@ -34,7 +34,7 @@ impl Caller {
     }
 
     async fn ask(&self, lane: Lane, key: &[u8], question: &[&[u8]]) -> Result<Vec<u8>, Failure> {
-        self.cache.upstream.exchange(&self.session.identity(), lane, Some(key), &Batch::of(question)).await
+        self.session.ask_aside(lane, Some(key), &Batch::of(question)).await
     }
 
     async fn probe_peek(&self, key: &[u8]) -> Result<Option<Peek>, Failure> {

@@ -191,6 +191,15 @@ impl Client {
     }
 
     #[inline]
+    fn take_off_the_wire(&self, seq: u64, reply_size: usize) -> Option<Pending> {
+        let pending = self.replies.borrow_mut().arrived(seq, reply_size)?;
+        if self.order.borrow().has_tentative() {
+            self.order.borrow_mut().note_answered(seq, self.key_ids(&pending.command));
+        }
+        Some(pending)
+    }
+
+    #[inline]
     fn take_reply(self: &Rc<Self>, pending: Pending, frames: &[u8], now: Instant) {
         let (cache, upstream, command) = (self.cache(), self.upstream(), &pending.command);
         let context = self.caller.context(pending.setting, now);
@@ -279,12 +288,7 @@ impl Client {
 
 impl Recipient for Client {
     fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
-        let Some(pending) = self.replies.borrow_mut().arrived(seq, frames.map_or(0, <[u8]>::len)) else {
-            return;
-        };
-        if self.order.borrow().has_tentative() {
-            self.order.borrow_mut().note_answered(seq, self.key_ids(&pending.command));
-        }
+        let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
         match frames {
             Ok(frames) if pending.setting == Setting::Queued => {
                 self.answer(seq, pending.plan.own_frame(frames))
@@ -294,5 +298,16 @@ impl Recipient for Client {
             Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
         }
         self.wake();
+    }
+
+    fn can_recall(&self) -> bool {
+        self.replies.borrow().only_reads_are_on_the_wire()
+    }
+
+    fn recall(&self, seq: u64) {
+        if let Some(pending) = self.take_off_the_wire(seq, 0) {
+            self.replies.borrow_mut().leave_unfinished(pending, None);
+            self.wake();
+        }
     }
 }

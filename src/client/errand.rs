@@ -172,10 +172,10 @@ impl Client {
 
     /// Asks on a shared connection, whatever state the client's own is in.
     pub(super) async fn ask(&self, question: &Batch) -> Outcome {
-        self.upstream().exchange(&self.identity(), Lane::Reads, None, question).await
+        self.session().ask_aside(Lane::Reads, None, question).await
     }
 
-    /// Shared connections are stuck behind the script, and a busy Redis refuses `SELECT`.
+    /// Shared connections are stuck behind the script or a paused write, and a busy Redis refuses `SELECT`.
     async fn interrupt(&self, command: &Command) -> Outcome {
         let (upstream, identity) = (self.upstream(), self.identity());
         let (identity, batch) =

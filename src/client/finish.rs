@@ -140,7 +140,7 @@ fn users_keys(keys: &[u8]) -> Option<impl Iterator<Item = &[u8]>> {
     Some(reply::elements(keys)?.filter(|key| !reply::bulk(key).is_some_and(own_keys::is_own)))
 }
 
-fn without_own_keys(keys: &[u8]) -> Option<Vec<u8>> {
+pub(super) fn without_own_keys(keys: &[u8]) -> Option<Vec<u8>> {
     memchr::memmem::find(keys, own_keys::MARK.as_bytes())?;
     Some(encode::array_reply(&users_keys(keys)?.collect::<Vec<_>>()))
 }

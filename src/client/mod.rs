@@ -5,6 +5,7 @@ mod dispatch;
 mod errand;
 mod finish;
 mod login;
+mod notices;
 mod order;
 mod pump;
 mod replies;
@@ -111,6 +112,8 @@ struct Client {
     is_admitted: Cell<bool>,
     /// It waits for something that may never happen.
     is_blocked: Cell<bool>,
+    /// Its own connection has just had a reply, which its task has yet to see.
+    has_fresh_reply: Cell<bool>,
     /// No more of its commands are run.
     is_closing: Cell<bool>,
 }
@@ -135,6 +138,7 @@ impl Client {
                 is_stranger: Cell::new(peer.is_stranger),
                 is_admitted: Cell::new(false),
                 is_blocked: Cell::new(false),
+                has_fresh_reply: Cell::new(false),
                 is_closing: Cell::new(false),
             }
         })

@@ -59,6 +59,7 @@ impl Pump {
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.client.waker.get_or_init(|| cx.waker().clone());
+        self.client.has_fresh_reply.set(false);
         loop {
             let has_read = self.read(cx);
             self.run_commands(cx);

@@ -29,7 +29,7 @@ pub struct Pending {
 #[expect(clippy::large_enum_variant, reason = "the large variant is the common one")]
 pub enum Progress {
     OnTheWire(Pending),
-    /// To be finished step by step: it was redirected, met an envelope, or failed.
+    /// To be finished step by step: it was redirected or recalled, met an envelope, or failed.
     Unfinished(Box<(Pending, Option<Failure>)>),
     /// An errand or a held read will fill it.
     InHand,
@@ -59,6 +59,8 @@ pub struct Replies {
     written: usize,
     parked_bytes: usize,
     on_the_wire: usize,
+    /// Of those, the ones that must not be sent twice.
+    unrepeatable: usize,
     unfinished: usize,
     /// How much wider than at first the window of commands in flight has become. May be negative.
     widened: isize,
@@ -82,6 +84,10 @@ impl Replies {
     #[inline]
     pub fn on_the_wire(&self) -> usize {
         self.on_the_wire
+    }
+
+    pub fn only_reads_are_on_the_wire(&self) -> bool {
+        self.unrepeatable == 0
     }
 
     #[inline]
@@ -117,7 +123,10 @@ impl Replies {
         if self.buffers.slots.capacity() == 0 && self.buffers.out.is_empty() {
             self.buffers = spares.0.borrow_mut().pop().unwrap_or_default();
         }
-        self.on_the_wire += usize::from(matches!(progress, Progress::OnTheWire(_)));
+        if let Progress::OnTheWire(pending) = &progress {
+            self.on_the_wire += 1;
+            self.unrepeatable += usize::from(!pending.command.is_repeatable());
+        }
         self.buffers.slots.push_back(Slot { progress, is_muted });
     }
 
@@ -140,6 +149,7 @@ impl Replies {
             return None;
         };
         self.on_the_wire -= 1;
+        self.unrepeatable -= usize::from(!pending.command.is_repeatable());
         let affordable =
             if size <= MOST_BUFFERED / WIDEST_WINDOW { WIDEST_WINDOW } else { (MOST_BUFFERED / size).max(1) };
         self.widened = (self.widened + 1).min(affordable as isize - FIRST_WINDOW as isize);

@@ -1,6 +1,6 @@
 //! Connections on which Redis speaks unasked: pub/sub, tracking, `MONITOR` and replication.
 
-use super::{Client, errand::Outcome};
+use super::{Client, errand::Outcome, notices};
 use crate::{
     command::{Channels, Command, Connection},
     resp::{Request, encode, reply},
@@ -175,9 +175,15 @@ impl Listener for Client {
             if reply::is_error(frame) {
                 self.subscriptions(|it| it.confirmations_due = 0);
             }
-            self.replies.borrow_mut().push(frame, self.is_blocked.get());
-            self.wake();
+            let shown = if self.is_replica() { Some(frame.into()) } else { notices::about_users_keys(frame) };
+            if let Some(frame) = shown {
+                let is_still_blocked = self.is_blocked.get() && (awaited || !self.has_fresh_reply.get());
+                self.replies.borrow_mut().push(&frame, is_still_blocked);
+            }
+        } else {
+            self.has_fresh_reply.set(true);
         }
+        self.wake();
         is_taken
     }
 

@@ -110,7 +110,7 @@ pub enum Connection {
     Sync,
     /// Gets no reply.
     ReplicaAck,
-    /// Must reach a Redis that a script keeps too busy for `SELECT`.
+    /// Must get past the script or the pause that it ends.
     Interrupt,
     /// An HTTP request, which a web page may have aimed at this port.
     Http,
@@ -169,6 +169,12 @@ impl Command {
     #[inline]
     pub fn is_read(&self) -> bool {
         matches!(self.class, Class::Get | Class::MGet)
+    }
+
+    /// Sending it twice does no harm. Keyless commands such as `CONFIG SET` are not writes, yet have effects.
+    #[inline]
+    pub fn is_repeatable(&self) -> bool {
+        !self.writes && (self.class != Class::Plain || self.is("ping"))
     }
 
     pub fn is(&self, name: &str) -> bool {

@@ -97,7 +97,7 @@ const ROWS: &[(Spec, &str)] = &[
 
     (read(Class::Plain, NONE), "ping echo time dbsize lastsave save bgsave bgrewriteaof role lolwut \
         replicaof slaveof failover pfselftest acl| cluster| command| config| debug| function| latency| \
-        memory| module| object| pubsub| script| slowlog| client|pause client|unpause client|unblock \
+        memory| module| object| pubsub| script| slowlog| client|pause client|unblock \
         client|getredir client|trackinginfo client|help"),
     (write(Class::Plain, NONE), "publish function|load function|delete function|flush function|restore"),
     (write(Class::Plain, FIRST), "spublish"),
@@ -136,7 +136,7 @@ const ROWS: &[(Spec, &str)] = &[
     (connection(C::Monitor), "monitor"),
     (connection(C::Sync), "sync psync"),
     (connection(C::ReplicaAck), "replconf|ack replconf|getack"),
-    (connection(C::Interrupt), "script|kill function|kill function|stats shutdown"),
+    (connection(C::Interrupt), "script|kill function|kill function|stats shutdown client|unpause"),
     (connection(C::Http), "post host:"),
 ];
 

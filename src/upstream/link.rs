@@ -11,11 +11,19 @@ use std::{
 
 use super::{Batch, Failure, Node, pool::Pool, pump};
 
-const STALL: Duration = Duration::from_millis(50);
+pub(super) const STALL: Duration = Duration::from_millis(50);
 
 /// Gets the replies to what it sent.
 pub trait Recipient {
     fn receive(self: Rc<Self>, tag: u64, frames: Result<&[u8], &Failure>, now: Instant);
+
+    /// Whether it could ask again on another connection.
+    fn can_recall(&self) -> bool {
+        false
+    }
+
+    /// It will not get this reply, and has to ask again.
+    fn recall(&self, _tag: u64) {}
 }
 
 /// The owner of a dedicated connection, on which Redis also speaks unasked.
@@ -67,6 +75,15 @@ impl Pipe {
 
     pub fn is_stalled(&self, now: Instant) -> bool {
         self.silent_since.get().is_some_and(|since| now >= since + STALL)
+    }
+
+    /// Redis may have paused a write, so those who only read behind one are sent elsewhere.
+    pub fn recall_reads(&self) {
+        let can_recall =
+            |awaited: &&mut Awaited| awaited.recipient.as_ref().is_some_and(|it| it.can_recall());
+        for awaited in self.awaited.borrow_mut().iter_mut().skip_while(can_recall).filter(can_recall) {
+            awaited.recipient.take().inspect(|recipient| recipient.recall(awaited.tag));
+        }
     }
 }
 

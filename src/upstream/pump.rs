@@ -10,11 +10,14 @@ use std::{
 };
 
 use bytes::{Buf, BytesMut};
-use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::{
+    io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    time::{Sleep, sleep_until},
+};
 
 use super::{
     Failure, Listener, Stream,
-    link::{Opening, Pipe},
+    link::{Opening, Pipe, STALL},
     poll_fill,
 };
 use crate::resp::{Malformed, ReplyScanner, reply};
@@ -135,6 +138,8 @@ struct Pump<'a> {
     scanner: ReplyScanner,
     /// On a dedicated link a push may fall between the frames of one reply.
     gathered: (Vec<u8>, u32),
+    /// Left to run out when replies come, so that a busy link sets one timer per [`STALL`].
+    stall: Option<Pin<Box<Sleep>>>,
 }
 
 impl<'a> Pump<'a> {
@@ -148,6 +153,7 @@ impl<'a> Pump<'a> {
             has_grown: false,
             scanner: ReplyScanner::default(),
             gathered: Default::default(),
+            stall: None,
         }
     }
 
@@ -167,9 +173,23 @@ impl<'a> Pump<'a> {
             if let Poll::Ready(Err(error)) = self.poll_requests(cx) {
                 return Poll::Ready(Err(error));
             }
+            self.watch_for_stall(cx);
         }
         self.pipe.waker.set(Some(cx.waker().clone()));
         if is_finished(self.pipe) { Poll::Ready(Ok(())) } else { Poll::Pending }
+    }
+
+    fn watch_for_stall(&mut self, cx: &mut Context<'_>) {
+        while let Some(since) = self.pipe.silent_since.get().filter(|_| self.pipe.listener.is_none()) {
+            let deadline = (since + STALL).into();
+            let timer = self.stall.get_or_insert_with(|| Box::pin(sleep_until(deadline)));
+            if timer.as_mut().poll(cx).is_pending() {
+                return;
+            } else if timer.deadline() == deadline {
+                return self.pipe.recall_reads();
+            }
+            timer.as_mut().reset(deadline);
+        }
     }
 
     fn poll_requests(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

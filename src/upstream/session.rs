@@ -149,6 +149,25 @@ impl Session {
         Ok(self.exchange_via(key, batch, writes).await?.0)
     }
 
+    /// Asks on a shared connection something that any database would answer alike.
+    pub async fn ask_aside(
+        &self,
+        lane: Lane,
+        key: Option<&[u8]>,
+        question: &Batch,
+    ) -> Result<Vec<u8>, Failure> {
+        let (upstream, current) = (&self.upstream, self.identity());
+        match upstream.exchange(&current, lane, key, question).await {
+            // The user came to its database before it logged in, and may not `SELECT`.
+            Err(Failure::Refused(_)) if current.db != 0 && self.is_pinned() => {
+                upstream
+                    .exchange(&upstream.identity(&current.account, 0, current.resp3), lane, key, question)
+                    .await
+            }
+            outcome => outcome,
+        }
+    }
+
     /// Also gives the link that answered.
     pub async fn exchange_via(
         &self,
