@@ -8,14 +8,10 @@ use std::{
 
 use futures_util::future::join_all;
 
-use super::{Cache, Caller, Setting};
+use super::{Cache, Caller, Setting, plan::write_value};
 use crate::{
     command::{Class, Command, Expiry, Set},
-    protect::{
-        envelope::{self, Header},
-        rules::OnOutage,
-        ttl,
-    },
+    protect::{rules::OnOutage, ttl},
     resp::{encode, reply},
     upstream::{Batch, Failure, Identity, Lane, Node},
 };
@@ -58,12 +54,8 @@ impl Store {
             self.name_bytes.update(|bytes| bytes + key.len());
         }
         let frame = (self.value_bytes.get() + value.len() <= MOST_VALUE_BYTES).then(|| {
-            let (mut frame, header) = (Vec::new(), Header::for_value(value, None).encode());
-            encode::prefixed_bulk(
-                &mut frame,
-                if envelope::looks_wrapped(value) { &header } else { &[] },
-                value,
-            );
+            let mut frame = Vec::new();
+            write_value(&mut frame, value, None);
             self.value_bytes.update(|bytes| bytes + frame.len());
             (frame, now + ttl.min(LONGEST_KEPT))
         });

@@ -248,7 +248,7 @@ pub(super) fn write_peeks<'k>(
 }
 
 #[inline]
-fn write_value(out: &mut Vec<u8>, value: &[u8], lifetime: Option<Lifetime>) {
+pub(super) fn write_value(out: &mut Vec<u8>, value: &[u8], lifetime: Option<Lifetime>) {
     if lifetime.is_some() || envelope::looks_wrapped(value) {
         encode::prefixed_bulk(out, &Header::for_value(value, lifetime).encode(), value);
     } else {

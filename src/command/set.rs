@@ -40,6 +40,12 @@ impl<'a> Set<'a> {
             Self { key, value, expiry: Expiry::Never, condition: Condition::Always, returns_old: false };
         let with_ttl = |unit| Self { value: request.arg(3), expiry: expiry(value, unit), ..set };
         match (form, request.arity()) {
+            (SetForm::Set, 5) if let [unit @ (b'E' | b'e' | b'P' | b'p'), b'X' | b'x'] = request.arg(3) => {
+                Some(Self {
+                    expiry: expiry(request.arg(4), if matches!(unit, b'E' | b'e') { 1000 } else { 1 }),
+                    ..set
+                })
+            }
             (SetForm::Set, 3..) => set.with_options(request),
             (SetForm::SetEx, 4) => Some(with_ttl(1000)),
             (SetForm::PSetEx, 4) => Some(with_ttl(1)),
@@ -49,7 +55,6 @@ impl<'a> Set<'a> {
         }
     }
 
-    #[inline]
     fn with_options(mut self, request: &Request) -> Option<Self> {
         let mut options = request.args_from(3);
         while let Some(option) = options.next() {

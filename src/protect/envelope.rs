@@ -6,6 +6,7 @@
 pub const MAGIC: &[u8; 8] = b"\xf5\x00shed\xc1\x9e";
 const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 38;
+const LARGEST_FIELD: u64 = (1 << 48) - 1;
 /// The `ttl_ms` of a value that was written with no TTL, and wrapped by a soft expiry.
 pub const NO_TTL_MS: u64 = (1 << 48) - 1;
 
@@ -112,10 +113,9 @@ impl Header {
         bytes[..8].copy_from_slice(MAGIC);
         bytes[8] = VERSION;
         bytes[9] = self.lifetime.is_some().into();
-        for (field, millis) in
-            bytes[10..34].chunks_exact_mut(6).zip([expire_at.0, written_at.0, ttl_ms, stale_ms])
-        {
-            field.copy_from_slice(&millis.min((1 << 48) - 1).to_be_bytes()[2..]);
+        for (at, millis) in [(10, expire_at.0), (16, written_at.0), (22, ttl_ms), (28, stale_ms)] {
+            // The two bytes too many are overwritten by the next field.
+            bytes[at..at + 8].copy_from_slice(&(millis.min(LARGEST_FIELD) << 16).to_be_bytes());
         }
         bytes[34..].copy_from_slice(&self.value_len.to_be_bytes());
         bytes
@@ -123,18 +123,19 @@ impl Header {
 
     #[inline]
     fn decode(bytes: &[u8; HEADER_LEN]) -> Option<Self> {
-        let number = |field: &[u8]| field.iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
+        let eight_ending_at = |end: usize| u64::from_be_bytes(std::array::from_fn(|at| bytes[end - 8 + at]));
+        let field = |at: usize| eight_ending_at(at + 6) & LARGEST_FIELD;
         let lifetime = match (bytes[8], bytes[9]) {
             (VERSION, 0) => None,
             (VERSION, 1) => Some(Lifetime {
-                expire_at: UnixMillis(number(&bytes[10..16])),
-                written_at: UnixMillis(number(&bytes[16..22])),
-                ttl_ms: number(&bytes[22..28]),
-                stale_ms: number(&bytes[28..34]),
+                expire_at: UnixMillis(field(10)),
+                written_at: UnixMillis(field(16)),
+                ttl_ms: field(22),
+                stale_ms: field(28),
             }),
             _ => return None,
         };
-        Some(Self { lifetime, value_len: number(&bytes[34..]) as u32 })
+        Some(Self { lifetime, value_len: eight_ending_at(HEADER_LEN) as u32 })
     }
 }
 

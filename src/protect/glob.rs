@@ -71,6 +71,11 @@ impl Glob {
         self.middle.iter().try_fold(between, |text, piece| Some(&text[piece.find(text)? + piece.len()..]))
     }
 
+    /// Starting with the literal prefix is all that it asks of a key.
+    pub fn is_just_a_prefix(&self) -> bool {
+        self.source.strip_suffix(b"*") == Some(&self.literal_prefix) && self.has_star()
+    }
+
     pub fn has_star(&self) -> bool {
         self.tail.is_some()
     }

@@ -167,8 +167,8 @@ pub enum Coverage<'a> {
 #[derive(Debug, Default)]
 pub struct RuleSet {
     rules: Vec<Rc<Rule>>,
-    /// Every pattern with its rule, under its literal prefix.
-    patterns: PrefixTree<(Glob, Rc<Rule>)>,
+    /// Every pattern's rule under its literal prefix, with the pattern if there is more to it.
+    patterns: PrefixTree<(Option<Glob>, Rc<Rule>)>,
 }
 
 impl RuleSet {
@@ -176,7 +176,10 @@ impl RuleSet {
         let rules: Vec<_> =
             rules.into_iter().enumerate().map(|(index, rule)| Rc::new(Rule { index, ..rule })).collect();
         let entries = rules.iter().flat_map(|rule| {
-            rule.patterns.iter().map(|pattern| (pattern.literal_prefix(), (pattern.clone(), Rc::clone(rule))))
+            rule.patterns.iter().map(|pattern| {
+                let rest = (!pattern.is_just_a_prefix()).then(|| pattern.clone());
+                (pattern.literal_prefix(), (rest, Rc::clone(rule)))
+            })
         });
         Self { patterns: PrefixTree::new(entries.collect()), rules }
     }
@@ -210,7 +213,10 @@ impl RuleSet {
             first = candidates
                 .iter()
                 .take_while(|(_, rule)| rule.index < to_beat)
-                .find(|(pattern, rule)| rule.db.is_none_or(|only| only == db) && pattern.matches(key))
+                .find(|(pattern, rule)| {
+                    rule.db.is_none_or(|only| only == db)
+                        && pattern.as_ref().is_none_or(|pattern| pattern.matches(key))
+                })
                 .map_or(first, |(_, rule)| Some(rule));
         }
         first

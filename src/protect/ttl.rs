@@ -63,9 +63,13 @@ pub fn stale_window(rule: &Rule, asked_ms: u64) -> u64 {
 
 #[inline]
 fn millis(span: Span, ttl_ms: u64) -> u64 {
+    let whole_millis = |length: Duration| {
+        length.as_secs().saturating_mul(1000).saturating_add(length.subsec_millis().into())
+    };
     let millis = match span {
         Span::Share(share) => (ttl_ms as f64 * share) as u64,
-        _ => u64::try_from(span.of(Duration::from_millis(ttl_ms)).as_millis()).unwrap_or(u64::MAX),
+        Span::Fixed(length) => whole_millis(length),
+        Span::TtlUpTo(limit) => whole_millis(limit).min(ttl_ms),
     };
     millis.min(LONGEST_EXTRA_MS)
 }

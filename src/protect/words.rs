@@ -29,36 +29,56 @@ pub const SENSITIVE_WORDS: [&str; 22] = [
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Words(u32);
 
-/// For each of a word's first three places, the words that allow each byte there.
-/// Three look-ups thus rule out nearly every position in a key.
-static OPENINGS: [[u32; 256]; 3] = [allowing_at(0), allowing_at(1), allowing_at(2)];
+const PLACES: usize = 4;
+const GROUPS: usize = 16;
 
-const fn allowing_at(place: usize) -> [u32; 256] {
-    let mut table = [0; 256];
-    let mut cell = 0;
-    while cell < 256 * SENSITIVE_WORDS.len() {
-        let (index, byte) = (cell / 256, cell % 256);
+/// For each byte, one bit for each of the first few places of each group of words, clear if a word
+/// of the group allows the byte there. A shift and a look-up per byte thus rule out nearly every key.
+static FORBIDDEN: [u64; 256] = {
+    let (mut table, mut cell) = ([u64::MAX; 256], 0);
+    while cell < 256 * PLACES * SENSITIVE_WORDS.len() {
+        let (byte, place, index) = (cell % 256, cell / 256 % PLACES, cell / 256 / PLACES);
         let word = SENSITIVE_WORDS[index].as_bytes();
         if place >= word.len() || word[place] == (byte as u8).to_ascii_lowercase() {
-            table[byte] |= 1 << index;
+            table[byte] &= !(1 << (place * GROUPS + index % GROUPS));
         }
         cell += 1;
     }
     table
+};
+
+#[inline]
+fn advance(state: u64, byte: u8) -> u64 {
+    state << GROUPS | FORBIDDEN[usize::from(byte)]
 }
 
+/// The groups with a word that may have started [`PLACES`] bytes back.
+#[inline]
+fn candidates(state: u64) -> u64 {
+    !state >> ((PLACES - 1) * GROUPS)
+}
+
+/// Lets the shortest word, at the very end, fill its places.
+const PADDING: [u8; 2] = [0; 2];
+
 impl Words {
+    #[inline]
     pub fn found_in(text: &[u8]) -> Self {
-        let mut found = 0;
-        for (start, pair) in text.windows(2).enumerate() {
-            let third = text.get(start + 2).copied().unwrap_or(0);
-            let mut candidates = OPENINGS[0][usize::from(pair[0])]
-                & OPENINGS[1][usize::from(pair[1])]
-                & OPENINGS[2][usize::from(third)];
-            while candidates != 0 {
-                let index = candidates.trailing_zeros();
-                found |= u32::from(stands_at(text, start, SENSITIVE_WORDS[index as usize])) << index;
-                candidates &= candidates - 1;
+        let step = |(state, all): (u64, u64), byte: &u8| (advance(state, *byte), all & advance(state, *byte));
+        let (_, all) = PADDING.iter().fold(text.iter().fold((u64::MAX, u64::MAX), step), step);
+        if candidates(all) == 0 { Self(0) } else { Self::search(text) }
+    }
+
+    fn search(text: &[u8]) -> Self {
+        let (mut state, mut found) = (u64::MAX, 0);
+        for (at, byte) in text.iter().chain(&PADDING).enumerate() {
+            state = advance(state, *byte);
+            let mut groups = candidates(state);
+            while groups != 0 {
+                for index in (groups.trailing_zeros() as usize..SENSITIVE_WORDS.len()).step_by(GROUPS) {
+                    found |= u32::from(stands_at(text, at + 1 - PLACES, SENSITIVE_WORDS[index])) << index;
+                }
+                groups &= groups - 1;
             }
         }
         Self(found)

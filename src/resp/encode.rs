@@ -1,10 +1,21 @@
 //! Appends frames straight to an outgoing buffer.
 
-#[inline]
-fn header(out: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
+fn line(out: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
     out.push(kind);
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
     out.extend_from_slice(b"\r\n");
+}
+
+/// An array of known size is copied without a call.
+#[inline(always)]
+fn header(out: &mut Vec<u8>, kind: u8, length: usize) {
+    let digit = |place: usize| b'0' + (length / place % 10) as u8;
+    match length {
+        0..10 => out.extend_from_slice(&[kind, digit(1), b'\r', b'\n']),
+        10..100 => out.extend_from_slice(&[kind, digit(10), digit(1), b'\r', b'\n']),
+        100..1000 => out.extend_from_slice(&[kind, digit(100), digit(10), digit(1), b'\r', b'\n']),
+        _ => line(out, kind, length),
+    }
 }
 
 #[inline]
@@ -18,9 +29,9 @@ pub fn bulk(out: &mut Vec<u8>, value: &[u8]) {
 }
 
 #[inline]
-pub fn prefixed_bulk(out: &mut Vec<u8>, prefix: &[u8], value: &[u8]) {
-    out.reserve(prefix.len() + value.len() + 16);
-    header(out, b'$', prefix.len() + value.len());
+pub fn prefixed_bulk<const N: usize>(out: &mut Vec<u8>, prefix: &[u8; N], value: &[u8]) {
+    out.reserve(N + value.len() + 16);
+    header(out, b'$', N + value.len());
     out.extend_from_slice(prefix);
     out.extend_from_slice(value);
     out.extend_from_slice(b"\r\n");
@@ -43,7 +54,7 @@ pub fn nil(resp3: bool) -> &'static [u8] {
 
 pub fn integer_reply(value: i64) -> Vec<u8> {
     let mut out = Vec::new();
-    header(&mut out, b':', value);
+    line(&mut out, b':', value);
     out
 }
 

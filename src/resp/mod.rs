@@ -10,6 +10,7 @@ pub use request::{Limits, MAX_BULK, MAX_REQUEST, ProtocolError, Request, Request
 pub use scanner::{Malformed, ReplyScanner};
 
 /// Parses an integer as strictly as Redis does: no `+`, no padding, no `-0`.
+#[inline]
 pub fn integer(text: &[u8]) -> Option<i64> {
     let (negative, digits) = match text {
         b"0" => return Some(0),
@@ -30,17 +31,23 @@ pub fn integer(text: &[u8]) -> Option<i64> {
 }
 
 /// The common case of a length line, `123\r\n`: its value and its size.
-#[inline]
+#[inline(always)]
 fn short_length(line: &[u8]) -> Option<(usize, usize)> {
-    let mut value = 0;
-    for (at, &byte) in line.iter().enumerate().take(9) {
-        match byte {
-            b'0'..=b'9' if at == 0 || value > 0 => value = value * 10 + usize::from(byte - b'0'),
-            b'\r' if at > 0 && line.get(at + 1) == Some(&b'\n') => return Some((value, at + 2)),
-            _ => break,
+    let digit = |byte: u8| usize::from(byte - b'0');
+    match *line {
+        [a @ b'0'..=b'9', b'\r', b'\n', ..] => Some((digit(a), 3)),
+        [a @ b'1'..=b'9', b @ b'0'..=b'9', b'\r', b'\n', ..] => Some((digit(a) * 10 + digit(b), 4)),
+        [a @ b'1'..=b'9', b @ b'0'..=b'9', c @ b'0'..=b'9', b'\r', b'\n', ..] => {
+            Some((digit(a) * 100 + digit(b) * 10 + digit(c), 5))
         }
+        _ => longer_length(line),
     }
-    None
+}
+
+fn longer_length(line: &[u8]) -> Option<(usize, usize)> {
+    let digits = line.iter().take(8).take_while(|byte| byte.is_ascii_digit()).count();
+    let value = integer(&line[..digits]).filter(|_| line[digits..].starts_with(b"\r\n"))?;
+    Some((value as usize, digits + 2))
 }
 
 #[cfg(test)]

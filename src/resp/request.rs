@@ -12,7 +12,9 @@ pub const MAX_BULK: usize = 512 << 20;
 pub const MAX_REQUEST: usize = 1 << 30;
 const MAX_LINE: usize = 64 << 10;
 
-type Spans = SmallVec<[(u32, u32); 5]>;
+const FEW: usize = 5;
+
+type Spans = SmallVec<[(u32, u32); FEW]>;
 
 /// One command with at least a name, as a well-formed RESP array.
 #[derive(Clone)]
@@ -39,17 +41,19 @@ impl Request {
         Self { bytes: bytes.into(), spans }
     }
 
+    #[inline]
     pub fn bytes(&self) -> &[u8] {
         &self.bytes
     }
 
     /// The number of arguments, the name included.
+    #[inline]
     pub fn arity(&self) -> usize {
         self.spans.len()
     }
 
     /// Empty past the end, so that a short command needs no check of its own: Redis refuses it.
-    #[inline]
+    #[inline(always)]
     pub fn arg(&self, index: usize) -> &[u8] {
         self.spans.get(index).map_or(&[], |&(start, end)| &self.bytes[start as usize..end as usize])
     }
@@ -105,8 +109,19 @@ pub struct RequestScanner {
 
 impl RequestScanner {
     /// Takes the next whole command off `input`. After an error, the same call can be made again.
-    #[inline]
+    #[inline(always)]
     pub fn next(&mut self, input: &mut BytesMut, limits: Limits) -> Result<Option<Request>, ProtocolError> {
+        if self.missing == 0
+            && self.searched == 0
+            && limits == Limits::AfterAuth
+            && let Some((size, spans)) = short_and_whole(input)
+        {
+            return Ok(Some(Request { bytes: input.split_to(size).freeze(), spans }));
+        }
+        self.resume(input, limits)
+    }
+
+    fn resume(&mut self, input: &mut BytesMut, limits: Limits) -> Result<Option<Request>, ProtocolError> {
         while self.missing == 0 {
             match input.first() {
                 None => return Ok(None),
@@ -204,4 +219,19 @@ impl RequestScanner {
         self.searched = window.len();
         if line.len() > MAX_LINE { Err(ProtocolError::Other(too_big)) } else { Ok(None) }
     }
+}
+
+/// Most commands are well formed, have a few arguments and arrive in one piece.
+#[inline(always)]
+fn short_and_whole(input: &[u8]) -> Option<(usize, Spans)> {
+    let [b'*', count @ b'1'..=b'9', b'\r', b'\n', ref rest @ ..] = *input else { return None };
+    let (count, mut spans, mut rest) = (usize::from(count - b'0'), [(0, 0); FEW], rest);
+    for span in spans.get_mut(..count)? {
+        let line = rest.strip_prefix(b"$")?;
+        let (length, size) = short_length(line)?;
+        let start = input.len() - line.len() + size;
+        rest = line.get(size + length..)?.strip_prefix(b"\r\n")?;
+        *span = (start as u32, (start + length) as u32);
+    }
+    Some((input.len() - rest.len(), Spans::from_buf_and_len(spans, count)))
 }

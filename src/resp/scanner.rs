@@ -31,8 +31,18 @@ impl ReplyScanner {
 }
 
 /// The size of a scalar or of an aggregate's header, and how many frames belong to it.
-#[inline]
+#[inline(always)]
 fn element(input: &[u8]) -> Result<Option<(usize, u64)>, Malformed> {
+    match input {
+        [b'+', b'O', b'K', b'\r', b'\n', ..] => Ok(Some((5, 0))),
+        [b'$', line @ ..] if let Some((length, size)) = short_length(line) => {
+            Ok(Some((1 + size + length + 2, 0)).filter(|(size, _)| *size <= input.len()))
+        }
+        _ => any_element(input),
+    }
+}
+
+fn any_element(input: &[u8]) -> Result<Option<(usize, u64)>, Malformed> {
     let Some((&kind, line)) = input.split_first() else { return Ok(None) };
     if matches!(kind, b'+' | b'-' | b':' | b'_' | b',' | b'#' | b'(') {
         return Ok(memchr::memchr(b'\n', line).map(|end| (end + 2, 0)));

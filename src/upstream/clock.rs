@@ -10,6 +10,8 @@ use crate::{protect::envelope::UnixMillis, resp::reply};
 pub struct Clock {
     /// A moment here, and the time since the Unix epoch that it was there.
     anchor: Cell<(Instant, Duration)>,
+    /// A whole batch of commands asks about the same moment.
+    last_read: Cell<Option<(Instant, UnixMillis)>>,
     has_heard_from_redis: Cell<bool>,
 }
 
@@ -23,14 +25,25 @@ pub fn wall_time() -> UnixMillis {
 
 impl Default for Clock {
     fn default() -> Self {
-        Self { anchor: Cell::new((Instant::now(), since_epoch())), has_heard_from_redis: Cell::new(false) }
+        Self {
+            anchor: Cell::new((Instant::now(), since_epoch())),
+            last_read: Cell::new(None),
+            has_heard_from_redis: Cell::new(false),
+        }
     }
 }
 
 impl Clock {
     #[inline]
     pub fn read(&self, now: Instant) -> UnixMillis {
-        UnixMillis(self.precisely(now).as_millis() as u64)
+        match self.last_read.get() {
+            Some((at, time)) if at == now => time,
+            _ => {
+                let time = UnixMillis(self.precisely(now).as_millis() as u64);
+                self.last_read.set(Some((now, time)));
+                time
+            }
+        }
     }
 
     #[inline]
@@ -41,6 +54,7 @@ impl Clock {
 
     /// Takes in the reply to a `TIME`. Without permission for that, this host's clock has to do.
     pub fn set(&self, time: &[u8], asked: Instant, now: Instant) {
+        self.last_read.set(None);
         match parse(time) {
             // Redis read its clock during the round trip. Moving ours no further than
             // that proves keeps a slow reply from skewing it.
