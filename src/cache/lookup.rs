@@ -188,6 +188,9 @@ impl Cache {
         }
         if let Some(lifetime) = lifetime {
             self.note_if_overdue(rule, key, lifetime, context.db, context.now);
+            if rule.loader.is_some() {
+                self.note_loadable_read(context.db, key, lifetime, context.now);
+            }
         }
     }
 

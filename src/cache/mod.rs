@@ -9,6 +9,7 @@ mod flight;
 mod fold;
 pub mod guard;
 mod hold;
+mod loader;
 mod local;
 mod lookup;
 mod outage;
@@ -66,6 +67,7 @@ pub struct Cache {
     leases: claim::LeaseHealth,
     admission: Rc<admission::Admission>,
     outage: outage::Store,
+    loader: loader::Loader,
     local: RefCell<Option<local::LocalTier>>,
     samplers: sampling::Samplers,
     uncovered_warning: Throttle,
@@ -113,6 +115,7 @@ impl Cache {
             leases: Default::default(),
             admission: Rc::default(),
             outage: Default::default(),
+            loader: Default::default(),
             local: RefCell::default(),
             samplers: Default::default(),
             uncovered_warning: Throttle::default(),
@@ -162,6 +165,7 @@ impl Cache {
             self.flights.sweep(now);
             self.guard.sweep(now);
             self.sweep_outage_store(now);
+            self.refresh_hot_keys(now);
             let Notes { just_written, reported_ttl_ms, overdue_reads, unheld, stale_until } =
                 &mut *self.notes.borrow_mut();
             just_written.sweep(now);

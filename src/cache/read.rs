@@ -247,7 +247,9 @@ impl Read {
                 if miss.rule.fallback.is_some() { Outcome::Fallback } else { Outcome::Error("is degraded") };
             return Some(miss.stale.map_or(otherwise, |_| Outcome::Stale));
         }
-        (miss.stale.is_some() && !cache.admission.has_room([&miss.rule], now)).then_some(Outcome::Stale)
+        let (old, db) = (miss.stale?, self.caller.session.current().db);
+        let is_loading = miss.rule.loader.is_some() && cache.refresh_stale(db, self.key(miss), old, now);
+        (is_loading || !cache.admission.has_room([&miss.rule], now)).then_some(Outcome::Stale)
     }
 
     /// Joins the key's flight, and returns it if it is new and has to be claimed in Redis.

@@ -80,6 +80,9 @@ impl Operations {
     ) -> RedisResult<()> {
         let upstream = &self.cache.upstream;
         let latest = reader.run(upstream, async |chores| self.read_histories(chores).await).await?;
+        if known.is_empty() {
+            tracing::info!("watching Redis for restarts and flushes");
+        }
         let news = loss_between(known, &latest);
         (*known, *pending) = (latest, news.max(*pending));
         if news.is_some() {
@@ -90,25 +93,28 @@ impl Operations {
             return Ok(());
         }
         if *pending == Some(Loss::Restart) {
+            // Only once, however often the claim below has to be tried.
             *pending = Some(Loss::Flush);
-            self.after_restart();
+            spawn_local(self.cache.clone().reload_hot_keys());
         }
         let warm = self.warm.borrow().clone().filter(|_| !self.is_leaving.get());
-        if let Some(warm) = warm
-            && writer.run(upstream, async |chores| claim(chores, warm.host.as_deref(), known).await).await?
-        {
-            tracing::info!("Redis has restarted or been flushed, and this sidecar warms it");
+        if let Some(warm) = warm {
+            let is_first =
+                writer.run(upstream, async |it| claim(it, warm.host.as_deref(), known).await).await?;
+            let who = if is_first { "this" } else { "another" };
+            tracing::info!("Redis has restarted or been flushed, and {who} sidecar warms it");
             let operations = self.clone();
-            spawn_local(async move { operations.warm().await });
+            is_first.then(|| spawn_local(async move { operations.warm().await }));
         }
         *pending = None;
         Ok(())
     }
 
-    fn after_restart(&self) {}
-
     async fn read_histories(&self, chores: Chores) -> RedisResult<Histories> {
         let (routes, mut histories) = (self.cache.upstream.routes(), Histories::new());
+        if !routes.is_complete {
+            return Err(io::Error::other("the primaries are not known yet").into());
+        }
         let mut question = redis::cmd("INFO");
         question.arg(&["server", "persistence", "commandstats"]);
         for node in &routes.primaries {

@@ -7,6 +7,7 @@ pub mod fill_times;
 pub mod glob;
 pub mod guard;
 pub mod hold;
+pub mod hot_keys;
 pub mod id_list;
 pub mod lease;
 pub mod own_keys;

@@ -1,0 +1,296 @@
+//! Refreshes a rule's values from the application's own endpoint, so that no caller has to.
+
+use std::{
+    cell::RefCell,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use futures_util::{StreamExt, stream};
+use hyper::StatusCode;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use redis::RedisResult;
+use tokio::{task::spawn_local, time::sleep};
+use url::Url;
+
+use super::{ActiveRule, Cache, admission::Slot, scripts};
+use crate::{
+    protect::{
+        envelope::{self, Header, Lifetime, NO_TTL_MS, UnixMillis},
+        hot_keys::{HotKey, HotKeys},
+        lease::{Note, Phase},
+        own_keys,
+        recent::{KeyId, Recent},
+        ttl::{self, Roll, Timing},
+    },
+    stats::Throttle,
+    upstream::{Chores, Deputy},
+    web::Get,
+};
+
+const MOST_AT_ONCE: usize = 16;
+const RELOADS_AT_ONCE: usize = 4;
+const LARGEST_VALUE: usize = 8 << 20;
+/// Unless the rule sets `lease`.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The lease outlasts the request by this, for the write.
+const TIME_TO_STORE: Duration = Duration::from_millis(500);
+/// After a failure, callers fill the key for this long.
+const SHUNNED: Duration = Duration::from_secs(10);
+/// How soon a lease that somebody else had is asked for again.
+const RETRY: Duration = Duration::from_millis(100);
+const RELOAD_TRIES: usize = 100;
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+pub(super) struct Loader {
+    running: RefCell<foldhash::HashSet<KeyId>>,
+    /// When the value that could not be refreshed was written.
+    failed: RefCell<Recent<UnixMillis>>,
+    busy: RefCell<Recent<()>>,
+    hot: RefCell<HotKeys>,
+    deputy: Deputy,
+    warning: Throttle,
+}
+
+impl Default for Loader {
+    fn default() -> Self {
+        Self {
+            running: RefCell::default(),
+            failed: Recent::new(SHUNNED).into(),
+            busy: Recent::new(RETRY).into(),
+            hot: RefCell::default(),
+            deputy: Deputy::default(),
+            warning: Throttle::default(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Replacing {
+    /// The value with the key's `lifetime`, and no other.
+    OldValue,
+    Nothing,
+}
+
+/// One key's turn at the loader.
+struct Load {
+    cache: Rc<Cache>,
+    rule: Rc<ActiveRule>,
+    of: HotKey,
+    replacing: Replacing,
+    /// What its lease says.
+    note: Vec<u8>,
+    _slot: Option<Slot>,
+}
+
+impl Cache {
+    #[inline(never)]
+    pub(super) fn note_loadable_read(&self, db: u32, key: &[u8], lifetime: Lifetime, now: Instant) {
+        self.loader.hot.borrow_mut().note_read(self.key_id(db, key), db, key, lifetime, now);
+    }
+
+    /// Sees to the refresh of a stale value, or says that a caller has to.
+    pub(super) fn refresh_stale(self: &Rc<Self>, db: u32, key: &[u8], old: Lifetime, now: Instant) -> bool {
+        self.note_loadable_read(db, key, old, now);
+        let id = self.key_id(db, key);
+        if self.loader.failed.borrow().get(id, now) == Some(old.written_at)
+            || self.is_left_to_callers(id, now)
+        {
+            return false;
+        }
+        // With no room for it now, the next stale read tries again.
+        self.start_refresh(&HotKey { id, db, key: key.into(), lifetime: old }, now);
+        true
+    }
+
+    fn is_left_to_callers(&self, id: KeyId, now: Instant) -> bool {
+        self.flights.get(id).is_some_and(|flight| flight.is_live(now))
+    }
+
+    fn start_refresh(self: &Rc<Self>, key: &HotKey, now: Instant) -> bool {
+        Load::admit(self, key, Replacing::OldValue, now).map(|load| spawn_local(load.run())).is_some()
+    }
+
+    pub(super) fn refresh_hot_keys(self: &Rc<Self>, now: Instant) {
+        let Loader { hot, failed, busy, .. } = &self.loader;
+        failed.borrow_mut().sweep(now);
+        busy.borrow_mut().sweep(now);
+        hot.borrow_mut().sweep(now);
+        let time_at = |key: &[u8]| self.upstream.time_at(key, now);
+        hot.borrow_mut().offer_due(now, time_at, |key| self.start_refresh(key, now));
+    }
+
+    /// Loads the keys that were hot before Redis restarted, unless somebody has filled them since.
+    pub async fn reload_hot_keys(self: Rc<Self>) {
+        let reload = async |key: HotKey| {
+            for _ in 0..RELOAD_TRIES {
+                let now = Instant::now();
+                if self.loading_rule(&key, now).is_none() {
+                    return;
+                } else if let Some(load) = Load::admit(&self, &key, Replacing::Nothing, now) {
+                    return load.run().await;
+                }
+                sleep(RETRY).await;
+            }
+        };
+        let keys = self.loader.hot.borrow().remembered();
+        stream::iter(keys).for_each_concurrent(RELOADS_AT_ONCE, reload).await;
+    }
+
+    /// The rules may have changed since the key was read.
+    fn loading_rule(&self, key: &HotKey, now: Instant) -> Option<Rc<ActiveRule>> {
+        let rule = self.rules().find(key.db, &key.key).cloned();
+        rule.filter(|rule| {
+            rule.loader.is_some() && !self.is_degraded(rule, now) && !self.is_left_to_callers(key.id, now)
+        })
+    }
+}
+
+impl Load {
+    /// A load is a query like any fill, and needs a slot like one.
+    fn admit(cache: &Rc<Cache>, key: &HotKey, replacing: Replacing, now: Instant) -> Option<Self> {
+        let mut running = cache.loader.running.borrow_mut();
+        let is_untimely = running.len() >= MOST_AT_ONCE
+            || running.contains(&key.id)
+            || cache.loader.busy.borrow().get(key.id, now).is_some()
+            || cache.upstream.is_out(Some(&key.key));
+        let rule = cache.loading_rule(key, now).filter(|_| !is_untimely)?;
+        let slot = match cache.admission.limits(&rule) {
+            true => Some(cache.admission.try_take([&rule].into_iter(), now)?),
+            false => None,
+        };
+        running.insert(key.id);
+        let started = cache.upstream.time_at(&key.key, now);
+        let note = Note::Taken { started, length_ms: lease_ms(&rule), second_nil_given: false }.encode();
+        Some(Self { cache: cache.clone(), rule, of: key.clone(), replacing, note, _slot: slot })
+    }
+
+    async fn run(self) {
+        let loader = &self.cache.loader;
+        let outcome = match self.step("begin", &[lease_ms(&self.rule).to_string().into()]).await {
+            Ok(true) => self.fetch_and_store().await,
+            Ok(false) => return loader.busy.borrow_mut().note(self.of.id, (), Instant::now()),
+            Err(error) => Err(format!("Redis gives no lease: {error}")),
+        };
+        let (counters, now) = (self.rule.counters(), Instant::now());
+        match outcome {
+            Ok(true) => counters.loads.add_one(),
+            Ok(false) => counters.loads_discarded.add_one(),
+            Err(why) => {
+                counters.loads_failed.add_one();
+                loader.failed.borrow_mut().note(self.of.id, self.of.lifetime.written_at, now);
+                if loader.warning.allows(now) {
+                    tracing::warn!(
+                        "rule {:?}: the loader failed, so a caller will fill: {why}",
+                        self.rule.name
+                    );
+                }
+            }
+        }
+    }
+
+    /// Says whether the value was stored. Either way the lease is given back.
+    async fn fetch_and_store(&self) -> Result<bool, String> {
+        let asked = Instant::now();
+        let outcome = match self.fetch().await {
+            Ok(value) => {
+                self.cache.pace.borrow_mut().record(asked.elapsed(), Instant::now());
+                let stored = self.step("store", &self.arguments_of_set(value)).await;
+                stored.map_err(|error| format!("Redis does not take its value: {error}"))
+            }
+            Err(why) => Err(why),
+        };
+        if outcome.is_err() {
+            drop(self.step("abandon", &[]).await);
+        }
+        // Reads that wait for this lease would take its end for a flush, and all go to the database.
+        if let Some(flight) = self.cache.flights.get(self.of.id).filter(|it| it.phase() == Phase::Elsewhere) {
+            flight.has_lease_key.set(false);
+            self.cache.end(&flight);
+        }
+        outcome
+    }
+
+    async fn fetch(&self) -> Result<Vec<u8>, String> {
+        let template = self.rule.loader.as_deref().unwrap_or_default();
+        let server = Url::parse(template).map_err(|error| error.to_string())?;
+        let target = target(template, &self.of.key).ok_or("the key would lead out of the loader's path")?;
+        let patience = patience(&self.rule);
+        match (Get { server: &server, host: None, target: &target, patience, keep: Some(LARGEST_VALUE) })
+            .send()
+            .await?
+        {
+            (StatusCode::OK, value) => Ok(value),
+            (status, _) => Err(format!("it answered {status}")),
+        }
+    }
+
+    /// What the application's own write of this value, with the same TTL as before, would have become.
+    fn arguments_of_set(&self, value: Vec<u8>) -> Vec<Vec<u8>> {
+        let (rule, key, now) = (&self.rule, &self.of.key, Instant::now());
+        let asked_ms = Some(self.of.lifetime.ttl_ms).filter(|ms| *ms != NO_TTL_MS);
+        let (real_ms, lifetime) = match (asked_ms, rule.absence.as_ref().filter(|_| rule.is_marker(&value))) {
+            (_, Some(absence)) => (Some(self.of.lifetime.ttl_ms.min(absence.ttl.as_millis() as u64)), None),
+            (Some(asked_ms), None) if !ttl::is_counter(&value) && !rule.needs_exact_ttl(key, now) => {
+                let timing = Timing::new(rule, asked_ms, true, Roll(rand::random()));
+                (Some(timing.real_ms()), Some(timing.starting(self.cache.upstream.time_at(key, now))))
+            }
+            _ => (asked_ms, None),
+        };
+        let stored = match lifetime.is_some() || envelope::looks_wrapped(&value) {
+            true => [&Header::for_value(&value, lifetime).encode()[..], &value].concat(),
+            false => value,
+        };
+        let expiry = real_ms.into_iter().flat_map(|ms| ["PX".into(), ms.to_string().into()]);
+        [stored].into_iter().chain(expiry).collect()
+    }
+
+    async fn step(&self, step: &str, arguments: &[Vec<u8>]) -> RedisResult<bool> {
+        let (upstream, key) = (&self.cache.upstream, &self.of.key[..]);
+        let old = if self.replacing == Replacing::OldValue { self.of.lifetime } else { Lifetime::default() };
+        let mut call = redis::cmd("EVAL");
+        call.arg(scripts::LOAD.source())
+            .arg(2)
+            .arg(key)
+            .arg(own_keys::lease_name(key, upstream.is_cluster()));
+        call.arg(step).arg(&self.note).arg(old.written_at.0).arg(old.expire_at.0).arg(arguments);
+        let work = async |chores: Chores| chores.query(self.of.db, key, &call).await;
+        self.cache.loader.deputy.run(upstream, work).await
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.cache.loader.running.borrow_mut().remove(&self.of.id);
+    }
+}
+
+fn patience(rule: &ActiveRule) -> Duration {
+    rule.lease.unwrap_or(PATIENCE)
+}
+
+fn lease_ms(rule: &ActiveRule) -> u64 {
+    (patience(rule) + TIME_TO_STORE).as_millis() as u64
+}
+
+/// The path and query that ask for this key.
+fn target(template: &str, key: &[u8]) -> Option<String> {
+    let rest = template.strip_prefix("http://")?;
+    let target = rest[rest.find(['/', '?'])?..].replace("{key}", &percent_encode(key, ENCODED).to_string());
+    let target = if target.starts_with('/') { target } else { format!("/{target}") };
+    (!matches!(key, b"." | b"..")).then_some(target)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_stays_one_value_of_the_url() {
+        let key = b"a/../b?c&d=#{key} \r\n\xff";
+        let encoded = "a%2F..%2Fb%3Fc%26d%3D%23%7Bkey%7D%20%0D%0A%FF";
+        assert_eq!(target("http://app/x/{key}", key), Some(format!("/x/{encoded}")));
+        assert_eq!(target("http://app:80?k={key}", key), Some(format!("/?k={encoded}")));
+        assert_eq!(target("http://app/x/{key}", b".."), None);
+    }
+}
