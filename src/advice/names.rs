@@ -14,7 +14,7 @@ const MOST_PREFIXES: usize = 8192;
 
 /// Too common in cached data for every rule to skip, but reason enough not to suggest one.
 const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
-    invitation code pin mfa totp magic confirm confirmation ban banned blacklist blocklist denylist revoked \
+    invitation code pin mfa totp sms magic confirm confirmation ban banned blacklist blocklist denylist revoked \
     axes cooldown counter semaphore lease leader locked redlock queue celery sidekiq cart";
 /// These count inside a longer word too: `usersession`.
 const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];

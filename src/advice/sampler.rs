@@ -1,10 +1,13 @@
 //! Follows each key's reads and writes for a while, and sums them up by shape.
 
-use std::time::{Duration, Instant};
+use std::{sync::LazyLock, time::Instant};
+
+use regex::bytes::Regex;
 
 use super::{
     names::Namer,
     sample::{Sample, Shape},
+    story::{Event, Story},
     verdict::Verdict,
 };
 use crate::{
@@ -22,10 +25,6 @@ pub(super) const MOST_SHAPES: usize = 1024;
 pub(super) const MOST_KEYS: usize = 50_000;
 /// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
 const FAIR_SHARE: u64 = 200;
-/// A write later than this has nothing to do with the read, nor a delete with the write.
-const RELATED_MS: u32 = 30_000;
-/// A younger miss may yet be filled.
-const GRACE_MS: u64 = 1000;
 const PICKLE: u8 = 0x80;
 
 /// A command, and the reply that its client got.
@@ -35,47 +34,6 @@ pub struct Exchange<'a> {
     pub db: u32,
     pub connection: u64,
     pub now: Instant,
-}
-
-#[derive(Clone, Copy)]
-enum Event<'a> {
-    Read {
-        is_hit: bool,
-    },
-    Write {
-        value: &'a [u8],
-        if_absent: bool,
-        ttl_ms: Option<u64>,
-    },
-    Expire(Option<u64>),
-    Delete,
-    /// Only to be counted.
-    Other,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Last {
-    #[default]
-    Nothing,
-    Hit,
-    Write,
-    /// An `EXPIRE` may be its second half.
-    WriteWithoutTtl,
-}
-
-/// What has happened to one key. Moments count from the start of the sample.
-#[derive(Default)]
-struct Story {
-    shape: usize,
-    missed_at: Duration,
-    /// Callers who were told nil then or since, and have not written.
-    owed: u32,
-    is_filled: bool,
-    last: Last,
-    last_at_ms: u32,
-    /// When it was last written, and on which connection. `None` for a claim, which any may release.
-    written: Option<(u32, Option<u64>)>,
-    expiry_second: Option<u32>,
 }
 
 type Label = (u32, Vec<u8>, Option<&'static str>);
@@ -141,7 +99,7 @@ impl Sampler {
         };
         let shape = &mut self.shapes[position];
         if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MOST_KEYS } else { MOST_KEYS / 2 } {
-            self.stories.insert(id, Story { shape: position, ..Story::default() });
+            self.stories.insert(id, Story::new(position));
             shape.counts.keys += 1;
             let name_in = |rules: &RuleSet| rules.find(db, key).map(|rule| rule.name.clone());
             shape.preset = shape.preset.take().or_else(|| name_in(&self.presets));
@@ -155,10 +113,7 @@ impl Sampler {
         let mut expiries = foldhash::HashMap::<_, u64>::default();
         for story in self.stories.values() {
             let shape = &mut self.shapes[homes[story.shape]];
-            let grace = Duration::from_millis(GRACE_MS.max(shape.slowest_fill_ms * 2));
-            if !story.is_filled && length >= story.missed_at + grace {
-                shape.counts.unfilled += u64::from(story.owed);
-            }
+            story.conclude(length, shape);
             if let Some(second) = story.expiry_second {
                 let together = expiries.entry((homes[story.shape], second)).or_default();
                 *together += 1;
@@ -244,76 +199,12 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
     }
 }
 
+/// Bare, or as JSON, PHP or a pickle has it: a one-time code is a string of digits.
 fn is_number_or_boolean(value: &[u8]) -> bool {
-    let is_number =
-        |text: &str| text.parse::<f64>().is_ok() || text.to_ascii_lowercase().parse::<bool>().is_ok();
-    matches!(value, [PICKLE, _, 0x88 | 0x89, b'.'] | b"b:1;" | b"b:0;")
-        || value.len() <= 32 && str::from_utf8(value).is_ok_and(is_number)
-}
-
-impl Story {
-    fn follow(&mut self, event: Event, connection: u64, at: Duration, shape: &mut Shape) {
-        let at_ms = at.as_millis() as u32;
-        let is_recent = |then_ms: u32| at_ms.saturating_sub(then_ms) < RELATED_MS;
-        if !is_recent(self.missed_at.as_millis() as u32) {
-            shape.counts.unfilled += if self.is_filled { 0 } else { self.owed.into() };
-            self.owed = 0;
-        }
-        match event {
-            Event::Read { is_hit: true } => {
-                // Another sidecar's client may have filled it.
-                self.is_filled = true;
-                (self.last, self.last_at_ms) = (Last::Hit, at_ms);
-            }
-            Event::Read { is_hit: false } => {
-                if self.owed == 0 || self.is_filled {
-                    (self.missed_at, self.owed, self.is_filled) = (at, 0, false);
-                }
-                self.owed = self.owed.saturating_add(1);
-            }
-            Event::Write { if_absent, ttl_ms, .. } => {
-                let follows_hit = self.last == Last::Hit && is_recent(self.last_at_ms);
-                self.judge_write(if_absent, follows_hit, at, shape);
-                self.written = Some((at_ms, (!if_absent).then_some(connection)));
-                self.last = if ttl_ms.is_some() { Last::Write } else { Last::WriteWithoutTtl };
-                self.expire_after(ttl_ms, at_ms);
-            }
-            Event::Expire(ttl_ms) if self.last == Last::WriteWithoutTtl => {
-                ttl_ms.inspect(|&ms| shape.note_ttl(ms));
-                self.last = Last::Write;
-                self.expire_after(ttl_ms, at_ms);
-            }
-            // Callers who fill together may interleave their `SET`s and `EXPIRE`s.
-            Event::Expire(_) => shape.counts.renewals += u64::from(self.last != Last::Write),
-            Event::Delete => {
-                let is_release =
-                    |(then, by): (u32, Option<u64>)| is_recent(then) && by.is_none_or(|by| by == connection);
-                shape.counts.releases += u64::from(self.written.take().is_some_and(is_release));
-                (self.last, self.expiry_second) = (Last::Nothing, None);
-            }
-            Event::Other => {}
-        }
-    }
-
-    fn judge_write(&mut self, if_absent: bool, follows_hit: bool, at: Duration, shape: &mut Shape) {
-        let counts = &mut shape.counts;
-        match self.owed {
-            0 if if_absent => counts.claims += 1,
-            0 if follows_hit => counts.rewrites += 1,
-            0 => counts.unasked_writes += 1,
-            _ if self.is_filled => counts.duplicate_fills += 1,
-            _ => {
-                let took = at.saturating_sub(self.missed_at);
-                counts.fills += 1;
-                counts.nx_fills += u64::from(if_absent);
-                counts.fill_us += took.as_micros() as u64;
-                shape.slowest_fill_ms = shape.slowest_fill_ms.max(took.as_millis() as u64);
-            }
-        }
-        (self.owed, self.is_filled) = (self.owed.saturating_sub(1), true);
-    }
-
-    fn expire_after(&mut self, ttl_ms: Option<u64>, at_ms: u32) {
-        self.expiry_second = ttl_ms.and_then(|ms| u32::try_from((ms + u64::from(at_ms)) / 1000).ok());
-    }
+    static FORMS: LazyLock<Regex> = LazyLock::new(|| {
+        let number = r#"(\x80.\x95.{8}\x8c.|s:\d+:"|[bid]:|")?[-+]?\d[\d.]*(\x94\.|"?;?)"#;
+        Regex::new(&format!(r"(?s-u)^({number}|\x80.[\x88\x89]\.|(?i:true|false))$"))
+            .expect("a valid pattern")
+    });
+    value.len() <= 40 && FORMS.is_match(value)
 }

@@ -103,14 +103,12 @@ fn recognise<'a>(preset: &'static Preset, all: &[Judged<'a>]) -> Option<Suggesti
         // Any application might have a `blog:posts:1`, or a prefix of ten characters.
         "wordpress" => rule.patterns.iter().filter(is_seen).count() > 1,
         "symfony" => own.iter().any(|it| it.verdict == Verdict::Cached && it.shape.counts.mget_reads > 0),
-        "django" | "flask" => own.iter().any(|it| it.shape.counts.reads > 0),
+        "flask" => own.iter().any(|it| it.shape.counts.reads > 0),
         _ => own.iter().any(|it| it.verdict == Verdict::Cached),
     };
-    // Django names its pages itself. Under the other prefixes, an application may keep anything.
-    let is_suspect = |it: &Judged| {
-        it.is_unsafe()
-            || preset.name != "django" && it.shape.counts.unasked_writes > 0 && it.verdict != Verdict::Cached
-    };
+    // An application may keep anything under its framework's prefix.
+    let is_suspect =
+        |it: &Judged| it.is_unsafe() || it.shape.counts.unasked_writes > 0 && it.verdict != Verdict::Cached;
     for suspect in all.iter().filter(|it| is_suspect(it)) {
         rule.except.extend(suspect.falls_under(&rule).then(|| suspect.glob()));
     }

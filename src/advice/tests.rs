@@ -183,6 +183,31 @@ fn django_gets_its_preset_and_fill_nx() {
 }
 
 #[test]
+fn a_django_page_is_rewritten_when_its_header_misses_and_is_still_a_page() {
+    let (mut traffic, page) = (Traffic::new(), ":1:views.decorators.cache.cache_page..GET.d41d8cd98f00b204");
+    traffic.run(page, "GET K", HIT).run(page, "SET K row EX 60", OK);
+    assert!(traffic.advice().1.find(0, page.as_bytes()).is_some());
+}
+
+#[test]
+fn a_serialised_code_is_not_a_cached_copy() {
+    let pickled = b"\x80\x05\x95\x0a\0\0\0\0\0\0\0\x8c\x06481516\x94.";
+    for value in [&pickled[..], b"s:6:\"481516\";", b"i:481516;", b"\"481516\"", b"\x80\x05\x88.", b"True"] {
+        let mut traffic = Traffic::new();
+        traffic.run("x:1", "GET K", NIL).run(value, "SETEX x:1 60 K", OK).run("x:1", "GET K", HIT);
+        assert!(traffic.advice().1.is_empty(), "{}", value.escape_ascii());
+    }
+}
+
+#[test]
+fn stale_reads_during_a_fill_do_not_make_it_a_duplicate() {
+    let mut traffic = Traffic::new();
+    traffic.run("x:1", "GET K", NIL).run("x:1", "GET K", HIT).run("x:1", "SETEX K 60 row", OK);
+    let counts = &traffic.sample().shapes[0].counts;
+    assert_eq!([counts.fills, counts.duplicate_fills, counts.rewrites], [1, 0, 0]);
+}
+
+#[test]
 fn a_preset_needs_more_than_a_likely_name() {
     let mut traffic = Traffic::new();
     traffic.cache("blog:posts:1").cache("Products22:1");

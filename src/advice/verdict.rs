@@ -14,6 +14,10 @@ pub enum Verdict {
 
 impl Verdict {
     pub fn of(shape: &Shape) -> Self {
+        // Django names these itself. It writes a page with its header, whichever of the two has missed.
+        if shape.preset.as_deref() == Some("django") && shape.counts.reads > 0 {
+            return danger_in_name(shape).map_or(Self::Cached, Self::Unsafe);
+        }
         let danger = danger_in_name(shape).or_else(|| danger_in_use(shape).map(String::from));
         danger.map(Self::Unsafe).or(lack_of_proof(shape).map(Self::Unproven)).unwrap_or(Self::Cached)
     }
@@ -52,7 +56,7 @@ fn danger_in_use(shape: &Shape) -> Option<&'static str> {
         ),
         (
             is_most_writes(counts.numbers),
-            "looks like a counter or a flag: its values are numbers or booleans",
+            "looks like a counter, a flag or a one-time code: its values are numbers or booleans",
         ),
         (is_most_writes(counts.releases), "looks like a lock: whoever writes it soon deletes it"),
         (is_common(counts.rewrites), "looks like a login or a rate limit: it is read and then written back"),

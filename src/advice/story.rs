@@ -1,0 +1,139 @@
+//! What one key's commands mean, given those that came before.
+
+use std::time::Duration;
+
+use super::sample::Shape;
+
+/// A write later than this has nothing to do with the read, nor a delete with the write.
+const RELATED_MS: u32 = 30_000;
+/// A younger miss may yet be filled.
+const GRACE_MS: u64 = 1000;
+
+#[derive(Clone, Copy)]
+pub enum Event<'a> {
+    Read {
+        is_hit: bool,
+    },
+    Write {
+        value: &'a [u8],
+        if_absent: bool,
+        ttl_ms: Option<u64>,
+    },
+    Expire(Option<u64>),
+    Delete,
+    /// Only to be counted.
+    Other,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Last {
+    #[default]
+    Nothing,
+    Hit,
+    Write,
+    /// An `EXPIRE` may be its second half.
+    WriteWithoutTtl,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Miss {
+    #[default]
+    Open,
+    /// A read has had a value since: a stale one, or a fill through another sidecar.
+    Eased,
+    Filled,
+}
+
+/// What has happened to one key. Moments count from the start of the sample.
+#[derive(Default)]
+pub struct Story {
+    pub shape: usize,
+    missed_at: Duration,
+    /// Callers who were told nil then or since, and have not written.
+    owed: u32,
+    miss: Miss,
+    last: Last,
+    last_at_ms: u32,
+    /// When it was last written, and on which connection. `None` for a claim, which any may release.
+    written: Option<(u32, Option<u64>)>,
+    pub expiry_second: Option<u32>,
+}
+
+impl Story {
+    pub fn new(shape: usize) -> Self {
+        Self { shape, ..Self::default() }
+    }
+
+    pub fn conclude(&self, at: Duration, shape: &mut Shape) {
+        let grace = Duration::from_millis(GRACE_MS.max(shape.slowest_fill_ms * 2));
+        if self.miss == Miss::Open && at >= self.missed_at + grace {
+            shape.counts.unfilled += u64::from(self.owed);
+        }
+    }
+
+    pub fn follow(&mut self, event: Event, connection: u64, at: Duration, shape: &mut Shape) {
+        let at_ms = at.as_millis() as u32;
+        let is_recent = |then_ms: u32| at_ms.saturating_sub(then_ms) < RELATED_MS;
+        if !is_recent(self.missed_at.as_millis() as u32) {
+            shape.counts.unfilled += if self.miss == Miss::Open { self.owed.into() } else { 0 };
+            self.owed = 0;
+        }
+        match event {
+            Event::Read { is_hit: true } => {
+                if self.miss == Miss::Open {
+                    self.miss = Miss::Eased;
+                }
+                (self.last, self.last_at_ms) = (Last::Hit, at_ms);
+            }
+            Event::Read { is_hit: false } => {
+                if self.owed == 0 || self.miss != Miss::Open {
+                    (self.missed_at, self.owed, self.miss) = (at, 0, Miss::Open);
+                }
+                self.owed = self.owed.saturating_add(1);
+            }
+            Event::Write { if_absent, ttl_ms, .. } => {
+                let follows_hit = self.last == Last::Hit && is_recent(self.last_at_ms);
+                self.judge_write(if_absent, follows_hit, at, shape);
+                self.written = Some((at_ms, (!if_absent).then_some(connection)));
+                self.last = if ttl_ms.is_some() { Last::Write } else { Last::WriteWithoutTtl };
+                self.expire_after(ttl_ms, at_ms);
+            }
+            Event::Expire(ttl_ms) if self.last == Last::WriteWithoutTtl => {
+                ttl_ms.inspect(|&ms| shape.note_ttl(ms));
+                self.last = Last::Write;
+                self.expire_after(ttl_ms, at_ms);
+            }
+            // Callers who fill together may interleave their `SET`s and `EXPIRE`s.
+            Event::Expire(_) => shape.counts.renewals += u64::from(self.last != Last::Write),
+            Event::Delete => {
+                let is_release =
+                    |(then, by): (u32, Option<u64>)| is_recent(then) && by.is_none_or(|by| by == connection);
+                shape.counts.releases += u64::from(self.written.take().is_some_and(is_release));
+                (self.last, self.expiry_second) = (Last::Nothing, None);
+            }
+            Event::Other => {}
+        }
+    }
+
+    fn judge_write(&mut self, if_absent: bool, follows_hit: bool, at: Duration, shape: &mut Shape) {
+        let counts = &mut shape.counts;
+        match self.owed {
+            0 if if_absent => counts.claims += 1,
+            0 if follows_hit => counts.rewrites += 1,
+            0 => counts.unasked_writes += 1,
+            _ if self.miss == Miss::Filled => counts.duplicate_fills += 1,
+            _ => {
+                let took = at.saturating_sub(self.missed_at);
+                counts.fills += 1;
+                counts.nx_fills += u64::from(if_absent);
+                counts.fill_us += took.as_micros() as u64;
+                shape.slowest_fill_ms = shape.slowest_fill_ms.max(took.as_millis() as u64);
+            }
+        }
+        (self.owed, self.miss) = (self.owed.saturating_sub(1), Miss::Filled);
+    }
+
+    fn expire_after(&mut self, ttl_ms: Option<u64>, at_ms: u32) {
+        self.expiry_second = ttl_ms.and_then(|ms| u32::try_from((ms + u64::from(at_ms)) / 1000).ok());
+    }
+}
