@@ -32,6 +32,8 @@ services:
       - 127.0.0.1:6380:6380
     depends_on:
       - redis
+    # The default drain of 5 s, and up to 10 s for commands in flight.
+    stop_grace_period: 20s
     read_only: true
     cap_drop:
       - ALL

@@ -36,6 +36,20 @@ fn toml_blocks_in_the_manual_are_valid() {
     assert_valid(&pages.flat_map(|page| toml_blocks(&page)).collect::<Vec<_>>());
 }
 
+/// A misspelt variable would be ignored in silence.
+#[test]
+fn variables_in_deploy_files_exist() {
+    let variable = Regex::new(r"SNOWSHED_[A-Z_]+").unwrap();
+    let help = String::from_utf8(snowshed().arg("--help").output().unwrap().stdout).unwrap();
+    let manifests = ["yaml", "service"].into_iter().flat_map(|kind| files(&root().join("deploy"), kind));
+    let text: String = manifests.map(|path| fs::read_to_string(path).unwrap()).collect();
+    let names: Vec<_> = variable.find_iter(&text).map(|name| name.as_str()).collect();
+    assert!(!names.is_empty());
+    for name in names {
+        assert!(variable.find_iter(&help).any(|known| known.as_str() == name), "{name}");
+    }
+}
+
 #[test]
 fn a_faulty_example_is_caught() {
     let toml = "[[rule]]\nmatch = 'cache:*'\nstael = '60s'".to_owned();
