@@ -9,6 +9,7 @@ mod differential;
 mod doctor;
 mod examples;
 mod faults;
+mod guard;
 mod libraries;
 mod lifecycle;
 mod limits;

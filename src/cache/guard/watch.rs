@@ -15,6 +15,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_millis(250);
+/// Slows the looks down to one in 2 s.
+const MOST_FAILURES: u32 = 56;
 const PATIENCE: Duration = Duration::from_secs(2);
 /// How much of the stored snapshot each look compares with the copy in memory.
 const SAMPLE: usize = 8 << 10;
@@ -38,15 +40,17 @@ struct Sighting {
 
 /// Ends when the filter is no longer configured.
 pub(super) async fn watch(filter: Weak<Filter>) {
-    let mut watch = Watch::default();
+    let (mut watch, mut failures) = (Watch::default(), 0);
     while let Some(filter) = filter.upgrade() {
         let trouble = watch.refresh(&filter).await.err();
         if trouble.is_some() {
             filter.doubt.set(Some(Doubt::Unreachable));
             filter.link.take();
         }
+        failures = if trouble.is_some() { (failures + 1).min(MOST_FAILURES) } else { 0 };
         watch.log_any_change(&filter, trouble);
-        drop(timeout(INTERVAL, filter.wanted.notified()).await);
+        // Each try opens a connection, and a missing permission may never be granted.
+        drop(timeout(INTERVAL * (1 + failures / 8), filter.wanted.notified()).await);
     }
 }
 
