@@ -1,9 +1,13 @@
 //! Lets Redis judge every new client, without opening a connection for each.
 
-use std::{iter, rc::Rc, time::Instant};
+use std::{
+    iter,
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use futures_util::future::join;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{Account, Batch, Failure, Link, Upstream, link::Opening};
 use crate::{
@@ -15,6 +19,7 @@ use crate::{
 const AT_ONCE: usize = 8;
 /// Redis drops a connection that is not logged in for a longer command.
 const LONGEST: (usize, usize) = (10, 16 << 10);
+const PATIENCE: Duration = Duration::from_secs(1);
 
 pub struct Door(Semaphore);
 
@@ -60,8 +65,17 @@ impl Upstream {
         let is_long = request.arity() > LONGEST.0 || request.bytes().len() > LONGEST.1;
         let idle = || iter::from_fn(|| node.doormen.borrow_mut().pop()).find(|link| link.is_open());
         let link = (!is_long).then(idle).flatten().unwrap_or_else(|| Link::open(&node, Opening::default()));
-        let (answer, is_reusable) =
-            ask_as_newcomer(&link, request).await.inspect_err(|_| drop(node.doormen.take()))?;
+        // One silent node of a Cluster must not keep new clients from the others.
+        let has_alternative = self.breaker.get().is_none()
+            && self.routes().primaries.iter().any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
+        let outcome =
+            timeout(if has_alternative { PATIENCE } else { Duration::MAX }, ask_as_newcomer(&link, request));
+        let outcome = outcome.await.unwrap_or_else(|_| {
+            node.mark_down("it does not answer");
+            link.0.close("it does not answer");
+            Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
+        });
+        let (answer, is_reusable) = outcome.inspect_err(|_| drop(node.doormen.take()))?;
         if is_reusable && !is_long {
             node.doormen.borrow_mut().push(link);
         }

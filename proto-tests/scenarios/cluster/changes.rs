@@ -92,3 +92,12 @@ fn losing_a_primary_affects_only_its_slots_until_its_replica_takes_over() {
     until("the replica to serve", || client.call(["GET", &keys[0]]) == "row");
     assert_eq!(client.call(["DEL", &keys[0], &keys[1], &keys[2]]), Reply::Int(3));
 }
+
+#[test]
+fn a_silent_primary_keeps_no_new_client_from_the_others() {
+    let cluster = Cluster::start();
+    let (sidecar, key) = (sidecar(&cluster), cluster.key_on(2, "cache:"));
+    sidecar.client().ok(["SETEX", &key, "600", "row"]);
+    cluster.nodes[0].freeze();
+    assert_eq!(sidecar.client().pipeline([vec!["PING"], vec!["GET", &key]]), ["PONG", "row"]);
+}

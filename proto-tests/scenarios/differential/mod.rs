@@ -1,46 +1,64 @@
-//! Random commands give the same bytes through snowshed as on plain Redis, apart from stale values.
+//! Random commands give the same bytes through snowshed as on plain Redis, apart from what protection changes.
 //!
 //! `SEED=7 ROUNDS=5000` tries other and longer runs.
 
 mod commands;
+mod excuses;
 mod round;
 
-use std::{collections::HashSet, thread, time::Duration};
+use std::{thread, time::Duration};
 
 use self::{
     commands::{MISTAKES, NEWER, OTHER_TYPES, PARTS_OF_VALUES, SCRIPTS, WHOLE_VALUES},
+    excuses::Excuses,
     round::{Args, BRIEF_TTL_MS, Round, Vocabulary},
 };
-use crate::support::{Client, Command, Redis, Reply, Sidecar, dice, from_env, until};
+use crate::support::{Client, Cluster, Command, Port, Redis, Reply, Sidecar, dice, from_env, until};
 
 /// Ends a `BLPOP` within 2 ms of its timeout.
 const PROMPT: &str = "--hz 500";
-const KEYS: &[&str] = &["plain", "cache:a", "cache:b", "cache:c", "cache:d"];
-const EVERYTHING: &[&str] = &[WHOLE_VALUES, PARTS_OF_VALUES, OTHER_TYPES, SCRIPTS, NEWER, MISTAKES];
+
+struct Trial {
+    protocol: u8,
+    settings: &'static str,
+    keys: &'static [&'static str],
+    commands: &'static [&'static str],
+    databases: u8,
+    values: fn(&Sidecar, &Redis) -> Vec<Vec<u8>>,
+}
+
+const TRIAL: Trial = Trial {
+    protocol: 2,
+    settings: "stale=600s",
+    keys: &["plain", "cache:a", "cache:b", "cache:c", "cache:d"],
+    commands: &[WHOLE_VALUES, PARTS_OF_VALUES, OTHER_TYPES, SCRIPTS, NEWER, MISTAKES],
+    databases: 3,
+    values: ordinary_values,
+};
 
 #[test]
 fn resp2_with_stale_set() {
-    compare(2, "stale=600s", KEYS, EVERYTHING, ordinary_values);
+    TRIAL.on_one_server();
 }
 
 #[test]
 fn resp3_with_stale_set() {
-    compare(3, "stale=600s", KEYS, EVERYTHING, ordinary_values);
+    Trial { protocol: 3, ..TRIAL }.on_one_server();
 }
 
 #[test]
 fn resp2_with_the_default_stale() {
-    compare(2, "", KEYS, EVERYTHING, ordinary_values);
+    Trial { settings: "", ..TRIAL }.on_one_server();
 }
 
 #[test]
 fn resp3_with_the_default_stale() {
-    compare(3, "", KEYS, EVERYTHING, ordinary_values);
+    Trial { protocol: 3, settings: "", ..TRIAL }.on_one_server();
 }
 
 #[test]
-fn values_that_look_like_envelopes() {
-    compare(2, "stale=600s", &KEYS[1..], &[WHOLE_VALUES], |sidecar, redis| {
+fn protected_values_that_look_like_envelopes() {
+    let values = |sidecar: &Sidecar, redis: &Redis| {
         let envelope = |write: &str| {
             sidecar.client().ok(write);
             redis.client().call("GET cache:sample").bytes().to_vec()
@@ -48,7 +66,20 @@ fn values_that_look_like_envelopes() {
         let (fresh, expired) = (envelope("SETEX cache:sample 600 in"), envelope("PSETEX cache:sample 1 in"));
         let garbled = [&fresh[..8], &[0xff; 60]].concat();
         vec![b"row".to_vec(), fresh[..8].to_vec(), garbled, fresh, expired]
-    });
+    };
+    Trial { keys: &TRIAL.keys[1..], commands: &[WHOLE_VALUES], values, ..TRIAL }.on_one_server();
+}
+
+/// A transaction's mistakes are left out: in a Cluster they are reported by `EXEC`, not as they are queued.
+#[test]
+fn on_a_cluster() {
+    let (bus, cluster) = (Port::reserve(), Cluster::start());
+    let plain = Redis::with(&format!("{PROMPT} --cluster-enabled yes --cluster-port {bus}"));
+    plain.client().ok("CLUSTER ADDSLOTSRANGE 0 16383");
+    until("a cluster of one", || plain.client().call("CLUSTER INFO").text().contains("cluster_state:ok"));
+    cluster.nodes.iter().for_each(|node| node.client().ok("CONFIG SET hz 500"));
+    let trial = Trial { commands: &TRIAL.commands[..4], databases: 1, ..TRIAL };
+    trial.compare(&plain, &cluster.nodes[0], cluster.url());
 }
 
 fn ordinary_values(_: &Sidecar, _: &Redis) -> Vec<Vec<u8>> {
@@ -57,44 +88,46 @@ fn ordinary_values(_: &Sidecar, _: &Redis) -> Vec<Vec<u8>> {
         .into()
 }
 
-fn compare(
-    protocol: u8,
-    stale: &str,
-    keys: &[&str],
-    commands: &[&str],
-    values: fn(&Sidecar, &Redis) -> Vec<Vec<u8>>,
-) {
-    let (plain, upstream) = (Redis::with(PROMPT), Redis::with(PROMPT));
-    let sidecar = Sidecar::start(&upstream, &format!("cache:* jitter=0% wait=0s lease=60s {stale}"));
-    let mut pairs = [(); 2].map(|()| Pair { plain: plain.client(), proxied: sidecar.client(), db: 0 });
-    for pair in &mut pairs {
-        pair.plain.call(format!("HELLO {protocol}"));
-        pair.proxied.call(format!("HELLO {protocol}"));
+impl Trial {
+    fn on_one_server(&self) {
+        let (plain, upstream) = (Redis::with(PROMPT), Redis::with(PROMPT));
+        self.compare(&plain, &upstream, upstream.url());
     }
 
-    let dump = plain.client().pipeline(["SET sample restored", "DUMP sample"])[1].bytes().to_vec();
-    let vocabulary = Vocabulary::new(commands, values(&sidecar, &upstream), dump);
-    let mut dice = dice(&format!("{protocol} {stale}"));
-    let rounds: Vec<_> =
-        (0..from_env("ROUNDS", 150)).map(|n| Round::roll(n, keys, &vocabulary, &mut dice)).collect();
-
-    // Each round has keys of its own, so that one wait lets the brief values of all of them expire.
-    for round in &rounds {
-        pairs[0].run(&round.setup, &mut Excuses::default(), &mut Vec::new());
-    }
-    pairs[0].proxied.ok(format!("PSETEX cache:last {BRIEF_TTL_MS} row"));
-    thread::sleep(Duration::from_millis(BRIEF_TTL_MS + 20));
-    until("the brief values to expire", || pairs[0].proxied.call("EXISTS cache:last") == 0);
-
-    for round in &rounds {
-        let mut excuses = Excuses { db: round.db, expired: round.expired.clone(), ..Excuses::default() };
-        let mut story: Vec<_> = round.setup.iter().map(|args| format!("setup: {}", show(args))).collect();
-        for (client, batch) in &round.batches {
-            story.push(format!("client {client}:"));
-            pairs[*client].run(batch, &mut excuses, &mut story);
+    fn compare(&self, plain: &Redis, upstream: &Redis, url: String) {
+        let Self { protocol, settings, .. } = self;
+        let sidecar =
+            Sidecar::to(url).rule(&format!("cache:* jitter=0% wait=0s lease=60s {settings}")).start();
+        let mut pairs = [(); 2].map(|()| Pair { plain: plain.client(), proxied: sidecar.client(), db: 0 });
+        for pair in &mut pairs {
+            pair.plain.call(format!("HELLO {protocol}"));
+            pair.proxied.call(format!("HELLO {protocol}"));
         }
+
+        let dump = plain.client().pipeline(["SET sample restored", "DUMP sample"])[1].bytes().to_vec();
+        let vocabulary = Vocabulary::new(self, (self.values)(&sidecar, upstream), dump);
+        let mut dice = dice(&format!("{protocol} {settings}"));
+        let rounds: Vec<_> =
+            (0..from_env("ROUNDS", 150)).map(|number| Round::roll(number, &vocabulary, &mut dice)).collect();
+
+        // Each round has keys of its own, so that one wait lets the brief values of all of them expire.
+        for round in &rounds {
+            pairs[0].run(&round.setup, &mut Excuses::default(), &mut Vec::new());
+        }
+        pairs[0].proxied.ok(format!("PSETEX cache:last {BRIEF_TTL_MS} row"));
+        thread::sleep(Duration::from_millis(BRIEF_TTL_MS + 20));
+        until("the brief values to expire", || pairs[0].proxied.call("EXISTS cache:last") == 0);
+
+        for round in &rounds {
+            let mut excuses = Excuses::new(round.db, round.expired.clone());
+            let mut story: Vec<_> = round.setup.iter().map(|args| format!("setup: {}", show(args))).collect();
+            for (client, batch) in &round.batches {
+                story.push(format!("client {client}:"));
+                pairs[*client].run(batch, &mut excuses, &mut story);
+            }
+        }
+        assert!(settings.is_empty() || sidecar.stat("stale_served") > 0, "no expired envelope was met");
     }
-    assert!(stale.is_empty() || sidecar.stat("stale_served") > 0, "no expired envelope was met");
 }
 
 /// One client, connected both ways.
@@ -123,8 +156,9 @@ impl Pair {
                     }
                     _ => same_deadline(args, &expected, &got),
                 };
-            let excused = excuses.observe(self.db, args, &expected, &got);
-            let rest = || batch[position + 1..].iter().map(show).collect::<Vec<_>>().join("\n  ");
+            let later = &batch[position + 1..];
+            let excused = excuses.observe(self.db, args, later, &expected, &got);
+            let rest = || later.iter().map(show).collect::<Vec<_>>().join("\n  ");
             assert!(
                 same || excused,
                 "{}\nbut Redis says {expected:?}; sent with it:\n  {}",
@@ -149,42 +183,6 @@ fn same_deadline(args: &Args, expected: &Reply, got: &Reply) -> bool {
         _ => return false,
     };
     matches!((expected, got), (&Reply::Int(a @ 0..), &Reply::Int(b @ 0..)) if (a - b).abs() < slack)
-}
-
-/// After one read was told nil, others may get an expired value, until it is deleted.
-#[derive(Default)]
-struct Excuses {
-    db: u8,
-    /// Keys of that database, each with the value that expired.
-    expired: Vec<(Vec<u8>, Vec<u8>)>,
-    told_nil: HashSet<Vec<u8>>,
-}
-
-impl Excuses {
-    /// Whether stale values are all that sets the replies apart.
-    fn observe(&mut self, db: u8, args: &Args, expected: &Reply, got: &Reply) -> bool {
-        let keys = &args[1..];
-        let (expected, got) = match (&args[0][..], expected, got) {
-            _ if db != self.db => return false,
-            (b"DEL" | b"UNLINK", Reply::Int(_), _) => {
-                self.expired.retain(|(key, _)| !keys.contains(key));
-                return false;
-            }
-            (b"GET", ..) => (std::slice::from_ref(expected), std::slice::from_ref(got)),
-            (b"MGET", Reply::Array(a), Reply::Array(b)) if a.len() == b.len() => (&a[..], &b[..]),
-            _ => return false,
-        };
-        let mut excused = expected != got;
-        for ((key, expected), got) in keys.iter().zip(expected).zip(got) {
-            let stale =
-                matches!(got, Reply::Bulk(value) if self.expired.contains(&(key.clone(), value.clone())));
-            excused &= expected == got || expected.is_nil() && stale && self.told_nil.contains(key);
-            if got.is_nil() {
-                self.told_nil.insert(key.clone());
-            }
-        }
-        excused
-    }
 }
 
 fn show(args: &Args) -> String {

@@ -2,6 +2,7 @@
 
 use rand::{RngExt, rngs::StdRng, seq::IndexedRandom};
 
+use super::Trial;
 use crate::support::{Word, words};
 
 pub type Args = Vec<Vec<u8>>;
@@ -10,15 +11,18 @@ pub type Args = Vec<Vec<u8>>;
 pub const BRIEF_TTL_MS: u64 = 2000;
 
 pub struct Vocabulary {
+    names: &'static [&'static str],
+    databases: u8,
     templates: Vec<Vec<Word>>,
     values: Vec<Vec<u8>>,
     dump: Vec<u8>,
 }
 
 impl Vocabulary {
-    pub fn new(commands: &[&str], values: Vec<Vec<u8>>, dump: Vec<u8>) -> Self {
-        let templates = commands.iter().flat_map(|list| list.split(';')).map(|line| words(line.trim(), b""));
-        Self { templates: templates.collect(), values, dump }
+    pub(super) fn new(trial: &Trial, values: Vec<Vec<u8>>, dump: Vec<u8>) -> Self {
+        let templates =
+            trial.commands.iter().flat_map(|list| list.split(';')).map(|line| words(line.trim(), b""));
+        Self { names: trial.keys, databases: trial.databases, templates: templates.collect(), values, dump }
     }
 }
 
@@ -33,9 +37,9 @@ pub struct Round {
 }
 
 impl Round {
-    pub fn roll(number: u64, names: &[&str], vocabulary: &Vocabulary, dice: &mut StdRng) -> Self {
-        let keys: Vec<_> = names.iter().map(|name| format!("{name}:{number}")).collect();
-        let mut round = Self { db: dice.random_range(0..3), ..Self::default() };
+    pub fn roll(number: u64, vocabulary: &Vocabulary, dice: &mut StdRng) -> Self {
+        let keys: Vec<_> = vocabulary.names.iter().map(|name| format!("{name}:{{{number}}}")).collect();
+        let mut round = Self { db: dice.random_range(0..vocabulary.databases), ..Self::default() };
         let mut author = Author { vocabulary, keys: &keys, dice };
         let select = author.line(&format!("SELECT {}", round.db));
         round.setup.push(select.clone());
@@ -120,7 +124,7 @@ impl Author<'_> {
             Some("v") => return self.vocabulary.values.choose(self.dice).unwrap().clone(),
             Some("dump") => return self.vocabulary.dump.clone(),
             Some("n") => self.dice.random_range(-3..12),
-            Some("db") => self.dice.random_range(0..3),
+            Some("db") => self.dice.random_range(0..self.vocabulary.databases).into(),
             Some("s") => seconds,
             Some("ms") => seconds * 1000,
             Some("at") => 4_000_000_000 + seconds,
