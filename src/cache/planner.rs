@@ -192,7 +192,11 @@ impl Planner<'_> {
 
     #[inline]
     fn set(mut self, set: Option<Set>, rule: Option<&Rc<ActiveRule>>) -> Option<Step> {
-        let Some(set) = set else { return self.treat(Treatment::Lift) };
+        let Some(set) = set else {
+            // Only `SET` has options that we may not know. Anything else has the wrong number of arguments.
+            let may_run = self.command.class == Class::Set(SetForm::Set) && self.command.request.arity() > 3;
+            return if may_run { self.treat(Treatment::Lift) } else { self.send() };
+        };
         match rule {
             Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
             Some(rule) if !set.depends_on_old_value() && !ttl::is_counter(set.value) => {
