@@ -142,7 +142,7 @@ impl Operations {
     async fn write_order(&self, command: &str, rule: &[u8], order: Order) -> RedisResult<()> {
         let Orders { key, writer, .. } = &self.orders;
         let write = async |chores: Chores| {
-            let (chores, mut plain) = (chores.hurried(), redis::cmd(command));
+            let mut plain = redis::cmd(command);
             match chores.query(0, key.as_bytes(), plain.arg(key).arg(rule).arg(order.encode())).await {
                 Err(error) if error.code() == Some("OOM") => {
                     let mut script = super::sweep::eval(WRITE_WHEN_FULL, key.as_bytes());

@@ -89,7 +89,7 @@ impl Operations {
             self.stop_warming();
         }
         // A Cluster is flushed node by node. Once that is over, every sidecar sees the same histories.
-        if pending.is_none() || news.is_some() || upstream.is_any_down() {
+        if pending.is_none() || news.is_some() || !self.is_redis_serving().await {
             return Ok(());
         }
         if *pending == Some(Loss::Restart) {
@@ -108,6 +108,20 @@ impl Operations {
         }
         *pending = None;
         Ok(())
+    }
+
+    /// A Cluster node refuses keys for its first seconds.
+    async fn is_redis_serving(&self) -> bool {
+        let upstream = &self.cache.upstream;
+        let (chores, mut question) = (upstream.chores.hurried(), redis::cmd("CLUSTER"));
+        question.arg("INFO");
+        for node in upstream.routes().primaries.iter().filter(|_| upstream.is_cluster()) {
+            let info: RedisResult<String> = chores.query_on(&node.address, 0, &question).await;
+            if !info.map_or_else(|error| is_refusal(&error), |info| info.contains("cluster_state:ok")) {
+                return false;
+            }
+        }
+        !upstream.is_any_down()
     }
 
     async fn read_histories(&self, chores: Chores) -> RedisResult<Histories> {
