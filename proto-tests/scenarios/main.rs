@@ -13,6 +13,7 @@ mod guard;
 mod libraries;
 mod lifecycle;
 mod limits;
+mod operations;
 mod overload;
 mod sentinel;
 mod startup;
