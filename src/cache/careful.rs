@@ -50,13 +50,13 @@ impl Caller {
     }
 
     async fn attempt(&self, command: &Command, setting: Setting) -> Result<Vec<u8>, Failure> {
-        let (treatment, plan) = match self.plan(command, self.context(setting, Instant::now())).await? {
-            Step::Send(mut plan) => match self.run(&mut plan, command, setting).await? {
+        let (step, mut plan) = self.plan(command, self.context(setting, Instant::now())).await?;
+        let treatment = match step {
+            Step::Check(treatment) => treatment,
+            _ => match self.run(&mut plan, command, setting).await? {
                 Ok(reply) => return Ok(reply),
-                Err(treatment) => (treatment, plan),
+                Err(treatment) => treatment,
             },
-            Step::Check(treatment, plan) => (treatment, plan),
-            Step::Probe => (Treatment::Lift, Plan::default()),
         };
         let expiry = if let Expiry::Stamped(_) = plan.expiry { Expiry::AsAsked } else { plan.expiry };
         let bare = Plan { peek: None, treatment: None, is_atomic: false, fallback: None, expiry, ..plan };

@@ -51,7 +51,7 @@ impl<'a> Replies<'a> {
 
 impl Cache {
     /// `GET` and `MGET` come back as they are, still to be opened.
-    #[inline]
+    #[inline(always)]
     pub fn fold<'a>(
         &self,
         plan: &Plan,
@@ -59,10 +59,10 @@ impl Cache {
         frames: &'a [u8],
         context: &Context,
     ) -> Folded<'a> {
-        if plan.around == (0, 0) && plan.fallback.is_none() && frames.first() != Some(&b'$') {
-            if let Expiry::Rewritten { .. } = plan.expiry {
-                self.count_jitter(command, frames, context);
-            }
+        if command.is_read() {
+            return Folded::Reply(frames.into());
+        } else if plan.around == (0, 0) && frames == reply::OK {
+            count_jitter(plan);
             return Folded::Reply(frames.into());
         }
         self.fold_parts(plan, command, frames, context)
@@ -119,28 +119,14 @@ impl Cache {
             }
             _ => None,
         };
-        match plan.expiry {
-            Expiry::Rewritten { .. } => self.count_jitter(command, own, context),
-            Expiry::Stamped(_) if replies.after.next() == Some(b":1\r\n") => {
-                self.count_jitter(command, reply::OK, context)
-            }
-            _ => {}
+        if own == reply::OK
+            || matches!(plan.expiry, Expiry::Stamped(_)) && replies.after.next() == Some(b":1\r\n")
+        {
+            count_jitter(plan);
         }
         let answer = answer.map_or(own.into(), Cow::from);
         self.note_reported_ttl(plan, command, &answer, context);
         Folded::Reply(answer)
-    }
-
-    #[inline]
-    fn count_jitter(&self, command: &Command, reply: &[u8], context: &Context) {
-        let is_marker = |rule: &super::ActiveRule| {
-            rule.absence.is_some() && command.stored_values().any(|(_, value)| rule.is_marker(value))
-        };
-        if let Some(rule) =
-            self.rules().find(context.db, command.key()).filter(|rule| reply == reply::OK && !is_marker(rule))
-        {
-            rule.counters().ttls_jittered.add_one();
-        }
     }
 
     fn note_reported_ttl(&self, plan: &Plan, command: &Command, answer: &[u8], context: &Context) {
@@ -153,6 +139,13 @@ impl Cache {
             let id = self.key_id(context.db, command.key());
             self.notes.borrow_mut().reported_ttl_ms.note(id, ttl.saturating_mul(unit), context.now);
         }
+    }
+}
+
+#[inline]
+fn count_jitter(plan: &Plan) {
+    if let Some(rule) = &plan.jittered_under {
+        rule.counters.ttls_jittered.add_one();
     }
 }
 

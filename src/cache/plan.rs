@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::{
+    RuleState,
     guard::marker::Cap,
     scripts::{self, KeysAre},
 };
@@ -73,6 +74,8 @@ pub struct Plan {
     pub(super) voids_leases: bool,
     pub(super) treatment: Option<Treatment>,
     pub(super) expiry: Expiry,
+    /// Where the jitter is counted, if the command takes effect.
+    pub(super) jittered_under: Option<Rc<RuleState>>,
     /// The command may leave a "not found" marker with too long a TTL.
     pub(super) marker_caps: Option<Rc<[Cap]>>,
     /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
@@ -119,8 +122,16 @@ impl Plan {
     }
 
     /// Says how many frames it appended.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, command: &Command, out: &mut Vec<u8>) -> u32 {
+        if command.is_read() {
+            out.extend_from_slice(command.request.bytes());
+            return 1;
+        }
+        self.write_in_full(command, out)
+    }
+
+    fn write_in_full(&mut self, command: &Command, out: &mut Vec<u8>) -> u32 {
         let before = self.write_before(command, out);
         match (self.expiry, command.class) {
             (Expiry::Rewritten { real_ms, lifetime, whole_seconds }, Class::Set(form)) => {

@@ -40,12 +40,13 @@ pub struct Context {
     pub now: Instant,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    Send(Plan),
+    Send,
     /// More must be known about what the user may do.
     Probe,
-    /// Its keys must be checked for envelopes first; then it can go with this plan.
-    Check(Treatment, Plan),
+    /// Its keys must be checked for envelopes before the plan is sent.
+    Check(Treatment),
 }
 
 struct Planner<'a> {
@@ -53,36 +54,38 @@ struct Planner<'a> {
     rules: &'a ActiveRules,
     command: &'a Command,
     context: &'a Context,
-    plan: Plan,
+    plan: &'a mut Plan,
 }
 
 impl Cache {
-    #[inline]
-    pub fn plan(&self, command: &Command, context: &Context) -> Step {
+    /// Fills in a blank plan.
+    #[inline(always)]
+    pub fn plan(&self, command: &Command, context: &Context, plan: &mut Plan) -> Step {
         // Redis refuses a command that spans slots, whatever its keys hold.
         if command.is_read() || self.spans_slots(command) {
-            return Step::Send(Plan::default());
+            return Step::Send;
         }
         let rules = self.rules();
-        let plan = Plan {
-            is_queued: context.setting == Setting::Queued,
-            in_cluster: self.upstream.is_cluster(),
-            ..Plan::default()
-        };
+        (plan.is_queued, plan.in_cluster) = (context.setting == Setting::Queued, self.upstream.is_cluster());
         Planner { cache: self, rules: &rules, command, context, plan }.choose().unwrap_or(Step::Probe)
     }
 }
 
 /// Methods give `None` when they need a power that is not known yet.
 impl Planner<'_> {
-    #[inline]
-    fn choose(mut self) -> Option<Step> {
+    #[inline(always)]
+    fn choose(self) -> Option<Step> {
         let Self { command, context, rules, .. } = self;
         if let Class::Set(form) = command.class
             && let Some(rule) = rules.find(context.db, command.key())
         {
             return self.set(Set::parse(form, &command.request), Some(rule));
         }
+        self.choose_by_class()
+    }
+
+    fn choose_by_class(mut self) -> Option<Step> {
+        let Self { command, context, rules, .. } = self;
         if command.class == Class::Bloom {
             self.plan.only_asks_permission = self.cache.guard.addressed_by(command).is_some();
             return self.send();
@@ -117,9 +120,7 @@ impl Planner<'_> {
             Class::Bytes | Class::Script => self.treat(Treatment::Lift),
             Class::Numeric if self.plan.is_queued => self.treat(Treatment::Unwrap),
             Class::Numeric => self.try_first(Treatment::Unwrap),
-            Class::Typed | Class::Blocking if self.plan.is_queued => {
-                Some(Step::Check(Treatment::Purge, self.plan))
-            }
+            Class::Typed | Class::Blocking if self.plan.is_queued => Some(Step::Check(Treatment::Purge)),
             Class::Typed | Class::Blocking => self.try_first(Treatment::Purge),
             _ => self.send(),
         }
@@ -135,16 +136,16 @@ impl Planner<'_> {
 
     #[inline]
     fn send(self) -> Option<Step> {
-        Some(Step::Send(self.plan))
+        Some(Step::Send)
     }
 
-    fn or_else(mut self, treatment: Treatment) -> Self {
+    fn or_else(self, treatment: Treatment) -> Self {
         self.plan.fallback = Some(treatment);
         self
     }
 
     /// For commands that fail on an envelope without effect.
-    fn try_first(mut self, treatment: Treatment) -> Option<Step> {
+    fn try_first(self, treatment: Treatment) -> Option<Step> {
         if self.context.avoids_retries && self.command.writes && self.powers()?.scripts {
             self.plan.treatment = Some(treatment);
             return self.send();
@@ -152,7 +153,7 @@ impl Planner<'_> {
         self.or_else(treatment).send()
     }
 
-    fn peek(mut self, wanted: Peek) -> Option<Step> {
+    fn peek(self, wanted: Peek) -> Option<Step> {
         self.plan.peek =
             self.context.powers.peek?.map(|allowed| if allowed == Peek::Get { allowed } else { wanted });
         self.send()
@@ -161,7 +162,7 @@ impl Planner<'_> {
     /// An expired envelope must not make the key seem to exist.
     fn unless_expired(self) -> Option<Step> {
         if self.plan.is_queued {
-            Some(Step::Check(Treatment::Purge, self.plan))
+            Some(Step::Check(Treatment::Purge))
         } else {
             self.or_else(Treatment::Purge).peek(Peek::Header)
         }
@@ -174,7 +175,7 @@ impl Planner<'_> {
         }
         self.cap_marker()?;
         if !self.powers()?.scripts || self.context.setting == Setting::Watching {
-            return Some(Step::Check(treatment, self.plan));
+            return Some(Step::Check(treatment));
         }
         self.plan.treatment = Some(treatment);
         self.plan.is_atomic = !self.plan.is_queued;
@@ -190,7 +191,7 @@ impl Planner<'_> {
         Some(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn set(mut self, set: Option<Set>, rule: Option<&Rc<ActiveRule>>) -> Option<Step> {
         let Some(set) = set else {
             // Only `SET` has options that we may not know. Anything else has the wrong number of arguments.
@@ -243,7 +244,7 @@ impl Planner<'_> {
         Some(self.command.class == Class::Set(SetForm::SetEx) && !self.powers()?.psetex)
     }
 
-    #[inline]
+    #[inline(always)]
     fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
         let command::Expiry::AfterMs(asked_ms) = set.expiry else { return Some(()) };
         let (id, now) = (self.id(set.key), self.context.now);
@@ -278,7 +279,8 @@ impl Planner<'_> {
     }
 
     #[inline]
-    fn roll(&self, rule: &ActiveRule, asked_ms: u64, is_fill: bool) -> Timing {
+    fn roll(&mut self, rule: &ActiveRule, asked_ms: u64, is_fill: bool) -> Timing {
+        self.plan.jittered_under = Some(rule.state.clone());
         Timing::new(rule, asked_ms, is_fill, Roll(rand::random()))
     }
 

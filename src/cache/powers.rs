@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::{Caller, Context, Setting, Step, scripts};
+use super::{Caller, Context, Plan, Setting, Step, scripts};
 use crate::{
     command::Command,
     protect::own_keys,
@@ -12,16 +12,17 @@ use crate::{
 
 impl Caller {
     /// Never [`Step::Probe`].
-    pub async fn plan(&self, command: &Command, mut context: Context) -> Result<Step, Failure> {
+    pub async fn plan(&self, command: &Command, mut context: Context) -> Result<(Step, Plan), Failure> {
         loop {
             context.now = Instant::now();
-            match self.cache.plan(command, &context) {
+            let mut plan = Plan::default();
+            match self.cache.plan(command, &context, &mut plan) {
                 // A read must not wait behind the script, which a pause of writes would stop.
                 Step::Probe if context.powers.peek.is_none() => {
                     context.powers.peek = Some(self.probe_peek(command.key()).await?)
                 }
                 Step::Probe => context.powers.write = Some(self.probe_writes(command, context.db).await?),
-                step => return Ok(step),
+                step => return Ok((step, plan)),
             }
         }
     }

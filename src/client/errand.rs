@@ -2,11 +2,7 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{
-    Client, cluster,
-    dispatch::LARGEST_SHARED,
-    replies::{Pending, Progress},
-};
+use super::{Client, cluster, dispatch::LARGEST_SHARED, replies::Pending};
 use crate::{
     cache::{Plan, Setting, Treatment},
     command::{Class, Command, Connection},
@@ -43,7 +39,7 @@ impl Client {
             self.info_from_memory(&pending.command).unwrap_or_else(|| self.report(&failure))
         });
         let context = self.caller.context(pending.setting, Instant::now());
-        self.conclude(pending, &reply, &context);
+        self.conclude(&pending, &reply, &context);
     }
 
     pub(super) async fn attend(self: Rc<Self>, mut command: Command, origin: Origin) {
@@ -67,7 +63,7 @@ impl Client {
         if self.setting() == Setting::Queued && !super::transaction::ends_or_skips_queue(&command) {
             return Box::pin(self.queue_after_probe(command, origin)).await;
         }
-        self.open_slot(Progress::InHand);
+        self.open_slot();
         let (setting, sent) = (self.setting(), Instant::now());
         if matches!(command.class, Class::Connection(_)) || self.is_only_listening() {
             let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;

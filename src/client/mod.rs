@@ -8,6 +8,7 @@ mod login;
 mod notices;
 mod order;
 mod pump;
+mod receive;
 mod replies;
 mod state;
 mod subscriber;

@@ -18,6 +18,7 @@ const MOST_SPARES: usize = 128;
 const LARGEST_SPARE: (usize, usize) = (64 << 10, 128);
 
 /// A command that has been sent.
+#[derive(Clone)]
 pub struct Pending {
     pub command: Command,
     pub plan: Plan,
@@ -118,16 +119,25 @@ impl Replies {
             && self.buffers.slots.len() < MOST_SLOTS
     }
 
-    #[inline]
-    pub fn open(&mut self, progress: Progress, is_muted: bool, spares: &Spares) {
+    /// For a command that an errand or the sidecar itself will answer.
+    pub fn open(&mut self, is_muted: bool, spares: &Spares) {
+        self.make_room(spares);
+        self.buffers.slots.push_back(Slot { progress: Progress::InHand, is_muted });
+    }
+
+    #[inline(always)]
+    pub fn open_on_the_wire(&mut self, pending: Pending, is_muted: bool, spares: &Spares) {
+        self.make_room(spares);
+        self.on_the_wire += 1;
+        self.unrepeatable += usize::from(!pending.command.is_repeatable());
+        self.buffers.slots.push_back(Slot { progress: Progress::OnTheWire(pending), is_muted });
+    }
+
+    #[inline(always)]
+    fn make_room(&mut self, spares: &Spares) {
         if self.buffers.slots.capacity() == 0 && self.buffers.out.is_empty() {
             self.buffers = spares.0.borrow_mut().pop().unwrap_or_default();
         }
-        if let Progress::OnTheWire(pending) = &progress {
-            self.on_the_wire += 1;
-            self.unrepeatable += usize::from(!pending.command.is_repeatable());
-        }
-        self.buffers.slots.push_back(Slot { progress, is_muted });
     }
 
     #[inline]
@@ -142,7 +152,7 @@ impl Replies {
     }
 
     /// Takes in hand a command whose reply of `size` bytes has come.
-    #[inline]
+    #[inline(always)]
     pub fn arrived(&mut self, seq: u64, size: usize) -> Option<Pending> {
         let Progress::OnTheWire(pending) = std::mem::replace(&mut self.slot(seq)?.progress, Progress::InHand)
         else {
@@ -176,7 +186,7 @@ impl Replies {
 
     /// `write` appends the reply and returns true, or appends nothing and leaves the slot in hand.
     /// `ready_at` is given for a reply that earlier held reads should not keep waiting.
-    #[inline]
+    #[inline(always)]
     pub fn fill(
         &mut self,
         seq: u64,
@@ -220,7 +230,7 @@ impl Replies {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self) {
         self.buffers.slots.pop_front();
         while let Some((_, push)) = self.pushes.pop_front_if(|(after, _)| *after <= self.first) {

@@ -79,31 +79,27 @@ impl Client {
         }
     }
 
-    /// Gives the command back if it needs an errand.
-    pub(super) fn try_queue(
-        self: &Rc<Self>,
-        command: Command,
-        origin: Origin,
-        now: Instant,
-    ) -> Option<Command> {
-        if command.class == Class::Unknown || ends_or_skips_queue(&command) {
-            return Some(command);
+    /// False if the command needs an errand.
+    pub(super) fn try_queue(self: &Rc<Self>, command: &Command, origin: Origin, now: Instant) -> bool {
+        if command.class == Class::Unknown || ends_or_skips_queue(command) {
+            return false;
         }
         let false_start = self.state().transaction.as_ref().and_then(|it| it.false_start.clone());
         if let Some(failure) = false_start {
             self.answer_next(&failure.reply());
-            return None;
+            return true;
         }
-        match self.cache().plan(&command, &self.queue_context(now)) {
-            Step::Probe => return Some(command),
-            step => self.queue(command, step, origin, now),
+        let mut plan = Plan::default();
+        let step = self.cache().plan(command, &self.queue_context(now), &mut plan);
+        if step != Step::Probe {
+            self.queue(command.clone(), step, plan, origin, now);
         }
-        None
+        step != Step::Probe
     }
 
     pub(super) async fn queue_after_probe(self: &Rc<Self>, command: Command, origin: Origin) {
         match self.caller.plan(&command, self.queue_context(Instant::now())).await {
-            Ok(step) => self.queue(command, step, origin, Instant::now()),
+            Ok((step, plan)) => self.queue(command, step, plan, origin, Instant::now()),
             Err(failure) => self.refuse_to_queue(&self.report(&failure)),
         }
     }
@@ -115,12 +111,8 @@ impl Client {
         self.answer_next(error);
     }
 
-    fn queue(self: &Rc<Self>, command: Command, step: Step, origin: Origin, now: Instant) {
-        let (mut plan, check) = match step {
-            Step::Send(plan) => (plan, None),
-            Step::Check(treatment, plan) => (plan, Some(treatment)),
-            Step::Probe => (Plan::default(), Some(Treatment::Lift)),
-        };
+    fn queue(self: &Rc<Self>, command: Command, step: Step, mut plan: Plan, origin: Origin, now: Instant) {
+        let check = if let Step::Check(treatment) = step { Some(treatment) } else { None };
         let Some((link, db)) =
             self.state().transaction.as_ref().map(|transaction| (transaction.link.clone(), transaction.db))
         else {
@@ -145,7 +137,7 @@ impl Client {
                     setting: Setting::Queued,
                     sent: now,
                 };
-                self.open_slot(super::replies::Progress::OnTheWire(pending));
+                self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), &self.service.spares);
             }
             None if command.is("multi") => {
                 self.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))

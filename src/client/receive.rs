@@ -1,0 +1,144 @@
+//! The pipelined path back: a reply is folded as it arrives, and a miss gets a task of its own.
+
+use std::{rc::Rc, time::Instant};
+
+use super::{Client, replies::Pending};
+use crate::{
+    cache::{Context, Folded, Read, Setting, Settled, guard::FollowUp},
+    resp::reply,
+    upstream::{Failure, Node, Recipient, Redirect},
+};
+
+/// Across all clients. Beyond it, a miss is not held.
+const MOST_HELD_READS: usize = 100_000;
+
+impl Client {
+    #[inline(always)]
+    fn take_off_the_wire(&self, seq: u64, reply_size: usize) -> Option<Pending> {
+        let pending = self.replies.borrow_mut().arrived(seq, reply_size)?;
+        if self.order.borrow().has_tentative() {
+            self.order.borrow_mut().note_answered(seq, self.key_ids(&pending.command));
+        }
+        Some(pending)
+    }
+
+    #[inline(always)]
+    fn take_reply(self: &Rc<Self>, pending: &Pending, frames: &[u8], now: Instant) {
+        let (cache, upstream, command) = (self.cache(), self.upstream(), &pending.command);
+        let context = self.caller.context(pending.setting, now);
+        let is_redirected =
+            upstream.is_cluster() && Redirect::find(frames, pending.plan.decisive(command)).is_some();
+        let folded =
+            if is_redirected { None } else { Some(cache.fold(&pending.plan, command, frames, &context)) };
+        let Some(Folded::Reply(reply)) = folded else {
+            return self.replies.borrow_mut().leave_unfinished(pending.clone(), None);
+        };
+        if reply::is_error(&reply) && Node::is_outage_reply(&reply) {
+            let reply = self.caller.note_outage_reply(command, pending.setting, reply.into_owned());
+            return self.conclude(pending, &reply, &context);
+        }
+        if upstream.breaker.get().is_some() {
+            self.session().current().account.note_in_use(now);
+        }
+        if command.is_read() && cache.has_local_tier() && !self.session().is_dedicated() {
+            cache.keep_copies(&self.session().current(), command, &reply, pending.sent);
+        }
+        cache.acknowledged(command, &reply, &context, pending.sent);
+        self.conclude(pending, &reply, &context);
+    }
+
+    /// Fills the command's slot, or hands a miss over to a task of its own.
+    #[inline(always)]
+    pub(super) fn conclude(self: &Rc<Self>, pending: &Pending, reply: &[u8], context: &Context) {
+        let command = &pending.command;
+        if command.is_read() {
+            self.order.borrow_mut().unanswered_reads -= 1;
+        } else if self.cache().guard.may_follow(command)
+            && let Some(follow_up) = self.caller.follow_up(command, reply, context)
+        {
+            return self.answer_after(follow_up, pending, reply, context);
+        }
+        let is_answered = self
+            .replies
+            .borrow_mut()
+            .fill(pending.origin.seq, Some(context.now), |out| self.finish(command, reply, context, out));
+        if !is_answered {
+            self.resolve_miss(pending.clone(), reply.to_vec());
+        }
+    }
+
+    #[cold]
+    fn answer_after(
+        self: &Rc<Self>,
+        follow_up: FollowUp,
+        pending: &Pending,
+        reply: &[u8],
+        context: &Context,
+    ) {
+        let (client, seq, mut finished) = (self.clone(), pending.origin.seq, Vec::new());
+        self.finish(&pending.command, reply, context, &mut finished);
+        tokio::task::spawn_local(async move {
+            client.answer(seq, &follow_up.await.unwrap_or(finished));
+            client.wake();
+        });
+    }
+
+    #[inline(never)]
+    fn resolve_miss(self: &Rc<Self>, pending: Pending, frames: Vec<u8>) {
+        let (Pending { command, origin, sent, .. }, client) = (pending, self.clone());
+        let (mut order, held_reads) = (self.order.borrow_mut(), &self.service.held_reads);
+        let read = Read::new(self.caller.clone(), command, origin, sent, order.company(origin.batch));
+        order.hold(&read, self.key_ids(&read.command));
+        if self.caller.has_left.get() || held_reads.get() >= MOST_HELD_READS {
+            read.settle(Settled::Overtaken);
+        }
+        held_reads.update(|count| count + 1);
+        tokio::task::spawn_local(async move {
+            let reply = read.clone().resolve(frames).await;
+            let context = client.caller.context(Setting::Alone, Instant::now());
+            client.cache().sample(&read.command, || &reply, &context);
+            let has_peers = client.order.borrow_mut().release(origin.seq, client.key_ids(&read.command));
+            client.replies.borrow_mut().fill(origin.seq, (!has_peers).then(Instant::now), |out| {
+                out.extend_from_slice(&reply);
+                true
+            });
+            client.service.held_reads.update(|count| count - 1);
+            client.wake();
+        });
+    }
+
+    /// The reply to a command that Redis did not answer.
+    pub(super) fn report(&self, failure: &Failure) -> Vec<u8> {
+        if failure.locks_out() {
+            self.identity().account.note_refused();
+            self.close();
+        }
+        failure.reply()
+    }
+}
+
+impl Recipient for Client {
+    fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
+        match frames {
+            Ok(frames) if pending.setting == Setting::Queued => {
+                self.answer(seq, pending.plan.own_frame(frames))
+            }
+            Err(failure) if pending.setting == Setting::Queued => self.answer(seq, &self.report(failure)),
+            Ok(frames) => self.take_reply(&pending, frames, now),
+            Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
+        }
+        self.wake();
+    }
+
+    fn can_recall(&self) -> bool {
+        self.replies.borrow().only_reads_are_on_the_wire()
+    }
+
+    fn recall(&self, seq: u64) {
+        if let Some(pending) = self.take_off_the_wire(seq, 0) {
+            self.replies.borrow_mut().leave_unfinished(pending, None);
+            self.wake();
+        }
+    }
+}
