@@ -26,7 +26,7 @@ pub fn read(file: impl Read) -> io::Result<Vec<String>> {
             None => tracing::warn!("skipping line {number} of `urls`: expected a /path or an http(s):// URL"),
         }
     }
-    Ok(targets)
+    if targets.is_empty() { Err(io::Error::other("it lists no page")) } else { Ok(targets) }
 }
 
 #[cfg(test)]
@@ -38,6 +38,11 @@ mod tests {
         let file =
             "\u{feff}URL\r\n/\r\n\r\n# a note\n  \"/post/1\"\t\rhttps://example.com/post/2?a=b\npost/3";
         assert_eq!(read(file.as_bytes()).unwrap(), ["/", "/post/1", "/post/2?a=b", "/post/3"]);
+    }
+
+    #[test]
+    fn an_empty_list_is_a_mistake() {
+        assert!(read(&b"# to do\n"[..]).unwrap_err().to_string().contains("no page"));
     }
 
     #[test]
