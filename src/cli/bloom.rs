@@ -68,8 +68,26 @@ async fn load(settings: &Settings, name: &str, file: &Path) -> Outcome {
     let not_loaded = |error| format!("filter {name:?} was not loaded: {error}");
     let load = Load::begin(&chores, &names).await.map_err(not_loaded)?;
 
-    let mut snapshot = Snapshot::with_room_for(list.count + load.carried().len(), &rand::random())?;
-    let (bar, mut done) = (progress_bar(Some(list.count as u64), "{human_pos} ids"), 0);
+    let (snapshot, kept) = build(&list, load.carried().collect())?;
+    load.publish(&snapshot, list.count + kept, unix_seconds()).await.map_err(not_loaded)?;
+    Ok(writeln!(
+        io::stdout(),
+        "loaded {} ids into {name:?}, and kept {kept} others added since the previous load: {}, {} false positives",
+        list.count,
+        ByteSize(snapshot.bytes().len() as u64),
+        rate(&snapshot),
+    )?)
+}
+
+/// Also says how many of the ids that were added are not in the list. Most are, and need no room of their own.
+fn build(list: &IdList, mut added: foldhash::HashSet<&[u8]>) -> Result<(Snapshot, usize), &'static str> {
+    let mut entries = 0;
+    list.for_each(|id| {
+        added.remove(id.as_bytes());
+        entries += 1;
+    });
+    let mut snapshot = Snapshot::with_room_for(entries + added.len(), &rand::random())?;
+    let (bar, mut done) = (progress_bar(Some(entries as u64), "{human_pos} ids"), 0);
     list.for_each(|id| {
         snapshot.add(id.as_bytes());
         done += 1;
@@ -77,19 +95,8 @@ async fn load(settings: &Settings, name: &str, file: &Path) -> Outcome {
             bar.set_position(done);
         }
     });
-    let kept = load.carried().filter(|id| !snapshot.may_contain(id)).count();
-    load.carried().for_each(|id| snapshot.add(id));
-    load.publish(&snapshot, list.count + kept, unix_seconds()).await.map_err(not_loaded)?;
-    drop(bar);
-
-    Ok(writeln!(
-        io::stdout(),
-        "loaded {} ids into {name:?}, and kept {} added since the previous load: {}, {} false positives",
-        list.count,
-        load.carried().len(),
-        ByteSize(snapshot.bytes().len() as u64),
-        rate(&snapshot),
-    )?)
+    added.iter().for_each(|id| snapshot.add(id));
+    Ok((snapshot, added.len()))
 }
 
 fn read_list(file: &Path) -> Result<IdList, Box<dyn Error>> {

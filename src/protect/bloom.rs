@@ -236,9 +236,9 @@ mod tests {
     }
 
     #[test]
-    fn ten_million_ids_and_a_full_ledger_fit_in_15_mib() {
-        let snapshot = Snapshot::with_room_for(10_000_000 + MOST_ADDED, &[0; 32]).unwrap();
-        assert!(snapshot.bytes().len() < 15 << 20);
+    fn ten_million_ids_fit_in_12_mib() {
+        let snapshot = Snapshot::with_room_for(10_000_000, &[0; 32]).unwrap();
+        assert!(snapshot.bytes().len() < 12 << 20);
     }
 
     #[test]

@@ -16,31 +16,36 @@ pub struct IdList {
 impl IdList {
     pub fn parse(bytes: Vec<u8>) -> Result<Self, String> {
         let text = decode(bytes)?;
-        let (mut count, mut has_columns) = (0, true);
+        let (mut count, mut with_columns) = (0, 0);
         for line in lines(&text).skip(heading_lines(&text)).filter(|line| !is_decoration(line)) {
             let cell = cell(line);
             let id = unquoted(cell);
             if is_rounded(id.unwrap_or(cell)) {
                 return Err(format!("a spreadsheet has rounded an id to {cell}; format the column as text"));
             }
-            has_columns = has_columns && id.is_none() && (cell.contains(SEPARATORS) || cell.contains(" | "));
+            with_columns += usize::from(id.is_none() && (cell.contains(SEPARATORS) || cell.contains(" | ")));
             count += usize::from(!id.unwrap_or(cell).is_empty());
         }
         match count {
             0 => Err("there are no ids, and an empty filter would refuse every row".into()),
-            _ if has_columns => {
-                Err("every line has several columns; export the id alone, in quotes if it has a comma".into())
+            _ if with_columns > count / 2 => {
+                Err("the lines have several columns; export the id alone, in quotes if it has a comma".into())
             }
             _ => Ok(Self { text, count }),
         }
     }
 
+    /// Where a line can be read in two ways, it gives both.
     pub fn for_each(&self, mut take: impl FnMut(&str)) {
         for cell in lines(&self.text).map(cell) {
             let id = unquoted(cell).map_or(cell.into(), |inner| unescaped(inner, &cell[..1]));
             take(&id);
             if id.trim() != id {
                 take(id.trim());
+            }
+            // `psql -A` parts columns with a bar, which some ids have too.
+            if let Some((first, _)) = id.split_once('|') {
+                take(first);
             }
             if let Some(number) = bare_number(id.trim()) {
                 take(&number);

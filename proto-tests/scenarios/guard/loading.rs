@@ -88,6 +88,16 @@ fn a_load_that_fails_leaves_the_filter_as_it_was() {
 }
 
 #[test]
+fn a_listed_id_that_was_also_added_takes_no_more_room() {
+    let redis = Redis::start();
+    let [sidecar, _] = fleet(&redis.url());
+    let size = redis.client().call(["STRLEN", SNAPSHOT]);
+    sidecar.client().pipeline(REAL.map(|id| format!("DEL post:{id}")));
+    load(&redis.url(), REAL);
+    assert_eq!(redis.client().call(["STRLEN", SNAPSHOT]), size);
+}
+
+#[test]
 fn info_shows_age_size_and_rate() {
     let redis = Redis::start();
     let [sidecar, _] = fleet(&redis.url());

@@ -116,8 +116,8 @@ impl<'a> Load<'a> {
     }
 
     /// The ids added since the previous load, which the new snapshot must have.
-    pub fn carried(&self) -> impl ExactSizeIterator<Item = &[u8]> {
-        self.carried.iter().map(|field| bloom::id_in(field).unwrap_or_default())
+    pub fn carried(&self) -> impl Iterator<Item = &[u8]> {
+        self.carried.iter().filter_map(|field| bloom::id_in(field))
     }
 
     /// On an error the old filter stays as it was.

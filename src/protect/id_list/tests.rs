@@ -28,6 +28,7 @@ fn exports_are_read_as_their_tools_write_them() {
         "\"Post ID\"\r\n\"1\"\r\n\" 20 \"\r\n\"\"\r\n",
         "post_id;;\n'1';;\n20;;\n;;\n",
         "1.0\n20.00\n",
+        "1|a\n20|b\n",
     ] {
         assert_lists(export, &["1", "20"]);
     }
@@ -68,6 +69,7 @@ fn an_export_that_would_hide_real_ids_is_refused() {
     {
         assert_refused(export, "several columns");
     }
+    assert_refused("All posts\n1,a\n2,b\n", "several columns");
     assert_refused("1\n1.23457E+11\n", "rounded");
     assert_refused(*b"1\ncaf\xe9\n", "line 2 is not UTF-8");
     assert_refused(*b"1\0\n\0", "NUL");
