@@ -151,6 +151,8 @@ impl Caller {
             return None;
         }
         for (key, value, ttl) in fills {
+            let absence = rule_of(key)?.absence.as_ref().filter(|absence| absence.marker == value);
+            let ttl = absence.map_or(ttl, |absence| ttl.min(absence.ttl));
             cache.outage.keep(identity.clone(), key, value, ttl, now);
             cache.note_stored(key, cache.key_id(identity.db, key), &context);
         }
