@@ -12,8 +12,20 @@ kubectl=$(command -v kubectl || from_conda kubectl kubernetes-client)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
+if ! have promtool && have apt-get; then
+    # Installing Debian's package would start a Prometheus service. Only this program is wanted.
+    (cd "$scratch" && apt-get download -qq prometheus && dpkg-deb --extract prometheus_*.deb . &&
+        install -D usr/bin/promtool "$tools/bin/promtool") || true
+fi
+need promtool prometheus
+
 echo "== Settings in deploy/ and the docs"
 cargo test --locked --quiet --test scenarios examples::
+
+echo "== Prometheus and Grafana"
+promtool check rules --lint-fatal deploy/prometheus/alerts.yml
+promtool test rules deploy/prometheus/alerts.test.yml
+cargo test --locked --quiet --test scenarios monitoring::manual -- --include-ignored
 
 echo "== systemd"
 # systemd-analyze wants the program to exist, and only warns about a line that it does not understand.

@@ -57,7 +57,7 @@ async function importProducts() {
   const batch = stage.client().pipeline();
   for (let id = 0; id < 3000; id++) {
     batch.setex(`post:${5000 + id}`, 60 + Math.floor(Math.random() * 3400), "row ".repeat(1000));
-    if (id < 450) batch.setex(`product:${id}`, 40 * 60, "row ".repeat(1000));
+    if (id < 520) batch.setex(`product:${id}`, 40 * 60, "row ".repeat(1000));
   }
   await batch.exec();
 }

@@ -14,6 +14,7 @@ mod libraries;
 mod lifecycle;
 mod limits;
 mod operations;
+mod monitoring;
 mod overload;
 mod sentinel;
 mod startup;

@@ -26,7 +26,7 @@ use crate::{
 
 const VERSION: u32 = 1;
 const PERIOD: Duration = Duration::from_secs(60);
-const LAST_LINE_PATIENCE: Duration = Duration::from_secs(1);
+const LAST_LINE_PATIENCE: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Line<Counts> {

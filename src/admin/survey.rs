@@ -2,9 +2,9 @@
 //!
 //! Asking Redis, where writes could have been counted, also covers other sidecars, deletes and restarts.
 
-use std::time::{Duration, Instant};
+use std::{cell::RefCell, cmp::Reverse, time::Instant};
 
-use redis::{FromRedisValue, InfoDict, RedisResult, Value};
+use redis::{InfoDict, RedisResult, Value};
 use serde::Serialize;
 
 use crate::{
@@ -14,6 +14,7 @@ use crate::{
         envelope::{self, Stored},
         own_keys,
     },
+    upstream::{Chores, Deputy},
 };
 
 const MINUTES: usize = 60;
@@ -42,22 +43,22 @@ struct Memory {
     evicted_keys: Option<u64>,
 }
 
-struct Database<'a> {
-    node: &'a Address,
-    number: u32,
-    keys: u64,
-}
-
 impl Survey {
     pub async fn take(cache: &Cache) -> Self {
-        let mut survey =
-            Self { protected: vec![0.0; MINUTES], unprotected: vec![0.0; MINUTES], ..Self::default() };
-        survey.problem = survey.ask(cache).await.err().map(|error| error.to_string());
-        survey
+        let empty =
+            || Self { protected: vec![0.0; MINUTES], unprotected: vec![0.0; MINUTES], ..Self::default() };
+        let latest = RefCell::new(empty());
+        let attempt = async |chores| {
+            let mut survey = empty();
+            let outcome = survey.ask(cache, &chores).await;
+            latest.replace(survey);
+            outcome
+        };
+        let problem = Deputy::default().run(&cache.upstream, attempt).await.err();
+        Self { problem: problem.map(|error| error.to_string()), ..latest.into_inner() }
     }
 
-    async fn ask(&mut self, cache: &Cache) -> RedisResult<()> {
-        let chores = &cache.upstream.chores;
+    async fn ask(&mut self, cache: &Cache, chores: &Chores) -> RedisResult<()> {
         let (layout, mut databases) = (chores.layout().await?, Vec::new());
         for node in &layout.primaries {
             let info: InfoDict = chores.query_on(node, 0, &redis::cmd("INFO")).await?;
@@ -71,79 +72,86 @@ impl Survey {
             let listed = info.keys().filter_map(|field| {
                 let (number, counts) = (field.strip_prefix("db")?.parse().ok()?, info.get::<String>(field)?);
                 let keys = counts.strip_prefix("keys=")?.split(',').next()?.parse().ok()?;
-                Some(Database { node, number, keys })
+                Some(Database { cache, chores, node, number, keys })
             });
             let mut listed: Vec<_> = listed.collect();
-            listed.sort_unstable_by_key(|database| std::cmp::Reverse(database.keys));
+            listed.sort_unstable_by_key(|database| Reverse(database.keys));
             databases.extend(listed.into_iter().take(MOST_DATABASES));
         }
         self.keys = databases.iter().map(|database| database.keys).sum();
-        for database in &databases {
-            let share = (SAMPLE * database.keys).div_ceil(self.keys.max(1));
-            self.sample(cache, database, share).await?;
-        }
-        Ok(())
-    }
-
-    /// `SCAN` goes by hash, so its first keys are as good as random ones, and never repeat.
-    async fn sample(&mut self, cache: &Cache, database: &Database<'_>, wanted: u64) -> RedisResult<()> {
-        let (mut cursor, mut lives) = (0_u64, Vec::new());
-        for _ in 0..2 * wanted.div_ceil(BATCH) {
-            let mut scan = redis::cmd("SCAN");
-            scan.arg(cursor).arg("COUNT").arg(wanted.min(BATCH));
-            let keys: Vec<Vec<u8>>;
-            (cursor, keys) = cache.upstream.chores.query_on(database.node, database.number, &scan).await?;
-            lives.extend(lives_of(cache, database, &keys).await?);
-            if cursor == 0 || lives.len() as u64 >= wanted {
-                break;
-            }
-        }
-        let weight = if cursor == 0 { 1.0 } else { database.keys as f64 / lives.len().max(1) as f64 };
-        self.sampled += lives.len() as u64;
-        for (is_protected, left) in lives.into_iter().flatten() {
-            let minutes = if is_protected { &mut self.protected } else { &mut self.unprotected };
-            if let Some(count) = minutes.get_mut((left.as_secs() / 60) as usize) {
-                *count += weight;
+        for database in databases.iter().filter(|database| database.keys > 0) {
+            let (sample, weight) = database.sample((SAMPLE * database.keys).div_ceil(self.keys)).await?;
+            self.sampled += sample.len() as u64;
+            for Expiry { is_protected, in_ms } in sample.into_iter().flatten() {
+                let minutes = if is_protected { &mut self.protected } else { &mut self.unprotected };
+                if let Some(count) = minutes.get_mut((in_ms / 60_000) as usize) {
+                    *count += weight;
+                }
             }
         }
         Ok(())
     }
 }
 
-/// For each key that has an expiry ahead, whether it is protected and how long it stays fresh.
-async fn lives_of(
-    cache: &Cache,
-    database: &Database<'_>,
-    keys: &[Vec<u8>],
-) -> RedisResult<Vec<Option<(bool, Duration)>>> {
-    if keys.is_empty() {
-        return Ok(Vec::new());
-    }
-    let (rules, mut questions) = (cache.rules().clone(), redis::pipe());
-    let is_protected = |key: &[u8]| rules.find(database.number, key).is_some();
-    // A protected key need not be a string.
-    questions.ignore_errors();
-    for key in keys {
-        questions.cmd("PTTL").arg(key);
-        if is_protected(key) {
-            questions.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
+struct Expiry {
+    is_protected: bool,
+    in_ms: u64,
+}
+
+struct Database<'a> {
+    cache: &'a Cache,
+    chores: &'a Chores,
+    node: &'a Address,
+    number: u32,
+    keys: u64,
+}
+
+impl Database<'_> {
+    /// Also says how many keys each stands for. `SCAN` goes by hash, so its first keys are a fair sample.
+    async fn sample(&self, wanted: u64) -> RedisResult<(Vec<Option<Expiry>>, f64)> {
+        let (mut cursor, mut sample) = (0_u64, Vec::new());
+        for _ in 0..2 * wanted.div_ceil(BATCH) {
+            let mut scan = redis::cmd("SCAN");
+            scan.arg(cursor).arg("COUNT").arg(wanted.min(BATCH));
+            let keys: Vec<Vec<u8>>;
+            (cursor, keys) = self.chores.query_on(self.node, self.number, &scan).await?;
+            if !keys.is_empty() {
+                sample.extend(self.expiries(&keys).await?);
+            }
+            if cursor == 0 || sample.len() as u64 >= wanted {
+                break;
+            }
         }
+        let weight = if cursor == 0 { 1.0 } else { self.keys as f64 / sample.len().max(1) as f64 };
+        Ok((sample, weight))
     }
-    let answers: Vec<Value> =
-        cache.upstream.chores.pipeline_on(database.node, database.number, &questions).await?;
-    let (mut answers, now) = (answers.iter(), Instant::now());
-    let life = |key: &Vec<u8>| {
-        let real_ms = answers.next().and_then(|ttl| i64::from_redis_value_ref(ttl).ok());
-        let logical_ms = match is_protected(key).then(|| answers.next()).flatten() {
-            Some(Value::BulkString(start)) => match envelope::open(start) {
-                Stored::Wrapped(header, _) => header.lifetime,
-                _ => None,
-            },
-            _ => None,
+
+    async fn expiries(&self, keys: &[Vec<u8>]) -> RedisResult<Vec<Option<Expiry>>> {
+        let (rules, mut questions) = (self.cache.rules().clone(), redis::pipe());
+        let is_protected = |key: &[u8]| rules.find(self.number, key).is_some();
+        // A protected key need not be a string.
+        questions.ignore_errors();
+        for key in keys {
+            questions.cmd("PTTL").arg(key);
+            if is_protected(key) {
+                questions.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
+            }
         }
-        .map(|lifetime| lifetime.expire_at.since(cache.upstream.time_at(key, now)));
-        let left_ms = u64::try_from(real_ms?).ok()?.min(logical_ms.unwrap_or(u64::MAX));
-        (left_ms > 0 && !own_keys::is_own(key)).then(|| (is_protected(key), Duration::from_millis(left_ms)))
-    };
-    Ok(keys.iter().map(life).collect())
+        let answers: Vec<Value> = self.chores.pipeline_on(self.node, self.number, &questions).await?;
+        let (mut answers, now) = (answers.iter(), Instant::now());
+        let expiry = |key: &Vec<u8>| {
+            let is_protected = is_protected(key);
+            let (ttl, start) = (answers.next(), if is_protected { answers.next() } else { None });
+            let Some(Value::Int(real_ms)) = ttl else { return None };
+            let mut in_ms = u64::try_from(*real_ms).ok()?;
+            if let Some(Value::BulkString(start)) = start
+                && let Stored::Wrapped(header, _) = envelope::open(start)
+                && let Some(lifetime) = header.lifetime
+            {
+                in_ms = in_ms.min(lifetime.expire_at.since(self.cache.upstream.time_at(key, now)));
+            }
+            (in_ms > 0 && !own_keys::is_own(key)).then_some(Expiry { is_protected, in_ms })
+        };
+        Ok(keys.iter().map(expiry).collect())
+    }
 }

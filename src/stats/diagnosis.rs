@@ -44,7 +44,7 @@ impl Trouble {
     pub fn remedy(self) -> &'static str {
         match self {
             Self::LowHitRate => "Longer TTLs, a `stale` window or more `maxmemory` would raise it.",
-            Self::Breakdown => "Set `stale` or `loader`, so that they get the old value at once.",
+            Self::Breakdown => "Set `stale` or `loader`, so that readers get the old value at once.",
             Self::Penetration => "Cache \"not found\" and set `absent`, with `valid`, `range` or `bloom`.",
             Self::Avalanche => "Set `max_fills` to cap the queries, and more `jitter` to spread expiries.",
         }

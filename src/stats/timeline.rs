@@ -8,7 +8,7 @@ use super::Tally;
 
 pub const DAY: u64 = 86_400;
 /// How far back each scale goes, and its step, in seconds.
-const SCALES: [(u64, u64); 3] = [(300, 2), (3600, 60), (DAY, 600)];
+const SCALES: [(u64, u64); 3] = [(300, 5), (3600, 60), (DAY, 600)];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Point {
@@ -74,8 +74,8 @@ mod tests {
         let mut timeline = Timeline::default();
         (0..7200).for_each(|now| timeline.add(point(now, 1.0, 3), now));
         let [minutes, hour, day] = [300, 3600, u64::MAX].map(|span| timeline.series(span).points);
-        assert_eq!([minutes.len(), hour.len(), day.len()], [150, 60, 12]);
-        assert_eq!([minutes[0], hour[0]], [point(6900, 2.0, 6), point(3600, 60.0, 180)]);
+        assert_eq!([minutes.len(), hour.len(), day.len()], [60, 60, 12]);
+        assert_eq!([minutes[0], hour[0]], [point(6900, 5.0, 15), point(3600, 60.0, 180)]);
     }
 
     #[test]

@@ -31,7 +31,8 @@ function shape(tag, attributes, text = "") {
  */
 function roundUp(highest) {
   const power = 10 ** Math.floor(Math.log10(Math.max(highest, 2)));
-  return power * ([2, 3, 4, 6, 8].find((multiple) => multiple * power >= highest) ?? 10);
+  const multiples = [...(power > 1 ? [1.2, 1.6] : []), 2, 3, 4, 6, 8];
+  return power * (multiples.find((multiple) => multiple * power >= highest) ?? 10);
 }
 
 /** @type {(series: Series[], step: number) => number} */

@@ -27,8 +27,8 @@ function show() {
   find("#about").textContent = `${location.host} · v${state.version} · up ${age(state.uptime)}`;
   find("#unlock").hidden = !isLocked;
   find("#unlock-why").textContent = hasToken()
-    ? "That token is not this sidecar's. Without admin_token, each start logs a link with a new one."
-    : "Key names and buttons need the admin token. Without admin_token, the log has a link with one.";
+    ? "That token is not this sidecar's. Unless admin_token is set, each start logs a new one."
+    : "Key names and buttons need the admin token: admin_token, or the one logged at the start.";
   for (const button of ["#expire", "#warm"]) find(button).toggleAttribute("disabled", isLocked);
   showTraffic(state);
   showTables(state);

@@ -28,7 +28,7 @@ export function showForecast(survey) {
   update(find("#forecast .figures"), [
     term("protected keys", total(survey.protected), "keyed blue"),
     term("unprotected keys", total(survey.unprotected), "keyed orange"),
-    ...(totals[peak] ? [term(`in one minute, ${when}`, total([totals[peak]]))] : []),
+    ...(totals[peak] ? [term(`peak, ${when}`, total([totals[peak]]))] : []),
   ]);
   draw(find("#forecast .plot"), {
     kind: "bars",
@@ -47,7 +47,7 @@ export function showForecast(survey) {
   const method =
     survey.sampled < survey.keys
       ? `Estimated from ${amount(survey.sampled)} of ${amount(survey.keys)} keys.`
-      : `Counted from all ${amount(survey.keys)} keys.`;
+      : "Every key was counted.";
   const cure =
     survey.unprotected[peak] > survey.protected[peak]
       ? "A rule would spread such TTLs."
@@ -55,8 +55,9 @@ export function showForecast(survey) {
   note.replaceChildren(...(wave ? [pill("orange", `Avalanche risk ${when}`), ` ${cure} `] : []), method);
 }
 
-/** @param {Memory} node */
-function memory({ address, used_memory: used, maxmemory: limit, maxmemory_policy: policy, evicted_keys: evicted }) {
+/** @type {(node: Memory, isAlone: boolean) => HTMLElement} */
+function memory(node, isAlone) {
+  const { address, used_memory: used, maxmemory: limit, maxmemory_policy: policy, evicted_keys: evicted } = node;
   const share = used && limit ? Math.min(1, used / limit) : 0;
   const level = element("div", "");
   level.style.width = `${share * 100}%`;
@@ -66,13 +67,13 @@ function memory({ address, used_memory: used, maxmemory: limit, maxmemory_policy
     element("strong", "", used === null ? "Unknown memory" : size(used)),
     limit ? ` of ${size(limit)}` : ", with no limit",
     element("div", `meter ${share > 0.9 && policy === "noeviction" ? "red" : "blue"}`, level),
-    element("small", "", [address, policy, `${amount(evicted)} evicted`].filter(Boolean).join(" · ")),
+    element("small", "", [!isAlone && address, policy, `${amount(evicted)} evicted`].filter(Boolean).join(" · ")),
   );
 }
 
 /** @type {(state: State, survey: Survey | undefined) => void} */
 export function showRedis(state, survey) {
-  update(find("#memory"), survey?.nodes.map(memory) ?? []);
+  update(find("#memory"), survey?.nodes.map((node, _, all) => memory(node, all.length === 1)) ?? []);
   const breaker = {
     off: element("span", "quiet", "off: no rule sets on_outage"),
     closed: pill("green", "Closed"),

@@ -46,7 +46,7 @@ export function showNotices({ rules, stage, is_redis_up, breaker }) {
     degraded.length > 0 && notice("violet", "Degraded", `Misses are kept from the database: ${degraded.join(", ")}.`),
     rules.length === 0 && notice("orange", "Nothing is protected", ...withCode("`snowshed advise` suggests rules.")),
   ].filter((made) => made !== false);
-  const calm = notice("green", "Healthy", "No sign of an avalanche, a breakdown or penetration.");
+  const calm = notice("green", "Healthy", "No avalanche, breakdown or penetration is under way.");
   update(find("#notices"), notices.length ? notices : [calm]);
   document.title = troubled.length ? `${DIAGNOSES[troubled[0].diagnosis][1]} · snowshed` : "snowshed";
 }

@@ -29,8 +29,7 @@ export function showTraffic({ now, timeline: { span, step, points } }) {
   const byTime = new Map(points.map((point) => [point.at, point]));
   const last = points.at(-1)?.at ?? now;
   const times = Array.from({ length: span / step }, (_, position) => last - span + (position + 1) * step);
-  // A step can fall between two of the sidecar's looks; only a longer silence is a gap.
-  const slots = times.map((at) => byTime.get(at) ?? (step < 60 ? byTime.get(at - step) : undefined));
+  const slots = times.map((at) => byTime.get(at));
   const [latest, whole] = [sum(points.slice(step < 60 ? -2 : -1)), sum(points)];
   const timeStyle = step < 60 ? "medium" : "short";
   const ticks = [`${age(span)} ago`, "now"];
@@ -62,5 +61,6 @@ export function showTraffic({ now, timeline: { span, step, points } }) {
   show("#hit-rate", [{ name: "now", tone: "blue", of: hitRate }], percent, traffic, 1);
   const calls = [rate("origin calls/s", "orange", "misses"), rate("calls saved/s", "green", "origin_calls_saved")];
   show("#origin", calls, amount, [term(`saved in ${age(span)}`, amount(whole?.origin_calls_saved ?? null))]);
-  show("#shielded", [rate("held/s", "violet", "reads_held"), rate("stale/s", "blue", "stale_served")], amount, []);
+  const shielded = [rate("held/s", "violet", "reads_held"), rate("stale/s", "blue", "stale_served")];
+  show("#shielded", shielded, amount, [term(`held in ${age(span)}`, amount(whole?.reads_held ?? null))]);
 }

@@ -1,0 +1,157 @@
+# promtool test rules alerts.test.yml. Each case has series that must fire its alert, and series that must not.
+rule_files: [alerts.yml]
+tests:
+  - name: only a sidecar that is down
+    interval: 1m
+    input_series:
+      - { series: 'up{job="web", instance="a"}', values: 1 0x9 }
+      - { series: 'snowshed_build_info{job="web", instance="a"}', values: 1 stale }
+      - { series: 'up{job="web", instance="other"}', values: 0x10 }
+    alert_rule_test:
+      - alertname: SnowshedDown
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web, instance: a }
+            exp_annotations:
+              summary: The sidecar a does not answer scrapes.
+
+  - name: an outage, and not a blip
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_upstream_up{job="web", instance="a"}', values: 1 0 0 }
+      - { series: 'snowshed_upstream_up{job="web", instance="b"}', values: 1 1 0 }
+    alert_rule_test:
+      - alertname: SnowshedRedisDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web, instance: a }
+            exp_annotations:
+              summary: The sidecar a cannot reach Redis.
+
+  - name: an avalanche that one scrape saw
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="avalanche"}', values: 0 1 0 }
+      - { series: 'snowshed_diagnosis{job="web", rule="feeds", state="avalanche"}', values: 0 0 0 }
+    alert_rule_test:
+      - alertname: SnowshedAvalanche
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web, rule: posts }
+            exp_annotations:
+              summary: Most reads of posts have begun to miss. Cap the queries with max_fills.
+
+  - name: penetration that lasts
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="penetration"}', values: 1x5 }
+      - { series: 'snowshed_diagnosis{job="web", rule="feeds", state="penetration"}', values: 0 0 0 0 1 0 }
+    alert_rule_test:
+      - alertname: SnowshedPenetration
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: Most misses of posts are never filled. Set absent, with valid, range or bloom.
+
+  - name: breakdowns that recur
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="breakdown"}', values: 1 0 1 0 1 0 1 0 1 0 1 0 }
+      - { series: 'snowshed_diagnosis{job="web", rule="feeds", state="breakdown"}', values: 0x9 1 0 }
+    alert_rule_test:
+      - alertname: SnowshedBreakdown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: Reads of posts keep piling up on single keys. Set stale or loader.
+
+  - name: a low hit rate, where stale values count and a trickle does not
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_hits_total{job="web", rule="posts"}', values: 0+300x30 }
+      - { series: 'snowshed_stale_served_total{job="web", rule="posts"}', values: 0+0x30 }
+      - { series: 'snowshed_misses_total{job="web", rule="posts"}', values: 0+300x30 }
+      - { series: 'snowshed_hits_total{job="web", rule="feeds"}', values: 0+300x30 }
+      - { series: 'snowshed_stale_served_total{job="web", rule="feeds"}', values: 0+1200x30 }
+      - { series: 'snowshed_misses_total{job="web", rule="feeds"}', values: 0+300x30 }
+      - { series: 'snowshed_hits_total{job="web", rule="rare"}', values: 0+0x30 }
+      - { series: 'snowshed_stale_served_total{job="web", rule="rare"}', values: 0+0x30 }
+      - { series: 'snowshed_misses_total{job="web", rule="rare"}', values: 0+10x30 }
+    alert_rule_test:
+      - alertname: SnowshedLowHitRate
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: 50% of the reads of posts miss.
+
+  - name: many timeouts, and not a few
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_reads_held_total{job="web", rule="posts"}', values: 0+100x30 }
+      - { series: 'snowshed_holds_timed_out_total{job="web", rule="posts"}', values: 0+50x30 }
+      - { series: 'snowshed_reads_held_total{job="web", rule="feeds"}', values: 0+100x30 }
+      - { series: 'snowshed_holds_timed_out_total{job="web", rule="feeds"}', values: 0+5x30 }
+    alert_rule_test:
+      - alertname: SnowshedHoldsTimingOut
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: Fills of posts outlast wait, so held reads query the database after all.
+
+  - name: overflows that go on
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_overflows_total{job="web", rule="posts"}', values: 0+5x10 }
+      - { series: 'snowshed_overflows_total{job="web", rule="feeds"}', values: 0 5x9 }
+    alert_rule_test:
+      - alertname: SnowshedOverflowing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: Reads of posts find no fill slot within wait.
+
+  - name: a rule left degraded
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_degraded{job="web", rule="posts"}', values: 1x31 }
+      - { series: 'snowshed_degraded{job="web", rule="feeds"}', values: 0x20 1x10 }
+    alert_rule_test:
+      - alertname: SnowshedRuleDegraded
+        eval_time: 31m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: The rule posts has been degraded for half an hour.
+
+  - name: a filter that stays inactive
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_filters_inactive{job="web"}', values: 1x11 }
+      - { series: 'snowshed_filters_inactive{job="shop"}', values: 1 0x10 }
+    alert_rule_test:
+      - alertname: SnowshedFilterInactive
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web }
+            exp_annotations:
+              summary: A Bloom filter refuses nothing until the next snowshed bloom load.
+
+  - name: a sidecar that is nearly full
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_connected_clients{job="web", instance="a"}', values: 95x6 }
+      - { series: 'snowshed_max_clients{job="web", instance="a"}', values: 100x6 }
+      - { series: 'snowshed_connected_clients{job="web", instance="b"}', values: 95x6 }
+      - { series: 'snowshed_max_clients{job="web", instance="b"}', values: 1000x6 }
+    alert_rule_test:
+      - alertname: SnowshedNearMaxClients
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, instance: a }
+            exp_annotations:
+              summary: The sidecar a is close to max_clients.

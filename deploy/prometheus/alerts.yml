@@ -1,0 +1,99 @@
+# Add this file to `rule_files`. Scrape every 15 s or more often: a diagnosis stands for 15 s.
+groups:
+  - name: snowshed
+    rules:
+      - alert: SnowshedDown
+        # Finds the sidecars by what they last reported, so that the job may have any name.
+        expr: up == 0 and on (job, instance) last_over_time(snowshed_build_info[1h])
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The sidecar {{ $labels.instance }} does not answer scrapes.
+
+      - alert: SnowshedRedisDown
+        expr: snowshed_upstream_up == 0
+        for: 30s
+        labels:
+          severity: critical
+        annotations:
+          summary: The sidecar {{ $labels.instance }} cannot reach Redis.
+
+      - alert: SnowshedAvalanche
+        expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state="avalanche"}[2m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: Most reads of {{ $labels.rule }} have begun to miss. Cap the queries with max_fills.
+
+      - alert: SnowshedPenetration
+        expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state="penetration"}[1m])) == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most misses of {{ $labels.rule }} are never filled. Set absent, with valid, range or bloom.
+
+      - alert: SnowshedBreakdown
+        expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state="breakdown"}[2m])) == 1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Reads of {{ $labels.rule }} keep piling up on single keys. Set stale or loader.
+
+      - alert: SnowshedLowHitRate
+        expr: |
+          sum by (job, rule) (rate(snowshed_misses_total[5m]))
+            / (sum by (job, rule) (
+                rate(snowshed_hits_total[5m]) + rate(snowshed_stale_served_total[5m]) + rate(snowshed_misses_total[5m])
+              ) > 1)
+            > 0.2
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the reads of {{ $labels.rule }} miss.'
+
+      - alert: SnowshedHoldsTimingOut
+        expr: |
+          sum by (job, rule) (rate(snowshed_holds_timed_out_total[5m]))
+            / (sum by (job, rule) (rate(snowshed_reads_held_total[5m])) > 0.1)
+            > 0.1
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Fills of {{ $labels.rule }} outlast wait, so held reads query the database after all.
+
+      - alert: SnowshedOverflowing
+        expr: sum by (job, rule) (rate(snowshed_overflows_total[2m])) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Reads of {{ $labels.rule }} find no fill slot within wait.
+
+      - alert: SnowshedRuleDegraded
+        expr: max by (job, rule) (snowshed_degraded) == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The rule {{ $labels.rule }} has been degraded for half an hour.
+
+      - alert: SnowshedFilterInactive
+        expr: max by (job) (snowshed_filters_inactive) > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: A Bloom filter refuses nothing until the next snowshed bloom load.
+
+      - alert: SnowshedNearMaxClients
+        expr: snowshed_connected_clients / snowshed_max_clients > 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The sidecar {{ $labels.instance }} is close to max_clients.

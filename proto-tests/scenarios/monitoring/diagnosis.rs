@@ -1,0 +1,76 @@
+//! Each trouble is named in `INFO`, the metrics and one warning.
+
+use super::{PAGES, Watched};
+use crate::support::{Client, Redis, Sidecar, await_held, until};
+
+/// Repeats `traffic` until the state shows, and returns the warning.
+#[track_caller]
+fn diagnose(watched: &Watched, state: &str, mut traffic: impl FnMut(&mut Client, usize)) -> String {
+    let (mut client, mut round) = (watched.sidecar.client(), 0);
+    until(state, || {
+        round += 1;
+        traffic(&mut client, round);
+        client.info("snowshed", "snowshed_diagnosis").unwrap() == state
+    });
+    assert!(client.info("snowshed", "snowshed_rule0").unwrap().contains(&format!("diagnosis={state}")));
+    assert_eq!(watched.metric(&format!("diagnosis{{rule=\"pages\",state=\"{state}\"}}")), 1.0);
+    assert!(format!("{:?}", client.call("SNOWSHED RULES")).contains(state));
+    let log = watched.sidecar.log();
+    let warnings: Vec<_> = log.lines().filter(|line| line.contains("WARN") && line.contains(state)).collect();
+    assert_eq!(warnings.len(), 1, "{log}");
+    warnings[0].to_owned()
+}
+
+fn miss_and_fill(client: &mut Client, round: usize) {
+    client.pipeline((0..20).map(|number| format!("GET cache:{round}:{number}")));
+    client.pipeline((0..20).map(|number| format!("SETEX cache:{round}:{number} 60 row")));
+}
+
+#[test]
+fn avalanche() {
+    let redis = Redis::start();
+    let watched = Watched::pages(&redis);
+    let mut client = watched.sidecar.client();
+    until("a baseline", || !watched.json("/api/state")["rules"][0]["usual_misses_per_second"].is_null());
+    assert_eq!(client.info("snowshed", "snowshed_diagnosis").unwrap(), "healthy");
+    let flood =
+        |client: &mut Client, round| (0..10).for_each(|part| miss_and_fill(client, round * 10 + part));
+    assert!(diagnose(&watched, "avalanche", flood).contains("`max_fills`"));
+}
+
+#[test]
+fn breakdown() {
+    let redis = Redis::start();
+    let (watched, read) = (Watched::pages(&redis), ["GET", "cache:home\nforged line"]);
+    assert!(watched.sidecar.client().call(read).is_nil());
+    let mut waiters: Vec<_> = (0..20).map(|_| watched.sidecar.client()).collect();
+    waiters.iter_mut().for_each(|waiter| waiter.send(read));
+    await_held([&watched.sidecar], 20);
+    let warning = diagnose(&watched, "breakdown", |_, _| {});
+    assert!(warning.contains(r"20 reads waited at once for the key cache:home\nforged line. Set `stale`"));
+    assert!(!watched.sidecar.client().call("INFO").text().contains("cache:home"));
+    assert!(!watched.get("/api/state").body.contains("cache:home"));
+}
+
+#[test]
+fn penetration() {
+    let redis = Redis::start();
+    let watched = Watched::start(Sidecar::to(redis.url()).rule(&PAGES.replace("lease=60s", "lease=1s")));
+    let scan = |client: &mut Client, round| {
+        client.pipeline((0..20).map(|number| format!("GET cache:{round}:{number}")));
+    };
+    assert!(diagnose(&watched, "penetration", scan).contains("`absent`"));
+    assert!(!watched.sidecar.log().contains("avalanche"));
+}
+
+#[test]
+fn low_hit_rate() {
+    let redis = Redis::start();
+    let watched = Watched::pages(&redis);
+    watched.sidecar.client().ok("SETEX cache:home 60 row");
+    let half_and_half = |client: &mut Client, round| {
+        client.pipeline(["GET cache:home"; 20]);
+        miss_and_fill(client, round);
+    };
+    assert!(diagnose(&watched, "low_hit_rate", half_and_half).contains("`stale`"));
+}
