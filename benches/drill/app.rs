@@ -58,11 +58,11 @@ impl Cache {
     /// Connected, and spread evenly over the sidecars.
     pub fn workers<'a>(&self, count: usize, origin: &'a Origin, ttl: Duration) -> Vec<Worker<'a>> {
         let servers = self.sidecars.iter().cycle().chain(std::iter::repeat(&self.redis));
-        let worker = |server: &Server| Worker {
-            port: server.port,
-            connection: Some(server.client()),
-            origin,
-            ttl: ttl.as_secs().to_string(),
+        let worker = |server: &Server| {
+            let mut connection = server.client();
+            // A connection's first command also pays for its admission.
+            connection.call(&["PING"]);
+            Worker { port: server.port, connection: Some(connection), origin, ttl: ttl.as_secs().to_string() }
         };
         servers.take(count).map(worker).collect()
     }

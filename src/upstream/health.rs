@@ -28,7 +28,9 @@ pub async fn watch(upstream: Rc<Upstream>, node: Rc<Node>) {
 impl Upstream {
     /// Settles whether a failure on the key's server was an outage, if that makes any difference.
     pub async fn examine_for(&self, key: Option<&[u8]>) {
-        let Some(node) = self.node_for(key).filter(|_| self.breaker.get().is_some()) else { return };
+        // With the breaker open, a queue for the lock could outlast the outage and end in errors.
+        let is_in_doubt = |node: &Rc<Node>| self.breaker.get().is_some() && !node.is_down();
+        let Some(node) = self.node_for(key).filter(is_in_doubt) else { return };
         let asked = Instant::now();
         // A broken connection fails many commands at once, and one answer does for them all.
         let mut examined = node.examined.lock().await;
