@@ -12,7 +12,7 @@ cargo clippy --version >/dev/null 2>&1 || rustup component add clippy
 cargo fmt --check
 cargo clippy --locked --all-targets -- -D warnings
 cargo clippy --locked --test clients -- -D warnings
-fuzz=(--manifest-path proto-tests/fuzz/Cargo.toml)
+fuzz=(--manifest-path proto-tests/fuzz/.crate/Cargo.toml)
 cargo fmt "${fuzz[@]}" --check
 cargo clippy "${fuzz[@]}" --locked --target-dir target/fuzz --no-default-features -- -D warnings
 git ls-files -z '*.sh' .ci/run | xargs -0 shellcheck --external-sources
