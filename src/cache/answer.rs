@@ -85,6 +85,9 @@ impl Read {
         });
         cache.flights.keep(flight);
         miss.rule.counters().fills_awaited.add_one();
+        if miss.stale.is_some() || cache.notes.borrow().overdue_reads.get(miss.id, now).is_some() {
+            cache.notes.borrow_mut().unanswered_nils.count_up(miss.id, now);
+        }
         if has_won {
             miss.rule.counters().leases_granted.add_one();
             // Their deadlines count from now.

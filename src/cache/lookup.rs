@@ -204,8 +204,7 @@ impl Cache {
         now: Instant,
     ) {
         if !rule.jitter.chosen && lifetime.is_overdue(self.upstream.time_at(key, now)) {
-            let (id, reads) = (self.key_id(db, key), &mut self.notes.borrow_mut().overdue_reads);
-            reads.note(id, reads.get(id, now).unwrap_or(0).saturating_add(1), now);
+            self.notes.borrow_mut().overdue_reads.count_up(self.key_id(db, key), now);
         }
     }
 }

@@ -80,6 +80,8 @@ struct Notes {
     reported_ttl_ms: Recent<u64>,
     /// How often the value was served past the TTL that was asked for.
     overdue_reads: Recent<u8>,
+    /// Nils for such keys that no write has followed yet. A filler can outlast its flight.
+    unanswered_nils: Recent<u8>,
     /// A hold ran to its deadline.
     unheld: Recent<()>,
     /// When a value was written, and when the one lease that it may be served for lapses.
@@ -108,6 +110,7 @@ impl Cache {
                 just_written: Recent::new(seconds(1)),
                 reported_ttl_ms: Recent::new(seconds(1)),
                 overdue_reads: Recent::new(seconds(10)),
+                unanswered_nils: Recent::new(seconds(30)),
                 unheld: Recent::new(seconds(60)),
                 stale_until: Recent::new(seconds(60)),
             }),
@@ -166,11 +169,12 @@ impl Cache {
             self.guard.sweep(now);
             self.sweep_outage_store(now);
             self.refresh_hot_keys(now);
-            let Notes { just_written, reported_ttl_ms, overdue_reads, unheld, stale_until } =
+            let Notes { just_written, reported_ttl_ms, overdue_reads, unanswered_nils, unheld, stale_until } =
                 &mut *self.notes.borrow_mut();
             just_written.sweep(now);
             reported_ttl_ms.sweep(now);
             overdue_reads.sweep(now);
+            unanswered_nils.sweep(now);
             unheld.sweep(now);
             stale_until.sweep(now);
         }

@@ -96,7 +96,13 @@ impl Cache {
     pub(super) fn note_stored(&self, key: &[u8], id: KeyId, context: &Context) {
         self.admission.note_written(id);
         self.notes.borrow_mut().unheld.take(id, context.now);
-        let Some(flight) = self.flights.get(id) else { return self.note_unasked_write(key, id, context) };
+        let follows_a_nil = self.notes.borrow_mut().unanswered_nils.count_down(id, context.now);
+        let note_if_unasked = || {
+            if !follows_a_nil {
+                self.note_unasked_write(key, id, context);
+            }
+        };
+        let Some(flight) = self.flights.get(id) else { return note_if_unasked() };
         let (rule, now) = (&flight.rule, context.now);
         let fill = flight.lease.borrow_mut().record_fill(
             context.connection,
@@ -119,7 +125,7 @@ impl Cache {
                 }
             }
             Fill::Duplicate => rule.counters().duplicate_fills.add_one(),
-            Fill::Unasked => self.note_unasked_write(key, id, context),
+            Fill::Unasked => note_if_unasked(),
         }
     }
 
@@ -132,10 +138,9 @@ impl Cache {
 
     /// Rewriting a value that was served past its TTL is what a library with its own expiry does.
     fn note_unasked_write(&self, key: &[u8], id: KeyId, context: &Context) {
-        let (reads, now) = (&mut self.notes.borrow_mut().overdue_reads, context.now);
-        let Some(count) = reads.take(id, now) else { return };
-        if count > 1 {
-            reads.note(id, count - 1, now);
+        let now = context.now;
+        if !self.notes.borrow_mut().overdue_reads.count_down(id, now) {
+            return;
         }
         let rules = self.rules();
         let Some(rule) = rules.find(context.db, key) else { return };
