@@ -161,8 +161,7 @@ mod tests {
     #[test]
     fn a_quiet_sidecar_counts_every_read_even_after_a_rush() {
         let sampler = Sampler::default();
-        let sampled =
-            |reads| (0..reads).filter(|_| sampler.is_due()).map(|_| sampler.take(Roll(0.9))).count();
+        let sampled = |reads| (0..reads).filter(|_| sampler.is_due() && sampler.take(Roll(0.9)) > 0).count();
         assert!(sampled(100_000) < 5000);
         (0..2).for_each(|_| sampler.end_second());
         assert_eq!(sampled(500), 500);

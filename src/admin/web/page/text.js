@@ -48,7 +48,7 @@ export const amount = (value) =>
 export const percent = (share) => (share === null ? NONE : `${Math.floor(share * 1000 + 1e-6) / 10}%`);
 
 /** @type {(ms: number | null) => string} */
-export const millis = (ms) => (ms === null ? NONE : ms < 1000 ? `${ms} ms` : `${(ms / 1000).toFixed(1)} s`);
+export const millis = (ms) => (ms === null ? NONE : ms < 1000 ? `${ms} ms` : `${(ms / 1000).toFixed(2)} s`);
 
 /** @param {number} seconds */
 export function age(seconds) {
