@@ -48,7 +48,7 @@ pub fn section(sidecar: &Sidecar) -> String {
     }
     let filters = cache.guard.filters();
     field("filters", &filters.len());
-    field("filters_inactive", &filters.iter().filter(|filter| filter.doubt().is_some()).count());
+    field("filters_inactive", &cache.guard.inactive_filters());
     for (index, filter) in filters.iter().enumerate() {
         let (name, state) =
             (as_field_value(filter.name().as_bytes()), filter.doubt().map_or("active", Doubt::name));

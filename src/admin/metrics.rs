@@ -93,7 +93,7 @@ impl Snapshot {
         add("upstream_up", "0 while any primary is down", Value::gauge(!upstream.is_any_down()));
         add("breaker_open", "1 while on_outage applies", Value::gauge(sidecar.breaker() == "open"));
         add("rules", "Rules in force", Value::gauge(sidecar.cache.rules().set.len()));
-        let inactive = sidecar.cache.guard.filters().iter().filter(|filter| filter.doubt().is_some()).count();
+        let inactive = sidecar.cache.guard.inactive_filters();
         add("filters_inactive", "Bloom filters that refuse nothing for now", Value::gauge(inactive));
         for figure in upstream.counters.figures() {
             add(figure.name, figure.help, Value::Counter(figure.value));

@@ -84,7 +84,7 @@ impl Snapshot {
 
     /// The bytes must have matched their checksum: damaged bits would load in silence.
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
-        let is_usable = |bloom: &Bloom<Id>| bloom.len() > 0 && bloom.number_of_hash_functions() <= 32;
+        let is_usable = |bloom: &Bloom<Id>| !bloom.is_empty() && bloom.number_of_hash_functions() <= 32;
         Bloom::from_bytes(bytes).ok().filter(is_usable).map(Self)
     }
 

@@ -63,6 +63,10 @@ impl Guard {
         self.filters.borrow().clone()
     }
 
+    pub fn inactive_filters(&self) -> usize {
+        self.filters.borrow().iter().filter(|filter| filter.doubt().is_some()).count()
+    }
+
     /// False if the command surely needs no [`FollowUp`].
     #[inline]
     pub fn may_follow(&self, command: &Command) -> bool {
