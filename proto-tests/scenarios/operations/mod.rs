@@ -3,6 +3,7 @@
 mod degrade;
 mod expire;
 mod loader;
+mod outage;
 mod unwrap;
 mod warm;
 
