@@ -11,6 +11,6 @@ valkey=$(from_conda valkey-server 'valkey-server>=8')
 status=0
 for server in "$redis" "$valkey"; do
     "$server" --version
-    REDIS_SERVER=$server cargo test --locked --no-fail-fast --test wire --test scenarios -- "$@" || status=1
+    REDIS_SERVER=$server cargo test --locked --no-fail-fast --test wire --test scenarios -- --test-threads "${RUST_TEST_THREADS:-4}" "$@" || status=1
 done
 exit "$status"

@@ -6,4 +6,5 @@ source scripts/lib.sh
 
 need_cargo
 need_redis
-cargo test --locked --no-fail-fast -- "$@"
+# The tests mostly wait, so it pays to run more of them than a small machine has cores.
+cargo test --locked --no-fail-fast -- --test-threads "${RUST_TEST_THREADS:-4}" "$@"

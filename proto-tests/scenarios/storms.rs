@@ -12,7 +12,7 @@ use std::{
 };
 
 use crate::support::{
-    Client, Command, Origin, PATIENCE, Redis, Reply, Sidecar, await_held, stampede, together, until,
+    Client, Command, Origin, PATIENCE, Redis, Relay, Reply, Sidecar, await_held, stampede, together, until,
 };
 
 const RULE: &str = "cache:* jitter=0% stale=60s wait=60s lease=60s";
@@ -53,6 +53,23 @@ fn one_multiplexed_connection_makes_one_origin_call_cold_and_at_each_expiry() {
     let sidecar = Sidecar::start(&redis, RULE);
     let connection = Multiplexed::to(&sidecar);
     cold_then_expiring(&sidecar, |command| connection.call(command));
+}
+
+#[test]
+fn reads_that_are_already_fetching_the_fill_are_not_given_up() {
+    let redis = Redis::start();
+    let relay = Relay::to(&redis);
+    let sidecar = Sidecar::to(relay.url()).rule(RULE).start();
+    let mut client = sidecar.client();
+    client.write(&"GET cache:k".encode().repeat(3));
+    assert!(client.read().is_nil());
+    sidecar.await_stat("reads_held", 2);
+    relay.delay_replies_with("row");
+    client.send("SETEX cache:k 600 row");
+    // Past the 250 ms for which a reply may wait behind a held read.
+    assert!((0..4).all(|_| client.is_quiet()));
+    relay.release();
+    assert_eq!([(); 3].map(|()| client.read()), ["row", "row", "OK"]);
 }
 
 #[test]

@@ -113,7 +113,9 @@ impl Read {
     }
 
     pub fn settle(&self, why: Settled) {
-        self.settled.set(self.settled.get().or(Some(why)));
+        if !self.is_overtaken() {
+            self.settled.set(Some(why));
+        }
         self.wake();
     }
 
@@ -123,6 +125,10 @@ impl Read {
 
     pub(super) fn is_settled(&self) -> bool {
         self.settled.get().is_some()
+    }
+
+    fn is_overtaken(&self) -> bool {
+        self.settled.get() == Some(Settled::Overtaken)
     }
 
     pub(super) fn key(&self, miss: &Miss) -> &[u8] {
@@ -158,16 +164,17 @@ impl Read {
         }
     }
 
+    /// Goes ahead even if the read is in the way: a nil now would query for a row that is cached.
     async fn reread(&self) -> Option<Vec<u8>> {
         let _turn = self.caller.turn_to_reread().await;
-        let frames = if self.is_settled() {
+        let frames = if self.is_overtaken() {
             None
         } else {
             self.caller.execute(&self.command, Setting::Alone).await.ok()
         };
         // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
         frames.filter(|frames| {
-            !self.is_settled() && (!reply::is_error(frames) || reply::has_code(frames, "NOPERM"))
+            !self.is_overtaken() && (!reply::is_error(frames) || reply::has_code(frames, "NOPERM"))
         })
     }
 

@@ -15,7 +15,7 @@ use super::Client;
 use crate::{
     cache::Settled,
     protect::lease::Origin,
-    resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner},
+    resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner, encode, reply},
     upstream::{Stream, poll_fill},
 };
 
@@ -161,11 +161,15 @@ impl Pump {
     fn refuse(&self, error: ProtocolError) -> Errand {
         let client = self.client.clone();
         Box::pin(async move {
-            if !error.is_for_lack_of_auth() || client.admit().await.is_err() {
-                client.upstream().counters.protocol_errors.add_one();
-                client.answer_next(&crate::resp::encode::error_reply(error));
-                client.close();
+            match if error.is_for_lack_of_auth() { Some(client.admit().await) } else { None } {
+                Some(Ok(())) => return,
+                Some(Err(refusal)) if !reply::has_code(&refusal, "NOAUTH") => client.answer_next(&refusal),
+                _ => {
+                    client.upstream().counters.protocol_errors.add_one();
+                    client.answer_next(&encode::error_reply(error));
+                }
             }
+            client.close();
         })
     }
 
