@@ -74,8 +74,14 @@ impl History {
 
     async fn recall(&self) {
         let (_in_use, path, now) = (self.has_failed.lock().await, self.path.clone(), unix_seconds());
-        match spawn_blocking(move || file::read(&path).map(|text| digest(&text, now))).await {
-            Ok(Ok((timeline, baselines))) => {
+        match spawn_blocking(move || file::read(&path).map(|text| Past::from_text(&text, now))).await {
+            Ok(Ok(Past { timeline, baselines, unusable_lines })) => {
+                if unusable_lines > 0 {
+                    tracing::warn!(
+                        "the history in {:?} has lines that are torn, dated ahead or not in format {VERSION}; skipped {unusable_lines}",
+                        self.path
+                    );
+                }
                 self.sidecar.monitor.timeline.borrow_mut().merge(&timeline);
                 for rule in self.sidecar.cache.rules().iter() {
                     baselines
@@ -120,25 +126,39 @@ impl History {
     }
 }
 
-/// The last day. A line that is torn, foreign or of another version is passed over.
-fn digest(text: &[u8], now: u64) -> (Timeline, BTreeMap<String, Baseline>) {
-    let (mut timeline, mut baselines) = (Timeline::default(), BTreeMap::<_, Baseline>::new());
-    let lines = text.split(|byte| *byte == b'\n').filter_map(|line| {
-        serde_json::from_slice::<Line<Tally>>(line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line)).ok()
-    });
-    let is_usable = |line: &Line<Tally>| {
-        line.version == VERSION
-            && (now.saturating_sub(DAY)..=now).contains(&line.time)
-            && (0.001..DAY as f64).contains(&line.seconds)
-    };
-    for Line { time, seconds, rules, .. } in lines.filter(is_usable) {
-        let (at, tally) = (time.saturating_sub(seconds as u64 / 2), rules.values().copied().sum());
-        timeline.add(Point { at, seconds, tally }, now);
-        rules
-            .into_iter()
-            .for_each(|(name, tally)| baselines.entry(name).or_default().add(tally.misses, seconds));
+/// What the files say of the last day.
+#[derive(Default)]
+struct Past {
+    timeline: Timeline,
+    baselines: BTreeMap<String, Baseline>,
+    unusable_lines: usize,
+}
+
+impl Past {
+    fn from_text(text: &[u8], now: u64) -> Self {
+        let mut past = Self::default();
+        let lines = text.split(|byte| *byte == b'\n');
+        let lines = lines.map(|line| line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii());
+        let is_sound = |line: &Line<Tally>| {
+            line.version == VERSION && line.time <= now && (0.0..DAY as f64).contains(&line.seconds)
+        };
+        for line in lines.filter(|line| !line.is_empty()) {
+            match serde_json::from_slice(line).ok().filter(is_sound) {
+                Some(line) if now - line.time <= DAY && line.seconds >= 0.001 => past.add(line, now),
+                Some(_) => {}
+                None => past.unusable_lines += 1,
+            }
+        }
+        past
     }
-    (timeline, baselines)
+
+    fn add(&mut self, Line { time, seconds, rules, .. }: Line<Tally>, now: u64) {
+        let (at, tally) = (time.saturating_sub(seconds as u64 / 2), rules.values().copied().sum());
+        self.timeline.add(Point { at, seconds, tally }, now);
+        for (name, tally) in rules {
+            self.baselines.entry(name).or_default().add(tally.misses, seconds);
+        }
+    }
 }
 
 #[cfg(test)]
@@ -149,7 +169,7 @@ mod tests {
         r#"{"version":1,"time":90000,"seconds":60,"rules":{"a":{"hits":7,"misses":120,"novel":1}}}"#;
 
     fn hits_and_baseline(text: &str) -> (u64, Option<f64>) {
-        let (timeline, baselines) = digest(text.as_bytes(), 90_100);
+        let Past { timeline, baselines, .. } = Past::from_text(text.as_bytes(), 90_100);
         let hits = timeline.series(DAY).points.iter().map(|point| point.tally.hits).sum();
         (hits, baselines.get("a").and_then(Baseline::get))
     }

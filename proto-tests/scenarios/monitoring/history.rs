@@ -32,6 +32,7 @@ fn figures_outlive_restarts_and_a_torn_line() {
     assert_eq!(hits, [json!([1, 7]), json!([1, 30])], "{text}");
 
     sidecar.restart();
+    sidecar.await_log("skipped 1");
     let watched = Watched::adopt(sidecar);
     until("37 hits on the timeline", || {
         let state = watched.json("/api/state?span=3600");
