@@ -4,7 +4,11 @@ use std::collections::BTreeMap;
 
 use redis::{Cmd, RedisResult};
 
-use crate::{config::Address, protect::own_keys, upstream::Chores};
+use crate::{
+    config::Address,
+    protect::own_keys,
+    upstream::{Chores, past_a_dead_connection},
+};
 
 /// Roughly how many keys one step looks at.
 pub const STEP: u64 = 100;
@@ -29,8 +33,10 @@ pub struct Step {
 impl<'a> Sweep<'a> {
     pub async fn begin(chores: &'a Chores, pattern: &'a [u8]) -> RedisResult<Self> {
         let mut sweep = Self { chores, pattern, databases: Vec::new(), cursor: 0, size: 0 };
+        let mut question = redis::cmd("INFO");
+        question.arg("keyspace");
         for node in chores.layout().await?.primaries {
-            let info: String = chores.query_on(&node, 0, redis::cmd("INFO").arg("keyspace")).await?;
+            let info: String = past_a_dead_connection(|| chores.query_on(&node, 0, &question)).await?;
             for (db, keys) in sizes(&info).into_iter().rev() {
                 sweep.databases.push((node.clone(), db));
                 sweep.size += keys;
@@ -43,7 +49,8 @@ impl<'a> Sweep<'a> {
         let Some((node, db)) = self.databases.last().cloned() else { return Ok(None) };
         let mut scan = redis::cmd("SCAN");
         scan.arg(self.cursor).arg("MATCH").arg(self.pattern).arg("COUNT").arg(STEP);
-        let (cursor, mut keys): (u64, Vec<Vec<u8>>) = self.chores.query_on(&node, db, &scan).await?;
+        let (cursor, mut keys): (u64, Vec<Vec<u8>>) =
+            past_a_dead_connection(|| self.chores.query_on(&node, db, &scan)).await?;
         self.cursor = cursor;
         if cursor == 0 {
             self.databases.pop();

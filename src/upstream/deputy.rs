@@ -32,6 +32,7 @@ impl Deputy {
         self.refused.take();
     }
 
+    /// `work` must be safe to repeat.
     pub async fn run<T>(
         &self,
         upstream: &Upstream,
@@ -40,7 +41,7 @@ impl Deputy {
         let now = Instant::now();
         self.refused.borrow_mut().retain(|_, (at, _)| now < *at + self.rest);
         for user in self.candidates(upstream) {
-            match work(upstream.chores.acting_as(user.clone())).await {
+            match past_a_dead_connection(|| work(upstream.chores.acting_as(user.clone()))).await {
                 Err(error) if is_refusal(&error) => {
                     self.refused.borrow_mut().insert(user, (Instant::now(), error));
                 }
@@ -69,6 +70,16 @@ impl Deputy {
             }
         }
         chosen
+    }
+}
+
+/// A pooled connection from before a restart is found dead only by using it.
+pub async fn past_a_dead_connection<T, F: Future<Output = RedisResult<T>>>(
+    work: impl Fn() -> F,
+) -> RedisResult<T> {
+    match work().await {
+        Err(error) if error.is_connection_dropped() => work().await,
+        outcome => outcome,
     }
 }
 

@@ -28,7 +28,7 @@ use std::{
 
 pub use batch::Batch;
 pub use chores::Chores;
-pub use deputy::{Deputy, is_refusal};
+pub use deputy::{Deputy, is_refusal, past_a_dead_connection};
 pub use dial::{Dialer, crypto_provider, read_key_pair};
 pub use failure::Failure;
 pub use identity::{Account, Identity, Lane, Peek, Powers, WritePowers};

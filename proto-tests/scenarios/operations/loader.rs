@@ -174,3 +174,18 @@ fn a_reload_adds_a_loader_and_a_value_with_no_ttl_comes_back_with_none() {
     assert!(client.call("GET post:absent").is_nil());
     assert_eq!(site.paths().len(), 1);
 }
+
+#[test]
+fn a_connection_from_before_a_restart_does_not_fail_the_reload() {
+    let (mut redis, (site, _)) = (Redis::start(), endpoint(200, "new"));
+    let sidecar = Sidecar::start(&redis, &loading_from(&site));
+    let mut client = sidecar.client();
+    // Nothing else uses the loader's connection to this database, so nothing finds it dead first.
+    client.ok("SELECT 3");
+    make_stale(&mut client, &["post:1"]);
+    until("the loaded value", || client.call("GET post:1") == "new");
+    client.pipeline(["GET post:1"; 20]);
+    await_watch(&sidecar);
+    redis.restart();
+    until("the reload", || client.call("EXISTS post:1") == 1);
+}
