@@ -85,8 +85,10 @@ fn a_scan_is_stopped_and_no_real_id_is() {
     let [sidecar, _] = fleet(&redis.url());
     let mut client = sidecar.client();
     assert_none_refused(&mut client, REAL);
-    // A check that a busy machine delays ends in nil, so one clean scan is what can be asked for.
-    until("98.5% to be refused", || refused(&mut client, unseen(10_000)).len() >= 9850);
+    // A check that a busy machine delays ends in nil, so few are asked for at once, and one clean scan will do.
+    until("98.5% to be refused", || {
+        (0..200).map(|_| refused(&mut client, unseen(50)).len()).sum::<usize>() >= 9850
+    });
     assert_eq!(redis.client().call("DBSIZE"), 2);
     assert_eq!(client.call("KEYS *").items().len(), 0);
 }
