@@ -14,7 +14,7 @@ enum Deployment {
     Password(Redis),
     Sentinel {
         primary: Redis,
-        sentinel: Redis,
+        sentinel: Box<Redis>,
     },
     Cluster(Cluster),
 }
@@ -51,7 +51,7 @@ impl Deployment {
 
     fn sentinel() -> Self {
         let primary = Redis::start();
-        Self::Sentinel { sentinel: Sentinel::watching(&primary), primary }
+        Self::Sentinel { sentinel: Sentinel::watching(&primary).into(), primary }
     }
 
     fn cluster() -> Self {
