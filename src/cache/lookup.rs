@@ -31,6 +31,11 @@ pub(super) struct Item<'a> {
 }
 
 impl<'a> Item<'a> {
+    #[inline]
+    fn is_rationed(&self, context: &Context) -> bool {
+        context.setting == Setting::Alone && self.missed_under().is_some()
+    }
+
     /// The rule that decides what the caller is told, if the key has no fresh value.
     #[inline]
     pub fn missed_under(&self) -> Option<&'a Rc<ActiveRule>> {
@@ -57,22 +62,26 @@ impl Cache {
     /// Appends the client's reply, unless a protected key has missed and needs a [`super::Read`].
     #[inline]
     pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
-        let rules = self.rules();
-        let is_rationed = |item: &Item| context.setting == Setting::Alone && item.missed_under().is_some();
         if command.class == Class::Get {
-            match self.look_at(&rules, command.key(), frames, context) {
-                Ok(item) if is_rationed(&item) => return false,
-                Ok(item) => self.write_item(&item, context, out),
-                Err(refusal) => out.extend(refusal.reply()),
-            }
-            return true;
+            return self.open_one(command.key(), frames, context, out);
         }
+        let rules = self.rules();
         match self.look(&rules, command, frames, context) {
-            Ok(items) if items.iter().any(is_rationed) => return false,
+            Ok(items) if items.iter().any(|item| item.is_rationed(context)) => return false,
             Ok(items) => {
                 encode::array(out, items.len());
                 items.iter().for_each(|item| self.write_item(item, context, out));
             }
+            Err(refusal) => out.extend(refusal.reply()),
+        }
+        true
+    }
+
+    #[inline(always)]
+    pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
+        match self.look_at(&self.rules(), key, frame, context) {
+            Ok(item) if item.is_rationed(context) => return false,
+            Ok(item) => self.write_item(&item, context, out),
             Err(refusal) => out.extend(refusal.reply()),
         }
         true
@@ -91,7 +100,7 @@ impl Cache {
         command.keys().zip(values).map(|(key, frame)| self.look_at(rules, key, frame, context)).collect()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn look_at<'a>(
         &self,
         rules: &'a ActiveRules,
@@ -113,7 +122,7 @@ impl Cache {
         Ok(Item { key, rule, found })
     }
 
-    #[inline]
+    #[inline(always)]
     fn judge_age<'a>(
         &self,
         rule: Option<&ActiveRule>,
@@ -140,6 +149,18 @@ impl Cache {
         } else if time <= lifetime.expire_at {
             return Found::Fresh(value, Some(lifetime));
         }
+        self.judge_expired(rule, key, value, lifetime, context)
+    }
+
+    fn judge_expired<'a>(
+        &self,
+        rule: &ActiveRule,
+        key: &[u8],
+        value: &'a [u8],
+        lifetime: Lifetime,
+        context: &Context,
+    ) -> Found<'a> {
+        let time = self.upstream.time_at(key, context.now);
         // The rule may have become stricter since the value was written.
         let allowed = Lifetime {
             stale_ms: lifetime.stale_ms.min(ttl::stale_window(rule, lifetime.ttl_ms)),
@@ -158,7 +179,7 @@ impl Cache {
     }
 
     /// Writes a hit as its value, and anything else as nil.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut Vec<u8>) {
         self.see_read(item, context.db);
         let lifetime = match item.found {
@@ -180,7 +201,7 @@ impl Cache {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn note_hit(&self, rule: &Rc<ActiveRule>, key: &[u8], lifetime: Option<Lifetime>, context: &Context) {
         rule.counters().hits.add_one();
         if !self.flights.is_empty() {
@@ -194,7 +215,7 @@ impl Cache {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn note_if_overdue(
         &self,
         rule: &ActiveRule,

@@ -161,6 +161,11 @@ impl Caller {
 }
 
 impl Cache {
+    #[inline]
+    pub fn has_any_outdated(&self) -> bool {
+        !self.outage.filled.borrow().is_empty()
+    }
+
     /// Redis may hold a value for one of the keys that is older than a fill acknowledged here.
     #[inline]
     pub fn has_outdated(&self, db: u32, command: &Command) -> bool {

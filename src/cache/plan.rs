@@ -8,7 +8,7 @@ use super::{
     scripts::{self, KeysAre},
 };
 use crate::{
-    command::{Class, Command, Condition, Set},
+    command::{Class, Command, Condition, SetForm},
     protect::{
         envelope::{self, Header, Lifetime},
         lease::Note,
@@ -51,9 +51,19 @@ pub(super) enum Expiry {
     #[default]
     AsAsked,
     /// A `SET` with another TTL, and perhaps an envelope.
-    Rewritten { real_ms: u64, lifetime: Option<Lifetime>, whole_seconds: bool },
+    Rewritten(Rewrite),
     /// A script follows the command.
     Stamped(Stamp),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rewrite {
+    pub real_ms: u64,
+    pub lifetime: Option<Lifetime>,
+    /// The user may run `SETEX` but not `PSETEX`.
+    pub whole_seconds: bool,
+    pub condition: Condition,
+    pub returns_old: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,7 +85,7 @@ pub struct Plan {
     pub(super) treatment: Option<Treatment>,
     pub(super) expiry: Expiry,
     /// Where the jitter is counted, if the command takes effect.
-    pub(super) jittered_under: Option<Rc<RuleState>>,
+    pub jittered_under: Option<Rc<RuleState>>,
     /// The command may leave a "not found" marker with too long a TTL.
     pub(super) marker_caps: Option<Rc<[Cap]>>,
     /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
@@ -94,6 +104,12 @@ impl Plan {
     #[inline]
     pub fn is_tentative(&self) -> bool {
         self.is_atomic || self.fallback.is_some()
+    }
+
+    /// It is one `SET` or the like, whose `OK` needs no folding.
+    #[inline]
+    pub fn is_lone_set(&self, command: &Command) -> bool {
+        matches!(command.class, Class::Set(_)) && self.around == (0, 0) && !self.is_tentative()
     }
 
     /// The position of the command's own frame.
@@ -133,13 +149,8 @@ impl Plan {
 
     fn write_in_full(&mut self, command: &Command, out: &mut Vec<u8>) -> u32 {
         let before = self.write_before(command, out);
-        match (self.expiry, command.class) {
-            (Expiry::Rewritten { real_ms, lifetime, whole_seconds }, Class::Set(form)) => {
-                match Set::parse(form, &command.request) {
-                    Some(set) => write_set(out, command, &set, real_ms, lifetime, whole_seconds),
-                    None => self.write_as_it_came(command, out),
-                }
-            }
+        match (&self.expiry, command.class) {
+            (Expiry::Rewritten(rewrite), _) => rewrite.write(out, command),
             (_, Class::Bloom) if self.only_asks_permission => write_harmless_twin(out, command),
             _ => self.write_as_it_came(command, out),
         }
@@ -267,37 +278,37 @@ pub(super) fn write_value(out: &mut Vec<u8>, value: &[u8], lifetime: Option<Life
     }
 }
 
-/// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
-#[inline]
-fn write_set(
-    out: &mut Vec<u8>,
-    command: &Command,
-    set: &Set,
-    real_ms: u64,
-    lifetime: Option<Lifetime>,
-    whole_seconds: bool,
-) {
-    if command.class != Class::Set(crate::command::SetForm::Set) {
-        out.extend_from_slice(if whole_seconds {
-            b"*4\r\n$5\r\nSETEX\r\n"
-        } else {
-            b"*4\r\n$6\r\nPSETEX\r\n"
-        });
-        encode::bulk(out, set.key);
-        encode::number(out, if whole_seconds { real_ms.div_ceil(1000) } else { real_ms });
-        return write_value(out, set.value, lifetime);
+impl Rewrite {
+    /// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
+    #[inline]
+    fn write(&self, out: &mut Vec<u8>, command: &Command) {
+        let request = &command.request;
+        if command.class != Class::Set(SetForm::Set) {
+            let (name, ttl): (&[u8], _) = match self.whole_seconds {
+                true => (b"*4\r\n$5\r\nSETEX\r\n", self.real_ms.div_ceil(1000)),
+                false => (b"*4\r\n$6\r\nPSETEX\r\n", self.real_ms),
+            };
+            out.extend_from_slice(name);
+            encode::bulk(out, request.arg(1));
+            encode::number(out, ttl);
+            return write_value(out, request.arg(3), self.lifetime);
+        }
+        encode::array(
+            out,
+            5 + usize::from(self.condition != Condition::Always) + usize::from(self.returns_old),
+        );
+        out.extend_from_slice(b"$3\r\nSET\r\n");
+        encode::bulk(out, request.arg(1));
+        write_value(out, request.arg(2), self.lifetime);
+        out.extend_from_slice(b"$2\r\nPX\r\n");
+        encode::number(out, self.real_ms);
+        match self.condition {
+            Condition::Always => {}
+            Condition::IfAbsent => encode::bulk(out, b"NX"),
+            Condition::IfPresent => encode::bulk(out, b"XX"),
+        }
+        if self.returns_old {
+            encode::bulk(out, b"GET");
+        }
     }
-    let condition = match set.condition {
-        Condition::Always => None,
-        Condition::IfAbsent => Some(&b"NX"[..]),
-        Condition::IfPresent => Some(&b"XX"[..]),
-    };
-    let options = [condition, set.returns_old.then_some(b"GET")].into_iter().flatten();
-    encode::array(out, 5 + options.clone().count());
-    out.extend_from_slice(b"$3\r\nSET\r\n");
-    encode::bulk(out, set.key);
-    write_value(out, set.value, lifetime);
-    out.extend_from_slice(b"$2\r\nPX\r\n");
-    encode::number(out, real_ms);
-    options.for_each(|option| encode::bulk(out, option));
 }

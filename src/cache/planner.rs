@@ -5,11 +5,12 @@ use std::{rc::Rc, time::Instant};
 use super::{
     ActiveRule, ActiveRules, Cache, Plan, Treatment,
     guard::marker,
-    plan::{Expiry, Stamp},
+    plan::{Expiry, Rewrite, Stamp},
 };
 use crate::{
     command::{self, Class, Command, Condition, Inspect, Set, SetForm},
     protect::{
+        envelope::Lifetime,
         guard,
         recent::KeyId,
         rules::Stale,
@@ -234,7 +235,7 @@ impl Planner<'_> {
         } else if !matches!(set.expiry, command::Expiry::AfterMs(asked) if asked <= longest) {
             let whole_seconds = self.needs_whole_seconds()?;
             let real_ms = if whole_seconds { (longest - longest % 1000).max(1000) } else { longest };
-            self.plan.expiry = Expiry::Rewritten { real_ms, lifetime: None, whole_seconds };
+            self.plan.expiry = rewritten(set, real_ms, None, whole_seconds);
         }
         Some(())
     }
@@ -264,9 +265,9 @@ impl Planner<'_> {
             }
             true => {
                 let lifetime = Some(timing.starting(self.cache.upstream.time_at(set.key, now)));
-                Expiry::Rewritten { real_ms: timing.real_ms(), lifetime, whole_seconds }
+                rewritten(set, timing.real_ms(), lifetime, whole_seconds)
             }
-            false => Expiry::Rewritten { real_ms: timing.fresh_ms, lifetime: None, whole_seconds },
+            false => rewritten(set, timing.fresh_ms, None, whole_seconds),
         };
         Some(())
     }
@@ -306,4 +307,15 @@ impl Planner<'_> {
         self.cap_marker()?;
         self.send()
     }
+}
+
+#[inline]
+fn rewritten(set: &Set, real_ms: u64, lifetime: Option<Lifetime>, whole_seconds: bool) -> Expiry {
+    Expiry::Rewritten(Rewrite {
+        real_ms,
+        lifetime,
+        whole_seconds,
+        condition: set.condition,
+        returns_old: set.returns_old,
+    })
 }

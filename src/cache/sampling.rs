@@ -43,6 +43,11 @@ impl Cache {
         }
     }
 
+    #[inline]
+    pub fn is_sampling(&self) -> bool {
+        self.samplers.is_any_on.get()
+    }
+
     #[cold]
     fn show_to_samplers(&self, command: &Command, reply: &[u8], context: &Context) {
         let Context { db, connection, now, .. } = *context;

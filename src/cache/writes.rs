@@ -19,17 +19,23 @@ impl Cache {
     /// Takes in Redis's reply to a command that was sent at `sent`.
     #[inline]
     pub fn acknowledged(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
-        let is_awaited = || {
-            !self.flights.is_empty()
-                || self.admission.awaits_fills()
-                || self.notes.borrow().has_any_for_writes()
-        };
         if command.writes {
             self.evict_copies(command, context.now);
         }
-        if command.writes && (command.class == Class::Flush || is_awaited()) {
+        if command.writes && (command.class == Class::Flush || self.awaits_writes()) {
             self.note_write(command, reply, context, sent);
         }
+    }
+
+    #[inline]
+    fn awaits_writes(&self) -> bool {
+        !self.flights.is_empty() || self.admission.awaits_fills() || self.notes.borrow().has_any_for_writes()
+    }
+
+    /// False if nothing would come of [`Self::acknowledged`] or a follow-up, whatever the key of a `SET`.
+    #[inline]
+    pub fn follows_writes(&self) -> bool {
+        self.awaits_writes() || self.has_local_tier() || self.guard.has_markers()
     }
 
     fn note_write(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {

@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{Client, pump::Errand, replies::Pending};
+use super::{Client, express::Brief, pump::Errand, replies::Pending};
 use crate::{
     cache::{Context, Plan, Setting, Step},
     command::{Class, Command},
@@ -47,46 +47,60 @@ impl Client {
         origin: Origin,
         now: Instant,
     ) -> Option<Command> {
-        let mut pending =
-            Pending { command, plan: Plan::default(), origin, setting: self.setting(), sent: now };
-        match self.try_to_send(&mut pending) {
+        let (mut plan, setting, spares) = (Plan::default(), self.setting(), &self.service.spares);
+        match self.try_to_send(&command, &mut plan, origin, setting, now) {
+            Attempt::Sent
+                if setting == Setting::Alone && plan.is_lone_set(&command) && command.request.is_short() =>
+            {
+                self.replies.borrow_mut().open_brief(
+                    Brief::of_set(command, plan, origin, now),
+                    self.take_muting(),
+                    spares,
+                );
+            }
             Attempt::Sent => {
-                self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), &self.service.spares)
+                let pending = Box::new(Pending { command, plan, origin, setting, sent: now });
+                self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), spares);
             }
             Attempt::SeenTo => {}
-            Attempt::NeedsErrand => return Some(pending.command),
+            Attempt::NeedsErrand => return Some(command),
         }
         None
     }
 
-    fn try_to_send(self: &Rc<Self>, pending: &mut Pending) -> Attempt {
-        let (origin, now) = (pending.origin, pending.sent);
+    fn try_to_send(
+        self: &Rc<Self>,
+        command: &Command,
+        plan: &mut Plan,
+        origin: Origin,
+        setting: Setting,
+        now: Instant,
+    ) -> Attempt {
         if !self.is_admitted.get() || self.is_only_listening() {
             return Attempt::NeedsErrand;
-        } else if pending.setting == Setting::Queued {
-            return if self.try_queue(&pending.command, origin, now) {
-                Attempt::SeenTo
-            } else {
-                Attempt::NeedsErrand
-            };
+        } else if setting == Setting::Queued {
+            return if self.try_queue(command, origin, now) { Attempt::SeenTo } else { Attempt::NeedsErrand };
         }
+        let cache = self.cache();
         let context = Context {
             avoids_retries: self.stalled_batch.get() == origin.batch,
-            ..self.caller.context(pending.setting, now)
+            ..self.caller.context(setting, now)
         };
-        if !self.is_ordinary(&pending.command)
-            || self.order.borrow().has_tentative() && self.must_wait(pending, &context)
+        if !self.is_ordinary(command)
+            || self.order.borrow().has_tentative() && self.must_wait(command, origin, &context)
+            || cache.has_any_outdated() && cache.has_outdated(context.db, command)
         {
             return Attempt::NeedsErrand;
-        } else if pending.command.is_read()
-            && self.cache().has_local_tier()
-            && self.answer_from_copies(pending, &context)
+        } else if command.is_read()
+            && cache.has_local_tier()
+            && self.answer_from_copies(command, origin, &context)
         {
             return Attempt::SeenTo;
         }
-        let Pending { command, plan, .. } = pending;
-        let Some(link) = self.choose_link(command, &context) else { return Attempt::NeedsErrand };
-        if self.cache().plan(command, &context, plan) != Step::Send {
+        let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
+            return Attempt::NeedsErrand;
+        };
+        if cache.plan(command, &context, plan) != Step::Send {
             return Attempt::NeedsErrand;
         }
         self.note_sending(command, origin);
@@ -101,7 +115,7 @@ impl Client {
     }
 
     /// Whether an earlier command on one of its keys may yet have to be sent again.
-    fn must_wait(&self, Pending { command, origin, .. }: &Pending, context: &Context) -> bool {
+    fn must_wait(&self, command: &Command, origin: Origin, context: &Context) -> bool {
         // A write that brings its own treatment would succeed where the one before it failed.
         let family = command.family().filter(|_| !(context.avoids_retries && command.writes));
         let must_wait = self.order.borrow().must_wait(command.class, family, self.key_ids(command));
@@ -131,41 +145,32 @@ impl Client {
     }
 
     /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
-    fn answer_from_copies(self: &Rc<Self>, pending: &Pending, context: &Context) -> bool {
+    fn answer_from_copies(self: &Rc<Self>, command: &Command, origin: Origin, context: &Context) -> bool {
         if self.session().is_dedicated()
             || self.order.borrow().unanswered_reads != self.replies.borrow().on_the_wire()
         {
             return false;
         }
-        let copies = self.cache().read_copies(&self.session().current(), &pending.command, context.now);
+        let copies = self.cache().read_copies(&self.session().current(), command, context.now);
         let Some(frames) = copies else { return false };
-        self.note_sending(&pending.command, pending.origin);
+        self.note_sending(command, origin);
         self.open_slot();
-        self.conclude(pending, &frames, context);
+        self.conclude(command, origin, context.now, &frames, context);
         true
     }
 
     /// Commands in flight together must take one route, or they could overtake each other.
     #[inline(always)]
-    fn choose_link(&self, command: &Command, context: &Context) -> Option<Rc<Link>> {
+    pub(super) fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
         let (upstream, session) = (self.upstream(), self.session());
-        let node = session.node_for(command.keys().next())?;
-        if upstream.breaker.get().is_some() && node.is_down()
-            || self.cache().has_outdated(context.db, command)
-        {
-            return None;
-        }
+        let node =
+            session.node_for(key).filter(|node| !node.is_down() || upstream.breaker.get().is_none())?;
         if self.replies.borrow().on_the_wire() == 0 {
-            let lane = if command.writes {
-                Lane::Main
-            } else {
-                session.current().lane_for_reads(&node, context.now)
-            };
+            let lane = if writes { Lane::Main } else { session.current().lane_for_reads(&node, now) };
             self.route.set((upstream.epoch(), lane));
         }
         let (epoch, lane) = self.route.get();
-        (epoch == upstream.epoch() && (lane == Lane::Main || !command.writes))
-            .then(|| session.link(&node, lane))
+        (epoch == upstream.epoch() && (lane == Lane::Main || !writes)).then(|| session.link(&node, lane))
     }
 
     pub(super) fn open_slot(&self) {

@@ -2,9 +2,9 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{Client, cluster, dispatch::LARGEST_SHARED, replies::Pending};
+use super::{Client, cluster, dispatch::LARGEST_SHARED};
 use crate::{
-    cache::{Plan, Setting, Treatment},
+    cache::{Setting, Treatment},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{encode, reply},
@@ -23,7 +23,7 @@ impl Client {
                 Some(failure) => self.caller.recover(&pending.command, pending.setting, failure).await,
                 None => self.caller.execute(&pending.command, pending.setting).await,
             };
-            self.conclude_with(pending, outcome);
+            self.conclude_with(&pending.command, pending.origin, pending.sent, outcome);
         }
     }
 
@@ -34,12 +34,12 @@ impl Client {
         self.until(|| self.replies.borrow().sent() == seq).await;
     }
 
-    fn conclude_with(self: &Rc<Self>, pending: Pending, outcome: Outcome) {
+    fn conclude_with(self: &Rc<Self>, command: &Command, origin: Origin, sent: Instant, outcome: Outcome) {
         let reply = outcome.unwrap_or_else(|failure| {
-            self.info_from_memory(&pending.command).unwrap_or_else(|| self.report(&failure))
+            self.info_from_memory(command).unwrap_or_else(|| self.report(&failure))
         });
-        let context = self.caller.context(pending.setting, Instant::now());
-        self.conclude(&pending, &reply, &context);
+        let context = self.caller.context(self.setting(), Instant::now());
+        self.conclude(command, origin, sent, &reply, &context);
     }
 
     pub(super) async fn attend(self: Rc<Self>, mut command: Command, origin: Origin) {
@@ -71,7 +71,7 @@ impl Client {
         } else {
             self.note_sending(&command, origin);
             let outcome = Box::pin(self.attend_to_data(&command, origin.seq, setting)).await;
-            self.conclude_with(Pending { command, plan: Plan::default(), origin, setting, sent }, outcome);
+            self.conclude_with(&command, origin, sent, outcome);
         }
         self.is_blocked.set(false);
         self.share();
@@ -141,6 +141,11 @@ impl Client {
             }
             Some(Connection::Reply) => self.set_reply_mode(request, seq).await,
             Some(Connection::Tracking) => self.track(command).await,
+            // Client libraries try this on every new connection, and expect this of most servers.
+            Some(Connection::MaintenanceNotices) => Ok(encode::error_reply(format_args!(
+                "ERR unknown subcommand '{}'. Try CLIENT HELP.",
+                request.arg(1).escape_ascii()
+            ))),
             Some(Connection::Multi) => self.multi(request).await,
             Some(Connection::Exec) => self.exec(command, seq).await,
             Some(Connection::Discard) => self.discard(command).await,

@@ -3,10 +3,12 @@
 mod cluster;
 mod dispatch;
 mod errand;
+mod express;
 mod finish;
 mod login;
 mod notices;
 mod order;
+mod outlet;
 mod pump;
 mod receive;
 mod replies;
@@ -84,7 +86,7 @@ impl Service {
 
     /// Serves one client until it is done.
     pub fn serve(self: &Rc<Self>, stream: Stream, peer: Peer) -> impl Future<Output = ()> + use<> {
-        let mut pump = pump::Pump::new(Client::new(self, peer), stream);
+        let mut pump = pump::Pump::new(Client::new(self, stream, peer));
         poll_fn(move |cx| pump.poll(cx))
     }
 
@@ -99,6 +101,8 @@ struct Client {
     service: Rc<Service>,
     caller: Rc<Caller>,
     reached: Rc<Address>,
+    /// `None` once its task has ended.
+    socket: RefCell<Option<outlet::Socket>>,
     replies: RefCell<replies::Replies>,
     order: RefCell<order::Order>,
     /// Most clients have none.
@@ -115,12 +119,14 @@ struct Client {
     is_blocked: Cell<bool>,
     /// Its own connection has just had a reply, which its task has yet to see.
     has_fresh_reply: Cell<bool>,
+    /// Its task has no command to start and no errand to run.
+    is_resting: Cell<bool>,
     /// No more of its commands are run.
     is_closing: Cell<bool>,
 }
 
 impl Client {
-    fn new(service: &Rc<Service>, peer: Peer) -> Rc<Self> {
+    fn new(service: &Rc<Service>, stream: Stream, peer: Peer) -> Rc<Self> {
         let (id, upstream) = (service.next_id.replace(service.next_id.get() + 1), &service.cache.upstream);
         Rc::new_cyclic(|this: &Weak<Self>| {
             service.clients.borrow_mut().insert(id, this.clone());
@@ -130,6 +136,7 @@ impl Client {
                 service: service.clone(),
                 caller: Rc::new(Caller::new(service.cache.clone(), session, id)),
                 reached: peer.reached,
+                socket: Some(outlet::Socket::new(stream)).into(),
                 replies: RefCell::default(),
                 order: RefCell::default(),
                 state: RefCell::default(),
@@ -140,6 +147,7 @@ impl Client {
                 is_admitted: Cell::new(false),
                 is_blocked: Cell::new(false),
                 has_fresh_reply: Cell::new(false),
+                is_resting: Cell::new(false),
                 is_closing: Cell::new(false),
             }
         })
@@ -201,6 +209,7 @@ impl Client {
     fn leave(&self) {
         self.close();
         self.service.clients.borrow_mut().remove(&self.caller.id);
+        self.socket.take();
         self.session().close();
         self.state.take();
         self.caller.set_congested(false);

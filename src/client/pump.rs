@@ -1,4 +1,4 @@
-//! A client's task: reads its commands, starts each in turn, and writes what is ready.
+//! A client's task: reads its commands and starts each in turn.
 
 use std::{
     pin::Pin,
@@ -9,14 +9,14 @@ use std::{
 
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
-use tokio::{io::AsyncWrite, time::Sleep};
+use tokio::time::Sleep;
 
 use super::Client;
 use crate::{
     cache::Settled,
     protect::lease::Origin,
     resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner, encode, reply},
-    upstream::{Stream, poll_fill},
+    upstream::poll_fill,
 };
 
 const INBOX_STEP: usize = 64 << 10;
@@ -29,7 +29,6 @@ pub type Errand = LocalBoxFuture<'static, ()>;
 
 pub struct Pump {
     client: Rc<Client>,
-    stream: Stream,
     input: BytesMut,
     scanner: RequestScanner,
     errand: Option<Errand>,
@@ -37,23 +36,18 @@ pub struct Pump {
     /// Counts reads from the socket.
     batch: u64,
     is_starved: bool,
-    needs_flush: bool,
-    is_unwritable: bool,
 }
 
 impl Pump {
-    pub fn new(client: Rc<Client>, stream: Stream) -> Self {
+    pub fn new(client: Rc<Client>) -> Self {
         Self {
             client,
-            stream,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
             errand: None,
             impatience: None,
             batch: 0,
             is_starved: true,
-            needs_flush: false,
-            is_unwritable: false,
         }
     }
 
@@ -63,11 +57,15 @@ impl Pump {
         loop {
             let has_read = self.read(cx);
             self.run_commands(cx);
-            let has_written = self.write(cx);
+            while has_read && self.read(cx) {
+                self.run_commands(cx);
+            }
+            let has_written = self.client.write(cx);
             if self.is_done() {
                 return Poll::Ready(());
-            } else if !has_read && (!has_written || self.is_starved) {
+            } else if !has_written || self.is_starved {
                 self.release_blocked_replies(cx);
+                self.client.is_resting.set(self.is_starved && self.errand.is_none());
                 return Poll::Pending;
             }
         }
@@ -79,7 +77,7 @@ impl Pump {
             self.errand.is_none()
                 && (self.is_starved || client.is_closing.get())
                 && client.replies.borrow().is_idle()
-                && !self.needs_flush
+                && client.socket.borrow().as_ref().is_none_or(|socket| !socket.needs_flush)
         };
         client.caller.has_left.get() && (client.is_blocked.get() || is_finished())
     }
@@ -87,25 +85,24 @@ impl Pump {
     /// Keeps reading while commands back up: a pipelining client may write everything before it reads.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         let client = &self.client;
-        if client.caller.has_left.get() {
-            return false;
-        }
+        let mut socket = client.socket.borrow_mut();
+        let Some(socket) = socket.as_mut().filter(|_| !client.caller.has_left.get()) else { return false };
         let read = if self.input.is_empty() {
             let mut inbox = client.service.inbox.borrow_mut();
-            let read = poll_fill(&mut self.stream, &mut inbox, INBOX_STEP, cx);
+            let read = poll_fill(&mut socket.stream, &mut inbox, INBOX_STEP, cx);
             if !inbox.is_empty() {
                 self.input = inbox.split();
             }
             read
         } else {
-            poll_fill(&mut self.stream, &mut self.input, BACKLOG_STEP, cx)
+            poll_fill(&mut socket.stream, &mut self.input, BACKLOG_STEP, cx)
         };
         match read {
             Poll::Pending => return false,
             Poll::Ready(Ok(0) | Err(_)) => client.stop_reading(),
             Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {
                 tracing::warn!("closing a client that has sent over 1 GiB without reading its replies");
-                (self.input, self.is_unwritable) = (BytesMut::new(), true);
+                (self.input, socket.is_unwritable) = (BytesMut::new(), true);
                 client.close();
             }
             Poll::Ready(Ok(size)) => {
@@ -136,13 +133,19 @@ impl Pump {
                 continue;
             } else if self.is_starved || !has_room || client.is_closing.get() {
                 return;
+            } else if self.input.is_empty() {
+                return self.starve();
+            }
+            let now = *now.get_or_insert_with(Instant::now);
+            if self.scanner.is_between_commands() && client.send_gets(&mut self.input, self.batch, now) {
+                continue;
             }
             let offset = client.caller.received.get() - self.input.len() as u64;
             let limits = if client.is_admitted.get() { Limits::AfterAuth } else { Limits::BeforeAuth };
             match self.scanner.next(&mut self.input, limits) {
                 Ok(Some(request)) => {
                     let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
-                    self.errand = client.dispatch(request, origin, *now.get_or_insert_with(Instant::now));
+                    self.errand = client.dispatch(request, origin, now);
                 }
                 Ok(None) => self.starve(),
                 Err(error) => self.errand = Some(self.refuse(error)),
@@ -171,38 +174,6 @@ impl Pump {
             }
             client.close();
         })
-    }
-
-    fn write(&mut self, cx: &mut Context<'_>) -> bool {
-        let client = &self.client;
-        let (mut replies, mut has_written) = (client.replies.borrow_mut(), false);
-        client.caller.set_congested(replies.is_congested());
-        while !replies.unwritten().is_empty() {
-            let stream = Pin::new(&mut self.stream);
-            let size = match if self.is_unwritable {
-                Poll::Ready(Ok(0))
-            } else {
-                stream.poll_write(cx, replies.unwritten())
-            } {
-                Poll::Pending => break,
-                Poll::Ready(Ok(size @ 1..)) => size,
-                Poll::Ready(_) => {
-                    self.is_unwritable = true;
-                    replies.unwritten().len()
-                }
-            };
-            replies.mark_written(size, &client.service.spares);
-            (has_written, self.needs_flush) = (true, true);
-        }
-        self.needs_flush =
-            self.needs_flush && !self.is_unwritable && Pin::new(&mut self.stream).poll_flush(cx).is_pending();
-        if client.caller.set_congested(replies.is_congested()) {
-            client.session().own_links().iter().for_each(|link| link.resume());
-        }
-        if replies.is_idle() {
-            client.order.borrow_mut().reset();
-        }
-        has_written
     }
 
     fn release_blocked_replies(&mut self, cx: &mut Context<'_>) {

@@ -5,6 +5,8 @@ use std::{rc::Rc, time::Instant};
 use super::{Client, replies::Pending};
 use crate::{
     cache::{Context, Folded, Read, Setting, Settled, guard::FollowUp},
+    command::Command,
+    protect::lease::Origin,
     resp::reply,
     upstream::{Failure, Node, Recipient, Redirect},
 };
@@ -13,17 +15,28 @@ use crate::{
 const MOST_HELD_READS: usize = 100_000;
 
 impl Client {
-    #[inline(always)]
-    fn take_off_the_wire(&self, seq: u64, reply_size: usize) -> Option<Pending> {
-        let pending = self.replies.borrow_mut().arrived(seq, reply_size)?;
+    #[inline(never)]
+    fn receive_in_full(self: &Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
+        match frames {
+            Ok(frames) if pending.setting == Setting::Queued => {
+                self.answer(seq, pending.plan.own_frame(frames))
+            }
+            Err(failure) if pending.setting == Setting::Queued => self.answer(seq, &self.report(failure)),
+            Ok(frames) => self.take_reply(pending, frames, now),
+            Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
+        }
+    }
+
+    fn take_off_the_wire(&self, seq: u64, reply_size: usize) -> Option<Box<Pending>> {
+        let pending = self.replies.borrow_mut().arrived(self.caller.id, seq, reply_size)?;
         if self.order.borrow().has_tentative() {
             self.order.borrow_mut().note_answered(seq, self.key_ids(&pending.command));
         }
         Some(pending)
     }
 
-    #[inline(always)]
-    fn take_reply(self: &Rc<Self>, pending: &Pending, frames: &[u8], now: Instant) {
+    fn take_reply(self: &Rc<Self>, pending: Box<Pending>, frames: &[u8], now: Instant) {
         let (cache, upstream, command) = (self.cache(), self.upstream(), &pending.command);
         let context = self.caller.context(pending.setting, now);
         let is_redirected =
@@ -31,61 +44,64 @@ impl Client {
         let folded =
             if is_redirected { None } else { Some(cache.fold(&pending.plan, command, frames, &context)) };
         let Some(Folded::Reply(reply)) = folded else {
-            return self.replies.borrow_mut().leave_unfinished(pending.clone(), None);
+            return self.replies.borrow_mut().leave_unfinished(pending, None);
         };
         if reply::is_error(&reply) && Node::is_outage_reply(&reply) {
             let reply = self.caller.note_outage_reply(command, pending.setting, reply.into_owned());
-            return self.conclude(pending, &reply, &context);
+            return self.conclude(command, pending.origin, pending.sent, &reply, &context);
         }
-        if upstream.breaker.get().is_some() {
-            self.session().current().account.note_in_use(now);
-        }
+        self.note_accepted_credentials(now);
         if command.is_read() && cache.has_local_tier() && !self.session().is_dedicated() {
             cache.keep_copies(&self.session().current(), command, &reply, pending.sent);
         }
         cache.acknowledged(command, &reply, &context, pending.sent);
-        self.conclude(pending, &reply, &context);
+        self.conclude(command, pending.origin, pending.sent, &reply, &context);
+    }
+
+    #[inline]
+    pub(super) fn note_accepted_credentials(&self, now: Instant) {
+        if self.upstream().breaker.get().is_some() {
+            self.session().current().account.note_in_use(now);
+        }
     }
 
     /// Fills the command's slot, or hands a miss over to a task of its own.
-    #[inline(always)]
-    pub(super) fn conclude(self: &Rc<Self>, pending: &Pending, reply: &[u8], context: &Context) {
-        let command = &pending.command;
+    pub(super) fn conclude(
+        self: &Rc<Self>,
+        command: &Command,
+        origin: Origin,
+        sent: Instant,
+        reply: &[u8],
+        context: &Context,
+    ) {
         if command.is_read() {
             self.order.borrow_mut().unanswered_reads -= 1;
         } else if self.cache().guard.may_follow(command)
             && let Some(follow_up) = self.caller.follow_up(command, reply, context)
         {
-            return self.answer_after(follow_up, pending, reply, context);
+            let mut finished = Vec::new();
+            self.finish(command, reply, context, &mut finished);
+            return self.answer_after(follow_up, origin.seq, finished);
         }
         let is_answered = self
             .replies
             .borrow_mut()
-            .fill(pending.origin.seq, Some(context.now), |out| self.finish(command, reply, context, out));
+            .fill(origin.seq, Some(context.now), |out| self.finish(command, reply, context, out));
         if !is_answered {
-            self.resolve_miss(pending.clone(), reply.to_vec());
+            self.resolve_miss(command.clone(), origin, sent, reply.to_vec());
         }
     }
 
-    #[cold]
-    fn answer_after(
-        self: &Rc<Self>,
-        follow_up: FollowUp,
-        pending: &Pending,
-        reply: &[u8],
-        context: &Context,
-    ) {
-        let (client, seq, mut finished) = (self.clone(), pending.origin.seq, Vec::new());
-        self.finish(&pending.command, reply, context, &mut finished);
+    fn answer_after(self: &Rc<Self>, follow_up: FollowUp, seq: u64, finished: Vec<u8>) {
+        let client = self.clone();
         tokio::task::spawn_local(async move {
             client.answer(seq, &follow_up.await.unwrap_or(finished));
-            client.wake();
+            client.write_or_wake();
         });
     }
 
-    #[inline(never)]
-    fn resolve_miss(self: &Rc<Self>, pending: Pending, frames: Vec<u8>) {
-        let (Pending { command, origin, sent, .. }, client) = (pending, self.clone());
+    fn resolve_miss(self: &Rc<Self>, command: Command, origin: Origin, sent: Instant, frames: Vec<u8>) {
+        let client = self.clone();
         let (mut order, held_reads) = (self.order.borrow_mut(), &self.service.held_reads);
         let read = Read::new(self.caller.clone(), command, origin, sent, order.company(origin.batch));
         order.hold(&read, self.key_ids(&read.command));
@@ -103,7 +119,7 @@ impl Client {
                 true
             });
             client.service.held_reads.update(|count| count - 1);
-            client.wake();
+            client.write_or_wake();
         });
     }
 
@@ -119,16 +135,11 @@ impl Client {
 
 impl Recipient for Client {
     fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
-        let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
-        match frames {
-            Ok(frames) if pending.setting == Setting::Queued => {
-                self.answer(seq, pending.plan.own_frame(frames))
-            }
-            Err(failure) if pending.setting == Setting::Queued => self.answer(seq, &self.report(failure)),
-            Ok(frames) => self.take_reply(&pending, frames, now),
-            Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
+        self.replies.borrow_mut().prepare(&self.service.spares);
+        if !frames.is_ok_and(|frame| self.answer_briefly(seq, frame, now)) {
+            self.receive_in_full(seq, frames, now);
         }
-        self.wake();
+        self.write_or_wake();
     }
 
     fn can_recall(&self) -> bool {

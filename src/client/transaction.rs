@@ -137,7 +137,11 @@ impl Client {
                     setting: Setting::Queued,
                     sent: now,
                 };
-                self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), &self.service.spares);
+                self.replies.borrow_mut().open_on_the_wire(
+                    pending.into(),
+                    self.take_muting(),
+                    &self.service.spares,
+                );
             }
             None if command.is("multi") => {
                 self.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))

@@ -98,6 +98,8 @@ pub enum Connection {
     Tracking,
     /// Needs a connection of its own from here on.
     Pin,
+    /// Asks to be told when the server will move, which is the sidecar's concern and not its client's.
+    MaintenanceNotices,
     Multi,
     Exec,
     Discard,

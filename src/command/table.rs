@@ -121,6 +121,7 @@ const ROWS: &[(Spec, &str)] = &[
     (connection(C::Reply), "client|reply"),
     (connection(C::Tracking), "client|tracking"),
     (connection(C::Pin), "client| script|debug asking readonly readwrite replconf|"),
+    (connection(C::MaintenanceNotices), "client|maint_notifications"),
     (connection(C::Multi), "multi"),
     (connection(C::Exec), "exec"),
     (connection(C::Discard), "discard"),

@@ -6,7 +6,7 @@ pub mod reply;
 mod request;
 mod scanner;
 
-pub use request::{Limits, MAX_BULK, MAX_REQUEST, ProtocolError, Request, RequestScanner};
+pub use request::{Limits, MAX_BULK, MAX_REQUEST, ProtocolError, Request, RequestScanner, plain_get};
 pub use scanner::{Malformed, ReplyScanner};
 
 /// Parses an integer as strictly as Redis does: no `+`, no padding, no `-0`.

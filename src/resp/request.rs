@@ -1,6 +1,6 @@
 //! Splits a client's bytes into commands, accepting and refusing what Redis does.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use bytes::{Buf, Bytes, BytesMut};
 use smallvec::SmallVec;
@@ -39,6 +39,21 @@ impl Request {
         push(name);
         rest.for_each(|argument| push(argument.as_ref()));
         Self { bytes: bytes.into(), spans }
+    }
+
+    /// Whether [`Self::short`] can make it again from its bytes.
+    #[inline]
+    pub fn is_short(&self) -> bool {
+        self.arity() <= FEW && self.bytes.len() < 1 << 20
+    }
+
+    pub fn short(bytes: Bytes) -> Option<Self> {
+        short_and_whole(&bytes).map(|(_, spans)| Self { bytes, spans })
+    }
+
+    #[inline]
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
     }
 
     #[inline]
@@ -111,14 +126,18 @@ impl RequestScanner {
     /// Takes the next whole command off `input`. After an error, the same call can be made again.
     #[inline(always)]
     pub fn next(&mut self, input: &mut BytesMut, limits: Limits) -> Result<Option<Request>, ProtocolError> {
-        if self.missing == 0
-            && self.searched == 0
+        if self.is_between_commands()
             && limits == Limits::AfterAuth
             && let Some((size, spans)) = short_and_whole(input)
         {
             return Ok(Some(Request { bytes: input.split_to(size).freeze(), spans }));
         }
         self.resume(input, limits)
+    }
+
+    #[inline]
+    pub fn is_between_commands(&self) -> bool {
+        self.missing == 0 && self.searched == 0
     }
 
     fn resume(&mut self, input: &mut BytesMut, limits: Limits) -> Result<Option<Request>, ProtocolError> {
@@ -234,4 +253,14 @@ fn short_and_whole(input: &[u8]) -> Option<(usize, Spans)> {
         *span = (start as u32, (start + length) as u32);
     }
     Some((input.len() - rest.len(), Spans::from_buf_and_len(spans, count)))
+}
+
+/// Where the key is, if `input` starts with a whole `GET`. The command ends two bytes after it.
+#[inline(always)]
+pub fn plain_get(input: &[u8]) -> Option<Range<usize>> {
+    let rest = input.strip_prefix(b"*2\r\n$3\r\n")?;
+    let line = rest.strip_prefix(b"GET\r\n$").or_else(|| rest.strip_prefix(b"get\r\n$"))?;
+    let (length, size) = short_length(line)?;
+    let start = input.len() - line.len() + size;
+    line.get(size + length..)?.starts_with(b"\r\n").then_some(start..start + length)
 }

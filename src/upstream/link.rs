@@ -148,7 +148,7 @@ impl Link {
     }
 
     /// `write` appends commands and says how many. The link must be open.
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &self,
         recipient: Option<Rc<dyn Recipient>>,

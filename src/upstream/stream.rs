@@ -25,7 +25,9 @@ pub fn poll_fill(
     step: usize,
     cx: &mut Context<'_>,
 ) -> Poll<io::Result<usize>> {
-    if buffer.capacity() - buffer.len() < LEAST_ROOM.max(step / 4) {
+    // Starting over at the front keeps to memory that is in the CPU's cache.
+    let is_rewound = buffer.is_empty() && buffer.try_reclaim(step);
+    if !is_rewound && buffer.capacity() - buffer.len() < LEAST_ROOM.max(step / 4) {
         buffer.reserve(step.max(buffer.len()));
     }
     pin!(stream.read_buf(buffer)).poll(cx)

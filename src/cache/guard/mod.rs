@@ -67,6 +67,11 @@ impl Guard {
         self.filters.borrow().iter().filter(|filter| filter.doubt().is_some()).count()
     }
 
+    #[inline]
+    pub fn has_markers(&self) -> bool {
+        self.has_markers.get()
+    }
+
     /// False if the command surely needs no [`FollowUp`].
     #[inline]
     pub fn may_follow(&self, command: &Command) -> bool {
