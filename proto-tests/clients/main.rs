@@ -75,13 +75,12 @@ struct Outcome {
     stored: Vec<Stored>,
 }
 
-/// A counter, lock or session as Redis holds it. Names and values may be random, but not their sizes.
+/// A counter, lock or session as Redis holds it. Its name may be random, but not the name's length.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Stored {
     db: u32,
     name_len: usize,
-    /// `None` for other types than string.
-    value_len: Option<i64>,
+    is_wrapped: bool,
     ttl: i64,
 }
 
@@ -95,12 +94,12 @@ impl Stored {
                 if name.contains("~snowshed~") {
                     continue;
                 }
-                let is_string = client.call(["TYPE", &name]).text() == "string";
-                let value_len = is_string.then(|| client.call(["STRLEN", &name]).int());
+                let start = client.call(["GETRANGE", &name, "0", "7"]);
+                let is_wrapped = !start.is_error() && start.bytes() == snowshed::protect::envelope::MAGIC;
                 all.push(Self {
                     db,
                     name_len: name.len(),
-                    value_len,
+                    is_wrapped,
                     ttl: client.call(["TTL", &name]).int(),
                 });
             }

@@ -59,6 +59,8 @@ end
 
 # Loads the classes and compiles the template, before the callers start.
 PostsController.render(template: 'menu', locals: { cached: false })
+# Threads that race to build the pool can end up sharing one connection.
+CACHE.redis
 $stdout.sync = true
 $stdin.each_line(chomp: true) do |line|
   next puts(state.map { |pair| pair.join('=') }.join(' ')) if line == 'state'
