@@ -48,7 +48,13 @@ impl Client {
                 return Ok((None, reply::OK.into()));
             }
             let link = self.watched_link_or(None).await?;
-            Ok::<_, Failure>((Some(link.clone()), link.call(&request.into()).await?))
+            let reply = link.call(&request.into()).await?;
+            // On a connection that needs no handshake, a refusal comes as the reply to this.
+            if Failure::turns_away(&reply) {
+                Err(Failure::Refused(reply.into()))
+            } else {
+                Ok((Some(link), reply))
+            }
         };
         let ((link, reply), false_start) = match start.await {
             Ok(started) => (started, None),

@@ -18,6 +18,11 @@ impl Failure {
         Self::NotSent(reason.to_string().into())
     }
 
+    /// The reply refuses the connection, whatever the command was.
+    pub fn turns_away(frame: &[u8]) -> bool {
+        ["NOAUTH", "DENIED", "max number of clients"].iter().any(|words| reply::mentions(frame, words))
+    }
+
     pub fn reply(&self) -> Vec<u8> {
         match self {
             Self::Refused(frame) => frame.to_vec(),

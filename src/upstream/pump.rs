@@ -94,10 +94,7 @@ async fn connect(pipe: &Pipe, opening: Opening) -> io::Result<Result<Stream, Fai
     let mut input = Vec::new();
     for position in 0..handshake.frames {
         let frame = next_frame(&mut stream, &mut input).await?;
-        let is_turned_away = || {
-            ["NOAUTH", "DENIED", "max number of clients"].iter().any(|words| reply::mentions(&frame, words))
-        };
-        if reply::is_error(&frame) && (position < required || is_turned_away()) {
+        if reply::is_error(&frame) && (position < required || Failure::turns_away(&frame)) {
             return Ok(Err(Failure::Refused(frame.into())));
         } else if position == required {
             pipe.node.clock.set(&frame, asked, Instant::now());
