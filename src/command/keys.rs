@@ -29,7 +29,7 @@ pub enum Keys {
 
 impl Keys {
     /// Only positions that exist: Redis refuses a command that lacks the rest.
-    #[inline]
+    #[inline(always)]
     pub fn positions(self, request: &Request) -> KeyPositions {
         match self {
             Self::At(position) if usize::from(position) < request.arity() => smallvec![position.into()],

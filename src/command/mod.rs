@@ -144,13 +144,13 @@ pub struct Command {
 }
 
 impl Command {
-    #[inline]
+    #[inline(always)]
     pub fn new(request: Request) -> Self {
         let spec = table::lookup(&request);
         Self::with_spec(request, spec)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with_spec(request: Request, spec: Spec) -> Self {
         let positions = spec.keys.positions(&request);
         Self { request, class: spec.class, writes: spec.writes, positions }

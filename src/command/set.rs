@@ -33,7 +33,7 @@ pub enum Condition {
 
 impl<'a> Set<'a> {
     /// `None` for anything unusual, which Redis then judges on the plain value.
-    #[inline]
+    #[inline(always)]
     pub fn parse(form: SetForm, request: &'a Request) -> Option<Self> {
         let (key, value) = (request.arg(1), request.arg(2));
         let set =
@@ -88,7 +88,7 @@ impl<'a> Set<'a> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn expiry(ttl: &[u8], unit: u16) -> Expiry {
     let ttl = integer(ttl).and_then(|ttl| u64::try_from(ttl).ok()?.checked_mul(unit.into()));
     ttl.filter(|ms| (1..=LONGEST_TTL_MS).contains(ms)).map_or(Expiry::Verbatim, Expiry::AfterMs)

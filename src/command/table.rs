@@ -27,6 +27,7 @@ const fn connection(command: C) -> Spec {
 
 const GET: Spec = read(Class::Get, FIRST);
 const SET: Spec = write(Class::Set(SetForm::Set), FIRST);
+const SETEX: Spec = write(Class::Set(SetForm::SetEx), FIRST);
 const UNKNOWN: Spec = write(Class::Unknown, NONE);
 
 /// `a|b` is a subcommand, and `a|` stands for all the other subcommands of `a`.
@@ -35,7 +36,7 @@ const ROWS: &[(Spec, &str)] = &[
     (GET, "get"),
     (SET, "set"),
     (read(Class::MGet, ALL), "mget"),
-    (write(Class::Set(SetForm::SetEx), FIRST), "setex"),
+    (SETEX, "setex"),
     (write(Class::Set(SetForm::PSetEx), FIRST), "psetex"),
     (write(Class::Set(SetForm::SetNx), FIRST), "setnx"),
     (write(Class::Set(SetForm::GetSet), FIRST), "getset"),
@@ -159,11 +160,12 @@ static BY_NAME: LazyLock<foldhash::HashMap<&[u8], Entry>> = LazyLock::new(|| {
     by_name
 });
 
-#[inline]
+#[inline(always)]
 pub fn lookup(request: &Request) -> Spec {
     match request.arg(0) {
         b"GET" | b"get" => GET,
         b"SET" | b"set" => SET,
+        b"SETEX" | b"setex" => SETEX,
         name if name.contains(&b'|') => UNKNOWN,
         name => search(name, request).unwrap_or(UNKNOWN),
     }

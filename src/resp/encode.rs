@@ -28,7 +28,7 @@ pub fn bulk(out: &mut Vec<u8>, value: &[u8]) {
     prefixed_bulk(out, &[], value);
 }
 
-#[inline]
+#[inline(always)]
 pub fn prefixed_bulk<const N: usize>(out: &mut Vec<u8>, prefix: &[u8; N], value: &[u8]) {
     out.reserve(N + value.len() + 16);
     header(out, b'$', N + value.len());

@@ -30,7 +30,7 @@ pub fn integer(frame: &[u8]) -> Option<i64> {
     super::integer(frame.strip_prefix(b":")?.strip_suffix(b"\r\n")?)
 }
 
-#[inline]
+#[inline(always)]
 pub fn bulk(frame: &[u8]) -> Option<&[u8]> {
     let line = frame.strip_prefix(b"$")?;
     let (length, start) = length(line)?;
@@ -72,7 +72,7 @@ pub fn info_field<'a>(frame: &'a [u8], name: &str) -> Option<&'a str> {
     str::from_utf8(value.trim_ascii_end()).ok()
 }
 
-#[inline]
+#[inline(always)]
 fn length(line: &[u8]) -> Option<(usize, usize)> {
     short_length(line).or_else(|| {
         let end = memchr::memchr(b'\r', line)?;

@@ -16,7 +16,7 @@ pub struct ReplyScanner {
 impl ReplyScanner {
     /// The size of the first `frames` frames of `input`, once they are all there.
     /// Until then, call it again with the same `frames` and the same start of input.
-    #[inline]
+    #[inline(always)]
     pub fn scan(&mut self, input: &[u8], frames: u32) -> Result<Option<usize>, Malformed> {
         if self.offset == 0 {
             self.missing = frames.into();

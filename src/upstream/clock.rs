@@ -34,16 +34,19 @@ impl Default for Clock {
 }
 
 impl Clock {
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, now: Instant) -> UnixMillis {
         match self.last_read.get() {
             Some((at, time)) if at == now => time,
-            _ => {
-                let time = UnixMillis(self.precisely(now).as_millis() as u64);
-                self.last_read.set(Some((now, time)));
-                time
-            }
+            _ => self.read_anew(now),
         }
+    }
+
+    #[inline(never)]
+    fn read_anew(&self, now: Instant) -> UnixMillis {
+        let time = UnixMillis(self.precisely(now).as_millis() as u64);
+        self.last_read.set(Some((now, time)));
+        time
     }
 
     #[inline]

@@ -108,7 +108,7 @@ impl Upstream {
     }
 
     /// The time on the server that holds the key.
-    #[inline]
+    #[inline(always)]
     pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
         self.routes.borrow().node_for(Some(key)).map_or_else(clock::wall_time, |node| node.clock.read(now))
     }

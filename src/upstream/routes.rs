@@ -38,10 +38,14 @@ pub struct Routes {
 
 impl Routes {
     /// A command with no key goes to any server that is up.
-    #[inline]
+    #[inline(always)]
     pub fn node_for(&self, key: Option<&[u8]>) -> Option<&Rc<Node>> {
+        if self.owners.is_empty() { self.primaries.first() } else { self.cluster_node_for(key) }
+    }
+
+    #[inline(never)]
+    fn cluster_node_for(&self, key: Option<&[u8]>) -> Option<&Rc<Node>> {
         match key {
-            _ if self.owners.is_empty() => self.primaries.first(),
             Some(key) => self.primaries.get(usize::from(self.owners[usize::from(slot_of(key))])),
             None => self.primaries.iter().find(|node| !node.is_down()).or(self.primaries.first()),
         }

@@ -90,7 +90,7 @@ impl Session {
         self.written.take();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn link(&self, node: &Rc<Node>, lane: Lane) -> Rc<Link> {
         if self.is_dedicated() { self.own_link(node) } else { self.current().link(node, lane) }
     }
@@ -113,7 +113,7 @@ impl Session {
     }
 
     /// Commands with no key stay on one connection, where `CLIENT ID` and subscriptions live.
-    #[inline]
+    #[inline(always)]
     pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
         let home = || self.own.borrow().iter().find(|link| link.is_open()).map(|link| link.node().clone());
         (key.is_none() && self.upstream.is_cluster())
@@ -127,7 +127,7 @@ impl Session {
         Ok(self.link(&self.node_for(key).unwrap_or(node), lane))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn note_write(&self, link: &Rc<Link>) {
         let mut written = self.written.borrow_mut();
         if !written.iter().any(|known| Rc::ptr_eq(known, link)) {
