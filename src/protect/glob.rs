@@ -9,12 +9,28 @@ use memchr::memmem;
 pub struct Glob {
     source: Box<[u8]>,
     literal_prefix: Box<[u8]>,
+    /// Every matching key has at least these.
+    pairs: Pairs,
     /// Before the first star.
     head: Piece,
     /// Between stars.
     middle: Box<[Piece]>,
     /// After the last star. `None` if there is no star.
     tail: Option<Piece>,
+}
+
+/// A bit for each pair of neighbouring bytes, which rules out many patterns for one pass over a key.
+#[derive(Clone, Copy)]
+pub struct Pairs(u64);
+
+impl Pairs {
+    #[inline]
+    pub fn of(text: &[u8]) -> Self {
+        Self(
+            text.windows(2)
+                .fold(0, |bits, pair| bits | 1 << ((u32::from(pair[0]) * 9 + u32::from(pair[1])) % 64)),
+        )
+    }
 }
 
 impl Glob {
@@ -35,12 +51,17 @@ impl Glob {
                 _ => current.push(ByteSet::of(byte)),
             }
         }
+        let literal_pairs = starred.iter().chain([&current]).flat_map(|sets| sets.windows(2));
+        let literal_pairs =
+            literal_pairs.filter_map(|pair| Some([pair[0].only_member()?, pair[1].only_member()?]));
+        let pairs = Pairs(literal_pairs.fold(0, |bits, pair| bits | Pairs::of(&pair).0));
         let tail = (!starred.is_empty()).then(|| Piece::new(mem::take(&mut current)));
         let mut starred = starred.into_iter();
         let head = starred.next().unwrap_or(current);
         Self {
             source: pattern.into(),
             literal_prefix: head.iter().map_while(ByteSet::only_member).collect(),
+            pairs,
             head: Piece::new(head),
             middle: starred.filter(|sets| !sets.is_empty()).map(Piece::new).collect(),
             tail,
@@ -53,6 +74,12 @@ impl Glob {
             Some(_) => self.last_star(key).is_some(),
             None => self.head.fits(key),
         }
+    }
+
+    /// False if a key with these pairs surely does not match.
+    #[inline]
+    pub fn might_match(&self, key: Pairs) -> bool {
+        self.pairs.0 & !key.0 == 0
     }
 
     /// The text that the last `*` matched, with each earlier star taking as little as it can.

@@ -2,7 +2,11 @@
 
 use std::{collections::BTreeSet, ops::RangeInclusive, rc::Rc, time::Duration};
 
-use super::{glob::Glob, prefixes::PrefixTree, words::Words};
+use super::{
+    glob::{Glob, Pairs},
+    prefixes::PrefixTree,
+    words::Words,
+};
 
 /// The window of `stale = "auto"`.
 pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
@@ -207,16 +211,18 @@ impl RuleSet {
     }
 
     fn first_match(&self, db: u32, key: &[u8]) -> Option<&Rc<Rule>> {
-        let mut first: Option<&Rc<Rule>> = None;
+        let (mut first, mut pairs): (Option<&Rc<Rule>>, _) = (None, None);
         for candidates in self.patterns.along(key) {
             let to_beat = first.map_or(usize::MAX, |rule| rule.index);
+            let pairs = (candidates.len() > 2).then(|| *pairs.get_or_insert_with(|| Pairs::of(key)));
+            let fits =
+                |pattern: &Glob| pairs.is_none_or(|pairs| pattern.might_match(pairs)) && pattern.matches(key);
             first = candidates
                 .iter()
-                .take_while(|(_, rule)| rule.index < to_beat)
                 .find(|(pattern, rule)| {
-                    rule.db.is_none_or(|only| only == db)
-                        && pattern.as_ref().is_none_or(|pattern| pattern.matches(key))
+                    pattern.as_ref().is_none_or(fits) && rule.db.is_none_or(|only| only == db)
                 })
+                .filter(|(_, rule)| rule.index < to_beat)
                 .map_or(first, |(_, rule)| Some(rule));
         }
         first

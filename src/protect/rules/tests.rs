@@ -66,7 +66,7 @@ fn spans_follow_the_ttl_and_never_overflow() {
 proptest! {
     #[test]
     fn index_agrees_with_trying_each_rule_in_turn(
-        specs in vec((vec("[ab]{0,4}[*?]?[ab]?", 1..3), option::of(0..2u32)), 0..12),
+        specs in vec((vec("(|[ab]{1,4})[*?]?[ab]{0,3}[*]?", 1..3), option::of(0..2u32)), 0..12),
         keys in vec("[ab]{0,5}", 30),
     ) {
         let build = |(patterns, db): &(Vec<String>, _)| Rule { patterns: globs(patterns), db: *db, ..rule(&["-"]) };
