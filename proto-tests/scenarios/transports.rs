@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::support::{Authority, Client, Launch, Port, Redis, Sidecar, stampede, until};
+use crate::support::{Authority, Client, Cluster, Launch, Port, Redis, Sentinel, Sidecar, stampede, until};
 
 const RULE: &str = "cache:* wait=60s lease=60s";
 
@@ -61,6 +61,29 @@ fn tls_upstream_that_fails_verification_is_never_used() {
         sidecar.await_log("certificate");
         assert_eq!(redis.client().call("DBSIZE"), 0);
     }
+}
+
+#[test]
+fn tls_cluster() {
+    let authority = Authority::create();
+    let cluster = Cluster::over_tls(&authority);
+    let launch = Sidecar::to(format!("rediss+cluster://{}", cluster.tls_ports[0].address())).rule(RULE);
+    let sidecar = launch.set(&format!("upstream_ca={}", authority.root())).start();
+    let keys = [0, 1, 2].map(|node| cluster.key_on(node, "key"));
+    assert_eq!(sidecar.client().pipeline(keys.iter().map(|key| ["SET", key, "v"])), ["OK"; 3]);
+    assert_eq!(sidecar.client().call("DBSIZE"), 3);
+    assert_serves(sidecar);
+}
+
+#[test]
+fn tls_sentinel() {
+    let (authority, port) = (Authority::create(), Port::reserve());
+    let (_primary, primary_port) = authority.redis("127.0.0.1", false);
+    let options =
+        format!("--tls-replication yes --tls-port {port} {}", authority.options("127.0.0.1", false));
+    let _sentinel = Sentinel::watching_port(&primary_port, &options);
+    let launch = Sidecar::to(format!("rediss+sentinel://{}/{}", port.address(), Sentinel::NAME)).rule(RULE);
+    assert_serves(launch.set(&format!("upstream_ca={}", authority.root())).start());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! A Redis Cluster of three primaries.
 
-use super::{Port, Redis, until};
+use super::{Authority, Port, Redis, until};
 
 const SLOTS: [(u16, u16); 3] = [(0, 5460), (5461, 10922), (10923, 16383)];
 
@@ -8,11 +8,23 @@ pub struct Cluster {
     /// The primaries in the order of their slots, then any replicas.
     pub nodes: Vec<Redis>,
     bus_ports: Vec<Port>,
+    tls_options: Option<String>,
+    pub tls_ports: Vec<Port>,
 }
 
 impl Cluster {
     pub fn start() -> Self {
-        let mut cluster = Self { nodes: Vec::new(), bus_ports: Vec::new() };
+        Self::form(None)
+    }
+
+    /// Its nodes keep a plain port for the test's own use.
+    pub fn over_tls(authority: &Authority) -> Self {
+        Self::form(Some(authority.options("127.0.0.1", false)))
+    }
+
+    fn form(tls_options: Option<String>) -> Self {
+        let mut cluster =
+            Self { nodes: Vec::new(), bus_ports: Vec::new(), tls_options, tls_ports: Vec::new() };
         for (epoch, (first, last)) in (1..).zip(SLOTS) {
             cluster.add_node(&[
                 format!("CLUSTER SET-CONFIG-EPOCH {epoch}"),
@@ -25,8 +37,15 @@ impl Cluster {
 
     fn add_node(&mut self, setup: &[String]) {
         let bus = Port::reserve();
+        let tls = self.tls_options.as_ref().map_or(String::new(), |options| {
+            let port = Port::reserve();
+            let options = format!("--tls-cluster yes --tls-port {port} {options}");
+            self.tls_ports.push(port);
+            options
+        });
         let node = Redis::with(&format!(
-            "--cluster-enabled yes --cluster-port {bus} --cluster-node-timeout 5000 --cluster-require-full-coverage no"
+            "--cluster-enabled yes --cluster-port {bus} --cluster-node-timeout 5000 \
+             --cluster-require-full-coverage no {tls}"
         ));
         let mut client = node.client();
         setup.iter().for_each(|command| client.ok(command));
@@ -49,11 +68,16 @@ impl Cluster {
         }
     }
 
-    /// Returns the index of a new node that has caught up with `primary`.
-    pub fn add_replica(&mut self, primary: usize) -> usize {
+    /// Returns the index of a new node with no slots.
+    pub fn add_empty(&mut self) -> usize {
         self.add_node(&[]);
         self.await_agreement();
-        let index = self.nodes.len() - 1;
+        self.nodes.len() - 1
+    }
+
+    /// Returns the index of a new node that has caught up with `primary`.
+    pub fn add_replica(&mut self, primary: usize) -> usize {
+        let index = self.add_empty();
         self.nodes[index].client().ok(["CLUSTER", "REPLICATE", &self.id(primary)]);
         self.nodes[index].await_info("replication", "master_link_status", "up");
         index
@@ -90,6 +114,11 @@ impl Cluster {
     pub fn begin_move(&self, slot: u16, from: usize, to: usize) {
         self.nodes[to].client().ok(format!("CLUSTER SETSLOT {slot} IMPORTING {}", self.id(from)));
         self.nodes[from].client().ok(format!("CLUSTER SETSLOT {slot} MIGRATING {}", self.id(to)));
+    }
+
+    pub fn move_slot(&self, key: &str, from: usize, to: usize) {
+        self.begin_move(self.slot(key), from, to);
+        self.finish_move(self.slot(key), from, to);
     }
 
     /// Moves the slot's keys one at a time, then the slot itself.

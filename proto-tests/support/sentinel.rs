@@ -1,6 +1,6 @@
 //! A primary, its replica and one Sentinel that watches them.
 
-use super::{Redis, until};
+use super::{Port, Redis, until};
 
 pub struct Sentinel {
     pub sentinel: Redis,
@@ -27,14 +27,17 @@ impl Sentinel {
 
     /// Only the Sentinel.
     pub fn watching(primary: &Redis) -> Redis {
+        Self::watching_port(&primary.port, "")
+    }
+
+    pub fn watching_port(primary: &Port, options: &str) -> Redis {
         let name = Self::NAME;
         let config = format!(
-            "sentinel monitor {name} 127.0.0.1 {} 1\n\
+            "sentinel monitor {name} 127.0.0.1 {primary} 1\n\
              sentinel down-after-milliseconds {name} 2000\n\
-             sentinel failover-timeout {name} 3000\n",
-            primary.port
+             sentinel failover-timeout {name} 3000\n"
         );
-        Redis::configured(&config, "--sentinel")
+        Redis::configured(&config, &format!("--sentinel {options}"))
     }
 
     pub fn url(&self) -> String {

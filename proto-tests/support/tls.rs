@@ -51,13 +51,17 @@ impl Authority {
 
     /// A server certified as `name`, and its TLS port. It keeps a plain port for the test's own use.
     pub fn redis(&self, name: &str, client_certificates: bool) -> (Redis, Port) {
-        let (port, (cert, key), root) = (Port::reserve(), self.issue(name), self.root());
+        let (port, options) = (Port::reserve(), self.options(name, client_certificates));
+        (Redis::with(&format!("--tls-port {port} {options}")), port)
+    }
+
+    /// For any number of servers, which also need a `--tls-port` each.
+    pub fn options(&self, name: &str, client_certificates: bool) -> String {
+        let ((cert, key), root) = (self.issue(name), self.root());
         let demand = if client_certificates { "yes" } else { "no" };
-        let redis = Redis::with(&format!(
-            "--tls-port {port} --tls-cert-file {cert:?} --tls-key-file {key:?} --tls-ca-cert-file {root:?} \
-             --tls-auth-clients {demand}"
-        ));
-        (redis, port)
+        format!(
+            "--tls-cert-file {cert:?} --tls-key-file {key:?} --tls-ca-cert-file {root:?} --tls-auth-clients {demand}"
+        )
     }
 
     /// A client that verifies the server as 127.0.0.1.

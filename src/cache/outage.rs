@@ -103,7 +103,9 @@ impl Caller {
 
     /// What a client is told after Redis has said that it serves no key for now.
     pub fn note_outage_reply(&self, command: &Command, setting: Setting, reply: Vec<u8>) -> Vec<u8> {
-        if let Some(node) = command.keys().next().and_then(|key| self.cache.upstream.node_for(Some(key))) {
+        // A script may have made the error up.
+        let key = command.keys().next().filter(|_| command.class != Class::Script);
+        if let Some(node) = key.and_then(|key| self.cache.upstream.node_for(Some(key))) {
             node.note_outage_reply(&reply, self.session.identity(), command.key());
         }
         self.stand_in(command, setting).unwrap_or(reply)

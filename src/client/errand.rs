@@ -19,7 +19,8 @@ impl Client {
         self.until(|| self.replies.borrow().on_the_wire() == 0).await;
         let unfinished = self.replies.borrow_mut().take_unfinished();
         for (pending, failure) in unfinished {
-            let outcome = match failure {
+            let key = pending.command.keys().next();
+            let outcome = match failure.filter(|failure| !self.upstream().can_try_elsewhere(key, failure)) {
                 Some(failure) => self.caller.recover(&pending.command, pending.setting, failure).await,
                 None => self.caller.execute(&pending.command, pending.setting).await,
             };

@@ -4,8 +4,10 @@ use super::{Client, errand::Outcome, notices};
 use crate::{
     command::{Channels, Command, Connection},
     resp::{Request, encode, reply},
-    upstream::{Batch, Failure, Lane, Listener},
+    upstream::{Batch, Failure, Lane, Listener, Redirect},
 };
+
+const MOST_REDIRECTS: usize = 16;
 
 #[derive(Default)]
 pub struct Subscriptions {
@@ -13,6 +15,8 @@ pub struct Subscriptions {
     channels: [foldhash::HashSet<Vec<u8>>; 3],
     /// Confirmations look like any other push, so they have to be counted.
     confirmations_due: usize,
+    /// What came in their place, if a sharded channel's slot has moved.
+    redirect: Option<Vec<u8>>,
     is_monitor: bool,
     is_replica: bool,
 }
@@ -91,11 +95,18 @@ impl Client {
     }
 
     async fn confirm(&self, key: Option<&[u8]>, request: &Request, count: usize) -> Result<(), Failure> {
-        let link = self.session().link_for(key, Lane::Main).await?;
-        self.subscriptions(|it| it.confirmations_due = count);
-        link.post(&Batch { frames: 0, ..request.into() });
-        self.until(|| !link.is_open() || self.subscriptions(|it| it.confirmations_due == 0)).await;
-        link.failure().map_or(Ok(()), Err)
+        for _ in 0..MOST_REDIRECTS {
+            let link = self.session().link_for(key, Lane::Main).await?;
+            self.subscriptions(|it| it.confirmations_due = count);
+            link.post(&Batch { frames: 0, ..request.into() });
+            self.until(|| !link.is_open() || self.subscriptions(|it| it.confirmations_due == 0)).await;
+            let frame = self.subscriptions(|it| it.redirect.take()).unwrap_or_default();
+            let Some(redirect) = Redirect::find(&frame, None) else {
+                return link.failure().map_or(Ok(()), Err);
+            };
+            self.upstream().heed(redirect, link.node());
+        }
+        Err(Failure::not_sent("the Cluster keeps redirecting this command"))
     }
 
     pub(super) async fn track(&self, command: &Command) -> Outcome {
@@ -172,10 +183,16 @@ impl Listener for Client {
             || !awaited
             || matches!(frame, [b'+', b'0'..=b'9', ..]) && self.has_subscriptions(|it| it.is_monitor);
         if is_taken {
-            if reply::is_error(frame) {
-                self.subscriptions(|it| it.confirmations_due = 0);
-            }
-            let shown = if self.is_replica() { Some(frame.into()) } else { notices::about_users_keys(frame) };
+            let is_refusal = reply::is_error(frame)
+                && self.subscriptions(|it| std::mem::take(&mut it.confirmations_due) > 0);
+            let shown = if self.is_replica() {
+                Some(frame.into())
+            } else if is_refusal && self.upstream().is_cluster() && Redirect::find(frame, None).is_some() {
+                self.subscriptions(|it| it.redirect = Some(frame.into()));
+                None
+            } else {
+                notices::about_users_keys(frame)
+            };
             if let Some(frame) = shown {
                 let is_still_blocked = self.is_blocked.get() && (awaited || !self.has_fresh_reply.get());
                 self.replies.borrow_mut().push(&frame, is_still_blocked);

@@ -265,7 +265,9 @@ impl Client {
         exec: &Command,
     ) -> Result<(Vec<u8>, Option<Rc<Link>>), Failure> {
         // Nothing may follow a MULTI that Redis refuses: it would run at once.
-        let allowed = self.ask(&Batch::of(&[b"MULTI"]).and(&[b"EXEC"])).await?;
+        let key = queued.iter().find_map(|queued| queued.command.keys().next()).map(<[u8]>::to_vec);
+        let trial = Batch::of(&[b"MULTI"]).and(&[b"EXEC"]);
+        let allowed = self.session().ask_aside(Lane::Reads, key.as_deref(), &trial).await?;
         if !allowed.starts_with(reply::OK) {
             return Ok((reply::Frames(&allowed).take_frames(1).into(), None));
         }
@@ -278,11 +280,7 @@ impl Client {
         let (frames, link) = match watch {
             Some((_, true)) => return self.drop_watch().await.map(|_| (lost_watch(), None)),
             Some((link, false)) => (link.call(&batch).await?, link),
-            None => {
-                self.session()
-                    .exchange_via(queued.iter().find_map(|queued| queued.command.keys().next()), &batch, true)
-                    .await?
-            }
+            None => self.session().exchange_via(key.as_deref(), &batch, true).await?,
         };
         if let Some(redirect) = Redirect::find(&frames, None) {
             // The watched key has moved, so it may have changed.

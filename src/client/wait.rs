@@ -16,7 +16,7 @@ const TURN: Duration = Duration::from_millis(50);
 
 impl Client {
     pub(super) async fn wait_for_replicas(&self, command: &Command) -> Outcome {
-        let (links, request) = (self.session().written_links(), &command.request);
+        let (links, request) = (self.session().links_to_wait_on(), &command.request);
         // A client that waits once will do so again, and then needs nobody else's connection.
         self.pin();
         self.is_blocked.set(true);

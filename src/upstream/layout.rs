@@ -1,12 +1,16 @@
 //! Asks the Sentinels or the Cluster where the primaries are.
 
-use std::ops::RangeInclusive;
+use std::{ops::RangeInclusive, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use redis::{FromRedisValue, RedisError, RedisResult, Value};
+use tokio::time::sleep;
 
-use super::{Chores, slot_of};
+use super::{Chores, is_refusal, slot_of};
 use crate::config::{Address, Credentials, Topology};
+
+/// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
+const STRAGGLERS: Duration = Duration::from_millis(400);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
@@ -67,9 +71,19 @@ impl Chores {
             let epoch: Option<u64> = state.get("config-epoch").and_then(|epoch| epoch.parse().ok());
             RedisResult::Ok((epoch, Address::Tcp { host, port }))
         };
-        let (answers, errors): (Vec<_>, Vec<_>) =
-            join_all(sentinels.iter().map(ask)).await.into_iter().partition(Result::is_ok);
-        let latest = answers.into_iter().flatten().max_by_key(|(epoch, _)| *epoch);
+        let (mut asking, mut heard) =
+            (sentinels.iter().map(ask).collect::<FuturesUnordered<_>>(), Vec::new());
+        while !heard.iter().any(Result::is_ok)
+            && let Some(answer) = asking.next().await
+        {
+            heard.push(answer);
+        }
+        let rest = asking.take_until(sleep(STRAGGLERS));
+        heard.extend(rest.collect::<Vec<_>>().await);
+        let (answers, errors): (Vec<_>, Vec<_>) = heard.into_iter().partition(Result::is_ok);
+        // The order of arrival must not decide a tie, or the primary could change with every round.
+        let latest =
+            answers.into_iter().flatten().max_by_key(|(epoch, primary)| (*epoch, primary.to_string()));
         latest.map(|(_, primary)| Layout::one(primary)).ok_or_else(|| {
             let why = errors.into_iter().find_map(Result::err).map(|error| error.to_string());
             problem(format!("no Sentinel names a primary for {name:?}: {}", why.unwrap_or_default()))
@@ -90,6 +104,8 @@ impl Chores {
                     self.shared.members.replace(members);
                     return Ok(layout);
                 }
+                // Other credentials may do better, so a node that is down must not hide a refusal.
+                Err(_) if is_refusal(&last_error) => {}
                 Err(error) => last_error = error,
             }
         }

@@ -8,14 +8,22 @@ use std::{
 use bytes::BytesMut;
 
 use super::{Batch, Failure, Link, Node, Upstream};
-use crate::resp::{
-    Limits, RequestScanner,
-    reply::{self, Frames},
+use crate::{
+    protect::own_keys::lease_name,
+    resp::{
+        Limits, Request, RequestScanner,
+        reply::{self, Frames},
+    },
 };
 
 /// A command whose keys are split between two servers has to wait for its slot to finish moving.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(5);
+/// A reply this slow came to a command that was blocked, perhaps for days, and not going in circles.
+const BLOCKED: Duration = Duration::from_secs(1);
+/// In full, since a script may use the same code for an error of its own.
+const TRY_AGAIN: [&str; 2] =
+    ["TRYAGAIN Multiple keys request during rehashing of slot", "TRYAGAIN Slot is being trimmed"];
 
 pub fn slot_of(key: &[u8]) -> u16 {
     redis_protocol::redis_keyslot(key)
@@ -37,12 +45,12 @@ impl<'a> Redirect<'a> {
     }
 
     fn parse(frame: &'a [u8]) -> Option<Self> {
-        let mut words = str::from_utf8(reply::error(frame)?).ok()?.split(' ');
+        let error = str::from_utf8(reply::error(frame)?).ok()?;
+        let mut words = error.split(' ');
         match (words.next()?, words.next()?.parse(), words.next()?) {
-            ("MOVED", Ok(slot), to) => Some(Self::Moved(slot, to)),
-            ("ASK", Ok(_), to) => Some(Self::Ask(to)),
-            ("TRYAGAIN", ..) => Some(Self::TryAgain),
-            _ => None,
+            ("MOVED", Ok(slot), to) if to.contains(':') => Some(Self::Moved(slot, to)),
+            ("ASK", Ok(_), to) if to.contains(':') => Some(Self::Ask(to)),
+            _ => TRY_AGAIN.contains(&error).then_some(Self::TryAgain),
         }
     }
 }
@@ -61,15 +69,21 @@ impl Upstream {
                 Some(node) => Rc::clone(node),
                 None => self.reachable_node(key).await?,
             });
-            let frames = if asked.take().is_some() {
-                call_asking(&link, batch).await?
-            } else {
-                link.call(batch).await?
+            let sent = Instant::now();
+            let outcome =
+                if asked.take().is_some() { call_asking(&link, batch).await } else { link.call(batch).await };
+            let frames = match outcome {
+                Err(failure) if hop == 0 && self.can_try_elsewhere(key, &failure) => continue,
+                outcome => outcome?,
             };
             let Some(redirect) = self.is_cluster().then(|| Redirect::find(&frames, batch.decisive)).flatten()
             else {
                 return Ok((frames, link));
             };
+            if !self.is_genuine(&redirect, key, batch, &link).await? {
+                return Ok((frames, link));
+            }
+            first_redirect.take_if(|_| sent.elapsed() > BLOCKED);
             if first_redirect.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 break;
             }
@@ -79,6 +93,36 @@ impl Upstream {
             }
         }
         Err(Failure::not_sent("the Cluster keeps redirecting this command"))
+    }
+
+    /// Any primary of a Cluster will do for a command with no key.
+    pub fn can_try_elsewhere(&self, key: Option<&[u8]>, failure: &Failure) -> bool {
+        key.is_none() && self.is_cluster() && matches!(failure, Failure::NotSent(_))
+    }
+
+    /// A script can return any error. Taken at its word, it could have every client's password sent
+    /// to a server of its choosing.
+    async fn is_genuine(
+        self: &Rc<Self>,
+        redirect: &Redirect<'_>,
+        key: Option<&[u8]>,
+        batch: &Batch,
+        link: &Link,
+    ) -> Result<bool, Failure> {
+        let (Redirect::Moved(_, to) | Redirect::Ask(to)) = *redirect else { return Ok(true) };
+        let address = link.node().address.redirected_to(to);
+        let is_known = || self.nodes.borrow().iter().any(|node| Some(&node.address) == address.as_ref());
+        if is_known() || !requests(batch).any(|request| is_script(&request)) {
+            return Ok(true);
+        }
+        let Some(key) = key else { return Ok(false) };
+        // Only a key that is absent is sure to be redirected while its slot is moving.
+        let absent = lease_name(&lease_name(key, true), true);
+        let answer = link.call(&Batch::of(&[b"EXISTS", &absent])).await?;
+        Ok(match Redirect::parse(&answer) {
+            Some(Redirect::Moved(_, confirmed) | Redirect::Ask(confirmed)) => confirmed == to,
+            _ => reply::is_error(&answer) && self.discover().await.is_ok() && is_known(),
+        })
     }
 
     /// Updates the routes, and gives the server to try just once, if any.
@@ -96,11 +140,20 @@ impl Upstream {
     }
 }
 
+fn requests(batch: &Batch) -> impl Iterator<Item = Request> {
+    let (mut input, mut scanner) = (BytesMut::from(&batch.bytes[..]), RequestScanner::default());
+    std::iter::from_fn(move || scanner.next(&mut input, Limits::AfterAuth).ok()?)
+}
+
+fn is_script(request: &Request) -> bool {
+    let name = request.arg(0).to_ascii_lowercase();
+    name.starts_with(b"eval") || name.starts_with(b"fcall")
+}
+
 /// `ASKING` covers one command, or one transaction.
 async fn call_asking(link: &Link, batch: &Batch) -> Result<Vec<u8>, Failure> {
-    let (mut input, mut scanner) = (BytesMut::from(&batch.bytes[..]), RequestScanner::default());
     let (mut asking, mut is_wanted, mut in_transaction) = (Batch::default(), Vec::new(), false);
-    while let Ok(Some(request)) = scanner.next(&mut input, Limits::AfterAuth) {
+    for request in requests(batch) {
         if !in_transaction {
             asking = asking.and(&[b"ASKING"]);
             is_wanted.push(false);

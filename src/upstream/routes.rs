@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Failure, Layout, Node, Upstream, slot_of};
+use super::{Deputy, Failure, Layout, Node, Upstream, slot_of};
 use crate::{
     config::{Address, Topology},
     stats::Throttle,
@@ -58,6 +58,7 @@ pub struct Discovery {
     /// When the last attempt began, and how it went.
     last: Mutex<Option<(Instant, Result<(), Failure>)>>,
     adopted: RefCell<Option<Layout>>,
+    deputy: Deputy,
     warning: Throttle,
 }
 
@@ -112,7 +113,11 @@ impl Upstream {
             return outcome.clone();
         }
         let began = Instant::now();
-        let outcome = self.chores.layout().await.map(|layout| self.adopt(layout)).map_err(|error| {
+        let layout = match self.is_cluster() {
+            true => self.discovery.deputy.run(self, async |chores| chores.layout().await).await,
+            false => self.chores.layout().await,
+        };
+        let outcome = layout.map(|layout| self.adopt(layout)).map_err(|error| {
             if self.discovery.warning.allows(began) {
                 tracing::warn!("cannot find Redis's primaries: {error}");
             }

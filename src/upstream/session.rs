@@ -19,6 +19,8 @@ pub struct Session {
     own: RefCell<Vec<Rc<Link>>>,
     /// For each server, the link that carried the last write. `WAIT` means nothing on another.
     written: RefCell<SmallVec<[Rc<Link>; 1]>>,
+    /// A `WAIT` has reported on every write so far.
+    has_waited: Cell<bool>,
 }
 
 impl Session {
@@ -31,6 +33,7 @@ impl Session {
             pinned: RefCell::default(),
             own: RefCell::default(),
             written: RefCell::default(),
+            has_waited: Cell::new(false),
         }
     }
 
@@ -130,13 +133,18 @@ impl Session {
     #[inline(always)]
     pub fn note_write(&self, link: &Rc<Link>) {
         let mut written = self.written.borrow_mut();
+        if self.has_waited.take() {
+            // Or one lost primary would fail every later `WAIT`, whichever servers it was about.
+            written.retain(|known| known.is_open());
+        }
         if !written.iter().any(|known| Rc::ptr_eq(known, link)) {
             written.retain(|known| !Rc::ptr_eq(known.node(), link.node()) && !known.node().is_retired.get());
             written.push(link.clone());
         }
     }
 
-    pub fn written_links(&self) -> Vec<Rc<Link>> {
+    pub fn links_to_wait_on(&self) -> Vec<Rc<Link>> {
+        self.has_waited.set(true);
         self.written.borrow().to_vec()
     }
 

@@ -3,6 +3,7 @@
 use std::{
     sync::atomic::{AtomicUsize, Ordering::SeqCst},
     thread,
+    time::Duration,
 };
 
 use super::sidecar;
@@ -100,4 +101,56 @@ fn a_silent_primary_keeps_no_new_client_from_the_others() {
     sidecar.client().ok(["SETEX", &key, "600", "row"]);
     cluster.nodes[0].freeze();
     assert_eq!(sidecar.client().pipeline([vec!["PING"], vec!["GET", &key]]), ["PONG", "row"]);
+}
+
+#[test]
+fn a_lost_primary_spares_other_slots_transactions_waits_and_pings() {
+    let mut cluster = Cluster::start();
+    let (sidecar, [lost, kept]) = (sidecar(&cluster), [0, 2].map(|node| cluster.key_on(node, "key")));
+    let [mut client, mut writer] = [(); 2].map(|()| sidecar.client());
+    assert_eq!(client.call("DBSIZE"), 0);
+    assert_eq!(writer.pipeline([["INCR", &lost], ["INCR", &kept]]), [1, 1]);
+    assert_eq!(writer.call("WAIT 0 1"), 0);
+
+    cluster.nodes[0].freeze();
+    assert_eq!(client.pipeline(["MULTI", &format!("INCR {kept}"), "EXEC"])[2].items(), [2]);
+    cluster.nodes[0].kill();
+    until("WAIT to report the loss", || writer.call("WAIT 0 1").is_error());
+    assert_eq!(client.call("PING"), "PONG");
+    assert_eq!(writer.pipeline([&format!("INCR {kept}"), "WAIT 0 1"]), [3, 0]);
+}
+
+#[test]
+fn subscribers_and_scripts_follow_a_slot_to_a_new_node() {
+    let mut cluster = Cluster::start();
+    let newcomer = cluster.add_empty();
+    let (sidecar, [channel, key]) = (sidecar(&cluster), [0, 1].map(|node| cluster.key_on(node, "key")));
+    let [mut client, mut listener] = [(); 2].map(|()| sidecar.client());
+    assert_eq!(client.call("DBSIZE"), 0);
+    cluster.begin_move(cluster.slot(&key), 1, newcomer);
+    assert_eq!(client.call(["EVAL", "return redis.call('incr', KEYS[1])", "1", &key]), 1);
+
+    assert_eq!(listener.call(["SSUBSCRIBE", &channel]).items()[0], "ssubscribe");
+    cluster.move_slot(&channel, 0, newcomer);
+    assert_eq!(listener.read().items()[0], "sunsubscribe");
+    assert_eq!(listener.call(["SSUBSCRIBE", &channel]).items()[0], "ssubscribe");
+    assert_eq!(client.call(["SPUBLISH", &channel, "hello"]), 1);
+    assert_eq!(listener.read().items()[2], "hello");
+}
+
+#[test]
+fn a_blocked_client_follows_its_slot_however_long_it_waits() {
+    let cluster = Cluster::start();
+    let (sidecar, key) = (sidecar(&cluster), cluster.key_on(0, "jobs"));
+    let mut worker = sidecar.client();
+    worker.send(["BLPOP", &key, "0"]);
+    // Longer than one command's redirects are followed.
+    for (from, to, pause) in [(0, 1, Duration::ZERO), (1, 2, Duration::from_millis(10_100))] {
+        cluster.nodes[from].await_info("clients", "blocked_clients", "1");
+        thread::sleep(pause);
+        cluster.move_slot(&key, from, to);
+    }
+    cluster.nodes[2].await_info("clients", "blocked_clients", "1");
+    assert_eq!(sidecar.client().call(["RPUSH", &key, "job"]), 1);
+    assert_eq!(worker.read().items()[1], "job");
 }

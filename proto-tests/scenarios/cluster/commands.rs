@@ -196,6 +196,40 @@ fn a_cluster_with_a_password_needs_none_in_the_url() {
 }
 
 #[test]
+fn a_user_who_may_not_ask_for_the_slots_does_not_hide_them() {
+    let cluster = Cluster::start();
+    for mut node in cluster.nodes.iter().map(Redis::client) {
+        node.ok("ACL SETUSER reader on >secret ~* +@read");
+        node.ok("CONFIG SET requirepass secret");
+    }
+    let sidecar = sidecar(&cluster);
+    let [mut owner, mut reader] = [(); 2].map(|()| sidecar.client());
+    owner.ok("AUTH secret");
+    reader.ok("AUTH reader secret");
+    owner.ok("MSET a 1 b 2 c 3");
+    assert_eq!([owner.call("DBSIZE"), reader.call("DBSIZE")], [3, 3]);
+}
+
+#[test]
+fn an_error_from_a_script_is_not_the_word_of_the_cluster() {
+    let (cluster, outsider) = (Cluster::start(), Redis::start());
+    let sidecar = sidecar(&cluster);
+    let mut client = sidecar.client();
+    let script = "redis.call('incr', KEYS[1]) return redis.error_reply(ARGV[1])";
+    let errors = ["TRYAGAIN in a minute", "MOVED 301 permanently", "LOADING the catalogue"];
+    for (runs, error) in (1..).zip(errors) {
+        assert!(client.call(["EVAL", script, "1", "runs", error]).fails_with(error));
+        assert_eq!(client.call("GET runs"), format!("{runs}"));
+    }
+    assert!(!sidecar.log().contains("catalogue"), "it was taken for an outage");
+    for code in ["MOVED", "ASK"] {
+        let error = format!("{code} {} {}", cluster.slot("runs"), outsider.port.address());
+        assert!(client.call(["EVAL", script, "1", "runs", &error]).fails_with(&error));
+    }
+    assert_eq!(outsider.client().count("stats", "total_connections_received"), 1);
+}
+
+#[test]
 fn a_plain_url_to_a_cluster_node_says_so() {
     let bus = Port::reserve();
     let node = Redis::with(&format!("--cluster-enabled yes --cluster-port {bus}"));
