@@ -96,6 +96,10 @@ impl Cache {
             return Folded::Retry(treatment);
         }
         let answer = match (command.class, seen.first().copied().flatten()) {
+            // The guard will not replace the stand-in's 0, which would pass for an answer.
+            _ if plan.only_asks_permission && self.guard.addressed_by(command).is_none() => {
+                Some(encode::error_reply("ERR snowshed: a reload removed this filter before the command ran"))
+            }
             _ if reply::is_error(own) => None,
             (Class::Delete | Class::Inspect(Inspect::Count), _) => count_live(command, own, &seen, time),
             (Class::Inspect(_) | Class::GetRange, Some(Stored::Unreadable)) => {

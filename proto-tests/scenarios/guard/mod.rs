@@ -140,3 +140,15 @@ fn a_reload_keeps_the_filter_and_follows_its_rule() {
     reload(&mut client, RULE);
     await_refusals(&mut client);
 }
+
+#[test]
+fn a_filter_command_that_outlives_its_filter_gets_an_error() {
+    let redis = Redis::start();
+    let [sidecar, _] = fleet(&redis.url());
+    let mut client = sidecar.client();
+    client.pipeline(["MULTI", "BF.EXISTS ids 1", "BF.MADD ids 7 8"]);
+    sidecar.rewrite_config(&crate::support::rule("post:*"));
+    sidecar.client().ok("SNOWSHED RELOAD");
+    let replies = client.call("EXEC");
+    assert_eq!(replies.items().iter().filter(|reply| reply.is_error()).count(), 2, "{replies:?}");
+}
