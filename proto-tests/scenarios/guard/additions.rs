@@ -22,6 +22,7 @@ fn every_kind_of_write_adds_its_id() {
         "UNLINK other post:#",
         "GETDEL post:#",
         "EXPIRE post:# 0",
+        "GETEX post:# EXAT 1",
         "SET post:# row EX 60",
         "SETNX post:# row",
         "MSET post:1 NONE post:# row",
@@ -40,6 +41,23 @@ fn every_kind_of_write_adds_its_id() {
         assert!(reader.call(format!("GET post:{id}")).is_nil(), "{line:.60}");
     }
     await_refusals(&mut reader);
+}
+
+#[test]
+fn a_write_from_another_database_counts_where_it_lands() {
+    let redis = Redis::start();
+    load(&redis.url(), REAL);
+    let sidecar = Sidecar::to(redis.url()).rule(&format!("{RULE} db=0")).start();
+    let (mut writer, mut reader) = (sidecar.client(), sidecar.client());
+    writer.ok("SELECT 1");
+    for line in ["SET post:# row ; MOVE post:# 0", "SET other row ; COPY other post:# DB 0"] {
+        let id = eventually(|| refused(&mut reader, unseen(5)).pop().ok_or("no refusal".into()));
+        perform(&mut writer, line, id);
+        assert_eq!(redis.client().call(format!("DEL post:{id}")), 1);
+        assert!(reader.call(format!("GET post:{id}")).is_nil(), "{line}");
+    }
+    perform(&mut writer, "SET post:# NONE ; MOVE post:# 0", 1);
+    until("the marker to get a TTL", || redis.client().call("TTL post:1").int() > 0);
 }
 
 #[test]

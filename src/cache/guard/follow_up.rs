@@ -10,7 +10,10 @@ use futures_util::{
 };
 use tokio::{task::spawn_local, time::timeout};
 
-use super::{Filter, marker};
+use super::{
+    Filter,
+    marker::{self, Cap},
+};
 use crate::{
     cache::{Caller, Context},
     command::{Class, Command},
@@ -60,12 +63,16 @@ impl Caller {
             .iter()
             .map(|(filter, ids)| filter.add(ids).map(drop).boxed_local())
             .collect();
+        let (upstream, rules) = (&self.cache.upstream, self.cache.rules());
+        let mut caps = Vec::new();
         if !context.powers.write.is_some_and(|powers| powers.scripts) {
-            let upstream = &self.cache.upstream;
-            for cap in marker::caps(&self.cache.rules(), context.db, command) {
-                let writer = upstream.identity(&self.session.current().account, context.db, context.resp3);
-                work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
-            }
+            caps.extend(marker::caps(&rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
+        }
+        // A script that goes with the command runs in the wrong database for this key.
+        caps.extend(command.destination().and_then(|(db, key)| Some((db, Cap::of(&rules, db, key)?))));
+        for (db, cap) in caps {
+            let writer = upstream.identity(&self.session.current().account, db, context.resp3);
+            work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
         }
         (!work.is_empty()).then(|| timeout(PATIENCE, join_all(work)).map(|_| None).boxed_local())
     }
@@ -74,12 +81,13 @@ impl Caller {
     fn ids_shown_by<'c>(&self, command: &'c Command, context: &Context) -> Vec<(Rc<Filter>, Vec<&'c [u8]>)> {
         let (cache, rules, mut values) = (&self.cache, self.cache.rules(), command.stored_values());
         let mut shown: Vec<(Rc<Filter>, Vec<_>)> = Vec::new();
-        for key in command.keys().filter(|_| !guard::only_moves_expiry(command)) {
+        let keys = command.keys().map(|key| (context.db, key)).chain(command.destination());
+        for (db, key) in keys.filter(|_| !guard::only_moves_expiry(command)) {
             let value = values.next().map(|(_, value)| value);
-            let Some(rule) = rules.find(context.db, key).filter(|rule| rule.absence.is_some()) else {
+            let Some(rule) = rules.find(db, key).filter(|rule| rule.absence.is_some()) else {
                 continue;
             };
-            let spared = cache.guard.spared.borrow_mut().take(cache.key_id(context.db, key), context.now);
+            let spared = cache.guard.spared.borrow_mut().take(cache.key_id(db, key), context.now);
             if value.is_some_and(|value| rule.is_marker(value)) {
                 continue;
             } else if let Some(times) = value.and(spared) {

@@ -22,22 +22,26 @@ pub struct Cap {
 
 /// Those that must follow the command.
 pub fn caps(rules: &ActiveRules, db: u32, command: &Command) -> Vec<Cap> {
-    let rule_of = |key| rules.find(db, key).filter(|rule| rule.absence.is_some());
-    let cap = |key: &[u8], rule: &Rc<ActiveRule>| Cap { key: key.into(), rule: rule.clone() };
     match command.class {
         _ if !command.writes || guard::can_carry_ttl(command) => Vec::new(),
         Class::Set(_) | Class::MSet | Class::MSetNx => command
             .stored_values()
-            .filter_map(|(key, value)| Some(cap(key, rule_of(key).filter(|rule| rule.is_marker(value))?)))
+            .filter(|(key, value)| rules.find(db, key).is_some_and(|rule| rule.is_marker(value)))
+            .filter_map(|(key, _)| Cap::of(rules, db, key))
             .collect(),
         Class::Expire(_) | Class::Take | Class::Whole | Class::Bytes | Class::Script => {
-            command.keys().filter_map(|key| Some(cap(key, rule_of(key)?))).collect()
+            command.keys().filter_map(|key| Cap::of(rules, db, key)).collect()
         }
         _ => Vec::new(),
     }
 }
 
 impl Cap {
+    pub(super) fn of(rules: &ActiveRules, db: u32, key: &[u8]) -> Option<Self> {
+        let rule = rules.find(db, key).filter(|rule| rule.absence.is_some())?;
+        Some(Self { key: key.into(), rule: rule.clone() })
+    }
+
     fn longest_ms(&self) -> String {
         self.rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis()).to_string()
     }
@@ -53,7 +57,7 @@ impl Cap {
         );
     }
 
-    /// For a writer who may not run scripts.
+    /// Where the script cannot go with the command.
     pub(super) async fn apply(self, upstream: Rc<Upstream>, writer: Rc<Identity>) -> Result<(), Failure> {
         let ask = async |identity: &Identity, batch: Batch| {
             upstream.exchange(identity, Lane::Main, Some(&self.key), &batch).await
