@@ -113,6 +113,14 @@ fn absence(table: &Table, patterns: &[Glob]) -> Result<Option<Absence>> {
             "needs a * in each `match` pattern: the id is what the last * matches",
         )?;
     }
+    if let Some(pattern) = patterns.iter().find(|pattern| pattern.clips_last_star()) {
+        let reason = format!(
+            "would refuse real rows: the id is only what the last * of {:?} matches, so remove the ? or [...] \
+             beside that *, and describe the id with `valid`",
+            pattern.to_string()
+        );
+        table.forbid(&["range", "bloom"], &reason)?;
+    }
     Ok(Some(Absence {
         marker,
         ttl: table.scalar("absent_ttl", duration(MILLISECOND..=5 * MINUTE))?.unwrap_or(MINUTE),

@@ -107,6 +107,16 @@ impl Glob {
         self.tail.is_some()
     }
 
+    /// A `?` or a class beside the last `*` can take a letter or a digit that belongs with the star's text.
+    pub fn clips_last_star(&self) -> bool {
+        let before = self.middle.last().unwrap_or(&self.head).sets().last();
+        let after = self.tail.as_ref().and_then(|tail| tail.sets().first());
+        before.into_iter().chain(after).any(|set| {
+            set.only_member().is_none()
+                && (b'0'..=b'z').any(|byte| byte.is_ascii_alphanumeric() && set.contains(byte))
+        })
+    }
+
     /// What every matching key starts with.
     pub fn literal_prefix(&self) -> &[u8] {
         &self.literal_prefix
@@ -149,6 +159,14 @@ impl Piece {
         match sets.iter().map(ByteSet::only_member).collect() {
             Some(bytes) => Self::Literal(bytes),
             None => Self::Sets(sets.into()),
+        }
+    }
+
+    /// Empty for plain text.
+    fn sets(&self) -> &[ByteSet] {
+        match self {
+            Self::Literal(_) => &[],
+            Self::Sets(sets) => sets,
         }
     }
 

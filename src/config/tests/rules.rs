@@ -103,6 +103,19 @@ fn patterns_must_exist_and_have_an_id_where_one_is_checked() {
 }
 
 #[test]
+fn a_pattern_may_not_take_part_of_the_id() {
+    for check in ["range = [1, 9]", "bloom = 'ids'"] {
+        for pattern in ["post:[0-9]*", "*:post:?*", "post:*[a-f]"] {
+            let text = format!("[[rule]]\nmatch = '{pattern}'\nabsent = ''\n{check}");
+            assert_refused(&text, &[], &["would refuse real rows", pattern]);
+        }
+    }
+    for pattern in ["post[:_]*", "site:[0-9]*:post:*", "v?:*:[ab]", "v?:id*"] {
+        assert!(!crate::protect::glob::Glob::new(pattern.as_bytes()).clips_last_star(), "{pattern}");
+    }
+}
+
+#[test]
 fn names_are_unique_and_rules_are_counted() {
     assert_refused(&(rule_with("db = 0") + &rule_with("db = 1")), &[], &["line 5", "its own `name`"]);
     assert_refused(&rule_with("name = 'rails'"), &["--preset", "rails"], &["line 3", "its own `name`"]);
