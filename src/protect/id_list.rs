@@ -38,14 +38,18 @@ impl IdList {
     /// Where a line can be read in two ways, it gives both.
     pub fn for_each(&self, mut take: impl FnMut(&str)) {
         for cell in lines(&self.text).map(cell) {
-            let id = unquoted(cell).map_or(cell.into(), |inner| unescaped(inner, &cell[..1]));
+            if is_digits(cell) {
+                take(cell);
+                continue;
+            }
+            let inner = unquoted(cell);
+            let id = inner.map_or(cell.into(), |inner| unescaped(inner, &cell[..1]));
             take(&id);
             if id.trim() != id {
                 take(id.trim());
             }
-            // `psql -A` parts columns with a bar, which some ids have too.
-            if let Some((first, _)) = id.split_once('|') {
-                take(first);
+            if inner.is_none() {
+                columns(cell).filter(|column| *column != cell).for_each(&mut take);
             }
             if let Some(number) = bare_number(id.trim()) {
                 take(&number);
@@ -107,6 +111,15 @@ fn is_decoration(line: &str) -> bool {
 fn cell(line: &str) -> &str {
     let framed = line.strip_prefix(['|', '│']).and_then(|rest| rest.strip_suffix(['|', '│']));
     framed.unwrap_or(line).trim_matches(SEPARATORS).trim()
+}
+
+/// An id may have these marks in it, or be one column among others, as from `psql -A` or mysql's `\G`.
+/// A spreadsheet keeps a number as text with `'7` or `="7"`.
+fn columns(cell: &str) -> impl Iterator<Item = &str> {
+    let columns = cell.split(|letter| letter == '|' || SEPARATORS.contains(&letter));
+    let columns = columns.flat_map(|column| column.split(": "));
+    let bare = columns.map(|column| column.trim().trim_start_matches('=').trim_matches(['"', '\'']));
+    bare.filter(|column| !column.is_empty())
 }
 
 fn unquoted(cell: &str) -> Option<&str> {

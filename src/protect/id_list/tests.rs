@@ -35,6 +35,22 @@ fn exports_are_read_as_their_tools_write_them() {
 }
 
 #[test]
+fn an_export_that_is_accepted_hides_no_id() {
+    for export in [
+        "body,id\n\"a\nb\nc\",11\n\"d\ne\nf\ng\",12\n",
+        "11\ta\n12\n13\n",
+        "a|11\nb|12\n",
+        "-[ RECORD 1 ]\nid | 11\n-[ RECORD 2 ]\nid | 12\n",
+        "*** 1. row ***\nid: 11\n*** 2. row ***\nid: 12\n",
+        "=\"11\"\n'12\n",
+    ] {
+        let mut found = Vec::new();
+        IdList::parse(export.into()).unwrap().for_each(|id| found.push(id.to_owned()));
+        assert!(found.contains(&"11".into()) && found.contains(&"12".into()), "{found:?}");
+    }
+}
+
+#[test]
 fn utf16_is_read_in_either_byte_order() {
     for unit in [u16::to_le_bytes, u16::to_be_bytes] {
         assert_lists(
