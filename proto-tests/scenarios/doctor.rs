@@ -129,6 +129,22 @@ fn missing_passwords_and_permissions_are_named() {
 }
 
 #[test]
+fn a_filter_that_cannot_work_is_pointed_out() {
+    let redis = Redis::with(SOUND);
+    let as_user = |permissions: &str| {
+        redis.client().ok(format!("ACL SETUSER app reset on >secret +@all ~post:* {permissions}"));
+        doctor(&format!("redis://app:secret@{}", redis.port.address()), &["post:* absent=NONE bloom=ids"])
+    };
+    as_user("").says("FAULT", "may not be read");
+    as_user("%R~snowshed:*").says("FAULT", "may not be added to");
+    as_user("~snowshed:*").says("warning", "never loaded").says("Faults: 0", "");
+    let ids = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&ids, "1\n").unwrap();
+    snowshed().args(["bloom", "load", "--upstream", &redis.url(), "ids"]).arg(ids.path()).output().unwrap();
+    as_user("~snowshed:*").says("ok", "is active");
+}
+
+#[test]
 fn idle_rules_and_odd_jitter_are_pointed_out() {
     let redis = Redis::with(SOUND);
     redis.client().pipeline(["SETEX a:1 600 x", "SETEX b:1 600 x", "SETEX c:1 86400 x", "SET d:session x"]);

@@ -75,6 +75,9 @@ async fn examine(settings: &Settings, chores: &Chores, layout: &Layout, chart: &
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
+    for name in settings.rules.filter_names() {
+        chart.print(&format!("Filter {name:?}"), &[server::filter(chores, name).await])?;
+    }
     let sample =
         async { Remote::connect(settings).await?.sample(Duration::ZERO, pending::<()>()).await }.await;
     if let Err(error) = &sample {

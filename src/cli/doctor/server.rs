@@ -9,8 +9,9 @@ use redis::{ErrorKind, FromRedisValue, RedisError, Value, cmd};
 
 use crate::{
     advice::checkup::{self, Finding, Info, Level},
+    cache::guard::store,
     config::{Address, Settings, Topology},
-    protect::own_keys,
+    protect::{bloom::Names, own_keys},
     upstream::Chores,
 };
 
@@ -105,4 +106,25 @@ pub async fn permissions(chores: &Chores, node: &Address, keys: &[(&str, Vec<u8>
         findings.push(Level::Ok.of(format!("permissions: {user} has all that protection needs")));
     }
     findings
+}
+
+/// Whether sidecars can read the filter and add to it, and whether they believe it.
+pub async fn filter(chores: &Chores, name: &str) -> Finding {
+    const MAY_ADD: &str = "return redis.acl_check_cmd('hsetnx', ARGV[1], 'f', '') and redis.acl_check_cmd('hdel', ARGV[1], 'f')";
+    const GRANT: &str = "grant ~snowshed:* +@read +@write +eval +info to the user in `upstream`";
+    let (names, mut question) = (Names::of(name), cmd("EVAL"));
+    question.arg(MAY_ADD).arg(0).arg(&names.ledger);
+    let may_add = chores.query::<bool>(0, &names.ledger, &question).await;
+    match store::inspect(chores, &names).await.map(|report| report.snapshot.err()) {
+        Err(error) if is_refusal(&error) => {
+            Level::Fault.of(format!("may not be read, so it refuses nothing: {GRANT}"))
+        }
+        Err(error) => Level::Skipped.of(format!("its state: {error}")),
+        Ok(_) if may_add == Ok(false) => {
+            Level::Fault.of(format!("may not be added to, so new rows would be refused: {GRANT}"))
+        }
+        Ok(Some(doubt)) => Level::Warning
+            .of(format!("{}; it refuses nothing until `snowshed bloom load`", doubt.explanation())),
+        Ok(None) => Level::Ok.of("is active"),
+    }
 }
