@@ -191,7 +191,7 @@ impl Cache {
             }),
             class => class == Class::MSet,
         };
-        let told = flight.lease.borrow().told(origin.connection);
+        let told = flight.lease.borrow().told_during(origin.connection, Instant::now());
         is_fill && told.is_some_and(|told| told.read.seq < replies_sent && origin.offset >= told.received)
     }
 }

@@ -129,6 +129,11 @@ impl Lease {
         self.told.iter().find(|told| told.read.connection == connection).copied()
     }
 
+    /// Leaves out what was inherited, and a lease that is over.
+    pub fn told_during(&self, connection: u64, now: Instant) -> Option<Told> {
+        self.told(connection).filter(|told| self.is_live(now) && told.at >= self.started)
+    }
+
     pub fn record_nil(&mut self, told: Told) {
         if self.awaits_its_nil() {
             (self.started, self.lapses) = (told.at, told.at + (self.lapses - self.started));
