@@ -13,6 +13,12 @@ impl Miss {
     pub(super) fn note_hold_over(&self, now: Instant) {
         self.held_since.inspect(|since| self.rule.state.hold_times.record(now - *since));
     }
+
+    fn note_held_in_vain(&self, flight: &Flight, now: Instant) {
+        if self.held_since.is_some() {
+            flight.shape.borrow_mut().doubt(flight.lease.borrow().started + self.rule.wait, now);
+        }
+    }
 }
 
 impl Read {
@@ -63,14 +69,19 @@ impl Read {
             }
             Verdict::Contend => return None,
             Verdict::AskForSecondNil if Box::pin(cache.claim_second_nil(&flight)).await => {
-                self.company.note_owed_fill()
+                self.company.note_owed_fill();
+                miss.note_held_in_vain(&flight, now);
             }
             Verdict::AskForSecondNil => return Some(now),
             Verdict::Nil(Release::Deadline) if !flight.lease.borrow().awaits_its_nil() => {
                 flight.lease.borrow_mut().timed_out |= miss.held_since.is_some();
                 cache.notes.borrow_mut().unheld.note(miss.id, (), now);
-                miss.held_since.inspect(|_| miss.rule.counters().holds_timed_out.add_one());
+                if miss.held_since.is_some() {
+                    miss.rule.counters().holds_timed_out.add_one();
+                    flight.shape.borrow_mut().doubt(now, now);
+                }
             }
+            Verdict::Nil(Release::LoneWaiter) => miss.note_held_in_vain(&flight, now),
             Verdict::Nil(_) => {}
         }
         miss.outcome = Some(Outcome::Nil);
@@ -89,10 +100,6 @@ impl Read {
             miss.rule.counters().reads_held.add_one();
         }
         miss.rule.state.trend.borrow_mut().note_waiters(flight.waiters(), &flight.key);
-        let lease = flight.lease.borrow();
-        if !lease.awaits_its_nil() {
-            flight.shape.borrow_mut().doubt(lease.started + miss.rule.wait);
-        }
         self.caller.cache.watch(flight);
     }
 }

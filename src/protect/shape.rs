@@ -11,6 +11,8 @@ use super::fill_times::Slowest;
 pub const LONGEST_SHAPE: usize = 128;
 const MAX_SHAPES: usize = 512;
 const IDLE: Duration = Duration::from_secs(600);
+/// With no hold timed out, this many leases must have been waited for in vain. One may be a missing row.
+const LEASES_IN_VAIN: u8 = 3;
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 
@@ -62,6 +64,8 @@ pub struct Shape {
     back_off: Duration,
     /// When a lease that was never filled runs out of `wait`.
     doubted_from: Option<Instant>,
+    /// How many leases were waited for in vain, and the deadline of the last.
+    in_vain: (u8, Option<Instant>),
     rejections: u8,
     last_used: Option<Instant>,
 }
@@ -71,10 +75,12 @@ impl Shape {
         self.paused_until.is_none() && self.doubted_from.is_none_or(|from| now < from)
     }
 
-    /// A caller has waited on a lease, which proves useless unless something is filled by `deadline`.
-    pub fn doubt(&mut self, deadline: Instant) {
+    /// A hold has ended for want of a fill. Its lease proves useless unless something is filled by `deadline`.
+    pub fn doubt(&mut self, deadline: Instant, now: Instant) {
+        let (leases, last) = &mut self.in_vain;
+        *leases = leases.saturating_add((last.replace(deadline) != Some(deadline)).into());
         // Missing rows must not switch off a healthy shape.
-        if self.slowest_fill.get().is_none() {
+        if self.slowest_fill.get().is_none() && (now >= deadline || *leases >= LEASES_IN_VAIN) {
             self.doubted_from = Some(self.doubted_from.map_or(deadline, |from| from.min(deadline)));
         }
     }
@@ -197,9 +203,18 @@ mod tests {
     fn only_a_shape_that_is_never_filled_is_doubted() {
         let (now, mut flags, mut posts) = (Instant::now(), Shape::default(), Shape::default());
         posts.record_fill(SECOND, now);
-        flags.doubt(now + SECOND);
-        posts.doubt(now + SECOND);
-        assert!(flags.is_held(now) && !flags.is_held(now + SECOND) && posts.is_held(now + SECOND));
+        flags.doubt(now, now);
+        posts.doubt(now, now);
+        assert!(!flags.is_held(now) && posts.is_held(now));
+    }
+
+    #[test]
+    fn holds_that_end_early_count_once_for_each_lease() {
+        let (now, mut shape) = (Instant::now(), Shape::default());
+        [1, 1, 1, 2].into_iter().for_each(|deadline| shape.doubt(now + SECOND * deadline, now));
+        assert!(shape.is_held(now + SECOND * 3));
+        shape.doubt(now + SECOND * 3, now);
+        assert!(shape.is_held(now + SECOND * 2) && !shape.is_held(now + SECOND * 3));
     }
 
     #[test]
