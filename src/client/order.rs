@@ -1,8 +1,9 @@
 //! Keeps a connection's commands on one key in order, though some are held and some are tried twice.
 
-use std::{collections::BTreeMap, rc::Rc};
-
-use smallvec::SmallVec;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    rc::Rc,
+};
 
 use crate::{
     cache::{Company, Read, Settled},
@@ -29,7 +30,7 @@ struct Tables {
     /// The last command on each key that may have to be sent again.
     tentative: KeyMap<(u64, Option<Family>)>,
     held: BTreeMap<u64, Rc<Read>>,
-    held_by_key: KeyMap<SmallVec<[u64; 2]>>,
+    held_by_key: BTreeSet<(KeyId, u64)>,
     company: Option<(u64, Rc<Company>)>,
 }
 
@@ -85,8 +86,10 @@ impl Order {
             }
             tables.touched.insert(key, seq);
         }
-        let reads = tables.held_by_key.remove(&key).unwrap_or_default();
-        reads.iter().filter_map(|seq| tables.held.get(seq)).for_each(|read| read.settle(Settled::Overtaken));
+        while let Some(&(_, held)) = tables.held_by_key.range((key, 0)..=(key, u64::MAX)).next() {
+            tables.held_by_key.remove(&(key, held));
+            tables.held.get(&held).inspect(|read| read.settle(Settled::Overtaken));
+        }
     }
 
     pub fn touch_all(&mut self, seq: u64) {
@@ -113,7 +116,7 @@ impl Order {
         let mut is_overtaken = tables.last_flush > seq;
         for key in keys {
             is_overtaken |= tables.touched.get(&key).is_some_and(|later| *later > seq);
-            tables.held_by_key.entry(key).or_default().push(seq);
+            tables.held_by_key.insert((key, seq));
         }
         if is_overtaken {
             read.settle(Settled::Overtaken);
@@ -121,17 +124,13 @@ impl Order {
         tables.held.insert(seq, read.clone());
     }
 
-    /// Says whether other reads of its keys are still held.
+    /// Says whether earlier reads of its keys are still held.
     pub fn release(&mut self, seq: u64, keys: impl Iterator<Item = KeyId>) -> bool {
         let (tables, mut has_peers) = (self.tables(), false);
         tables.held.remove(&seq);
         for key in keys {
-            let Some(reads) = tables.held_by_key.get_mut(&key) else { continue };
-            reads.retain(|other| *other != seq);
-            has_peers |= !reads.is_empty();
-            if reads.is_empty() {
-                tables.held_by_key.remove(&key);
-            }
+            tables.held_by_key.remove(&(key, seq));
+            has_peers |= tables.held_by_key.range((key, 0)..(key, seq)).next().is_some();
         }
         has_peers
     }
