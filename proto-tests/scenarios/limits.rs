@@ -64,6 +64,34 @@ fn unread_replies_cost_bounded_memory_and_delay_nobody() {
 }
 
 #[test]
+fn misses_cost_bounded_memory() {
+    let redis = Redis::start();
+    let cases: [(&str, Vec<Vec<String>>); 3] = [
+        (
+            "long keys",
+            (0..800).map(|n| vec!["GET".into(), format!("cache:{n}:{}", "x".repeat(60_000))]).collect(),
+        ),
+        (
+            "one wide read",
+            vec![["MGET".into()].into_iter().chain((0..8000).map(|n| format!("cache:{n}"))).collect()],
+        ),
+        ("one key", vec![vec!["GET".into(), "cache:k".into()]; 120_000]),
+    ];
+    for (case, reads) in cases {
+        let rule = if case == "one key" { "cache:* wait=0s lease=60s" } else { "cache:* lease=60s" };
+        let sidecar = Sidecar::start(&redis, rule);
+        let mut client = admitted(&sidecar);
+        assert!(client.call("GET cache:k").is_nil());
+        let before = sidecar.resident_mib();
+        // Long keys go one by one, so that the client's own backlog does not count.
+        for batch in reads.chunks(if case == "long keys" { 1 } else { reads.len() }) {
+            assert!(client.pipeline(batch.iter().cloned()).iter().all(|reply| !reply.is_error()));
+        }
+        assert!(sidecar.resident_mib() < before + 24, "{case}: {before} to {} MiB", sidecar.resident_mib());
+    }
+}
+
+#[test]
 fn a_pipeline_may_be_written_whole_before_any_read() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:*");

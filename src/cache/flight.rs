@@ -19,8 +19,10 @@ use crate::{
     upstream::Identity,
 };
 
-/// Past this, the older half of the flights that nobody waits for are forgotten.
-const MOST_FLIGHTS: usize = 16_384;
+/// A flight that nobody waits for may be forgotten once this many have begun after it.
+const GENERATION: u64 = 8192;
+/// A key counts as one more flight for each time it is this long.
+const KEY_BYTES_PER_FLIGHT: usize = 256;
 
 /// Readers on the winning connection come first, then the others as they arrived.
 pub(super) type Place = (bool, u64);
@@ -165,7 +167,7 @@ impl Flights {
             waiters: RefCell::default(),
             queued: RefCell::default(),
             next_ticket: Cell::new(0),
-            serial: self.serial.replace(self.serial.get() + 1),
+            serial: self.serial.replace(self.serial.get() + weight(key)),
         });
         self.make_room(now);
         self.table.borrow_mut().insert(id, flight.clone());
@@ -188,14 +190,16 @@ impl Flights {
     }
 
     fn make_room(&self, now: Instant) {
-        let (mut table, half) =
-            (self.table.borrow_mut(), self.serial.get().saturating_sub(MOST_FLIGHTS as u64 / 2));
-        if table.len() >= MOST_FLIGHTS && half >= self.last_trim.get() {
+        let (mut table, serial) = (self.table.borrow_mut(), self.serial.get());
+        if serial < self.last_trim.get() + GENERATION {
+            return;
+        }
+        self.last_trim.set(serial);
+        if table.values().map(|flight| weight(&flight.key)).sum::<u64>() > GENERATION {
             table.retain(|_, flight| {
                 note_if_unanswered(flight, now);
-                flight.serial >= half || flight.waiters() > 0
+                flight.serial + GENERATION >= serial || flight.waiters() > 0
             });
-            self.last_trim.set(self.serial.get());
         }
     }
 
@@ -211,6 +215,10 @@ impl Flights {
             table.shrink_to(64);
         }
     }
+}
+
+fn weight(key: &[u8]) -> u64 {
+    1 + (key.len() / KEY_BYTES_PER_FLIGHT) as u64
 }
 
 fn note_if_unanswered(flight: &Flight, now: Instant) {

@@ -28,6 +28,8 @@ use crate::{
 
 /// A key that keeps coming and going must not keep a read busy for ever.
 const MOST_ROUNDS: usize = 8;
+/// A claim under way takes a few kilobytes, and an `MGET` may have any number of keys.
+const CLAIMS_AT_ONCE: usize = 256;
 /// How long word of another sidecar's lease is trusted.
 const HEARSAY: Duration = Duration::from_millis(20);
 
@@ -50,6 +52,17 @@ pub struct Company {
 impl Company {
     pub(super) fn owes_a_fill(&self) -> bool {
         self.owes_a_fill.get()
+    }
+
+    fn add(&self, read: &Rc<Read>) {
+        let mut reads = self.reads.borrow_mut();
+        // A batch can be a whole backlog, and even an answered read keeps its memory while it is listed.
+        if reads.len() == reads.capacity() {
+            reads.retain(|read| read.strong_count() > 0);
+            let open = reads.len();
+            reads.reserve(open);
+        }
+        reads.push(Rc::downgrade(read));
     }
 
     pub(super) fn note_owed_fill(&self) {
@@ -108,7 +121,7 @@ impl Read {
             settled: Cell::new(None),
             nudge: Notify::new(),
         });
-        read.company.reads.borrow_mut().push(Rc::downgrade(&read));
+        read.company.add(&read);
         read
     }
 
@@ -157,7 +170,7 @@ impl Read {
                 return self.answer(&items, &misses, slot);
             }
             drop(items);
-            match Box::pin(self.reread()).await {
+            match self.reread().await {
                 Some(newer) => frames = newer,
                 None => round = MOST_ROUNDS,
             }
@@ -170,7 +183,7 @@ impl Read {
         let frames = if self.is_overtaken() {
             None
         } else {
-            self.caller.execute(&self.command, Setting::Alone).await.ok()
+            Box::pin(self.caller.execute(&self.command, Setting::Alone)).await.ok()
         };
         // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
         frames.filter(|frames| {
@@ -232,7 +245,9 @@ impl Read {
             .filter(|miss| miss.outcome.is_none())
             .filter_map(|miss| self.join(miss, now))
             .collect();
-        join_all(claims.iter().map(|flight| cache.claim(flight, self.origin))).await;
+        for claims in claims.chunks(CLAIMS_AT_ONCE) {
+            join_all(claims.iter().map(|flight| cache.claim(flight, self.origin))).await;
+        }
         for flight in misses.iter().filter_map(|miss| miss.flight.as_ref()) {
             while flight.phase() == Phase::Claiming {
                 flight.claimed.notified().await;
