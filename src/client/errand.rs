@@ -11,6 +11,9 @@ use crate::{
     upstream::{Batch, Failure, Lane},
 };
 
+const ONLY_LISTENING: &str =
+    "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
+
 pub(super) type Outcome = Result<Vec<u8>, Failure>;
 
 impl Client {
@@ -131,6 +134,16 @@ impl Client {
             Some(Connection::Subscribe(channels)) => self.subscribe(command, channels, true).await,
             Some(Connection::Unsubscribe(channels)) => self.subscribe(command, channels, false).await,
             Some(Connection::Reset) if request.arity() == 1 => self.reset(request, seq).await,
+            // Redis would redirect it before refusing it, perhaps to a node where it could run.
+            _ if self.is_only_listening()
+                && self.upstream().is_cluster()
+                && !command.positions.is_empty() =>
+            {
+                Ok(encode::error_reply(format_args!(
+                    "ERR Can't execute '{}': {ONLY_LISTENING}",
+                    request.arg(0).to_ascii_lowercase().escape_ascii()
+                )))
+            }
             None | Some(Connection::Reset | Connection::Http) => self.forward(command).await,
             // Redis refuses all the rest to a subscriber.
             _ if self.is_only_listening() => self.forward(command).await,
@@ -169,7 +182,8 @@ impl Client {
 
     /// Sends a command as it came, with no regard to its keys.
     pub(super) async fn forward(&self, command: &Command) -> Outcome {
-        self.session().exchange(None, &Batch::from(&command.request), command.writes).await
+        let channel = self.any_sharded_channel().filter(|_| self.is_only_listening());
+        self.session().exchange(channel.as_deref(), &Batch::from(&command.request), command.writes).await
     }
 
     /// Asks on a shared connection, whatever state the client's own is in.

@@ -72,6 +72,20 @@ impl Client {
         self.has_subscriptions(|it| it.is_replica || it.has_channels() && !self.session().current().resp3)
     }
 
+    /// In a Cluster, only its connections that have a subscription answer as to a subscriber.
+    pub(super) fn any_sharded_channel(&self) -> Option<Vec<u8>> {
+        let state = self.state.borrow();
+        state.as_ref()?.subscriptions.as_ref()?.channels[Channels::Sharded as usize].iter().next().cloned()
+    }
+
+    /// Each node of a Cluster counts only its own sharded channels, and clients stop listening at zero.
+    fn recounted(&self, frame: &[u8]) -> Option<Vec<u8>> {
+        let mut parts = reply::elements(frame).filter(|_| self.upstream().is_cluster())?;
+        parts.next().and_then(reply::bulk).filter(|kind| matches!(*kind, b"ssubscribe" | b"sunsubscribe"))?;
+        let count = self.subscriptions(|it| it.channels[Channels::Sharded as usize].len());
+        Some([frame.strip_suffix(parts.nth(1)?)?, &encode::integer_reply(count as i64)].concat())
+    }
+
     pub(super) fn is_replica(&self) -> bool {
         self.has_subscriptions(|it| it.is_replica)
     }
@@ -191,7 +205,7 @@ impl Listener for Client {
                 self.subscriptions(|it| it.redirect = Some(frame.into()));
                 None
             } else {
-                notices::about_users_keys(frame)
+                self.recounted(frame).map(Into::into).or_else(|| notices::about_users_keys(frame))
             };
             if let Some(frame) = shown {
                 let is_still_blocked = self.is_blocked.get() && (awaited || !self.has_fresh_reply.get());

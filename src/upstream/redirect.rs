@@ -83,7 +83,7 @@ impl Upstream {
             if !self.is_genuine(&redirect, key, batch, &link).await? {
                 return Ok((frames, link));
             }
-            first_redirect.take_if(|_| sent.elapsed() > BLOCKED);
+            first_redirect.take_if(|_| sent.elapsed() > BLOCKED && !has_script(batch));
             if first_redirect.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                 break;
             }
@@ -112,7 +112,7 @@ impl Upstream {
         let (Redirect::Moved(_, to) | Redirect::Ask(to)) = *redirect else { return Ok(true) };
         let address = link.node().address.redirected_to(to);
         let is_known = || self.nodes.borrow().iter().any(|node| Some(&node.address) == address.as_ref());
-        if is_known() || !requests(batch).any(|request| is_script(&request)) {
+        if is_known() || !has_script(batch) {
             return Ok(true);
         }
         let Some(key) = key else { return Ok(false) };
@@ -145,9 +145,9 @@ fn requests(batch: &Batch) -> impl Iterator<Item = Request> {
     std::iter::from_fn(move || scanner.next(&mut input, Limits::AfterAuth).ok()?)
 }
 
-fn is_script(request: &Request) -> bool {
-    let name = request.arg(0).to_ascii_lowercase();
-    name.starts_with(b"eval") || name.starts_with(b"fcall")
+fn has_script(batch: &Batch) -> bool {
+    let mut names = requests(batch).map(|request| request.arg(0).to_ascii_lowercase());
+    names.any(|name| name.starts_with(b"eval") || name.starts_with(b"fcall"))
 }
 
 /// `ASKING` covers one command, or one transaction.

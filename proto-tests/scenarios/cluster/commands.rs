@@ -155,6 +155,18 @@ fn subscribers_and_blocked_clients_are_served_by_any_node() {
 }
 
 #[test]
+fn sharded_channels_on_several_nodes_make_one_subscriber() {
+    let cluster = Cluster::start();
+    let sidecar = sidecar(&cluster);
+    let (mut listener, [first, second]) = (sidecar.client(), [0, 1].map(|node| cluster.key_on(node, "news")));
+    let replies =
+        listener.pipeline([["SSUBSCRIBE", &first], ["SSUBSCRIBE", &second], ["SUNSUBSCRIBE", &first]]);
+    assert_eq!(replies.iter().map(|reply| reply.items()[2].int()).collect::<Vec<_>>(), [1, 2, 1]);
+    assert_eq!(listener.call("PING").items(), ["pong", ""]);
+    assert!(listener.call(["GET", &first]).fails_with("ERR Can't execute"));
+}
+
+#[test]
 fn cluster_aware_clients_are_told_that_the_sidecar_owns_every_slot() {
     let cluster = Cluster::start();
     let sidecar = sidecar(&cluster);
