@@ -1,6 +1,6 @@
 //! Too many clients, too much data, and clients that do not read.
 
-use crate::support::{Client, Command, Redis, Sidecar, eventually, until};
+use crate::support::{Client, Command, Redis, Sidecar, eventually, snowshed, until};
 
 #[test]
 fn clients_past_max_clients_are_refused_until_one_leaves() {
@@ -10,6 +10,8 @@ fn clients_past_max_clients_are_refused_until_one_leaves() {
     let mut extra = sidecar.client();
     assert!(extra.read().fails_with("ERR max number of clients reached"));
     assert!(extra.is_closed());
+    let probe = snowshed().args(["ping", "--listen", &sidecar.port.address()]).output().unwrap();
+    assert!(String::from_utf8_lossy(&probe.stderr).contains("max number of clients"), "{probe:?}");
     assert_eq!(clients[0].call("PING"), "PONG");
     clients.pop();
     admitted(&sidecar);

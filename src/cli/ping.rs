@@ -17,9 +17,10 @@ const QUESTION: &[u8] = b"*1\r\n$4\r\nQUIT\r\n";
 pub async fn run(settings: Settings) -> Outcome {
     let address = settings.listen.as_seen_from_here();
     let probe = async {
-        let (mut stream, mut answer) = (Dialer::new(None)?.dial(&address).await?, Vec::new());
+        let (mut stream, mut answer) = (Dialer::new(None)?.dial(&address).await?, Vec::with_capacity(64));
         stream.write_all(QUESTION).await?;
-        stream.take(64).read_to_end(&mut answer).await?;
+        // One read: a sidecar that is full says so and hangs up, which may reset the connection.
+        stream.take(64).read_buf(&mut answer).await?;
         io::Result::Ok(answer)
     };
     match tokio::time::timeout(TIMEOUT, probe).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
