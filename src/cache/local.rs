@@ -26,10 +26,18 @@ const STRIPES: usize = 4096;
 const OVERHEAD: usize = 256;
 const MOST_READERS: usize = 8;
 
-/// A value as Redis returned it to one user, in one database.
+/// Who read a value, and how: an ACL may allow `GET` and not `MGET`.
+#[derive(Clone, Copy)]
+struct Reader<'a> {
+    identity: &'a Rc<Identity>,
+    class: Class,
+}
+
+/// A value as Redis returned it to one reader.
 struct Copy {
     account: Rc<Account>,
     db: u32,
+    class: Class,
     frame: Rc<[u8]>,
     until: Instant,
 }
@@ -69,18 +77,19 @@ impl Shelf {
         self.copies.borrow_mut().clear();
     }
 
-    fn get(&self, reader: &Identity, key: &[u8], now: Instant) -> Option<Rc<[u8]>> {
+    fn get(&self, reader: Reader, key: &[u8], now: Instant) -> Option<Rc<[u8]>> {
         let copies = self.copies.borrow();
         let copy = copies.get(key)?.iter().find(|copy| copy.is_for(reader))?;
         (now < copy.until).then(|| copy.frame.clone())
     }
 
-    fn put(&self, reader: &Identity, key: &[u8], frame: Rc<[u8]>, asked: Instant, until: Instant) {
+    fn put(&self, reader: Reader, key: &[u8], frame: Rc<[u8]>, asked: Instant, until: Instant) {
         if self.stripe(key).get() >= asked {
             return;
         }
-        let (mut all, copy) =
-            (self.copies.borrow_mut(), Copy { account: reader.account.clone(), db: reader.db, frame, until });
+        let Reader { identity, class } = reader;
+        let copy = Copy { account: identity.account.clone(), db: identity.db, class, frame, until };
+        let mut all = self.copies.borrow_mut();
         // Replaced in place, a hot key keeps its standing in the cache.
         let mut copies = all.peek_mut(key).map(|mut copies| std::mem::take(&mut *copies)).unwrap_or_default();
         copies.retain(|other| !other.is_for(reader) && asked < other.until);
@@ -91,8 +100,8 @@ impl Shelf {
 }
 
 impl Copy {
-    fn is_for(&self, reader: &Identity) -> bool {
-        self.db == reader.db && Rc::ptr_eq(&self.account, &reader.account)
+    fn is_for(&self, Reader { identity, class }: Reader) -> bool {
+        (self.db, self.class) == (identity.db, class) && Rc::ptr_eq(&self.account, &identity.account)
     }
 }
 
@@ -125,13 +134,14 @@ impl Cache {
     }
 
     /// What Redis would reply to this read, if there is a copy of every key.
-    pub fn read_copies(&self, reader: &Identity, command: &Command, now: Instant) -> Option<Rc<[u8]>> {
+    pub fn read_copies(&self, identity: &Rc<Identity>, command: &Command, now: Instant) -> Option<Rc<[u8]>> {
         let local = self.local.borrow();
         let LocalTier { shelf, epoch, .. } = local.as_ref()?;
         // A key's new primary has not been reporting its changes.
         if epoch.replace(self.upstream.epoch()) != self.upstream.epoch() {
             shelf.clear();
         }
+        let reader = Reader { identity, class: command.class };
         let frames = match (command.class, command.request.arity()) {
             (Class::Get, 2) => shelf.get(reader, command.key(), now)?,
             (Class::MGet, 2..) => encode::array_reply(
@@ -143,19 +153,19 @@ impl Cache {
         let rules = self.rules();
         command
             .keys()
-            .filter_map(|key| rules.find(reader.db, key))
+            .filter_map(|key| rules.find(identity.db, key))
             .for_each(|rule| rule.counters().local_hits.add_one());
         Some(frames)
     }
 
     /// Keeps the fresh values in Redis's reply to a read that was sent at `asked`.
-    pub fn keep_copies(&self, reader: &Rc<Identity>, command: &Command, frames: &[u8], asked: Instant) {
+    pub fn keep_copies(&self, identity: &Rc<Identity>, command: &Command, frames: &[u8], asked: Instant) {
         let values =
             if command.class == Class::Get { Some(reply::Frames(frames)) } else { reply::elements(frames) };
         let (rules, local) = (self.rules(), self.local.borrow());
         for (key, frame) in command.keys().zip(values.into_iter().flatten()) {
-            if let Some((rule, local)) = rules.find(reader.db, key).zip(local.as_ref()) {
-                self.keep_copy(local, rule, reader, key, frame, asked);
+            if let Some((rule, local)) = rules.find(identity.db, key).zip(local.as_ref()) {
+                self.keep_copy(local, rule, Reader { identity, class: command.class }, key, frame, asked);
             }
         }
     }
@@ -164,13 +174,15 @@ impl Cache {
         &self,
         local: &LocalTier,
         rule: &ActiveRule,
-        reader: &Rc<Identity>,
+        reader: Reader,
         key: &[u8],
         frame: &[u8],
         asked: Instant,
     ) {
         let Some((longest, stored)) = rule.local.zip(reply::bulk(frame)) else { return };
-        if ttl::is_counter(stored) || !local.trackers.has_watched_since(&self.upstream, reader, key, asked) {
+        if ttl::is_counter(stored)
+            || !local.trackers.has_watched_since(&self.upstream, reader.identity, key, asked)
+        {
             return;
         }
         let until = move |ttl_ms: u64| asked + longest.min(Duration::from_millis(ttl_ms));
@@ -179,12 +191,20 @@ impl Cache {
             return local.shelf.put(reader, key, frame.into(), asked, until(left_ms));
         }
         // Redis reports an expiry only when it gets round to deleting, so the TTL must be known.
-        let (upstream, shelf, reader) = (self.upstream.clone(), local.shelf.clone(), reader.clone());
+        let (upstream, shelf) = (self.upstream.clone(), local.shelf.clone());
+        let (identity, class) = (reader.identity.clone(), reader.class);
         let (key, frame) = (key.to_vec(), Rc::from(frame));
         tokio::task::spawn_local(async move {
-            let ttl = upstream.exchange(&reader, Lane::Reads, Some(&key), &Batch::of(&[b"PTTL", &key])).await;
+            let ttl =
+                upstream.exchange(&identity, Lane::Reads, Some(&key), &Batch::of(&[b"PTTL", &key])).await;
             if let Some(ttl_ms @ -1..) = ttl.ok().and_then(|ttl| reply::integer(&ttl)) {
-                shelf.put(&reader, &key, frame, asked, until(ttl_ms.try_into().unwrap_or(u64::MAX)));
+                shelf.put(
+                    Reader { identity: &identity, class },
+                    &key,
+                    frame,
+                    asked,
+                    until(ttl_ms.try_into().unwrap_or(u64::MAX)),
+                );
             }
         });
     }
