@@ -107,9 +107,10 @@ impl Planner<'_> {
                 self.cap_marker()?;
                 self.unless_expired()
             }
-            Class::Delete => {
+            _ if command.deletes() => {
                 self.plan.voids_leases = !self.plan.is_queued || self.powers()?.leases;
-                self.peek(Peek::Header)
+                // `GETDEL` replies with the envelope, which is opened on the way back.
+                if command.class == Class::Take { self.send() } else { self.peek(Peek::Header) }
             }
             Class::Expire(unit) => self.expire(command::expire_ttl(&command.request, unit)),
             // A peek would reset the very idle time that is being asked for.

@@ -58,7 +58,7 @@ impl Cache {
                 }
             }
             Class::Flush => self.note_flush(command, context.db, sent),
-            Class::Delete => {
+            _ if command.deletes() => {
                 for (_, id) in ids {
                     self.notes.borrow_mut().just_written.take(id, context.now);
                     self.void(self.flights.get(id), sent);

@@ -29,6 +29,7 @@ pub enum Class {
     Set(SetForm),
     MSet,
     MSetNx,
+    /// Also an `EXPIRE` whose time is up at once.
     Delete,
     /// `EXPIRE` or `PEXPIRE`, with the milliseconds in its unit.
     Expire(u16),
@@ -171,6 +172,11 @@ impl Command {
     #[inline]
     pub fn is_read(&self) -> bool {
         matches!(self.class, Class::Get | Class::MGet)
+    }
+
+    /// It removes its keys, whatever they hold.
+    pub fn deletes(&self) -> bool {
+        self.class == Class::Delete || self.class == Class::Take && self.is("getdel")
     }
 
     /// Sending it twice does no harm. Keyless commands such as `CONFIG SET` are not writes, yet have effects.

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use super::{Channels, Class, Connection as C, Inspect as I, Keys, SetForm, Spec};
-use crate::resp::Request;
+use crate::resp::{self, Request};
 
 const NONE: Keys = Keys::None;
 const FIRST: Keys = Keys::At(1);
@@ -182,8 +182,16 @@ fn search(name: &[u8], request: &Request) -> Option<Spec> {
             let blocks = (1..request.arity()).any(|at| request.arg_is(at, "block"));
             Some(Spec { class: if blocks { Class::Blocking } else { Class::Typed }, ..*spec })
         }
+        Entry::Command(_) if expires_at_once(request) => Some(write(Class::Delete, FIRST)),
         Entry::Command(spec) => Some(*spec),
     }
+}
+
+/// It acts and replies as a `DEL` of its key does.
+fn expires_at_once(request: &Request) -> bool {
+    request.arity() == 3
+        && ["expire", "pexpire", "expireat", "pexpireat"].iter().any(|name| request.arg_is(0, name))
+        && resp::integer(request.arg(2)).is_some_and(|time| time <= 0)
 }
 
 fn entry(parts: &[&[u8]]) -> Option<&'static Entry> {

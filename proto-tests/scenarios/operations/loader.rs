@@ -79,6 +79,23 @@ fn a_write_during_a_reload_wins() {
 }
 
 #[test]
+fn any_kind_of_delete_during_a_reload_wins() {
+    let (mut redis, (site, gate)) = (Redis::start(), endpoint(200, "new"));
+    let [sidecar, other] = [(); 2].map(|()| Sidecar::start(&redis, &loading_from(&site)));
+    sidecar.client().pipeline(["SETEX post:1 1000 old", "SETEX post:2 1000 old"]);
+    sidecar.client().pipeline(["MGET post:1 post:2"; 20]);
+    await_watch(&sidecar);
+    let closed = gate.write();
+    redis.restart();
+    await_requests(&site, 2);
+    until("the other sidecar to reconnect", || other.client().call("GETDEL post:1").is_nil());
+    assert_eq!(other.client().call("EXPIRE post:2 0"), 0);
+    drop(closed);
+    sidecar.await_stat("loads_discarded", 2);
+    assert_eq!(redis.client().call("EXISTS post:1 post:2"), 0);
+}
+
+#[test]
 fn a_write_during_a_refresh_wins() {
     let (redis, (site, gate)) = (Redis::start(), endpoint(200, "new"));
     let sidecar = Sidecar::start(&redis, &loading_from(&site));
