@@ -9,7 +9,8 @@ use std::{
 
 use smallvec::SmallVec;
 use tokio::{
-    task::{AbortHandle, spawn_local},
+    sync::Notify,
+    task::spawn_local,
     time::{sleep, timeout_at},
 };
 
@@ -23,6 +24,9 @@ use crate::protect::{
 
 /// How often the queue looks for room that a rate has freed.
 const TICK: Duration = Duration::from_millis(2);
+/// An `MGET`'s next fill is awaited for this many times the longest that one has taken.
+const LEEWAY: u32 = 3;
+const LEAST_LEEWAY: Duration = Duration::from_millis(50);
 
 type Rules = SmallVec<[Rc<ActiveRule>; 1]>;
 
@@ -53,7 +57,12 @@ pub(super) struct Slot {
 struct Tenancy {
     slot: Cell<Option<Slot>>,
     keys: SmallVec<[KeyId; 1]>,
-    timer: AbortHandle,
+    unfilled: Cell<usize>,
+    lease: Duration,
+    last_fill: Cell<Instant>,
+    slowest_fill: Cell<Duration>,
+    ends: Cell<Instant>,
+    has_changed: Notify,
 }
 
 fn priority(rules: &Rules) -> Priority {
@@ -184,16 +193,23 @@ impl Admission {
 
     /// A write of the key ends one query.
     pub fn note_written(&self, id: KeyId) {
-        let oldest = self.awaiting_fills.borrow().get(&id).and_then(|tenancies| tenancies.front().cloned());
-        oldest.inspect(|tenancy| self.evict(tenancy));
+        let mut awaiting = self.awaiting_fills.borrow_mut();
+        let Some(tenancies) = awaiting.get_mut(&id) else { return };
+        let oldest = tenancies.pop_front();
+        if tenancies.is_empty() {
+            awaiting.remove(&id);
+        }
+        oldest.inspect(|tenancy| tenancy.note_fill(Instant::now()));
     }
 
-    fn evict(&self, tenancy: &Rc<Tenancy>) {
-        tenancy.timer.abort();
+    async fn evict_in_time(self: Rc<Self>, tenancy: Rc<Tenancy>) {
+        while tenancy.unfilled.get() > 0 && Instant::now() < tenancy.ends.get() {
+            drop(timeout_at(tenancy.ends.get().into(), tenancy.has_changed.notified()).await);
+        }
         for id in &tenancy.keys {
             let mut awaiting = self.awaiting_fills.borrow_mut();
             let Some(tenancies) = awaiting.get_mut(id) else { continue };
-            tenancies.retain(|other| !Rc::ptr_eq(other, tenancy));
+            tenancies.retain(|other| !Rc::ptr_eq(other, &tenancy));
             if tenancies.is_empty() {
                 awaiting.remove(id);
             }
@@ -202,30 +218,45 @@ impl Admission {
     }
 }
 
+impl Tenancy {
+    /// Some callers query for an `MGET`'s keys one by one. Others find no row for some, and are done.
+    fn note_fill(&self, now: Instant) {
+        self.slowest_fill.update(|slowest| slowest.max(now - self.last_fill.replace(now)));
+        self.ends.set(now + (self.slowest_fill.get() * LEEWAY).max(LEAST_LEEWAY).min(self.lease));
+        self.unfilled.update(|count| count - 1);
+        if self.unfilled.get() == 0 {
+            self.slot.take();
+        }
+        self.has_changed.notify_one();
+    }
+}
+
 impl Slot {
-    /// Keeps the slot until one of the keys is written, or for one lease.
+    /// Keeps the slot until the keys are written, or no more writes are to be expected.
     pub fn keep_until_filled<'m>(self, misses: impl Iterator<Item = &'m Miss> + Clone, read: &Read) {
         let (admission, now) = (self.admission.clone(), Instant::now());
         let counts_fills = admission.all_rules.borrow().caps.max_fills.is_some()
             || self.rules.iter().any(|rule| rule.caps.max_fills.is_some());
         let length =
             |miss: &Miss| lease::lease_length(&miss.rule, &miss.rule.shape(read.key(miss), now).borrow());
-        let Some(length) = misses.clone().filter(|_| counts_fills).map(length).max() else { return };
-        let tenancy = Rc::new_cyclic(|tenancy: &Weak<Tenancy>| {
-            let (admission, tenancy) = (admission.clone(), tenancy.clone());
-            let timer = spawn_local(async move {
-                sleep(length).await;
-                tenancy.upgrade().inspect(|tenancy| admission.evict(tenancy));
-            });
-            Tenancy {
-                slot: Some(self).into(),
-                keys: misses.map(|miss| miss.id).collect(),
-                timer: timer.abort_handle(),
-            }
+        let Some(lease) = misses.clone().filter(|_| counts_fills).map(length).max() else { return };
+        let mut keys: SmallVec<[KeyId; 1]> = misses.map(|miss| miss.id).collect();
+        keys.sort_unstable_by_key(|id| id.0);
+        keys.dedup();
+        let tenancy = Rc::new(Tenancy {
+            slot: Some(self).into(),
+            unfilled: keys.len().into(),
+            keys,
+            lease,
+            last_fill: now.into(),
+            slowest_fill: Cell::default(),
+            ends: (now + lease).into(),
+            has_changed: Notify::new(),
         });
         for id in &tenancy.keys {
             admission.awaiting_fills.borrow_mut().entry(*id).or_default().push_back(tenancy.clone());
         }
+        spawn_local(admission.evict_in_time(tenancy));
     }
 }
 
