@@ -226,6 +226,10 @@ impl Listener for Client {
         !self.replies.borrow().is_congested()
     }
 
+    fn is_patient(&self) -> bool {
+        self.is_blocked.get() || self.is_only_listening() || !self.has_room()
+    }
+
     fn lost(&self, failure: &Failure) {
         let is_bound = self.state.borrow().as_ref().is_some_and(|state| state.is_bound_to_its_link());
         if is_bound || failure.locks_out() {

@@ -62,9 +62,11 @@ impl Upstream {
                 let reason = "it does not answer";
                 node.mark_down(reason);
                 link.0.close(reason);
-                // Subscribers and blocked clients have nothing to gain from an error.
-                let shared = node.pipes().into_iter().filter(|pipe| pipe.listener.is_none());
-                shared.filter(|_| self.breaker.get().is_some()).for_each(|pipe| pipe.close(reason));
+                let given_up = node
+                    .pipes()
+                    .into_iter()
+                    .filter(|pipe| pipe.listener.is_none() || pipe.is_awaited_promptly());
+                given_up.filter(|_| self.breaker.get().is_some()).for_each(|pipe| pipe.close(reason));
             }
         }
     }

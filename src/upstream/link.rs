@@ -35,6 +35,11 @@ pub trait Listener {
     /// While false nothing is read, so that Redis's own output limits apply.
     fn has_room(&self) -> bool;
     fn lost(&self, failure: &Failure);
+
+    /// Redis's silence is no fault, or an error would gain it nothing.
+    fn is_patient(&self) -> bool {
+        true
+    }
 }
 
 pub(super) struct Awaited {
@@ -75,6 +80,13 @@ impl Pipe {
 
     pub fn is_stalled(&self, now: Instant) -> bool {
         self.silent_since.get().is_some_and(|since| now >= since + STALL)
+    }
+
+    /// Somebody is owed a reply that a working Redis gives at once.
+    pub fn is_awaited_promptly(&self) -> bool {
+        let is_impatient =
+            |listener: &Weak<dyn Listener>| listener.upgrade().is_some_and(|it| !it.is_patient());
+        self.silent_since.get().is_some() && self.listener.as_ref().is_none_or(is_impatient)
     }
 
     /// Redis may have paused a write, so those who only read behind one are sent elsewhere.

@@ -91,6 +91,9 @@ impl Node {
 
     pub(super) fn has_stalled_link(&self, now: Instant) -> bool {
         let pipes = self.pipes.borrow();
-        pipes.values().filter_map(Weak::upgrade).any(|pipe| pipe.listener.is_none() && pipe.is_stalled(now))
+        pipes
+            .values()
+            .filter_map(Weak::upgrade)
+            .any(|pipe| pipe.is_stalled(now) && pipe.is_awaited_promptly())
     }
 }
