@@ -7,6 +7,7 @@ use std::{
 };
 
 use futures_util::future::join_all;
+use smallvec::SmallVec;
 
 use super::{Cache, Caller, Setting, plan::write_value};
 use crate::{
@@ -18,6 +19,7 @@ use crate::{
 
 const LONGEST_KEPT: Duration = Duration::from_secs(5);
 const MOST_KEYS: usize = 100_000;
+const MOST_FILLERS_OF_A_KEY: usize = 8;
 const MOST_NAME_BYTES: usize = 16 << 20;
 const MOST_VALUE_BYTES: usize = 32 << 20;
 
@@ -25,10 +27,23 @@ type Name = (u32, Box<[u8]>);
 
 /// A key that was filled here, so that Redis may hold an older value.
 struct Filled {
-    by: Rc<Identity>,
+    /// Any one of them may be the only one who may delete it.
+    by: SmallVec<[Filler; 1]>,
     at: Instant,
     /// As Redis would return it, and until when it is served.
     frame: Option<(Vec<u8>, Instant)>,
+}
+
+struct Filler {
+    identity: Rc<Identity>,
+    /// The value is the very one that this user wrote.
+    may_read: bool,
+}
+
+impl Filler {
+    fn is(&self, other: &Identity) -> bool {
+        self.identity.account.is_same_login(&other.account)
+    }
 }
 
 #[derive(Default)]
@@ -53,14 +68,23 @@ impl Store {
             }
             self.name_bytes.update(|bytes| bytes + key.len());
         }
-        let frame = (self.value_bytes.get() + value.len() <= MOST_VALUE_BYTES).then(|| {
-            let mut frame = Vec::new();
-            write_value(&mut frame, value, None);
+        let filled = all.entry(name).or_insert(Filled { by: SmallVec::new(), at: now, frame: None });
+        let (mut frame, mut until) = (Vec::new(), now + ttl.min(LONGEST_KEPT));
+        write_value(&mut frame, value, None);
+        filled.at = now;
+        filled.by.retain(|filler| !filler.is(&by));
+        match &filled.frame {
+            // Users who share a key would otherwise keep evicting each other's fills.
+            Some((kept, ends)) if *kept == frame && now < *ends => until = until.min(*ends),
+            _ => filled.by.iter_mut().for_each(|filler| filler.may_read = false),
+        }
+        self.drop_value(filled);
+        if filled.by.len() < MOST_FILLERS_OF_A_KEY {
+            filled.by.push(Filler { identity: by, may_read: true });
+        }
+        if self.value_bytes.get() + frame.len() <= MOST_VALUE_BYTES {
             self.value_bytes.update(|bytes| bytes + frame.len());
-            (frame, now + ttl.min(LONGEST_KEPT))
-        });
-        if let Some(mut replaced) = all.insert(name, Filled { by, at: now, frame }) {
-            self.drop_value(&mut replaced);
+            filled.frame = Some((frame, until));
         }
     }
 
@@ -68,7 +92,7 @@ impl Store {
         let all = self.filled.borrow();
         let own = all
             .get(&(reader.db, key.into()))
-            .filter(|filled| Rc::ptr_eq(&filled.by.account, &reader.account));
+            .filter(|filled| filled.by.iter().any(|filler| filler.may_read && filler.is(reader)));
         let frame = own.and_then(|filled| filled.frame.as_ref()).filter(|(_, until)| now < *until);
         frame.map_or(encode::nil(reader.resp3), |(frame, _)| frame).to_vec()
     }
@@ -113,10 +137,15 @@ impl Caller {
 
     /// The reply that Redis is not there to give.
     fn stand_in(&self, command: &Command, setting: Setting) -> Option<Vec<u8>> {
-        let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
-        if command.writes {
-            cache.outage.evict(identity.db, command);
+        let reply = self.serve_locally(command, setting);
+        if reply.is_none() {
+            self.cache.evict_local_fills(self.session.identity().db, command);
         }
+        reply
+    }
+
+    fn serve_locally(&self, command: &Command, setting: Setting) -> Option<Vec<u8>> {
+        let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
         let rules = cache.rules().clone();
         let rule_of = |key| {
             rules
@@ -168,6 +197,13 @@ impl Cache {
         !self.outage.filled.borrow().is_empty()
     }
 
+    /// A write ends what was filled here, whether or not Redis gets it.
+    pub fn evict_local_fills(&self, db: u32, command: &Command) {
+        if command.writes && self.has_any_outdated() {
+            self.outage.evict(db, command);
+        }
+    }
+
     /// Redis may hold a value for one of the keys that is older than a fill acknowledged here.
     #[inline]
     pub fn has_outdated(&self, db: u32, command: &Command) -> bool {
@@ -185,24 +221,29 @@ impl Cache {
         Ok(())
     }
 
+    /// Says whether Redis let this user do it. If not, trying again would not change its mind.
+    async fn delete_as(&self, filler: Rc<Identity>, key: &[u8]) -> Result<bool, Failure> {
+        match self.upstream.exchange(&filler, Lane::Main, Some(key), &Batch::of(&[b"DEL", key])).await {
+            Ok(frame) if Node::is_outage_reply(&frame) => {
+                self.upstream.node_for(Some(key)).inspect(|node| node.note_outage_reply(&frame, filler, key));
+                Err(Failure::Refused(frame.into()))
+            }
+            Ok(frame) if reply::has_code(&frame, "BUSY") => Err(Failure::Refused(frame.into())),
+            Err(failure) if !failure.locks_out() => Err(failure),
+            outcome => Ok(outcome.is_ok_and(|frame| !reply::is_error(&frame))),
+        }
+    }
+
     async fn delete_older(&self, name: Name) -> Result<(), Failure> {
-        let Some((filler, at)) =
-            self.outage.filled.borrow().get(&name).map(|filled| (filled.by.clone(), filled.at))
+        let fillers = |filled: &Filled| filled.by.iter().map(|it| it.identity.clone()).collect::<Vec<_>>();
+        let Some((fillers, at)) = self.outage.filled.borrow().get(&name).map(|it| (fillers(it), it.at))
         else {
             return Ok(());
         };
-        match self.upstream.exchange(&filler, Lane::Main, Some(&name.1), &Batch::of(&[b"DEL", &name.1])).await
-        {
-            Ok(frame) if Node::is_outage_reply(&frame) => {
-                self.upstream
-                    .node_for(Some(&name.1))
-                    .inspect(|node| node.note_outage_reply(&frame, filler, &name.1));
-                return Err(Failure::Refused(frame.into()));
+        for filler in fillers {
+            if self.delete_as(filler, &name.1).await? {
+                break;
             }
-            Ok(frame) if reply::has_code(&frame, "BUSY") => return Err(Failure::Refused(frame.into())),
-            Err(failure) if !failure.locks_out() => return Err(failure),
-            // Trying again would not change Redis's mind.
-            _ => {}
         }
         let mut all = self.outage.filled.borrow_mut();
         if let Some(mut filled) =

@@ -91,8 +91,12 @@ impl Client {
         if !needs_no_login {
             self.admit().await?;
         }
-        if command.class == Class::Unknown {
-            self.learn(command).await.map_err(|failure| self.report(&failure))?;
+        if command.class == Class::Unknown
+            && let Err(failure) = self.learn(command).await
+        {
+            let might_write = Command::with_spec(command.request.clone(), self.worst_case());
+            self.cache().evict_local_fills(self.identity().db, &might_write);
+            return Err(self.report(&failure));
         }
         Ok(())
     }

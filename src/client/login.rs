@@ -210,7 +210,11 @@ impl Client {
                     database_in(request).unwrap_or(current.db),
                     current.resp3,
                 );
-                self.ask_as(&identity, &request.into(), || reply::OK.into()).await?
+                let stand_in = || match database_in(request) {
+                    Some(_) => reply::OK.into(),
+                    None => encode::error_reply("ERR invalid DB index"),
+                };
+                self.ask_as(&identity, &request.into(), stand_in).await?
             }
         };
         self.adopt_if_granted(request, Connection::Select, reply)

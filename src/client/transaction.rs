@@ -90,6 +90,7 @@ impl Client {
         if command.class == Class::Unknown || ends_or_skips_queue(command) {
             return false;
         }
+        self.cache().evict_local_fills(self.queue_context(now).db, command);
         let false_start = self.state().transaction.as_ref().and_then(|it| it.false_start.clone());
         if let Some(failure) = false_start {
             self.answer_next(&failure.reply());
@@ -239,6 +240,9 @@ impl Client {
                 return Err(encode::error_reply(CROSS_SLOT));
             }
         }
+        for Queued { command, db, .. } in queued {
+            self.cache().delete_outdated(*db, command).await.map_err(|failure| failure.reply())?;
+        }
         let mut checks = BTreeMap::<_, Vec<_>>::new();
         for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
             checks.entry((queued.db, treatment)).or_default().extend(queued.command.keys());
@@ -328,6 +332,8 @@ impl Client {
         if self.cache().spans_slots(command) || is_elsewhere && self.upstream().is_cluster() {
             return Ok(encode::error_reply(CROSS_SLOT));
         }
+        // Later, it would look like somebody else's change.
+        self.cache().delete_outdated(db, command).await?;
         if keys.iter().any(|key| self.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
             drop(self.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);

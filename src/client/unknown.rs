@@ -54,7 +54,7 @@ impl Client {
     }
 
     /// Any argument may be a key. In a Cluster they would have to share a slot, so only the first is.
-    fn worst_case(&self) -> Spec {
+    pub(super) fn worst_case(&self) -> Spec {
         let keys = if self.upstream().is_cluster() {
             Keys::At(1)
         } else {

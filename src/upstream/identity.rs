@@ -46,11 +46,16 @@ pub struct Account {
     /// As Redis last said, for when it cannot be asked.
     pub may_see_info: Cell<bool>,
     pub may_administer: Cell<bool>,
-    accepted: Cell<Option<Instant>>,
+    /// Shared by the two spellings of one login.
+    accepted: Rc<Cell<Option<Instant>>>,
     powers: Cell<Option<(Instant, Powers)>>,
 }
 
 impl Account {
+    pub fn is_same_login(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.accepted, &other.accepted)
+    }
+
     #[inline]
     pub fn powers(&self, now: Instant) -> Powers {
         self.powers.get().filter(|(until, _)| now < *until).map(|(_, powers)| powers).unwrap_or_default()
@@ -174,6 +179,17 @@ impl Identity {
     }
 }
 
+/// `AUTH password` logs in as `default`, a name that `HELLO` has to spell out.
+fn other_spelling(credentials: &Credentials) -> Option<Credentials> {
+    const DEFAULT: &[u8] = b"default";
+    let user = match credentials.user.as_deref() {
+        None => Some(DEFAULT.into()),
+        Some(DEFAULT) => None,
+        Some(_) => return None,
+    };
+    Some(Credentials { user, password: credentials.password.clone() })
+}
+
 type IdentityKey = (*const Account, u32, bool);
 
 #[derive(Default)]
@@ -187,17 +203,19 @@ impl Upstream {
     pub fn account(&self, credentials: Option<Credentials>) -> Rc<Account> {
         self.make_room();
         let mut accounts = self.identities.accounts.borrow_mut();
-        let new = |credentials: &Option<_>| {
-            let credentials = credentials.clone();
-            Rc::new(Account {
-                credentials,
-                may_see_info: false.into(),
-                may_administer: false.into(),
-                accepted: None.into(),
-                powers: None.into(),
-            })
-        };
-        accounts.entry(credentials).or_insert_with_key(new).clone()
+        if let Some(known) = accounts.get(&credentials) {
+            return known.clone();
+        }
+        let twin = credentials.as_ref().and_then(other_spelling).and_then(|twin| accounts.get(&Some(twin)));
+        let account = Rc::new(Account {
+            credentials: credentials.clone(),
+            may_see_info: false.into(),
+            may_administer: false.into(),
+            accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
+            powers: None.into(),
+        });
+        accounts.insert(credentials, account.clone());
+        account
     }
 
     pub fn identity(&self, account: &Rc<Account>, db: u32, resp3: bool) -> Rc<Identity> {
