@@ -293,10 +293,12 @@ impl Read {
         let is_held = !miss.rule.wait.is_zero()
             && flight.shape.borrow().is_held(now)
             && cache.notes.borrow().unheld.get(miss.id, now).is_none();
-        if is_held || miss.stale.is_some() {
+        if miss.stale.is_some() || is_held && flight.shape.borrow_mut().may_record_lease(now) {
             return Some(flight);
+        } else if is_held {
+            cache.upstream.counters.leases_kept_local.add_one();
         }
-        // Nobody would act on a lease in Redis. The flight only tells a fill from other writes.
+        // The flight still merges this sidecar's callers, and tells a fill from other writes.
         flight.enter(Phase::Won(self.origin));
         None
     }

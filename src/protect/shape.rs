@@ -13,6 +13,8 @@ const MAX_SHAPES: usize = 512;
 const IDLE: Duration = Duration::from_secs(600);
 /// With no hold timed out, this many leases must have been waited for in vain. One may be a missing row.
 const LEASES_IN_VAIN: u8 = 3;
+const MOST_OPEN_LEASES: u32 = 10_000;
+const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
 
@@ -66,6 +68,8 @@ pub struct Shape {
     doubted_from: Option<Instant>,
     /// How many leases were waited for in vain, and the deadline of the last.
     in_vain: (u8, Option<Instant>),
+    /// Since when they have been counted, and how many more leases were taken than filled.
+    open_leases: Option<(Instant, u32)>,
     rejections: u8,
     last_used: Option<Instant>,
 }
@@ -85,7 +89,20 @@ impl Shape {
         }
     }
 
+    /// Counts one more lease in Redis, unless a scan has put too many there that nobody fills.
+    /// They would evict real values.
+    pub fn may_record_lease(&mut self, now: Instant) -> bool {
+        self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD);
+        let (_, open) = self.open_leases.get_or_insert((now, 0));
+        let has_room = *open < MOST_OPEN_LEASES;
+        *open += u32::from(has_room);
+        has_room
+    }
+
     pub fn record_fill(&mut self, took: Duration, now: Instant) {
+        if let Some((_, open)) = &mut self.open_leases {
+            *open = open.saturating_sub(1);
+        }
         self.slowest_fill.record(took, now);
         if self.doubted_from.take().is_some_and(|from| now >= from) {
             self.pause_holds(now);
@@ -215,6 +232,18 @@ mod tests {
         assert!(shape.is_held(now + SECOND * 3));
         shape.doubt(now + SECOND * 3, now);
         assert!(shape.is_held(now + SECOND * 2) && !shape.is_held(now + SECOND * 3));
+    }
+
+    #[test]
+    fn leases_that_nobody_fills_are_rationed() {
+        let (now, mut shape) = (Instant::now(), Shape::default());
+        let recorded = |shape: &mut Shape, now| {
+            (0..MOST_OPEN_LEASES * 2).filter(|_| shape.may_record_lease(now)).count()
+        };
+        assert_eq!(recorded(&mut shape, now), 10_000);
+        shape.record_fill(SECOND, now);
+        assert_eq!(recorded(&mut shape, now), 1);
+        assert_eq!(recorded(&mut shape, now + OPEN_LEASES_PERIOD), 10_000);
     }
 
     #[test]

@@ -89,7 +89,7 @@ counters!(SidecarCounters {
     protocol_errors: "Clients closed for a malformed frame",
     upstream_connections_opened: "Connections opened to Redis",
     upstream_failures: "Connections to Redis that failed or broke",
-    leases_kept_local: "Leases that Redis could not record in time",
+    leases_kept_local: "Leases that were not recorded in Redis",
     outages: "Times that a Redis server was found to be down",
     warm_requests: "Pages requested to warm the cache",
     flushes: "FLUSHALL, FLUSHDB and SWAPDB commands",
