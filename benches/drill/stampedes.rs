@@ -33,7 +33,7 @@ const KEYS: usize = 2000;
 /// The default jitter, 15%, of the whole TTL.
 const JITTER: Duration = Duration::from_secs(45);
 
-const CHART_PATH: &str = "docs/images/drill.svg";
+const CHART_PATH: &str = "docs/drill.svg";
 
 struct Run {
     start: Instant,
