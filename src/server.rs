@@ -123,7 +123,7 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
             reply::info_field(&info, "redis_version")
                 .inspect(|version| drop(service.redis_version.replace(version.to_string())));
             if reply::info_field(&info, "cluster_enabled") == Some("1") && !upstream.is_cluster() {
-                tracing::error!("the upstream is a Cluster node; give snowshed a redis+cluster:// URL");
+                tracing::error!("{}", upstream::IS_A_CLUSTER);
             }
         }
         Err(failure) if failure.locks_out() && identity.account.credentials.is_some() => {

@@ -54,16 +54,8 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
         ("lease", lease),
         ("held_here", flight.map_or(0, |flight| flight.waiters()).to_string()),
     ];
-    let fields: Vec<_> = lines
-        .iter()
-        .flat_map(|(name, value)| [name.as_bytes(), value.as_bytes()])
-        .map(encode::bulk_reply)
-        .collect();
-    let mut map = encode::array_reply(&fields);
-    if identity.resp3 {
-        map = [format!("%{}\r\n", lines.len()).into_bytes(), fields.concat()].concat();
-    }
-    Ok(map)
+    let fields = lines.map(|(name, value)| (name, encode::bulk_reply(value.as_bytes())));
+    Ok(encode::map_reply(&fields, identity.resp3))
 }
 
 fn age(header: Header, real_ms: i64, time: UnixMillis) -> (&'static str, i64) {

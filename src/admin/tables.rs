@@ -66,11 +66,8 @@ impl Serialize for Row {
 /// An array of maps, which RESP2 flattens.
 pub fn reply(rows: &[Row], resp3: bool) -> Vec<u8> {
     let map = |Row(fields): &Row| {
-        let header =
-            if resp3 { format!("%{}\r\n", fields.len()) } else { format!("*{}\r\n", fields.len() * 2) };
-        let frames =
-            fields.iter().flat_map(|(name, field)| [encode::bulk_reply(name.as_bytes()), field.frame(resp3)]);
-        header.into_bytes().into_iter().chain(frames.flatten()).collect::<Vec<_>>()
+        let frames: Vec<_> = fields.iter().map(|(name, field)| (*name, field.frame(resp3))).collect();
+        encode::map_reply(&frames, resp3)
     };
     encode::array_reply(&rows.iter().map(map).collect::<Vec<_>>())
 }

@@ -93,11 +93,7 @@ impl Read {
             // Their deadlines count from now.
             flight.wake_all();
             if let Some(old) = miss.stale.filter(|_| miss.rule.stale == Stale::Auto) {
-                cache.notes.borrow_mut().stale_until.note(
-                    miss.id,
-                    (old.written_at, flight.lease.borrow().lapses),
-                    now,
-                );
+                cache.note_stale_until(miss.id, old, flight.lease.borrow().lapses, now);
                 cache.retire(flight, old, now);
             }
         }

@@ -91,7 +91,7 @@ impl Read {
     fn may_wait(&self, miss: &Miss, flight: &Flight, now: Instant) -> bool {
         miss.rule.max_held.is_none_or(|most| flight.waiters() < most)
             && !self.caller.is_impatient_with(&flight.shape, now)
-            && self.caller.cache.notes.borrow().unheld.get(miss.id, now).is_none()
+            && !self.caller.cache.is_unheld(miss.id, now)
     }
 
     fn note_held(&self, miss: &mut Miss, flight: &Rc<Flight>, now: Instant) {

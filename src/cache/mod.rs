@@ -43,7 +43,7 @@ pub use rules::{ActiveRule, ActiveRules, RuleState};
 use crate::{
     config::Settings,
     protect::{
-        envelope::UnixMillis,
+        envelope::{Lifetime, UnixMillis},
         fill_times::Pace,
         recent::{KeyId, Recent},
         rules::Priority,
@@ -159,6 +159,14 @@ impl Cache {
         let is_slow = |limit| self.pace.borrow().is_slower_than(limit, now);
         rule.state.is_degraded.get()
             || rule.priority == Priority::Optional && self.slow_fill.get().is_some_and(is_slow)
+    }
+
+    fn is_unheld(&self, id: KeyId, now: Instant) -> bool {
+        self.notes.borrow().unheld.get(id, now).is_some()
+    }
+
+    fn note_stale_until(&self, id: KeyId, old: Lifetime, lease_lapses: Instant, now: Instant) {
+        self.notes.borrow_mut().stale_until.note(id, (old.written_at, lease_lapses), now);
     }
 
     async fn keep_up(self: Rc<Self>) {

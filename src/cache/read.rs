@@ -290,9 +290,8 @@ impl Read {
         let flight =
             cache.flights.begin(miss.id, self.key(miss), &miss.rule, self.caller.session.identity(), now);
         miss.flight = Some(flight.clone());
-        let is_held = !miss.rule.wait.is_zero()
-            && flight.shape.borrow().is_held(now)
-            && cache.notes.borrow().unheld.get(miss.id, now).is_none();
+        let is_held =
+            !miss.rule.wait.is_zero() && flight.shape.borrow().is_held(now) && !cache.is_unheld(miss.id, now);
         if miss.stale.is_some() || is_held && flight.shape.borrow_mut().may_record_lease(now) {
             return Some(flight);
         } else if is_held {
@@ -315,11 +314,7 @@ impl Read {
         }
         let old = miss.stale.filter(|_| lease.is_live(now) && !self.is_settled())?;
         if miss.rule.stale == Stale::Auto && lease.phase == Phase::Elsewhere {
-            self.caller.cache.notes.borrow_mut().stale_until.note(
-                miss.id,
-                (old.written_at, lease.lapses),
-                now,
-            );
+            self.caller.cache.note_stale_until(miss.id, old, lease.lapses, now);
         }
         Some(Outcome::Stale)
     }

@@ -100,13 +100,7 @@ impl Client {
             Address::Unix(path) => (path.display().to_string(), 0),
         };
         let (text, number) = (|text: &str| encode::bulk_reply(text.as_bytes()), encode::integer_reply);
-        let map = |fields: &[(&str, Vec<u8>)]| {
-            let head =
-                if resp3 { format!("%{}\r\n", fields.len()) } else { format!("*{}\r\n", fields.len() * 2) };
-            fields
-                .iter()
-                .fold(head.into_bytes(), |map, (name, value)| [map, text(name), value.clone()].concat())
-        };
+        let map = |fields: &[(&str, Vec<u8>)]| encode::map_reply(fields, resp3);
         let list = |frames: &[Vec<u8>]| encode::array_reply(frames);
         Some(match request.arg(1).to_ascii_lowercase().as_slice() {
             b"myid" => text(NODE_ID),

@@ -8,10 +8,10 @@ use crate::{
     command::{Class, Command, Connection},
     protect::own_keys,
     resp::{Request, encode, reply},
+    upstream::IS_A_CLUSTER,
 };
 
 const RANDOM_TRIES: usize = 16;
-const IS_A_CLUSTER: &str = "the upstream is a Cluster node; give snowshed a redis+cluster:// URL";
 
 impl Client {
     /// Appends the client's reply, unless it is a miss that has to be resolved.
@@ -102,12 +102,15 @@ impl Client {
     }
 
     pub(super) async fn random_key(self: &Rc<Self>, command: &Command) -> Outcome {
-        for _ in 0..RANDOM_TRIES {
-            let key = if self.upstream().is_cluster() {
-                self.fan_out(command).await?
+        let ask = async |command: &Command| {
+            if self.upstream().is_cluster() {
+                self.fan_out(command).await
             } else {
-                self.forward(command).await?
-            };
+                self.forward(command).await
+            }
+        };
+        for _ in 0..RANDOM_TRIES {
+            let key = ask(command).await?;
             if !reply::bulk(&key).is_some_and(own_keys::is_own) {
                 return Ok(key);
             }
@@ -116,11 +119,7 @@ impl Client {
         let mut cursor = b"0".to_vec();
         loop {
             let scan = Command::new(Request::new(b"SCAN", [&cursor[..], b"COUNT", b"1000"]));
-            let page = if self.upstream().is_cluster() {
-                self.fan_out(&scan).await?
-            } else {
-                self.forward(&scan).await?
-            };
+            let page = ask(&scan).await?;
             let mut parts = reply::elements(&page).into_iter().flatten();
             cursor = parts.next().and_then(reply::bulk).unwrap_or(b"0").into();
             match parts.next().and_then(|keys| users_keys(keys)?.next()) {

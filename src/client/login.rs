@@ -185,19 +185,18 @@ impl Client {
 
     fn own_greeting(&self, resp3: bool) -> Vec<u8> {
         let (version, id) = (self.service.redis_version.borrow(), self.caller.id);
-        let (head, proto) = if resp3 { ("%7", 3) } else { ("*14", 2) };
-        let text = |text: &str| format!("${}\r\n{text}\r\n", text.len());
+        let text = |text: &str| encode::bulk_reply(text.as_bytes());
         let mode = if self.upstream().is_cluster() { "cluster" } else { "standalone" };
         let fields = [
             ("server", text("redis")),
             ("version", text(&version)),
-            ("proto", format!(":{proto}\r\n")),
-            ("id", format!(":{id}\r\n")),
+            ("proto", encode::integer_reply(if resp3 { 3 } else { 2 })),
+            ("id", encode::integer_reply(id as i64)),
             ("mode", text(mode)),
             ("role", text("master")),
-            ("modules", "*0\r\n".into()),
+            ("modules", b"*0\r\n".into()),
         ];
-        format!("{head}\r\n{}", fields.map(|(name, value)| text(name) + &value).concat()).into()
+        encode::map_reply(&fields, resp3)
     }
 
     pub(super) async fn select(&self, request: &Request) -> Outcome {

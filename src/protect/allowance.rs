@@ -18,10 +18,6 @@ impl Allowance {
         self.caps == Caps::default()
     }
 
-    pub fn fills_in_flight(&self) -> usize {
-        self.fills
-    }
-
     /// Optional reads leave a quarter of each cap to the others.
     pub fn has_room(&self, priority: Priority, now: Instant) -> bool {
         let share = |cap: f64| if priority == Priority::Optional { cap - (cap / 4.0).floor() } else { cap };

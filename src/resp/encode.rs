@@ -86,3 +86,18 @@ pub fn array_reply<F: AsRef<[u8]>>(frames: &[F]) -> Vec<u8> {
     frames.iter().for_each(|frame| out.extend_from_slice(frame.as_ref()));
     out
 }
+
+/// Names, each with its frame. RESP2 has no maps, and lists them in turn.
+pub fn map_reply(fields: &[(&str, Vec<u8>)], resp3: bool) -> Vec<u8> {
+    let mut out = Vec::new();
+    if resp3 {
+        header(&mut out, b'%', fields.len());
+    } else {
+        array(&mut out, fields.len() * 2);
+    }
+    for (name, frame) in fields {
+        bulk(&mut out, name.as_bytes());
+        out.extend_from_slice(frame);
+    }
+    out
+}

@@ -46,6 +46,8 @@ use crate::{
     stats::SidecarCounters,
 };
 
+pub const IS_A_CLUSTER: &str = "the upstream is a Cluster node; give snowshed a redis+cluster:// URL";
+
 pub struct Upstream {
     pub counters: Rc<SidecarCounters>,
     /// For snowshed's own work, off the data path.
