@@ -163,7 +163,7 @@ async fn accept_clients(
         sidecar.clients.update(|count| count + 1);
         let (seat, peer) = (
             Seat(sidecar.clone()),
-            Peer { reached, is_stranger: settings.protected_mode && !is_from_this_host },
+            Peer { reached, is_remote: settings.protected_mode && !is_from_this_host },
         );
         let Some(tls) = &tls else {
             spawn_local(futures_util::FutureExt::map(service.serve(stream, peer), move |()| drop(seat)));

@@ -113,7 +113,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: web, rule: posts }
             exp_annotations:
-              summary: Reads of posts find no fill slot within wait.
+              summary: Reads of posts find no fill permit within wait.
 
   - name: a rule left degraded
     interval: 1m

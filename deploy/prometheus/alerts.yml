@@ -72,7 +72,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Reads of {{ $labels.rule }} find no fill slot within wait.
+          summary: Reads of {{ $labels.rule }} find no fill permit within wait.
 
       - alert: SnowshedRuleDegraded
         expr: max by (job, rule) (snowshed_degraded) == 1

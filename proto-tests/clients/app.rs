@@ -8,7 +8,7 @@ use std::{
     thread,
 };
 
-use crate::support::{PATIENCE, Port};
+use crate::support::{Port, TIMEOUT};
 
 pub struct App {
     child: Child,
@@ -50,7 +50,7 @@ impl App {
 
     fn ask(&mut self, question: &str) -> String {
         writeln!(self.child.stdin.as_ref().expect("a pipe"), "{question}").expect("a running application");
-        self.answers.recv_timeout(PATIENCE).expect("an answer")
+        self.answers.recv_timeout(TIMEOUT).expect("an answer")
     }
 }
 

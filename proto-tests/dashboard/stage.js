@@ -11,7 +11,7 @@ import { chromium } from "playwright-core";
 
 /** @import {Browser, BrowserContextOptions} from "playwright-core" */
 
-const PATIENCE_MS = 30_000;
+const TIMEOUT_MS = 30_000;
 const QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking";
 
 export const launchBrowser = () =>
@@ -29,7 +29,7 @@ export const launchBrowser = () =>
  * @returns {Promise<NonNullable<T>>}
  */
 export async function until(what, attempt) {
-  for (const deadline = Date.now() + PATIENCE_MS; Date.now() < deadline; await sleep(20)) {
+  for (const deadline = Date.now() + TIMEOUT_MS; Date.now() < deadline; await sleep(20)) {
     const outcome = await attempt();
     if (outcome) return outcome;
   }
@@ -110,7 +110,7 @@ export class Stage {
   async open(browser, options = {}, link = this.link) {
     const page = await browser.newPage(options);
     this.#cleanUps.push(() => page.close());
-    page.setDefaultTimeout(PATIENCE_MS);
+    page.setDefaultTimeout(TIMEOUT_MS);
     page.on("pageerror", (error) => this.faults.push(error.message));
     page.on(
       "console",

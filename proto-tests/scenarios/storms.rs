@@ -12,7 +12,7 @@ use std::{
 };
 
 use crate::support::{
-    Client, Command, Origin, PATIENCE, Redis, Relay, Reply, Sidecar, await_held, stampede, together, until,
+    Client, Command, Origin, Redis, Relay, Reply, Sidecar, TIMEOUT, await_held, stampede, together, until,
 };
 
 const RULE: &str = "cache:* jitter=0% stale=60s wait=60s lease=60s";
@@ -148,7 +148,7 @@ impl Multiplexed {
     fn to(sidecar: &Sidecar) -> Self {
         let stream = TcpStream::connect(sidecar.port.address()).unwrap();
         stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut input = BufReader::new(stream.try_clone().unwrap());
         let (line, callers) = mpsc::channel::<mpsc::Sender<Reply>>();
         thread::spawn(move || {

@@ -10,7 +10,7 @@ use std::{
 
 use socket2::Socket;
 
-use super::{PATIENCE, Reply, words};
+use super::{Reply, TIMEOUT, words};
 
 /// A line of words such as `"SET k \"two words\""`, or a list of arguments taken as they are.
 pub trait Command {
@@ -87,7 +87,7 @@ impl Client {
     /// Speaks over whatever `layer` makes of a connected socket.
     pub fn over<S: Stream + 'static>(socket: Socket, layer: impl FnOnce(Socket) -> S) -> Self {
         socket.set_read_timeout(Some(Self::QUIET)).expect("a read timeout");
-        socket.set_write_timeout(Some(PATIENCE)).expect("a write timeout");
+        socket.set_write_timeout(Some(TIMEOUT)).expect("a write timeout");
         Self(BufReader::new(Box::new(layer(socket))))
     }
 
@@ -183,7 +183,7 @@ struct Patient<'a>(&'a mut Client);
 impl BufRead for Patient<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         let input = &mut self.0.0;
-        for _ in 0..PATIENCE.as_millis() / Client::QUIET.as_millis() {
+        for _ in 0..TIMEOUT.as_millis() / Client::QUIET.as_millis() {
             match input.fill_buf() {
                 Ok(_) => return Ok(input.buffer()),
                 Err(error) if is_silence(&error) => {}

@@ -33,6 +33,6 @@ pub use self::{
     site::{Request, Site},
     stampede::{await_held, stampede},
     tls::Authority,
-    waiting::{PATIENCE, eventually, together, until},
+    waiting::{TIMEOUT, eventually, together, until},
     words::{Word, words},
 };

@@ -77,7 +77,7 @@ impl Authority {
         let mut session =
             ClientConnection::new(Arc::new(config), Ipv4Addr::LOCALHOST.into()).expect("a session");
         let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).expect("a connection");
-        stream.set_read_timeout(Some(super::PATIENCE)).expect("a read timeout");
+        stream.set_read_timeout(Some(super::TIMEOUT)).expect("a read timeout");
         session.complete_io(&mut stream).expect("a handshake");
         Client::over(stream.into(), |socket| StreamOwned::new(session, socket))
     }

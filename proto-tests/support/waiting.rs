@@ -8,12 +8,12 @@ use std::{
 };
 
 /// How long anything may take before a test fails. Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
 /// Polls until `attempt` succeeds, and fails the test with its last error if it never does.
 #[track_caller]
 pub fn eventually<T>(mut attempt: impl FnMut() -> Result<T, String>) -> T {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         match attempt() {
             Ok(value) => return value,

@@ -26,7 +26,7 @@ use crate::{
 
 const VERSION: u32 = 1;
 const PERIOD: Duration = Duration::from_secs(60);
-const LAST_LINE_PATIENCE: Duration = Duration::from_secs(3);
+const LAST_LINE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Serialize, Deserialize)]
 struct Line<Counts> {
@@ -69,7 +69,7 @@ impl History {
 
     /// Keeps the last part of a minute, unless the disk would hold up the exit.
     pub async fn finish(&self) {
-        drop(timeout(LAST_LINE_PATIENCE, self.append(self.next_line())).await);
+        drop(timeout(LAST_LINE_TIMEOUT, self.append(self.next_line())).await);
     }
 
     async fn recall(&self) {

@@ -23,8 +23,8 @@ pub async fn expire(sidecar: &Sidecar, caller: &Caller, request: &Request) -> Ve
         return encode::error_reply("ERR OVER takes a whole number of seconds, at least 1");
     };
     let identity = caller.session.identity();
-    let chores = sidecar.cache.upstream.chores.acting_as(identity.account.credentials.clone());
-    match sidecar.operations.expire(chores, request.arg(2), window).await {
+    let control = sidecar.cache.upstream.control.acting_as(identity.account.credentials.clone());
+    match sidecar.operations.expire(control, request.arg(2), window).await {
         Ok(Expired { changed, skipped }) => {
             let start = if identity.resp3 { "%2" } else { "*4" };
             format!("{start}\r\n$7\r\nchanged\r\n:{changed}\r\n$7\r\nskipped\r\n:{skipped}\r\n").into_bytes()

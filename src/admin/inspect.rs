@@ -7,7 +7,7 @@ use crate::{
     cache::Caller,
     protect::{
         envelope::{self, Freshness, Header, Stored, UnixMillis},
-        lease::Note,
+        lease::LeaseRecord,
         own_keys,
         rules::Coverage,
         shape::shape_of,
@@ -35,11 +35,11 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
         Some(Stored::Unreadable) => ("written by a later snowshed", real_ms),
         _ => ("plain", real_ms),
     };
-    let lease = match reply::bulk(&lease).map(Note::decode) {
-        Some(Note::Taken { started, length_ms, .. }) => {
+    let lease = match reply::bulk(&lease).map(LeaseRecord::decode) {
+        Some(LeaseRecord::Taken { started, length_ms, .. }) => {
             format!("taken {} ms ago, for {length_ms} ms", time.since(started))
         }
-        Some(Note::Void) => "void: the key was deleted during it".into(),
+        Some(LeaseRecord::Void) => "void: the key was deleted during it".into(),
         None if flight.is_some() => "taken on this sidecar only".into(),
         None => "none".into(),
     };

@@ -114,16 +114,16 @@ impl Sidecar {
 
 /// What is protected, for the log.
 pub fn coverage(settings: &Settings) -> String {
-    const MOST_NAMED: usize = 8;
+    const MAX_NAMED: usize = 8;
     let names: Vec<_> =
-        settings.rules.iter().take(MOST_NAMED).map(|rule| format!("{:?}", rule.name)).collect();
+        settings.rules.iter().take(MAX_NAMED).map(|rule| format!("{:?}", rule.name)).collect();
     match settings.rules.len() {
         0 => {
             "no rule is set, so nothing is protected: add --protect 'cache:*', --preset NAME or --config FILE"
                 .into()
         }
-        1..=MOST_NAMED => format!("protecting {}", names.join(", ")),
-        count => format!("protecting {} and {} more", names.join(", "), count - MOST_NAMED),
+        1..=MAX_NAMED => format!("protecting {}", names.join(", ")),
+        count => format!("protecting {} and {} more", names.join(", "), count - MAX_NAMED),
     }
 }
 

@@ -36,7 +36,7 @@ impl Monitor {
             ticks.tick().await;
             let (now, time) = (Instant::now(), unix_seconds());
             let seconds = (now - std::mem::replace(&mut last, now)).as_secs_f64();
-            cache.sights.end_second(now);
+            cache.telemetry.end_second(now);
             let tally = cache.rules().iter().map(|rule| self.examine(rule, now)).sum();
             self.timeline.borrow_mut().add(Point { at: time.saturating_sub(1), seconds, tally }, time);
         }

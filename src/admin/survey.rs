@@ -14,14 +14,14 @@ use crate::{
         envelope::{self, Stored},
         own_keys,
     },
-    upstream::{Chores, Deputy},
+    upstream::{BorrowedCredentials, ControlClient},
 };
 
 const MINUTES: usize = 60;
 const SAMPLE: u64 = 2000;
 const BATCH: u64 = 250;
 /// Redis has 16 unless told otherwise.
-const MOST_DATABASES: usize = 16;
+const MAX_DATABASES: usize = 16;
 
 #[derive(Clone, Default, Serialize)]
 pub struct Survey {
@@ -48,20 +48,20 @@ impl Survey {
         let empty =
             || Self { protected: vec![0.0; MINUTES], unprotected: vec![0.0; MINUTES], ..Self::default() };
         let latest = RefCell::new(empty());
-        let attempt = async |chores| {
+        let attempt = async |control| {
             let mut survey = empty();
-            let outcome = survey.ask(cache, &chores).await;
+            let outcome = survey.ask(cache, &control).await;
             latest.replace(survey);
             outcome
         };
-        let problem = Deputy::default().run(&cache.upstream, attempt).await.err();
+        let problem = BorrowedCredentials::default().run(&cache.upstream, attempt).await.err();
         Self { problem: problem.map(|error| error.to_string()), ..latest.into_inner() }
     }
 
-    async fn ask(&mut self, cache: &Cache, chores: &Chores) -> RedisResult<()> {
-        let (layout, mut databases) = (chores.layout().await?, Vec::new());
+    async fn ask(&mut self, cache: &Cache, control: &ControlClient) -> RedisResult<()> {
+        let (layout, mut databases) = (control.layout().await?, Vec::new());
         for node in &layout.primaries {
-            let info: InfoDict = chores.query_on(node, 0, &redis::cmd("INFO")).await?;
+            let info: InfoDict = control.query_on(node, 0, &redis::cmd("INFO")).await?;
             self.nodes.push(Memory {
                 address: node.to_string(),
                 used_memory: info.get("used_memory"),
@@ -72,11 +72,11 @@ impl Survey {
             let listed = info.keys().filter_map(|field| {
                 let (number, counts) = (field.strip_prefix("db")?.parse().ok()?, info.get::<String>(field)?);
                 let keys = counts.strip_prefix("keys=")?.split(',').next()?.parse().ok()?;
-                Some(Database { cache, chores, node, number, keys })
+                Some(Database { cache, control, node, number, keys })
             });
             let mut listed: Vec<_> = listed.collect();
             listed.sort_unstable_by_key(|database| Reverse(database.keys));
-            databases.extend(listed.into_iter().take(MOST_DATABASES));
+            databases.extend(listed.into_iter().take(MAX_DATABASES));
         }
         self.keys = databases.iter().map(|database| database.keys).sum();
         for database in databases.iter().filter(|database| database.keys > 0) {
@@ -100,7 +100,7 @@ struct Expiry {
 
 struct Database<'a> {
     cache: &'a Cache,
-    chores: &'a Chores,
+    control: &'a ControlClient,
     node: &'a Address,
     number: u32,
     keys: u64,
@@ -114,7 +114,7 @@ impl Database<'_> {
             let mut scan = redis::cmd("SCAN");
             scan.arg(cursor).arg("COUNT").arg(wanted.min(BATCH));
             let keys: Vec<Vec<u8>>;
-            (cursor, keys) = self.chores.query_on(self.node, self.number, &scan).await?;
+            (cursor, keys) = self.control.query_on(self.node, self.number, &scan).await?;
             if !keys.is_empty() {
                 sample.extend(self.expiries(&keys).await?);
             }
@@ -137,7 +137,7 @@ impl Database<'_> {
                 questions.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
             }
         }
-        let answers: Vec<Value> = self.chores.pipeline_on(self.node, self.number, &questions).await?;
+        let answers: Vec<Value> = self.control.pipeline_on(self.node, self.number, &questions).await?;
         let (mut answers, now) = (answers.iter(), Instant::now());
         let expiry = |key: &Vec<u8>| {
             let is_protected = is_protected(key);

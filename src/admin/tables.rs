@@ -82,7 +82,7 @@ fn about_key(subject: &Subject, more: impl IntoIterator<Item = (&'static str, Fi
 }
 
 pub fn hot_keys(cache: &Cache, count: usize) -> Vec<Row> {
-    let keys = cache.sights.keys.borrow();
+    let keys = cache.telemetry.keys.borrow();
     let row = |entry: &Entry| {
         let traffic = [
             ("reads", Field::Count(entry.reads())),
@@ -95,7 +95,7 @@ pub fn hot_keys(cache: &Cache, count: usize) -> Vec<Row> {
 }
 
 pub fn slow_fills(cache: &Cache) -> Vec<Row> {
-    let fills = cache.sights.slow_fills.borrow();
+    let fills = cache.telemetry.slow_fills.borrow();
     let rows = fills.iter().map(|fill| {
         let age = Field::Count(fill.ended.elapsed().as_secs());
         about_key(&fill.subject, [("fill_ms", Field::millis(Some(fill.took))), ("seconds_ago", age)])
@@ -105,7 +105,7 @@ pub fn slow_fills(cache: &Cache) -> Vec<Row> {
 
 /// The shapes that are being read, the busiest first, and then others that misses have taught about.
 pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
-    let (rules, read, now) = (cache.rules(), cache.sights.shapes.borrow(), Instant::now());
+    let (rules, read, now) = (cache.rules(), cache.telemetry.shapes.borrow(), Instant::now());
     let row = |name: Name, rule: Option<&str>, entry: Option<&Entry>, learned: Option<&SharedShape>| {
         let learned = learned.map(|shape| shape.borrow());
         let either = |is_so: Option<bool>, [yes, no]: [&str; 2]| {

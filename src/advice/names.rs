@@ -7,10 +7,10 @@ const HASH: &[u8] = b"{h}";
 /// Stands for a part that takes too many forms to be anything but an id: a slug, say.
 const TEXT: &[u8] = b"{*}";
 const SEPARATORS: &[u8] = b":/._-|=";
-const MOST_SLUGS: usize = 12;
+const MAX_SLUGS: usize = 12;
 /// A part that opens a name, or has an id after it, is more likely a kind of key than a slug.
-const MOST_KINDS: usize = 128;
-const MOST_PREFIXES: usize = 8192;
+const MAX_KINDS: usize = 128;
+const MAX_PREFIXES: usize = 8192;
 
 /// Too common in cached data for every rule to skip, but reason enough not to suggest one.
 const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
@@ -76,12 +76,12 @@ impl Namer {
     fn admits(&mut self, name: &[u8], parent_len: usize, rest: &[u8]) -> bool {
         if self.prefixes.contains_key(name) {
             return true;
-        } else if self.prefixes.len() >= MOST_PREFIXES {
+        } else if self.prefixes.len() >= MAX_PREFIXES {
             return false;
         }
         let parent = &name[..parent_len];
         let has_id = pieces(rest).any(|piece| piece == NUMBER || piece == HASH);
-        let most = if has_id || !is_named(parent) { MOST_KINDS } else { MOST_SLUGS };
+        let most = if has_id || !is_named(parent) { MAX_KINDS } else { MAX_SLUGS };
         let parent = self.prefixes.entry(parent.into()).or_default();
         if parent.continuations >= most {
             parent.is_crowded = true;

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::protect::glob::Glob;
 
-const MOST_LISTED: usize = 40;
+const MAX_LISTED: usize = 40;
 const MANY_KEYS: u64 = 10;
 
 pub fn report(sample: &Sample) -> String {
@@ -43,9 +43,9 @@ pub fn report(sample: &Sample) -> String {
 
 fn section(heading: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
     let mut lines: Vec<_> = lines.map(|line| format!("  {line}")).collect();
-    if lines.len() > MOST_LISTED {
-        let more = format!("  and {} more", lines.len() - MOST_LISTED);
-        lines.splice(MOST_LISTED.., [more]);
+    if lines.len() > MAX_LISTED {
+        let more = format!("  and {} more", lines.len() - MAX_LISTED);
+        lines.splice(MAX_LISTED.., [more]);
     }
     if !lines.is_empty() {
         lines.insert(0, heading.into());

@@ -21,8 +21,8 @@ use crate::{
     resp::reply,
 };
 
-pub(super) const MOST_SHAPES: usize = 1024;
-pub(super) const MOST_KEYS: usize = 50_000;
+pub(super) const MAX_SHAPES: usize = 1024;
+pub(super) const MAX_KEYS: usize = 50_000;
 /// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
 const FAIR_SHARE: u64 = 200;
 const PICKLE: u8 = 0x80;
@@ -90,7 +90,7 @@ impl Sampler {
         let label = (db, self.namer.name(key), sensitive_word(key));
         let position = match self.positions.get(&label) {
             Some(&position) => position,
-            None if self.shapes.len() >= MOST_SHAPES => return None,
+            None if self.shapes.len() >= MAX_SHAPES => return None,
             None => {
                 let (name, word) = (label.1.clone(), label.2.map(String::from));
                 self.shapes.push(Shape { db, name, word, ..Shape::default() });
@@ -98,7 +98,7 @@ impl Sampler {
             }
         };
         let shape = &mut self.shapes[position];
-        if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MOST_KEYS } else { MOST_KEYS / 2 } {
+        if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MAX_KEYS } else { MAX_KEYS / 2 } {
             self.stories.insert(id, Story::new(position));
             shape.counts.keys += 1;
             let name_in = |rules: &RuleSet| rules.find(db, key).map(|rule| rule.name.clone());

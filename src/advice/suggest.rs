@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Leaves room under the limit on rules for those that the file already has.
-const MOST_RULES: usize = 200;
+const MAX_RULES: usize = 200;
 
 pub struct Suggestion<'a> {
     pub rule: Rule,
@@ -76,8 +76,8 @@ pub fn advise(sample: &Sample) -> Advice<'_> {
             }
             _ if is_in_preset || shape.rule.is_some() => continue,
             Verdict::Unproven(why) => Err(why.to_string()),
-            Verdict::Cached if advice.suggestions.len() >= MOST_RULES => {
-                Err(format!("is not among the {MOST_RULES} busiest"))
+            Verdict::Cached if advice.suggestions.len() >= MAX_RULES => {
+                Err(format!("is not among the {MAX_RULES} busiest"))
             }
             Verdict::Cached => rule_for(judged, &all, early),
         };

@@ -6,7 +6,7 @@ use std::{
 use proptest::prelude::*;
 
 use super::{
-    sampler::{MOST_KEYS, MOST_SHAPES},
+    sampler::{MAX_KEYS, MAX_SHAPES},
     *,
 };
 use crate::{
@@ -234,14 +234,14 @@ fn one_pattern_in_two_databases_makes_two_rules() {
 #[test]
 fn tables_are_bounded_and_a_flood_leaves_room_for_other_shapes() {
     let mut traffic = Traffic::new();
-    (0..MOST_KEYS).for_each(|number| _ = traffic.run(format!("bot:{number}"), "GET K", NIL));
+    (0..MAX_KEYS).for_each(|number| _ = traffic.run(format!("bot:{number}"), "GET K", NIL));
     traffic.cache("post:1");
-    for db in 1..MOST_SHAPES as u32 * 2 {
+    for db in 1..MAX_SHAPES as u32 * 2 {
         traffic.db = db;
         traffic.run("key", "GET K", NIL);
     }
     let sample = traffic.sample();
-    assert_eq!((sample.shapes.len(), sample.shapes[0].counts.keys), (MOST_SHAPES, MOST_KEYS as u64 / 2));
+    assert_eq!((sample.shapes.len(), sample.shapes[0].counts.keys), (MAX_SHAPES, MAX_KEYS as u64 / 2));
     let text = report(&sample);
     assert!(
         ["undercounted", "more shapes", "match = \"post:"].iter().all(|part| text.contains(part)),

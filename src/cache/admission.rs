@@ -1,4 +1,4 @@
-//! Rations nils across keys: each needs a slot, and reads queue for one in turn.
+//! Rations nils across keys: each needs a permit, and reads queue for one in turn.
 
 use std::{
     cell::{Cell, RefCell},
@@ -16,8 +16,8 @@ use tokio::{
 
 use super::{ActiveRule, Read, RuleState, read::Miss};
 use crate::protect::{
-    allowance::Allowance,
     lease::{self, Phase},
+    limiter::Limiter,
     recent::{KeyId, KeyMap},
     rules::{Caps, Priority},
 };
@@ -32,30 +32,30 @@ type Rules = SmallVec<[Rc<ActiveRule>; 1]>;
 
 #[derive(Default)]
 pub(super) struct Admission {
-    all_rules: RefCell<Allowance>,
+    all_rules: RefCell<Limiter>,
     /// One for each rule, so that a rule at its cap keeps no other waiting.
     queues: RefCell<foldhash::HashMap<*const RuleState, VecDeque<Weak<Applicant>>>>,
     next_ticket: Cell<u64>,
     is_ticking: Cell<bool>,
-    awaiting_fills: RefCell<KeyMap<VecDeque<Rc<Tenancy>>>>,
+    awaiting_fills: RefCell<KeyMap<VecDeque<Rc<HeldPermit>>>>,
 }
 
 struct Applicant {
     read: Rc<Read>,
     rules: Rules,
     ticket: u64,
-    slot: Cell<Option<Slot>>,
+    permit: Cell<Option<Permit>>,
 }
 
 /// Leave for one read to go to the database.
-pub(super) struct Slot {
+pub(super) struct Permit {
     admission: Rc<Admission>,
     rules: Rules,
 }
 
-/// A slot whose nil has been given.
-struct Tenancy {
-    slot: Cell<Option<Slot>>,
+/// A permit whose nil has been given.
+struct HeldPermit {
+    permit: Cell<Option<Permit>>,
     keys: SmallVec<[KeyId; 1]>,
     unfilled: Cell<usize>,
     lease: Duration,
@@ -89,7 +89,7 @@ impl Admission {
     }
 
     pub fn limits(&self, rule: &ActiveRule) -> bool {
-        !self.all_rules.borrow().is_unlimited() || !rule.state.allowance.borrow().is_unlimited()
+        !self.all_rules.borrow().is_unlimited() || !rule.state.limiter.borrow().is_unlimited()
     }
 
     pub fn has_room<'r>(
@@ -103,35 +103,35 @@ impl Admission {
 
     fn fits(&self, rules: &Rules, now: Instant) -> bool {
         self.all_rules.borrow().has_room(priority(rules), now)
-            && rules.iter().all(|rule| rule.state.allowance.borrow().has_room(Priority::Normal, now))
+            && rules.iter().all(|rule| rule.state.limiter.borrow().has_room(Priority::Normal, now))
     }
 
     pub fn try_take<'r>(
         self: &Rc<Self>,
         rules: impl Iterator<Item = &'r Rc<ActiveRule>> + Clone,
         now: Instant,
-    ) -> Option<Slot> {
+    ) -> Option<Permit> {
         self.has_room(rules.clone(), now).then(|| self.take(distinct(rules), now))
     }
 
-    fn take(self: &Rc<Self>, rules: Rules, now: Instant) -> Slot {
+    fn take(self: &Rc<Self>, rules: Rules, now: Instant) -> Permit {
         self.all_rules.borrow_mut().take(now);
-        rules.iter().for_each(|rule| rule.state.allowance.borrow_mut().take(now));
-        Slot { admission: self.clone(), rules }
+        rules.iter().for_each(|rule| rule.state.limiter.borrow_mut().take(now));
+        Permit { admission: self.clone(), rules }
     }
 
-    /// Ends early, with no slot, if one of the keys is written or the read is settled.
+    /// Ends early, with no permit, if one of the keys is written or the read is settled.
     pub async fn queue(
         self: &Rc<Self>,
         read: &Rc<Read>,
         misses: Vec<&Miss>,
         deadline: Instant,
-    ) -> Option<Slot> {
+    ) -> Option<Permit> {
         let rules = distinct(misses.iter().map(|miss| &miss.rule));
         rules.iter().for_each(|rule| rule.counters().reads_queued.add_one());
         let line = Rc::as_ptr(&rules.first()?.state);
         let ticket = self.next_ticket.replace(self.next_ticket.get() + 1);
-        let applicant = Rc::new(Applicant { read: read.clone(), rules, ticket, slot: Cell::new(None) });
+        let applicant = Rc::new(Applicant { read: read.clone(), rules, ticket, permit: Cell::new(None) });
         self.queues.borrow_mut().entry(line).or_default().push_back(Rc::downgrade(&applicant));
         self.keep_ticking();
         let flights: Vec<_> = misses
@@ -142,13 +142,13 @@ impl Admission {
         flights.iter().for_each(|flight| flight.wake_when_over(read));
         loop {
             let has_timed_out = timeout_at(deadline.into(), read.nudge.notified()).await.is_err();
-            let slot = applicant.slot.take();
-            if slot.is_some()
+            let permit = applicant.permit.take();
+            if permit.is_some()
                 || has_timed_out
                 || read.is_settled()
                 || flights.iter().any(|flight| flight.phase() == Phase::Ended)
             {
-                return slot;
+                return permit;
             }
         }
     }
@@ -181,7 +181,7 @@ impl Admission {
                 return;
             };
             queue.pop_front();
-            next.slot.set(Some(self.take(next.rules.clone(), now)));
+            next.permit.set(Some(self.take(next.rules.clone(), now)));
             next.read.wake();
         }
     }
@@ -194,45 +194,45 @@ impl Admission {
     /// A write of the key ends one query.
     pub fn note_written(&self, id: KeyId) {
         let mut awaiting = self.awaiting_fills.borrow_mut();
-        let Some(tenancies) = awaiting.get_mut(&id) else { return };
-        let oldest = tenancies.pop_front();
-        if tenancies.is_empty() {
+        let Some(permits) = awaiting.get_mut(&id) else { return };
+        let oldest = permits.pop_front();
+        if permits.is_empty() {
             awaiting.remove(&id);
         }
-        oldest.inspect(|tenancy| tenancy.note_fill(Instant::now()));
+        oldest.inspect(|permit| permit.note_fill(Instant::now()));
     }
 
-    async fn evict_in_time(self: Rc<Self>, tenancy: Rc<Tenancy>) {
-        while tenancy.unfilled.get() > 0 && Instant::now() < tenancy.ends.get() {
-            drop(timeout_at(tenancy.ends.get().into(), tenancy.has_changed.notified()).await);
+    async fn evict_in_time(self: Rc<Self>, permit: Rc<HeldPermit>) {
+        while permit.unfilled.get() > 0 && Instant::now() < permit.ends.get() {
+            drop(timeout_at(permit.ends.get().into(), permit.has_changed.notified()).await);
         }
-        for id in &tenancy.keys {
+        for id in &permit.keys {
             let mut awaiting = self.awaiting_fills.borrow_mut();
-            let Some(tenancies) = awaiting.get_mut(id) else { continue };
-            tenancies.retain(|other| !Rc::ptr_eq(other, &tenancy));
-            if tenancies.is_empty() {
+            let Some(permits) = awaiting.get_mut(id) else { continue };
+            permits.retain(|other| !Rc::ptr_eq(other, &permit));
+            if permits.is_empty() {
                 awaiting.remove(id);
             }
         }
-        tenancy.slot.take();
+        permit.permit.take();
     }
 }
 
-impl Tenancy {
+impl HeldPermit {
     /// Some callers query for an `MGET`'s keys one by one. Others find no row for some, and are done.
     fn note_fill(&self, now: Instant) {
         self.slowest_fill.update(|slowest| slowest.max(now - self.last_fill.replace(now)));
         self.ends.set(now + (self.slowest_fill.get() * LEEWAY).max(LEAST_LEEWAY).min(self.lease));
         self.unfilled.update(|count| count - 1);
         if self.unfilled.get() == 0 {
-            self.slot.take();
+            self.permit.take();
         }
         self.has_changed.notify_one();
     }
 }
 
-impl Slot {
-    /// Keeps the slot until the keys are written, or no more writes are to be expected.
+impl Permit {
+    /// Keeps the permit until the keys are written, or no more writes are to be expected.
     pub fn keep_until_filled<'m>(self, misses: impl Iterator<Item = &'m Miss> + Clone, read: &Read) {
         let (admission, now) = (self.admission.clone(), Instant::now());
         let counts_fills = admission.all_rules.borrow().caps.max_fills.is_some()
@@ -243,8 +243,8 @@ impl Slot {
         let mut keys: SmallVec<[KeyId; 1]> = misses.map(|miss| miss.id).collect();
         keys.sort_unstable_by_key(|id| id.0);
         keys.dedup();
-        let tenancy = Rc::new(Tenancy {
-            slot: Some(self).into(),
+        let permit = Rc::new(HeldPermit {
+            permit: Some(self).into(),
             unfilled: keys.len().into(),
             keys,
             lease,
@@ -253,17 +253,17 @@ impl Slot {
             ends: (now + lease).into(),
             has_changed: Notify::new(),
         });
-        for id in &tenancy.keys {
-            admission.awaiting_fills.borrow_mut().entry(*id).or_default().push_back(tenancy.clone());
+        for id in &permit.keys {
+            admission.awaiting_fills.borrow_mut().entry(*id).or_default().push_back(permit.clone());
         }
-        spawn_local(admission.evict_in_time(tenancy));
+        spawn_local(admission.evict_in_time(permit));
     }
 }
 
-impl Drop for Slot {
+impl Drop for Permit {
     fn drop(&mut self) {
         self.admission.all_rules.borrow_mut().end_fill();
-        self.rules.iter().for_each(|rule| rule.state.allowance.borrow_mut().end_fill());
+        self.rules.iter().for_each(|rule| rule.state.limiter.borrow_mut().end_fill());
         self.admission.serve_queues(Instant::now());
     }
 }

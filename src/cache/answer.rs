@@ -3,23 +3,23 @@
 use std::time::Instant;
 
 use super::{
-    Context, Flight, Read, Setting,
-    admission::Slot,
+    Context, Flight, Read, TxState,
+    admission::Permit,
     lookup::{Found, Item},
     read::{Miss, Outcome},
 };
 use crate::{
     command::Class,
     protect::{
-        lease::{Phase, Told},
+        lease::{NilGrant, Phase},
         rules::Stale,
     },
     resp::encode,
 };
 
 impl Read {
-    pub(super) fn answer(&self, items: &[Item], misses: &[Miss], slot: Option<Slot>) -> Vec<u8> {
-        let (cache, context) = (&self.caller.cache, self.caller.context(Setting::Alone, Instant::now()));
+    pub(super) fn answer(&self, items: &[Item], misses: &[Miss], permit: Option<Permit>) -> Vec<u8> {
+        let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, Instant::now()));
         misses.iter().for_each(|miss| miss.note_hold_over(context.now));
         let error = misses.iter().find_map(|miss| match miss.outcome {
             Some(Outcome::Error(why)) => {
@@ -48,8 +48,8 @@ impl Read {
                 }
             }
         }
-        if let Some(slot) = slot.filter(|_| !self.caller.has_left.get()) {
-            slot.keep_until_filled(misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil)), self);
+        if let Some(permit) = permit.filter(|_| !self.caller.has_left.get()) {
+            permit.keep_until_filled(misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil)), self);
         }
         out
     }
@@ -78,15 +78,15 @@ impl Read {
             return;
         }
         let has_won = self.holds_unused_lease(flight);
-        flight.lease.borrow_mut().record_nil(Told {
+        flight.lease.borrow_mut().record_nil(NilGrant {
             read: self.origin,
             at: now,
             received: self.caller.received.get(),
         });
         cache.flights.keep(flight);
         miss.rule.counters().fills_awaited.add_one();
-        if miss.stale.is_some() || cache.notes.borrow().overdue_reads.get(miss.id, now).is_some() {
-            cache.notes.borrow_mut().unanswered_nils.count_up(miss.id, now);
+        if miss.stale.is_some() || cache.history.borrow().overdue_reads.get(miss.id, now).is_some() {
+            cache.history.borrow_mut().unanswered_nils.count_up(miss.id, now);
         }
         if has_won {
             miss.rule.counters().leases_granted.add_one();

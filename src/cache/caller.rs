@@ -8,12 +8,12 @@ use std::{
 
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
-use super::{Cache, Context, Setting};
+use super::{Cache, Context, TxState};
 use crate::{protect::shape::SharedShape, upstream::Session};
 
 const REREADS_AT_ONCE: usize = 64;
 const IMPATIENT_FOR: Duration = Duration::from_secs(60);
-const MOST_IMPATIENT_SHAPES: usize = 32;
+const MAX_IMPATIENT_SHAPES: usize = 32;
 
 pub struct Caller {
     pub cache: Rc<Cache>,
@@ -45,14 +45,14 @@ impl Caller {
     }
 
     #[inline]
-    pub fn context(&self, setting: Setting, now: Instant) -> Context {
+    pub fn context(&self, tx_state: TxState, now: Instant) -> Context {
         let identity = self.session.current();
         Context {
             connection: self.id,
             db: identity.db,
             resp3: identity.resp3,
-            setting,
-            powers: identity.account.powers(now),
+            tx_state,
+            capabilities: identity.account.capabilities(now),
             avoids_retries: false,
             now,
         }
@@ -84,7 +84,7 @@ impl Caller {
     pub(super) fn lose_patience_with(&self, shape: &SharedShape, now: Instant) {
         let mut impatient = self.impatient.borrow_mut();
         impatient.retain(|(known, until)| now < *until && !Rc::ptr_eq(known, shape));
-        impatient.truncate(MOST_IMPATIENT_SHAPES);
+        impatient.truncate(MAX_IMPATIENT_SHAPES);
         impatient.insert(0, (shape.clone(), now + IMPATIENT_FOR));
     }
 }

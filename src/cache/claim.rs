@@ -12,7 +12,7 @@ use super::{Cache, Flight, scripts};
 use crate::{
     protect::{
         envelope::{self, Lifetime, Stored},
-        lease::{Note, Origin, Phase},
+        lease::{LeaseRecord, Origin, Phase},
         own_keys,
     },
     resp::reply::{self, Frames},
@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Twice this, with Redis answering other things in between, and the lease is not coming.
-const PATIENCE: Duration = Duration::from_millis(40);
+const CLAIM_TIMEOUT: Duration = Duration::from_millis(40);
 const POLL: Duration = Duration::from_millis(10);
 const POLL_PER_FLIGHT: Duration = Duration::from_micros(100);
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
@@ -49,7 +49,7 @@ impl Cache {
         let (lease, now) = (flight.lease.borrow(), Instant::now());
         let length_ms = (lease.lapses - lease.started).as_millis().max(1) as u64;
         let started = self.upstream.time_at(&flight.key, now).minus((now - lease.started).as_millis() as u64);
-        (Note::Taken { started, length_ms, second_nil_given: lease.second_nil_given }.encode(), length_ms)
+        (LeaseRecord::Taken { started, length_ms, is_taken_over: lease.is_taken_over }.encode(), length_ms)
     }
 
     /// Takes the lease for `origin` if nobody in the fleet has it, and reads the key again.
@@ -70,12 +70,12 @@ impl Cache {
         }
         let now = Instant::now();
         flight.last_checked.set(now);
-        match (self.presence(flight, &value, now), reply::bulk(&taken).map(Note::decode)) {
+        match (self.presence(flight, &value, now), reply::bulk(&taken).map(LeaseRecord::decode)) {
             (Presence::Present, other) => {
                 flight.has_lease_key.set(flight.has_lease_key.get() && other.is_none());
                 self.end(flight);
             }
-            (Presence::OtherType, _) | (_, Some(Note::Void)) => flight.enter(Phase::Void),
+            (Presence::OtherType, _) | (_, Some(LeaseRecord::Void)) => flight.enter(Phase::Void),
             (_, Some(note)) if self.adopt(flight, note, now) => flight.enter(Phase::Elsewhere),
             _ => {
                 if reply::is_nil(&taken) {
@@ -89,8 +89,8 @@ impl Cache {
     }
 
     /// Follows another sidecar's lease, unless that is past its time.
-    fn adopt(&self, flight: &Flight, note: Note, now: Instant) -> bool {
-        let Note::Taken { started, length_ms, second_nil_given } = note else { return false };
+    fn adopt(&self, flight: &Flight, note: LeaseRecord, now: Instant) -> bool {
+        let LeaseRecord::Taken { started, length_ms, is_taken_over } = note else { return false };
         let age_ms = self.upstream.time_at(&flight.key, now).since(started);
         let Some(left) =
             length_ms.checked_sub(age_ms).map(|left| Duration::from_millis(left.min(3_600_000) + 1))
@@ -99,7 +99,7 @@ impl Cache {
         };
         let mut lease = flight.lease.borrow_mut();
         lease.started = now.checked_sub(Duration::from_millis(age_ms)).unwrap_or(now);
-        (lease.lapses, lease.second_nil_given) = (now + left, second_nil_given);
+        (lease.lapses, lease.is_taken_over) = (now + left, is_taken_over);
         flight.recorded_until.set(Some(lease.lapses));
         true
     }
@@ -116,11 +116,11 @@ impl Cache {
         flight.has_lease_key.set(true);
         let batch = Batch { decisive: Some(0), ..write.and(&[b"GET", &flight.key]) };
         let give_up = async {
-            sleep(PATIENCE).await;
+            sleep(CLAIM_TIMEOUT).await;
             let value = upstream
                 .exchange(&flight.identity, Lane::Reads, key, &Batch::of(&[b"GET", &flight.key]))
                 .await;
-            sleep(PATIENCE).await;
+            sleep(CLAIM_TIMEOUT).await;
             value.unwrap_or_default()
         };
         tokio::select! {
@@ -154,8 +154,8 @@ impl Cache {
     }
 
     /// Whether this sidecar is the one that replaces a filler who may be dead.
-    pub(super) async fn claim_second_nil(&self, flight: &Flight) -> bool {
-        flight.lease.borrow_mut().second_nil_given = true;
+    pub(super) async fn take_over(&self, flight: &Flight) -> bool {
+        flight.lease.borrow_mut().is_taken_over = true;
         if flight.recorded_until.get().is_none() {
             return true;
         }
@@ -173,8 +173,8 @@ impl Cache {
         }
         flight.phase() != Phase::Ended
             && !matches!(
-                reply::bulk(&before).map(Note::decode),
-                Some(Note::Taken { second_nil_given: true, .. })
+                reply::bulk(&before).map(LeaseRecord::decode),
+                Some(LeaseRecord::Taken { is_taken_over: true, .. })
             )
     }
 
@@ -189,7 +189,7 @@ impl Cache {
 
     /// Makes Redis drop an old value when its one lease lapses, so that no sidecar serves it longer.
     pub(super) fn retire(&self, flight: &Flight, old: Lifetime, now: Instant) {
-        if flight.identity.account.powers(now).write.is_none_or(|powers| powers.scripts) {
+        if flight.identity.account.capabilities(now).write.is_none_or(|capabilities| capabilities.scripts) {
             let left = (flight.lease.borrow().lapses - now).as_millis().max(1).to_string();
             let (script, written_at) = (scripts::RETIRE.source().as_bytes(), old.written_at.0.to_string());
             self.post(
@@ -244,11 +244,11 @@ impl Cache {
         flight.last_checked.set(now);
         let has_vanished = reply::is_nil(lease_key)
             && flight.recorded_until.take().is_some_and(|until| now + CLOCK_SLACK < until);
-        match (self.presence(flight, value, now), reply::bulk(lease_key).map(Note::decode)) {
+        match (self.presence(flight, value, now), reply::bulk(lease_key).map(LeaseRecord::decode)) {
             (Presence::Present | Presence::OtherType, _) => self.end_with_fill_elsewhere(flight, now),
-            (_, Some(Note::Void)) => flight.enter(Phase::Void),
-            (_, Some(Note::Taken { second_nil_given, .. })) => {
-                flight.lease.borrow_mut().second_nil_given |= second_nil_given
+            (_, Some(LeaseRecord::Void)) => flight.enter(Phase::Void),
+            (_, Some(LeaseRecord::Taken { is_taken_over, .. })) => {
+                flight.lease.borrow_mut().is_taken_over |= is_taken_over
             }
             // A flush leaves no other trace.
             (_, None) if has_vanished && !self.evicts(flight).await && flight.phase() != Phase::Ended => {

@@ -44,7 +44,7 @@ pub struct Flight {
     pub(super) is_watched: Cell<bool>,
     pub(super) alone_since: Cell<Option<Instant>>,
     waiters: RefCell<BTreeMap<Place, Rc<Read>>>,
-    /// Reads that queue for a slot, which a write of the key would spare them.
+    /// Reads that queue for a permit, which a write of the key would spare them.
     queued: RefCell<Vec<Weak<Read>>>,
     next_ticket: Cell<u64>,
     serial: u64,

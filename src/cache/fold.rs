@@ -141,7 +141,7 @@ impl Cache {
         };
         if let Some(ttl) = plan.peek.and(reply::integer(answer)).and_then(|ttl| u64::try_from(ttl).ok()) {
             let id = self.key_id(context.db, command.key());
-            self.notes.borrow_mut().reported_ttl_ms.note(id, ttl.saturating_mul(unit), context.now);
+            self.history.borrow_mut().reported_ttl_ms.note(id, ttl.saturating_mul(unit), context.now);
         }
     }
 }

@@ -57,7 +57,7 @@ impl Read {
             arrived: self.arrived,
             is_next: flight.is_first(place),
             alone_since: flight.alone_since.get(),
-            owes_a_fill: self.company.owes_a_fill(),
+            owes_a_fill: self.pipeline_batch.owes_a_fill(),
         };
         let rule_fill = miss.rule.state.slowest_fill.get().get();
         let verdict =
@@ -68,14 +68,14 @@ impl Read {
                 return Some(until);
             }
             Verdict::Contend => return None,
-            Verdict::AskForSecondNil if Box::pin(cache.claim_second_nil(&flight)).await => {
-                self.company.note_owed_fill();
+            Verdict::TakeOver if Box::pin(cache.take_over(&flight)).await => {
+                self.pipeline_batch.note_owed_fill();
                 miss.note_held_in_vain(&flight, now);
             }
-            Verdict::AskForSecondNil => return Some(now),
+            Verdict::TakeOver => return Some(now),
             Verdict::Nil(Release::Deadline) if !flight.lease.borrow().awaits_its_nil() => {
                 flight.lease.borrow_mut().timed_out |= miss.held_since.is_some();
-                cache.notes.borrow_mut().unheld.note(miss.id, (), now);
+                cache.history.borrow_mut().unheld.note(miss.id, (), now);
                 if miss.held_since.is_some() {
                     miss.rule.counters().holds_timed_out.add_one();
                     flight.shape.borrow_mut().doubt(now, now);

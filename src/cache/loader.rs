@@ -13,26 +13,26 @@ use redis::RedisResult;
 use tokio::{task::spawn_local, time::sleep};
 use url::Url;
 
-use super::{ActiveRule, Cache, admission::Slot, scripts};
+use super::{ActiveRule, Cache, admission::Permit, scripts};
 use crate::{
     protect::{
         envelope::{self, Header, Lifetime, NO_TTL_MS, UnixMillis},
         hot_keys::{HotKey, HotKeys},
-        lease::{Note, Phase},
+        lease::{LeaseRecord, Phase},
         own_keys,
         recent::{KeyId, Recent},
         ttl::{self, Roll, Timing},
     },
     stats::Throttle,
-    upstream::{Chores, Deputy},
+    upstream::{BorrowedCredentials, ControlClient},
     web::Get,
 };
 
-const MOST_AT_ONCE: usize = 16;
+const MAX_CONCURRENT: usize = 16;
 const RELOADS_AT_ONCE: usize = 4;
 const LARGEST_VALUE: usize = 8 << 20;
 /// Unless the rule sets `lease`.
-const PATIENCE: Duration = Duration::from_secs(5);
+const LOAD_TIMEOUT: Duration = Duration::from_secs(5);
 /// The lease outlasts the request by this, for the write.
 const TIME_TO_STORE: Duration = Duration::from_millis(500);
 /// After a failure, callers fill the key for this long.
@@ -48,7 +48,7 @@ pub(super) struct Loader {
     failed: RefCell<Recent<UnixMillis>>,
     busy: RefCell<Recent<()>>,
     hot: RefCell<HotKeys>,
-    deputy: Deputy,
+    credentials: BorrowedCredentials,
     warning: Throttle,
 }
 
@@ -59,7 +59,7 @@ impl Default for Loader {
             failed: Recent::new(SHUNNED).into(),
             busy: Recent::new(RETRY).into(),
             hot: RefCell::default(),
-            deputy: Deputy::default(),
+            credentials: BorrowedCredentials::default(),
             warning: Throttle::default(),
         }
     }
@@ -80,7 +80,7 @@ struct Load {
     replacing: Replacing,
     /// What its lease says.
     note: Vec<u8>,
-    _slot: Option<Slot>,
+    _permit: Option<Permit>,
 }
 
 impl Cache {
@@ -147,22 +147,22 @@ impl Cache {
 }
 
 impl Load {
-    /// A load is a query like any fill, and needs a slot like one.
+    /// A load is a query like any fill, and needs a permit like one.
     fn admit(cache: &Rc<Cache>, key: &HotKey, replacing: Replacing, now: Instant) -> Option<Self> {
         let mut running = cache.loader.running.borrow_mut();
-        let is_untimely = running.len() >= MOST_AT_ONCE
+        let is_untimely = running.len() >= MAX_CONCURRENT
             || running.contains(&key.id)
             || cache.loader.busy.borrow().get(key.id, now).is_some()
             || cache.upstream.is_out(Some(&key.key));
         let rule = cache.loading_rule(key, now).filter(|_| !is_untimely)?;
-        let slot = match cache.admission.limits(&rule) {
+        let permit = match cache.admission.limits(&rule) {
             true => Some(cache.admission.try_take([&rule].into_iter(), now)?),
             false => None,
         };
         running.insert(key.id);
         let started = cache.upstream.time_at(&key.key, now);
-        let note = Note::Taken { started, length_ms: lease_ms(&rule), second_nil_given: false }.encode();
-        Some(Self { cache: cache.clone(), rule, of: key.clone(), replacing, note, _slot: slot })
+        let note = LeaseRecord::Taken { started, length_ms: lease_ms(&rule), is_taken_over: false }.encode();
+        Some(Self { cache: cache.clone(), rule, of: key.clone(), replacing, note, _permit: permit })
     }
 
     async fn run(self) {
@@ -254,8 +254,8 @@ impl Load {
             .arg(key)
             .arg(own_keys::lease_name(key, upstream.is_cluster()));
         call.arg(step).arg(&self.note).arg(old.written_at.0).arg(old.expire_at.0).arg(arguments);
-        let work = async |chores: Chores| chores.query(self.of.db, key, &call).await;
-        self.cache.loader.deputy.run(upstream, work).await
+        let work = async |control: ControlClient| control.query(self.of.db, key, &call).await;
+        self.cache.loader.credentials.run(upstream, work).await
     }
 }
 
@@ -266,7 +266,7 @@ impl Drop for Load {
 }
 
 fn patience(rule: &ActiveRule) -> Duration {
-    rule.lease.unwrap_or(PATIENCE)
+    rule.lease.unwrap_or(LOAD_TIMEOUT)
 }
 
 fn lease_ms(rule: &ActiveRule) -> u64 {

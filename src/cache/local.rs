@@ -24,7 +24,7 @@ use crate::{
 const STRIPES: usize = 4096;
 /// What the table and the allocator add to each copy.
 const OVERHEAD: usize = 256;
-const MOST_READERS: usize = 8;
+const MAX_READERS: usize = 8;
 
 /// Who read a value, and how: an ACL may allow `GET` and not `MGET`.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ struct Reader<'a> {
 }
 
 /// A value as Redis returned it to one reader.
-struct Copy {
+struct Entry {
     account: Rc<Account>,
     db: u32,
     class: Class,
@@ -43,25 +43,25 @@ struct Copy {
 }
 
 /// Kept by name alone, because that is all an invalidation says.
-type Copies = SmallVec<[Copy; 1]>;
+type Entries = SmallVec<[Entry; 1]>;
 
 #[derive(Clone)]
 struct Bytes;
 
-impl Weighter<Box<[u8]>, Copies> for Bytes {
-    fn weight(&self, key: &Box<[u8]>, copies: &Copies) -> u64 {
+impl Weighter<Box<[u8]>, Entries> for Bytes {
+    fn weight(&self, key: &Box<[u8]>, copies: &Entries) -> u64 {
         (key.len() + copies.iter().map(|copy| copy.frame.len() + OVERHEAD).sum::<usize>()) as u64
     }
 }
 
-pub(super) struct Shelf {
-    copies: RefCell<unsync::Cache<Box<[u8]>, Copies, Bytes>>,
+pub(super) struct NearCache {
+    copies: RefCell<unsync::Cache<Box<[u8]>, Entries, Bytes>>,
     /// When a key of each stripe last changed. A reply asked for before then may be out of date.
     changed: Box<[Cell<Instant>]>,
     hasher: foldhash::fast::RandomState,
 }
 
-impl Shelf {
+impl NearCache {
     fn stripe(&self, key: &[u8]) -> &Cell<Instant> {
         &self.changed[self.hasher.hash_one(key) as usize % STRIPES]
     }
@@ -88,25 +88,25 @@ impl Shelf {
             return;
         }
         let Reader { identity, class } = reader;
-        let copy = Copy { account: identity.account.clone(), db: identity.db, class, frame, until };
+        let copy = Entry { account: identity.account.clone(), db: identity.db, class, frame, until };
         let mut all = self.copies.borrow_mut();
         // Replaced in place, a hot key keeps its standing in the cache.
         let mut copies = all.peek_mut(key).map(|mut copies| std::mem::take(&mut *copies)).unwrap_or_default();
         copies.retain(|other| !other.is_for(reader) && asked < other.until);
-        copies.truncate(MOST_READERS - 1);
+        copies.truncate(MAX_READERS - 1);
         copies.push(copy);
         all.insert(key.into(), copies);
     }
 }
 
-impl Copy {
+impl Entry {
     fn is_for(&self, Reader { identity, class }: Reader) -> bool {
         (self.db, self.class) == (identity.db, class) && Rc::ptr_eq(&self.account, &identity.account)
     }
 }
 
 pub(super) struct LocalTier {
-    shelf: Rc<Shelf>,
+    near_cache: Rc<NearCache>,
     trackers: Trackers,
     epoch: Cell<u64>,
 }
@@ -117,12 +117,12 @@ impl LocalTier {
         let patterns = rules.iter().filter(|rule| rule.local.is_some()).flat_map(|rule| &rule.patterns);
         let prefixes: Vec<_> = patterns.map(|pattern| pattern.literal_prefix().to_vec()).collect();
         (!prefixes.is_empty()).then(|| {
-            let shelf = Rc::new(Shelf {
+            let near_cache = Rc::new(NearCache {
                 copies: unsync::Cache::with_weighter(memory, Bytes).into(),
                 changed: vec![Cell::new(Instant::now()); STRIPES].into(),
                 hasher: Default::default(),
             });
-            Self { trackers: Trackers::new(prefixes, shelf.clone()), shelf, epoch: Cell::new(0) }
+            Self { trackers: Trackers::new(prefixes, near_cache.clone()), near_cache, epoch: Cell::new(0) }
         })
     }
 }
@@ -136,16 +136,16 @@ impl Cache {
     /// What Redis would reply to this read, if there is a copy of every key.
     pub fn read_copies(&self, identity: &Rc<Identity>, command: &Command, now: Instant) -> Option<Rc<[u8]>> {
         let local = self.local.borrow();
-        let LocalTier { shelf, epoch, .. } = local.as_ref()?;
+        let LocalTier { near_cache, epoch, .. } = local.as_ref()?;
         // A key's new primary has not been reporting its changes.
         if epoch.replace(self.upstream.epoch()) != self.upstream.epoch() {
-            shelf.clear();
+            near_cache.clear();
         }
         let reader = Reader { identity, class: command.class };
         let frames = match (command.class, command.request.arity()) {
-            (Class::Get, 2) => shelf.get(reader, command.key(), now)?,
+            (Class::Get, 2) => near_cache.get(reader, command.key(), now)?,
             (Class::MGet, 2..) => encode::array_reply(
-                &command.keys().map(|key| shelf.get(reader, key, now)).collect::<Option<Vec<_>>>()?,
+                &command.keys().map(|key| near_cache.get(reader, key, now)).collect::<Option<Vec<_>>>()?,
             )
             .into(),
             _ => return None,
@@ -188,17 +188,17 @@ impl Cache {
         let until = move |ttl_ms: u64| asked + longest.min(Duration::from_millis(ttl_ms));
         if let Stored::Wrapped(Header { lifetime: Some(lifetime), .. }, _) = envelope::open(stored) {
             let left_ms = lifetime.expire_at.since(self.upstream.time_at(key, asked));
-            return local.shelf.put(reader, key, frame.into(), asked, until(left_ms));
+            return local.near_cache.put(reader, key, frame.into(), asked, until(left_ms));
         }
         // Redis reports an expiry only when it gets round to deleting, so the TTL must be known.
-        let (upstream, shelf) = (self.upstream.clone(), local.shelf.clone());
+        let (upstream, near_cache) = (self.upstream.clone(), local.near_cache.clone());
         let (identity, class) = (reader.identity.clone(), reader.class);
         let (key, frame) = (key.to_vec(), Rc::from(frame));
         tokio::task::spawn_local(async move {
             let ttl =
                 upstream.exchange(&identity, Lane::Reads, Some(&key), &Batch::of(&[b"PTTL", &key])).await;
             if let Some(ttl_ms @ -1..) = ttl.ok().and_then(|ttl| reply::integer(&ttl)) {
-                shelf.put(
+                near_cache.put(
                     Reader { identity: &identity, class },
                     &key,
                     frame,
@@ -213,15 +213,15 @@ impl Cache {
     #[inline]
     pub(super) fn evict_copies(&self, command: &Command, now: Instant) {
         match &*self.local.borrow() {
-            Some(local) if command.class == Class::Flush => local.shelf.clear(),
-            Some(local) => command.keys().for_each(|key| local.shelf.evict(key, now)),
+            Some(local) if command.class == Class::Flush => local.near_cache.clear(),
+            Some(local) => command.keys().for_each(|key| local.near_cache.evict(key, now)),
             None => {}
         }
     }
 
     /// What users may do has changed.
     pub fn forget_permissions(&self) {
-        self.upstream.forget_powers();
-        self.local.borrow().as_ref().inspect(|local| local.shelf.clear());
+        self.upstream.forget_capabilities();
+        self.local.borrow().as_ref().inspect(|local| local.near_cache.clear());
     }
 }

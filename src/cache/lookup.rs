@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Instant};
 
 use smallvec::SmallVec;
 
-use super::{ActiveRule, ActiveRules, Cache, Context, Setting, fold::UNREADABLE};
+use super::{ActiveRule, ActiveRules, Cache, Context, TxState, fold::UNREADABLE};
 use crate::{
     command::{Class, Command},
     protect::{
@@ -33,7 +33,7 @@ pub(super) struct Item<'a> {
 impl<'a> Item<'a> {
     #[inline]
     fn is_rationed(&self, context: &Context) -> bool {
-        context.setting == Setting::Alone && self.missed_under().is_some()
+        context.tx_state == TxState::Alone && self.missed_under().is_some()
     }
 
     /// The rule that decides what the caller is told, if the key has no fresh value.
@@ -167,7 +167,7 @@ impl Cache {
             ..lifetime
         };
         let has_had_its_lease = || {
-            let noted = self.notes.borrow().stale_until.get(self.key_id(context.db, key), context.now);
+            let noted = self.history.borrow().stale_until.get(self.key_id(context.db, key), context.now);
             noted.is_some_and(|(written_at, until)| written_at == lifetime.written_at && context.now >= until)
         };
         let is_barred = rule.is_marker(value) || rule.stale == Stale::Auto && has_had_its_lease();
@@ -225,7 +225,7 @@ impl Cache {
         now: Instant,
     ) {
         if !rule.jitter.chosen && lifetime.is_overdue(self.upstream.time_at(key, now)) {
-            self.notes.borrow_mut().overdue_reads.count_up(self.key_id(db, key), now);
+            self.history.borrow_mut().overdue_reads.count_up(self.key_id(db, key), now);
         }
     }
 }

@@ -3,7 +3,7 @@
 mod admission;
 mod answer;
 mod caller;
-mod careful;
+mod capabilities;
 mod claim;
 mod flight;
 mod fold;
@@ -15,13 +15,13 @@ mod lookup;
 mod outage;
 mod plan;
 mod planner;
-mod powers;
 mod read;
 mod rules;
 mod sampling;
 pub mod scripts;
-mod sights;
+mod slow_path;
 mod split;
+mod telemetry;
 mod tracker;
 mod writes;
 
@@ -36,8 +36,8 @@ pub use caller::Caller;
 pub use flight::Flight;
 pub use fold::Folded;
 pub use plan::{Plan, Treatment};
-pub use planner::{Context, Setting, Step};
-pub use read::{Company, Read, Settled};
+pub use planner::{Context, Step, TxState};
+pub use read::{PipelineBatch, Read, Settled};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
 
 use crate::{
@@ -56,13 +56,13 @@ const UPKEEP: Duration = Duration::from_millis(200);
 
 pub struct Cache {
     pub upstream: Rc<Upstream>,
-    pub sights: sights::Sights,
+    pub telemetry: telemetry::Telemetry,
     pub guard: guard::Guard,
     rules: RefCell<Rc<ActiveRules>>,
     slow_fill: Cell<Option<Duration>>,
     pace: RefCell<Pace>,
     hasher: foldhash::quality::RandomState,
-    notes: RefCell<Notes>,
+    history: RefCell<KeyHistory>,
     flights: flight::Flights,
     leases: claim::LeaseHealth,
     admission: Rc<admission::Admission>,
@@ -74,7 +74,7 @@ pub struct Cache {
 }
 
 /// What has just happened to keys, as far as it changes how the next command is treated.
-struct Notes {
+struct KeyHistory {
     /// Set with no TTL, and whether that was a fill. An `EXPIRE` may be its second half.
     just_written: Recent<bool>,
     reported_ttl_ms: Recent<u64>,
@@ -88,7 +88,7 @@ struct Notes {
     stale_until: Recent<(UnixMillis, Instant)>,
 }
 
-impl Notes {
+impl KeyHistory {
     #[inline]
     fn has_any_for_writes(&self) -> bool {
         self.just_written.is_in_use() || self.overdue_reads.is_in_use() || self.unheld.is_in_use()
@@ -100,13 +100,13 @@ impl Cache {
         let seconds = Duration::from_secs;
         let cache = Rc::new(Self {
             upstream,
-            sights: Default::default(),
+            telemetry: Default::default(),
             guard: Default::default(),
             rules: RefCell::default(),
             slow_fill: Cell::new(None),
             pace: RefCell::default(),
             hasher: Default::default(),
-            notes: RefCell::new(Notes {
+            history: RefCell::new(KeyHistory {
                 just_written: Recent::new(seconds(1)),
                 reported_ttl_ms: Recent::new(seconds(1)),
                 overdue_reads: Recent::new(seconds(10)),
@@ -162,11 +162,11 @@ impl Cache {
     }
 
     fn is_unheld(&self, id: KeyId, now: Instant) -> bool {
-        self.notes.borrow().unheld.get(id, now).is_some()
+        self.history.borrow().unheld.get(id, now).is_some()
     }
 
     fn note_stale_until(&self, id: KeyId, old: Lifetime, lease_lapses: Instant, now: Instant) {
-        self.notes.borrow_mut().stale_until.note(id, (old.written_at, lease_lapses), now);
+        self.history.borrow_mut().stale_until.note(id, (old.written_at, lease_lapses), now);
     }
 
     async fn keep_up(self: Rc<Self>) {
@@ -177,8 +177,14 @@ impl Cache {
             self.guard.sweep(now);
             self.sweep_outage_store(now);
             self.refresh_hot_keys(now);
-            let Notes { just_written, reported_ttl_ms, overdue_reads, unanswered_nils, unheld, stale_until } =
-                &mut *self.notes.borrow_mut();
+            let KeyHistory {
+                just_written,
+                reported_ttl_ms,
+                overdue_reads,
+                unanswered_nils,
+                unheld,
+                stale_until,
+            } = &mut *self.history.borrow_mut();
             just_written.sweep(now);
             reported_ttl_ms.sweep(now);
             overdue_reads.sweep(now);

@@ -9,7 +9,7 @@ use std::{
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::{Cache, Caller, Setting, plan::write_value};
+use super::{Cache, Caller, TxState, plan::write_value};
 use crate::{
     command::{Class, Command, Expiry, Set},
     protect::{rules::OnOutage, ttl},
@@ -18,10 +18,10 @@ use crate::{
 };
 
 const LONGEST_KEPT: Duration = Duration::from_secs(5);
-const MOST_KEYS: usize = 100_000;
-const MOST_FILLERS_OF_A_KEY: usize = 8;
-const MOST_NAME_BYTES: usize = 16 << 20;
-const MOST_VALUE_BYTES: usize = 32 << 20;
+const MAX_KEYS: usize = 100_000;
+const MAX_FILLERS_OF_A_KEY: usize = 8;
+const MAX_NAME_BYTES: usize = 16 << 20;
+const MAX_VALUE_BYTES: usize = 32 << 20;
 
 type Name = (u32, Box<[u8]>);
 
@@ -63,7 +63,7 @@ impl Store {
     fn keep(&self, by: Rc<Identity>, key: &[u8], value: &[u8], ttl: Duration, now: Instant) {
         let (mut all, name) = (self.filled.borrow_mut(), (by.db, key.into()));
         if !all.contains_key(&name) {
-            if all.len() >= MOST_KEYS || self.name_bytes.get() + key.len() > MOST_NAME_BYTES {
+            if all.len() >= MAX_KEYS || self.name_bytes.get() + key.len() > MAX_NAME_BYTES {
                 return;
             }
             self.name_bytes.update(|bytes| bytes + key.len());
@@ -79,10 +79,10 @@ impl Store {
             _ => filled.by.iter_mut().for_each(|filler| filler.may_read = false),
         }
         self.drop_value(filled);
-        if filled.by.len() < MOST_FILLERS_OF_A_KEY {
+        if filled.by.len() < MAX_FILLERS_OF_A_KEY {
             filled.by.push(Filler { identity: by, may_read: true });
         }
-        if self.value_bytes.get() + frame.len() <= MOST_VALUE_BYTES {
+        if self.value_bytes.get() + frame.len() <= MAX_VALUE_BYTES {
             self.value_bytes.update(|bytes| bytes + frame.len());
             filled.frame = Some((frame, until));
         }
@@ -115,36 +115,36 @@ impl Caller {
     pub async fn recover(
         &self,
         command: &Command,
-        setting: Setting,
+        tx_state: TxState,
         failure: Failure,
     ) -> Result<Vec<u8>, Failure> {
         if command.writes {
             self.cache.evict_copies(command, Instant::now());
         }
         self.cache.upstream.examine_for(command.keys().next()).await;
-        self.stand_in(command, setting).ok_or(failure)
+        self.answer_in_outage(command, tx_state).ok_or(failure)
     }
 
     /// What a client is told after Redis has said that it serves no key for now.
-    pub fn note_outage_reply(&self, command: &Command, setting: Setting, reply: Vec<u8>) -> Vec<u8> {
+    pub fn note_outage_reply(&self, command: &Command, tx_state: TxState, reply: Vec<u8>) -> Vec<u8> {
         // A script may have made the error up.
         let key = command.keys().next().filter(|_| command.class != Class::Script);
         if let Some(node) = key.and_then(|key| self.cache.upstream.node_for(Some(key))) {
             node.note_outage_reply(&reply, self.session.identity(), command.key());
         }
-        self.stand_in(command, setting).unwrap_or(reply)
+        self.answer_in_outage(command, tx_state).unwrap_or(reply)
     }
 
     /// The reply that Redis is not there to give.
-    fn stand_in(&self, command: &Command, setting: Setting) -> Option<Vec<u8>> {
-        let reply = self.serve_locally(command, setting);
+    fn answer_in_outage(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
+        let reply = self.serve_locally(command, tx_state);
         if reply.is_none() {
             self.cache.evict_local_fills(self.session.identity().db, command);
         }
         reply
     }
 
-    fn serve_locally(&self, command: &Command, setting: Setting) -> Option<Vec<u8>> {
+    fn serve_locally(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
         let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
         let rules = cache.rules().clone();
         let rule_of = |key| {
@@ -152,11 +152,11 @@ impl Caller {
                 .find(identity.db, key)
                 .filter(|rule| rule.on_outage == OnOutage::Miss && cache.upstream.is_out(Some(key)))
         };
-        let is_served = setting == Setting::Alone
-            && identity.account.is_vouched_for(now)
+        let is_served = tx_state == TxState::Alone
+            && identity.account.is_authenticated(now)
             && command.keys().all(|key| rule_of(key).is_some());
         let read = |key| cache.outage.read(&identity, key, now);
-        let (context, key) = (self.context(setting, now), command.keys().next().filter(|_| is_served)?);
+        let (context, key) = (self.context(tx_state, now), command.keys().next().filter(|_| is_served)?);
         let fills: Vec<_> = match command.class {
             Class::Get if command.request.arity() == 2 => return Some(read(key)),
             Class::MGet => return Some(encode::array_reply(&command.keys().map(read).collect::<Vec<_>>())),

@@ -11,7 +11,7 @@ use crate::{
     command::{Class, Command, Condition, SetForm},
     protect::{
         envelope::{self, Header, Lifetime},
-        lease::Note,
+        lease::LeaseRecord,
         own_keys,
         ttl::Timing,
     },
@@ -177,7 +177,13 @@ impl Plan {
             for key in command.keys() {
                 encode::command(
                     out,
-                    &[b"SET", &own_keys::lease_name(key, self.in_cluster), Note::VOID, b"XX", b"KEEPTTL"],
+                    &[
+                        b"SET",
+                        &own_keys::lease_name(key, self.in_cluster),
+                        LeaseRecord::VOID,
+                        b"XX",
+                        b"KEEPTTL",
+                    ],
                 );
                 frames += 1;
             }

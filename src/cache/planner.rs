@@ -16,11 +16,11 @@ use crate::{
         rules::Stale,
         ttl::{self, Roll, Timing},
     },
-    upstream::{Peek, Powers, WritePowers},
+    upstream::{Capabilities, Peek, WriteCapabilities},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Setting {
+pub enum TxState {
     Alone,
     /// An `EXEC` of ours would clear the client's watch.
     Watching,
@@ -34,8 +34,8 @@ pub struct Context {
     pub connection: u64,
     pub db: u32,
     pub resp3: bool,
-    pub setting: Setting,
-    pub powers: Powers,
+    pub tx_state: TxState,
+    pub capabilities: Capabilities,
     /// Later commands on the same keys are waiting, so an extra script is cheaper than a round trip.
     pub avoids_retries: bool,
     pub now: Instant,
@@ -67,12 +67,12 @@ impl Cache {
             return Step::Send;
         }
         let rules = self.rules();
-        (plan.is_queued, plan.in_cluster) = (context.setting == Setting::Queued, self.upstream.is_cluster());
+        (plan.is_queued, plan.in_cluster) = (context.tx_state == TxState::Queued, self.upstream.is_cluster());
         Planner { cache: self, rules: &rules, command, context, plan }.choose().unwrap_or(Step::Probe)
     }
 }
 
-/// Methods give `None` when they need a power that is not known yet.
+/// Methods give `None` when they need a capability that is not known yet.
 impl Planner<'_> {
     #[inline(always)]
     fn choose(self) -> Option<Step> {
@@ -108,7 +108,7 @@ impl Planner<'_> {
                 self.unless_expired()
             }
             _ if command.deletes() => {
-                self.plan.voids_leases = !self.plan.is_queued || self.powers()?.leases;
+                self.plan.voids_leases = !self.plan.is_queued || self.capabilities()?.leases;
                 // `GETDEL` replies with the envelope, which is opened on the way back.
                 if command.class == Class::Take { self.send() } else { self.peek(Peek::Header) }
             }
@@ -128,8 +128,8 @@ impl Planner<'_> {
         }
     }
 
-    fn powers(&self) -> Option<WritePowers> {
-        self.context.powers.write
+    fn capabilities(&self) -> Option<WriteCapabilities> {
+        self.context.capabilities.write
     }
 
     fn id(&self, key: &[u8]) -> KeyId {
@@ -148,7 +148,7 @@ impl Planner<'_> {
 
     /// For commands that fail on an envelope without effect.
     fn try_first(self, treatment: Treatment) -> Option<Step> {
-        if self.context.avoids_retries && self.command.writes && self.powers()?.scripts {
+        if self.context.avoids_retries && self.command.writes && self.capabilities()?.scripts {
             self.plan.treatment = Some(treatment);
             return self.send();
         }
@@ -156,8 +156,11 @@ impl Planner<'_> {
     }
 
     fn peek(self, wanted: Peek) -> Option<Step> {
-        self.plan.peek =
-            self.context.powers.peek?.map(|allowed| if allowed == Peek::Get { allowed } else { wanted });
+        self.plan.peek = self
+            .context
+            .capabilities
+            .peek?
+            .map(|allowed| if allowed == Peek::Get { allowed } else { wanted });
         self.send()
     }
 
@@ -176,7 +179,7 @@ impl Planner<'_> {
             return self.or_else(treatment).peek(Peek::Header);
         }
         self.cap_marker()?;
-        if !self.powers()?.scripts || self.context.setting == Setting::Watching {
+        if !self.capabilities()?.scripts || self.context.tx_state == TxState::Watching {
             return Some(Step::Check(treatment));
         }
         self.plan.treatment = Some(treatment);
@@ -188,7 +191,7 @@ impl Planner<'_> {
     fn cap_marker(&mut self) -> Option<()> {
         if self.cache.guard.may_follow(self.command) {
             let caps = marker::caps(self.rules, self.context.db, self.command);
-            self.plan.marker_caps = (!caps.is_empty() && self.powers()?.scripts).then(|| caps.into());
+            self.plan.marker_caps = (!caps.is_empty() && self.capabilities()?.scripts).then(|| caps.into());
         }
         Some(())
     }
@@ -209,7 +212,7 @@ impl Planner<'_> {
         }
         if set.is_plain_overwrite() && set.expiry == command::Expiry::Never {
             self.note_written(set.key, set.value, rule);
-        } else if self.cache.notes.borrow().just_written.is_in_use() {
+        } else if self.cache.history.borrow().just_written.is_in_use() {
             self.note_written(set.key, set.value, None);
         }
         match set.condition {
@@ -221,7 +224,7 @@ impl Planner<'_> {
 
     fn note_written(&self, key: &[u8], value: &[u8], rule: Option<&Rc<ActiveRule>>) {
         let (id, now) = (self.id(key), self.context.now);
-        let just_written = &mut self.cache.notes.borrow_mut().just_written;
+        let just_written = &mut self.cache.history.borrow_mut().just_written;
         if rule.is_some_and(|rule| !ttl::is_counter(value) && !rule.is_marker(value)) {
             just_written.note(id, self.cache.flights.expect_fill(id, self.context.connection, now), now);
         } else {
@@ -243,7 +246,7 @@ impl Planner<'_> {
 
     #[inline]
     fn needs_whole_seconds(&self) -> Option<bool> {
-        Some(self.command.class == Class::Set(SetForm::SetEx) && !self.powers()?.psetex)
+        Some(self.command.class == Class::Set(SetForm::SetEx) && !self.capabilities()?.psetex)
     }
 
     #[inline(always)]
@@ -256,7 +259,7 @@ impl Planner<'_> {
         if is_lock || self.stays_exact(id, asked_ms, rule) {
             return Some(());
         }
-        let wraps = rule.stale != Stale::Off && self.powers()?.scripts;
+        let wraps = rule.stale != Stale::Off && self.capabilities()?.scripts;
         let whole_seconds = self.needs_whole_seconds()?;
         let timing = self.roll(rule, asked_ms, is_fill);
         self.plan.expiry = match wraps {
@@ -275,7 +278,7 @@ impl Planner<'_> {
 
     #[inline]
     fn stays_exact(&self, id: KeyId, asked_ms: u64, rule: &ActiveRule) -> bool {
-        let reported = self.cache.notes.borrow().reported_ttl_ms.get(id, self.context.now);
+        let reported = self.cache.history.borrow().reported_ttl_ms.get(id, self.context.now);
         reported.is_some_and(|reported| ttl::is_written_back(asked_ms, reported))
             || rule.needs_exact_ttl(self.command.key(), self.context.now)
     }
@@ -289,13 +292,13 @@ impl Planner<'_> {
     fn expire(mut self, asked_ms: Option<u64>) -> Option<Step> {
         let (key, now) = (self.command.key(), self.context.now);
         let (id, rule) = (self.id(key), self.rules.find(self.context.db, key));
-        let scripts = self.powers()?.scripts;
+        let scripts = self.capabilities()?.scripts;
         let Some((asked_ms, rule)) =
             asked_ms.zip(rule).filter(|(asked_ms, rule)| scripts && !self.stays_exact(id, *asked_ms, rule))
         else {
             return self.treat(Treatment::Unwrap);
         };
-        let just_written = self.cache.notes.borrow().just_written.get(id, now);
+        let just_written = self.cache.history.borrow().just_written.get(id, now);
         let timing = self.roll(rule, asked_ms, true);
         let stale_ms =
             if just_written == Some(true) || rule.stale != Stale::Auto { timing.stale_ms } else { 0 };

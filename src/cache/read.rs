@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 use tokio::sync::Notify;
 
 use super::{
-    ActiveRule, Caller, Context, Flight, Setting,
-    admission::Slot,
+    ActiveRule, Caller, Context, Flight, TxState,
+    admission::Permit,
     lookup::{Found, Item},
 };
 use crate::{
@@ -27,11 +27,11 @@ use crate::{
 };
 
 /// A key that keeps coming and going must not keep a read busy for ever.
-const MOST_ROUNDS: usize = 8;
+const MAX_ROUNDS: usize = 8;
 /// A claim under way takes a few kilobytes, and an `MGET` may have any number of keys.
 const CLAIMS_AT_ONCE: usize = 256;
 /// How long word of another sidecar's lease is trusted.
-const HEARSAY: Duration = Duration::from_millis(20);
+const REMOTE_LEASE_TRUST: Duration = Duration::from_millis(20);
 
 /// Why a read must be answered now, with what it knows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,12 +44,12 @@ pub enum Settled {
 
 /// The missed reads that a client sent together, and so will not act on separately.
 #[derive(Default)]
-pub struct Company {
+pub struct PipelineBatch {
     owes_a_fill: Cell<bool>,
     reads: RefCell<Vec<Weak<Read>>>,
 }
 
-impl Company {
+impl PipelineBatch {
     pub(super) fn owes_a_fill(&self) -> bool {
         self.owes_a_fill.get()
     }
@@ -76,14 +76,14 @@ pub struct Read {
     pub command: Command,
     pub origin: Origin,
     pub arrived: Instant,
-    pub(super) company: Rc<Company>,
+    pub(super) pipeline_batch: Rc<PipelineBatch>,
     pub(super) settled: Cell<Option<Settled>>,
     pub(super) nudge: Notify,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Outcome {
-    /// Once there is a slot for it.
+    /// Once there is a permit for it.
     Nil,
     Stale,
     Fallback,
@@ -110,18 +110,18 @@ impl Read {
         command: Command,
         origin: Origin,
         arrived: Instant,
-        company: Rc<Company>,
+        pipeline_batch: Rc<PipelineBatch>,
     ) -> Rc<Self> {
         let read = Rc::new(Self {
             caller,
             command,
             origin,
             arrived,
-            company,
+            pipeline_batch,
             settled: Cell::new(None),
             nudge: Notify::new(),
         });
-        read.company.add(&read);
+        read.pipeline_batch.add(&read);
         read
     }
 
@@ -151,9 +151,9 @@ impl Read {
     /// The client's reply, given what Redis first answered. Every value in it comes from one read.
     pub async fn resolve(self: Rc<Self>, mut frames: Vec<u8>) -> Vec<u8> {
         let (cache, rules) = (&self.caller.cache, self.caller.cache.rules().clone());
-        let (mut misses, mut slot, mut round) = (Vec::new(), None, 0);
+        let (mut misses, mut permit, mut round) = (Vec::new(), None, 0);
         loop {
-            let context = self.caller.context(Setting::Alone, Instant::now());
+            let context = self.caller.context(TxState::Alone, Instant::now());
             let items = match cache.look(&rules, &self.command, &frames, &context) {
                 Ok(items) => items,
                 Err(refusal) => {
@@ -163,16 +163,16 @@ impl Read {
             };
             misses = self.misses_among(&items, misses, &context);
             round += 1;
-            let is_last = round >= MOST_ROUNDS;
+            let is_last = round >= MAX_ROUNDS;
             let is_worth_rereading = !is_last && self.contend(&mut misses).await
-                || self.admit(&mut misses, &mut slot, is_last).await;
+                || self.admit(&mut misses, &mut permit, is_last).await;
             if !is_worth_rereading {
-                return self.answer(&items, &misses, slot);
+                return self.answer(&items, &misses, permit);
             }
             drop(items);
             match self.reread().await {
                 Some(newer) => frames = newer,
-                None => round = MOST_ROUNDS,
+                None => round = MAX_ROUNDS,
             }
         }
     }
@@ -183,7 +183,7 @@ impl Read {
         let frames = if self.is_overtaken() {
             None
         } else {
-            Box::pin(self.caller.execute(&self.command, Setting::Alone)).await.ok()
+            Box::pin(self.caller.execute(&self.command, TxState::Alone)).await.ok()
         };
         // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
         frames.filter(|frames| {
@@ -281,7 +281,7 @@ impl Read {
             flight.is_live(now)
                 && (flight.phase() != Phase::Elsewhere
                     || flight.is_watched.get()
-                    || now < flight.last_checked.get() + HEARSAY)
+                    || now < flight.last_checked.get() + REMOTE_LEASE_TRUST)
         };
         miss.flight = cache.flights.get(miss.id).filter(is_current);
         if miss.flight.is_some() {
@@ -309,7 +309,7 @@ impl Read {
             lease.is_live(now) && hold::is_double_check(&lease, self.origin, &flight.shape.borrow(), now);
         lease.reread_given |= is_double_check;
         if is_double_check || lease.phase == Phase::Won(self.origin) {
-            self.company.note_owed_fill();
+            self.pipeline_batch.note_owed_fill();
             return Some(Outcome::Nil);
         }
         let old = miss.stale.filter(|_| lease.is_live(now) && !self.is_settled())?;
@@ -319,24 +319,24 @@ impl Read {
         Some(Outcome::Stale)
     }
 
-    /// Finds a slot for the read's nils, or decides what it gets instead. Says whether it queued.
-    async fn admit(self: &Rc<Self>, misses: &mut [Miss], slot: &mut Option<Slot>, is_last: bool) -> bool {
+    /// Finds a permit for the read's nils, or decides what it gets instead. Says whether it queued.
+    async fn admit(self: &Rc<Self>, misses: &mut [Miss], permit: &mut Option<Permit>, is_last: bool) -> bool {
         let (admission, now) = (&self.caller.cache.admission, Instant::now());
         misses.iter_mut().for_each(|miss| miss.outcome = miss.outcome.or(Some(Outcome::Nil)));
         let nils = || misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil));
         let is_refused = misses.iter().any(|miss| matches!(miss.outcome, Some(Outcome::Error(_))));
-        if is_refused || slot.is_some() || !nils().any(|miss| admission.limits(&miss.rule)) {
+        if is_refused || permit.is_some() || !nils().any(|miss| admission.limits(&miss.rule)) {
             return false;
         }
-        *slot = admission.try_take(nils().map(|miss| &miss.rule), now);
-        if slot.is_some() {
+        *permit = admission.try_take(nils().map(|miss| &miss.rule), now);
+        if permit.is_some() {
             return false;
         }
         let patience =
             nils().filter(|miss| miss.stale.is_none()).map(|miss| self.arrived + miss.rule.wait).min();
         if let Some(deadline) = patience.filter(|deadline| now < *deadline && !is_last && !self.is_settled())
         {
-            *slot = Box::pin(admission.queue(self, nils().collect(), deadline)).await;
+            *permit = Box::pin(admission.queue(self, nils().collect(), deadline)).await;
             return true;
         }
         for miss in misses.iter_mut().filter(|miss| miss.outcome == Some(Outcome::Nil)) {

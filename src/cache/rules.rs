@@ -9,9 +9,9 @@ use std::{
 
 use crate::{
     protect::{
-        allowance::Allowance,
         fill_times::Slowest,
         guard::Appeals,
+        limiter::Limiter,
         rules::{OnOutage, Rule, RuleSet},
         shape::{Shapes, SharedShape},
     },
@@ -26,7 +26,7 @@ pub struct RuleState {
     pub trend: RefCell<Trend>,
     pub shapes: RefCell<Shapes>,
     pub slowest_fill: Cell<Slowest>,
-    pub allowance: RefCell<Allowance>,
+    pub limiter: RefCell<Limiter>,
     pub(super) appeals: RefCell<Appeals>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
@@ -92,7 +92,7 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
-            state.allowance.borrow_mut().caps = rule.caps;
+            state.limiter.borrow_mut().caps = rule.caps;
             Rc::new(ActiveRule { rule: rule.clone(), state })
         };
         let mut former = self.former.clone();

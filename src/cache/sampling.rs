@@ -11,28 +11,28 @@ use crate::{
     command::Command,
 };
 
-const MOST_AT_ONCE: usize = 4;
+const MAX_CONCURRENT: usize = 4;
 
 #[derive(Default)]
 pub(super) struct Samplers {
     is_any_on: Cell<bool>,
-    seats: RefCell<[Option<Box<Sampler>>; MOST_AT_ONCE]>,
+    running: RefCell<[Option<Box<Sampler>>; MAX_CONCURRENT]>,
 }
 
 /// Sampling goes on until this is finished or dropped.
 pub struct Sampling<'a> {
     cache: &'a Cache,
-    seat: usize,
+    index: usize,
 }
 
 impl Cache {
     /// `None` if too many samples are being taken already.
     pub fn start_sampling(&self, now: Instant) -> Option<Sampling<'_>> {
-        let mut seats = self.samplers.seats.borrow_mut();
-        let seat = seats.iter().position(Option::is_none)?;
-        seats[seat] = Some(Sampler::new(now).into());
+        let mut running = self.samplers.running.borrow_mut();
+        let index = running.iter().position(Option::is_none)?;
+        running[index] = Some(Sampler::new(now).into());
         self.samplers.is_any_on.set(true);
-        Some(Sampling { cache: self, seat })
+        Some(Sampling { cache: self, index })
     }
 
     /// `reply` is what the client gets.
@@ -52,7 +52,7 @@ impl Cache {
     fn show_to_samplers(&self, command: &Command, reply: &[u8], context: &Context) {
         let Context { db, connection, now, .. } = *context;
         let exchange = Exchange { command, reply, db, connection, now };
-        for sampler in self.samplers.seats.borrow_mut().iter_mut().flatten() {
+        for sampler in self.samplers.running.borrow_mut().iter_mut().flatten() {
             sampler.observe(&exchange, &self.rules().set, |key| self.key_id(db, key));
         }
     }
@@ -60,7 +60,7 @@ impl Cache {
 
 impl Sampling<'_> {
     pub fn finish(self, now: Instant) -> Sample {
-        let sampler = self.cache.samplers.seats.borrow_mut()[self.seat].take();
+        let sampler = self.cache.samplers.running.borrow_mut()[self.index].take();
         let rules = self.cache.rules();
         let notes = rules.iter().map(|rule| RuleNote {
             name: rule.name.clone(),
@@ -72,8 +72,8 @@ impl Sampling<'_> {
 
 impl Drop for Sampling<'_> {
     fn drop(&mut self) {
-        let mut seats = self.cache.samplers.seats.borrow_mut();
-        seats[self.seat] = None;
-        self.cache.samplers.is_any_on.set(seats.iter().any(Option::is_some));
+        let mut running = self.cache.samplers.running.borrow_mut();
+        running[self.index] = None;
+        self.cache.samplers.is_any_on.set(running.iter().any(Option::is_some));
     }
 }

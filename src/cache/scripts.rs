@@ -28,7 +28,7 @@ pub static STAMP: Script = script!(with_envelope_functions, "stamp.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static RETIRE: Script = script!(with_envelope_functions, "retire.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
-pub static POWERS: Script = script!(compact, "powers.lua");
+pub static CAPABILITIES: Script = script!(compact, "capabilities.lua");
 
 /// Redis checks declared keys when a transaction is queued, and one refusal would abort the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

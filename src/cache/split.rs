@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
 
-use super::{Cache, Caller, Setting};
+use super::{Cache, Caller, TxState};
 use crate::{
     command::{Class, Command, Inspect},
     resp::{Request, encode, reply},
@@ -44,7 +44,7 @@ impl Caller {
         &self,
         command: &Command,
         parts: Parts,
-        setting: Setting,
+        tx_state: TxState,
     ) -> Result<Vec<u8>, Failure> {
         let width = if command.class == Class::MSet { 2 } else { 1 };
         let execute = async |indices: &Vec<usize>| {
@@ -52,7 +52,7 @@ impl Caller {
                 .iter()
                 .flat_map(|index| command.request.args_from(1 + index * width).take(width))
                 .collect();
-            self.execute_whole(&Command::new(Request::new(command.request.arg(0), arguments)), setting).await
+            self.execute_whole(&Command::new(Request::new(command.request.arg(0), arguments)), tx_state).await
         };
         let replies = join_all(parts.iter().map(execute)).await.into_iter().collect::<Result<Vec<_>, _>>()?;
         if let Some(error) = replies.iter().find(|reply| reply::is_error(reply)) {

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::local::Shelf;
+use super::local::NearCache;
 use crate::{
     resp::reply,
     stats::Throttle,
@@ -17,7 +17,7 @@ const RETRY: Duration = Duration::from_secs(1);
 
 pub(super) struct Trackers {
     request: Batch,
-    shelf: Rc<Shelf>,
+    near_cache: Rc<NearCache>,
     all: RefCell<Vec<Rc<Tracker>>>,
     warning: Rc<Throttle>,
 }
@@ -25,7 +25,7 @@ pub(super) struct Trackers {
 struct Tracker {
     node: Rc<Node>,
     account: Rc<Account>,
-    shelf: Rc<Shelf>,
+    near_cache: Rc<NearCache>,
     link: OnceCell<Rc<Link>>,
     state: Cell<State>,
 }
@@ -38,14 +38,14 @@ enum State {
 }
 
 impl Trackers {
-    pub fn new(mut prefixes: Vec<Vec<u8>>, shelf: Rc<Shelf>) -> Self {
+    pub fn new(mut prefixes: Vec<Vec<u8>>, near_cache: Rc<NearCache>) -> Self {
         // Redis refuses prefixes that overlap.
         prefixes.sort();
         prefixes.dedup_by(|longer, shorter| longer.starts_with(shorter));
         let options = prefixes.iter().flat_map(|prefix| [&b"PREFIX"[..], prefix]);
         let request: Vec<_> =
             [&b"CLIENT"[..], b"TRACKING", b"ON", b"BCAST"].into_iter().chain(options).collect();
-        Self { request: Batch::of(&request), shelf, all: RefCell::default(), warning: Rc::default() }
+        Self { request: Batch::of(&request), near_cache, all: RefCell::default(), warning: Rc::default() }
     }
 
     /// Whether any change to the key after `moment` will be reported. If not, sees to it for next time.
@@ -57,7 +57,7 @@ impl Trackers {
         moment: Instant,
     ) -> bool {
         let Some(node) = upstream.node_for(Some(key)) else { return false };
-        let (mut all, has_own_user) = (self.all.borrow_mut(), upstream.chores.has_own_credentials());
+        let (mut all, has_own_user) = (self.all.borrow_mut(), upstream.control.has_own_credentials());
         let is_for_reader = |tracker: &&Rc<Tracker>| {
             Rc::ptr_eq(&tracker.node, &node)
                 && (has_own_user || Rc::ptr_eq(&tracker.account, &reader.account))
@@ -84,13 +84,13 @@ impl Trackers {
         let tracker = Rc::new(Tracker {
             node,
             account,
-            shelf: self.shelf.clone(),
+            near_cache: self.near_cache.clone(),
             link: OnceCell::new(),
             state: State::Starting.into(),
         });
         let listener: Weak<dyn Listener> = Rc::<Tracker>::downgrade(&tracker);
         let link = tracker.link.get_or_init(|| identity.dedicated_link(&tracker.node, listener));
-        link.spoil();
+        link.mark_dirty();
         let (answer, warning, starting) =
             (link.call(&self.request), self.warning.clone(), Rc::downgrade(&tracker));
         tokio::task::spawn_local(async move {
@@ -125,10 +125,10 @@ impl Listener for Tracker {
             match reply::elements(frame).and_then(|mut parts| reply::elements(parts.nth(1)?)) {
                 Some(keys) => {
                     let now = Instant::now();
-                    keys.filter_map(reply::bulk).for_each(|key| self.shelf.evict(key, now));
+                    keys.filter_map(reply::bulk).for_each(|key| self.near_cache.evict(key, now));
                 }
                 // A flush names no keys.
-                None => self.shelf.clear(),
+                None => self.near_cache.clear(),
             }
         }
         is_notice
@@ -144,6 +144,6 @@ impl Listener for Tracker {
 
     fn lost(&self, _: &Failure) {
         self.state.set(State::FailedAt(Instant::now()));
-        self.shelf.clear();
+        self.near_cache.clear();
     }
 }

@@ -29,7 +29,9 @@ impl Cache {
 
     #[inline]
     fn awaits_writes(&self) -> bool {
-        !self.flights.is_empty() || self.admission.awaits_fills() || self.notes.borrow().has_any_for_writes()
+        !self.flights.is_empty()
+            || self.admission.awaits_fills()
+            || self.history.borrow().has_any_for_writes()
     }
 
     /// False if nothing would come of [`Self::acknowledged`] or a follow-up, whatever the key of a `SET`.
@@ -60,7 +62,7 @@ impl Cache {
             Class::Flush => self.note_flush(command, context.db, sent),
             _ if command.deletes() => {
                 for (_, id) in ids {
-                    self.notes.borrow_mut().just_written.take(id, context.now);
+                    self.history.borrow_mut().just_written.take(id, context.now);
                     self.void(self.flights.get(id), sent);
                 }
             }
@@ -101,8 +103,8 @@ impl Cache {
 
     pub(super) fn note_stored(&self, key: &[u8], id: KeyId, context: &Context) {
         self.admission.note_written(id);
-        self.notes.borrow_mut().unheld.take(id, context.now);
-        let follows_a_nil = self.notes.borrow_mut().unanswered_nils.count_down(id, context.now);
+        self.history.borrow_mut().unheld.take(id, context.now);
+        let follows_a_nil = self.history.borrow_mut().unanswered_nils.count_down(id, context.now);
         let note_if_unasked = || {
             if !follows_a_nil {
                 self.note_unasked_write(key, id, context);
@@ -145,7 +147,7 @@ impl Cache {
     /// Rewriting a value that was served past its TTL is what a library with its own expiry does.
     fn note_unasked_write(&self, key: &[u8], id: KeyId, context: &Context) {
         let now = context.now;
-        if !self.notes.borrow_mut().overdue_reads.count_down(id, now) {
+        if !self.history.borrow_mut().overdue_reads.count_down(id, now) {
             return;
         }
         let rules = self.rules();
@@ -172,7 +174,7 @@ impl Cache {
     }
 
     pub(super) fn end_with_fill_elsewhere(&self, flight: &Rc<Flight>, now: Instant) {
-        self.notes.borrow_mut().unheld.take(flight.id, now);
+        self.history.borrow_mut().unheld.take(flight.id, now);
         // The moment of the fill is known only if it was being watched for.
         if flight.waiters() > 0 {
             let took = now - flight.lease.borrow().started;

@@ -20,11 +20,11 @@ use crate::{
         bloom::{Names, Snapshot},
         id_list::IdList,
     },
-    upstream::Chores,
+    upstream::ControlClient,
 };
 
 const LARGEST_LIST: ByteSize = ByteSize::gib(2);
-const MOST_IDS: usize = 100_000_000;
+const MAX_IDS: usize = 100_000_000;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -64,9 +64,9 @@ async fn load(settings: &Settings, name: &str, file: &Path) -> Outcome {
         return Err(format!("no rule has bloom = {name:?}; the rules name {configured:?}").into());
     }
     let list = read_list(file).map_err(|why| format!("{}: {why}", file.display()))?;
-    let (chores, names) = (Chores::new(&settings.upstream)?, Names::of(name));
+    let (control, names) = (ControlClient::new(&settings.upstream)?, Names::of(name));
     let not_loaded = |error| format!("filter {name:?} was not loaded: {error}");
-    let load = Load::begin(&chores, &names).await.map_err(not_loaded)?;
+    let load = Load::begin(&control, &names).await.map_err(not_loaded)?;
 
     let (snapshot, kept) = build(&list, load.carried().collect())?;
     load.publish(&snapshot, list.count + kept, unix_seconds()).await.map_err(not_loaded)?;
@@ -115,8 +115,8 @@ fn read_list(file: &Path) -> Result<IdList, Box<dyn Error>> {
         return Err(format!("a list may take at most {LARGEST_LIST}").into());
     }
     let list = IdList::parse(bytes)?;
-    if list.count > MOST_IDS {
-        return Err(format!("a filter holds at most {} ids", HumanCount(MOST_IDS as u64)).into());
+    if list.count > MAX_IDS {
+        return Err(format!("a filter holds at most {} ids", HumanCount(MAX_IDS as u64)).into());
     }
     Ok(list)
 }
@@ -132,9 +132,9 @@ async fn info(settings: &Settings, name: Option<&str>) -> Outcome {
     if names.is_empty() {
         return Err("no rule sets `bloom`; give a filter's name, or --config FILE".into());
     }
-    let chores = Chores::new(&settings.upstream)?;
+    let control = ControlClient::new(&settings.upstream)?;
     for name in names {
-        let report = store::inspect(&chores, &Names::of(name)).await;
+        let report = store::inspect(&control, &Names::of(name)).await;
         describe(
             name,
             &report.map_err(|error| format!("cannot read filter {name:?}: {error}"))?,

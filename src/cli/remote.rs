@@ -22,7 +22,7 @@ use crate::{
     upstream::{self, Dialer, Stream},
 };
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_REPLY: usize = 16 << 20;
 
 pub struct Remote {
@@ -38,7 +38,7 @@ impl Remote {
         let open = async {
             let stream = Dialer::new(None)?.dial(&address).await?;
             match &settings.listen_tls {
-                Some(pair) => timeout(PATIENCE, secure(stream, pair)).await?,
+                Some(pair) => timeout(TIMEOUT, secure(stream, pair)).await?,
                 None => Ok(stream),
             }
         };
@@ -91,7 +91,7 @@ impl Remote {
             }
         };
         let frame =
-            timeout(delay + PATIENCE, read).await.map_err(|_| self.problem("did not answer in time"))?;
+            timeout(delay + TIMEOUT, read).await.map_err(|_| self.problem("did not answer in time"))?;
         let frame = frame.ok_or_else(|| {
             self.problem(
                 "hung up or does not speak RESP; if it uses TLS, give --listen-cert and --listen-key",

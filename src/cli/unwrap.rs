@@ -6,15 +6,15 @@ use super::{Outcome, progress};
 use crate::{
     config::Settings,
     operations::unwrap::{Unwrapped, unwrap},
-    upstream::{Chores, is_refusal},
+    upstream::{ControlClient, is_refusal},
 };
 
 const WHOSE_PERMISSIONS: &str = "; give a user who may run INFO, SCAN and EVAL on these keys in --upstream, \
     or narrow them with --match";
 
 pub async fn run(settings: Settings, pattern: &[u8]) -> Outcome {
-    let (chores, bar) = (Chores::new(&settings.upstream)?, progress::bar("{percent}%"));
-    let outcome = unwrap(&chores, pattern, |seen, size| {
+    let (control, bar) = (ControlClient::new(&settings.upstream)?, progress::bar("{percent}%"));
+    let outcome = unwrap(&control, pattern, |seen, size| {
         bar.set_length(size);
         bar.set_position(seen);
     });

@@ -5,9 +5,9 @@ use std::{rc::Rc, time::Instant};
 use futures_util::future::join_all;
 use rand::seq::IndexedRandom;
 
-use super::{Client, errand::Outcome};
+use super::{Client, barrier::Outcome};
 use crate::{
-    cache::Setting,
+    cache::TxState,
     command::{Class, Command},
     config::Address,
     resp::{Request, encode, reply},
@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// A `SCAN` cursor is a node's own cursor times this, plus the node's position.
-const MOST_NODES: u64 = 1024;
+const MAX_NODES: u64 = 1024;
 const NODE_ID: &str = "736e6f7773686564000000000000000000000000";
 
 const ON_EVERY_NODE: &[(&str, &[&str])] = &[
@@ -69,7 +69,7 @@ impl Client {
         let merged =
             replies.into_iter().collect::<Result<Vec<_>, _>>().map(|replies| merge(command, &replies));
         let reply = merged.as_deref().unwrap_or(reply::OK);
-        self.cache().acknowledged(command, reply, &self.caller.context(Setting::Alone, Instant::now()), sent);
+        self.cache().acknowledged(command, reply, &self.caller.context(TxState::Alone, Instant::now()), sent);
         merged
     }
 
@@ -77,7 +77,7 @@ impl Client {
         let cursor = str::from_utf8(request.arg(1)).ok().and_then(|cursor| cursor.parse::<u64>().ok());
         let Some(cursor) = cursor else { return self.ask(&request.into()).await };
         let (position, inner) =
-            ((cursor % MOST_NODES).min(nodes.len() as u64 - 1), (cursor / MOST_NODES).to_string());
+            ((cursor % MAX_NODES).min(nodes.len() as u64 - 1), (cursor / MAX_NODES).to_string());
         let arguments: Vec<_> = [inner.as_bytes()].into_iter().chain(request.args_from(2)).collect();
         let page =
             self.call(&nodes[position as usize], &Request::new(request.arg(0), arguments), false).await?;
@@ -87,7 +87,7 @@ impl Client {
         let Some((next, keys)) = next.zip(parts.next()) else { return Ok(page.clone()) };
         let cursor = match next {
             0 => Some((position + 1) % nodes.len() as u64),
-            next => next.checked_mul(MOST_NODES).map(|cursor| cursor + position),
+            next => next.checked_mul(MAX_NODES).map(|cursor| cursor + position),
         };
         let cursor = cursor.ok_or_else(|| Failure::not_sent("a node's cursor is too large"))?;
         Ok(encode::array_reply(&[&encode::bulk_reply(cursor.to_string().as_bytes())[..], keys]))

@@ -2,9 +2,9 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{Client, express::Brief, pump::Errand, replies::Pending};
+use super::{Client, fast_path::FastCommand, pump::Barrier, replies::Pending};
 use crate::{
-    cache::{Context, Plan, Setting, Step},
+    cache::{Context, Plan, Step, TxState},
     command::{Class, Command},
     protect::{lease::Origin, recent::KeyId},
     resp::Request,
@@ -16,9 +16,9 @@ pub(super) const LARGEST_SHARED: usize = 512 << 10;
 
 enum Attempt {
     Sent,
-    /// It has its slot already.
+    /// It has its reply entry already.
     SeenTo,
-    NeedsErrand,
+    NeedsBarrier,
 }
 
 impl Client {
@@ -28,18 +28,18 @@ impl Client {
         request: Request,
         origin: Origin,
         now: Instant,
-    ) -> Option<Errand> {
+    ) -> Option<Barrier> {
         self.upstream().counters.commands.add_one();
         let command = self.pipeline(Command::new(request), origin, now)?;
-        Some(self.errand_for(command, origin))
+        Some(self.barrier_for(command, origin))
     }
 
     #[cold]
-    fn errand_for(self: &Rc<Self>, command: Command, origin: Origin) -> Errand {
+    fn barrier_for(self: &Rc<Self>, command: Command, origin: Origin) -> Barrier {
         Box::pin(self.clone().attend(command, origin))
     }
 
-    /// Gives the command back if it needs an errand.
+    /// Gives the command back if it needs a barrier command.
     #[inline(always)]
     pub(super) fn pipeline(
         self: &Rc<Self>,
@@ -47,23 +47,23 @@ impl Client {
         origin: Origin,
         now: Instant,
     ) -> Option<Command> {
-        let (mut plan, setting, spares) = (Plan::default(), self.setting(), &self.service.spares);
-        match self.try_to_send(&command, &mut plan, origin, setting, now) {
+        let (mut plan, tx_state, spares) = (Plan::default(), self.tx_state(), &self.service.spares);
+        match self.try_to_send(&command, &mut plan, origin, tx_state, now) {
             Attempt::Sent
-                if setting == Setting::Alone && plan.is_lone_set(&command) && command.request.is_short() =>
+                if tx_state == TxState::Alone && plan.is_lone_set(&command) && command.request.is_short() =>
             {
-                self.replies.borrow_mut().open_brief(
-                    Brief::of_set(command, plan, origin, now),
+                self.replies.borrow_mut().open_fast(
+                    FastCommand::of_set(command, plan, origin, now),
                     self.take_muting(),
                     spares,
                 );
             }
             Attempt::Sent => {
-                let pending = Box::new(Pending { command, plan, origin, setting, sent: now });
+                let pending = Box::new(Pending { command, plan, origin, tx_state, sent: now });
                 self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), spares);
             }
             Attempt::SeenTo => {}
-            Attempt::NeedsErrand => return Some(command),
+            Attempt::NeedsBarrier => return Some(command),
         }
         None
     }
@@ -73,24 +73,28 @@ impl Client {
         command: &Command,
         plan: &mut Plan,
         origin: Origin,
-        setting: Setting,
+        tx_state: TxState,
         now: Instant,
     ) -> Attempt {
         if !self.is_admitted.get() || self.is_only_listening() {
-            return Attempt::NeedsErrand;
-        } else if setting == Setting::Queued {
-            return if self.try_queue(command, origin, now) { Attempt::SeenTo } else { Attempt::NeedsErrand };
+            return Attempt::NeedsBarrier;
+        } else if tx_state == TxState::Queued {
+            return if self.try_queue(command, origin, now) {
+                Attempt::SeenTo
+            } else {
+                Attempt::NeedsBarrier
+            };
         }
         let cache = self.cache();
         let context = Context {
             avoids_retries: self.stalled_batch.get() == origin.batch,
-            ..self.caller.context(setting, now)
+            ..self.caller.context(tx_state, now)
         };
         if !self.is_ordinary(command)
             || self.order.borrow().has_tentative() && self.must_wait(command, origin, &context)
             || cache.has_any_outdated() && cache.has_outdated(context.db, command)
         {
-            return Attempt::NeedsErrand;
+            return Attempt::NeedsBarrier;
         } else if command.is_read()
             && cache.has_local_tier()
             && self.answer_from_copies(command, origin, &context)
@@ -98,10 +102,10 @@ impl Client {
             return Attempt::SeenTo;
         }
         let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
-            return Attempt::NeedsErrand;
+            return Attempt::NeedsBarrier;
         };
         if cache.plan(command, &context, plan) != Step::Send {
-            return Attempt::NeedsErrand;
+            return Attempt::NeedsBarrier;
         }
         self.note_sending(command, origin);
         if plan.is_tentative() || command.positions.len() > 1 && self.upstream().is_cluster() {
@@ -127,11 +131,11 @@ impl Client {
 
     #[inline(always)]
     fn is_ordinary(&self, command: &Command) -> bool {
-        let has_own_errand = matches!(
+        let has_own_barrier = matches!(
             command.class,
             Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
         );
-        !has_own_errand
+        !has_own_barrier
             && self.protected_destination(command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || self.session().is_dedicated())
             && !(self.upstream().is_cluster()
@@ -154,7 +158,7 @@ impl Client {
         let copies = self.cache().read_copies(&self.session().current(), command, context.now);
         let Some(frames) = copies else { return false };
         self.note_sending(command, origin);
-        self.open_slot();
+        self.open_entry();
         self.conclude(command, origin, context.now, &frames, context);
         true
     }
@@ -173,7 +177,7 @@ impl Client {
         (epoch == upstream.epoch() && (lane == Lane::Main || !writes)).then(|| session.link(&node, lane))
     }
 
-    pub(super) fn open_slot(&self) {
+    pub(super) fn open_entry(&self) {
         self.replies.borrow_mut().open(self.take_muting(), &self.service.spares);
     }
 
@@ -184,10 +188,10 @@ impl Client {
         });
     }
 
-    /// For a command that has no slot yet.
+    /// For a command that has no reply entry yet.
     pub(super) fn answer_next(&self, reply: &[u8]) {
         let seq = self.replies.borrow().next_seq();
-        self.open_slot();
+        self.open_entry();
         self.answer(seq, reply);
     }
 

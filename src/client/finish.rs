@@ -2,7 +2,7 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{Client, errand::Outcome};
+use super::{Client, barrier::Outcome};
 use crate::{
     cache::Context,
     command::{Class, Command, Connection},
@@ -86,7 +86,7 @@ impl Client {
     pub(super) fn info_from_memory(&self, command: &Command) -> Option<Vec<u8>> {
         let (identity, request) = (self.identity(), &command.request);
         if command.class != Class::Info
-            || !identity.account.is_vouched_for(Instant::now())
+            || !identity.account.is_authenticated(Instant::now())
             || !identity.account.may_see_info.get()
         {
             return None;

@@ -6,7 +6,7 @@ use futures_util::future::join_all;
 
 use super::{
     Client,
-    errand::Outcome,
+    barrier::Outcome,
     state::{ReplyMode, State},
 };
 use crate::{
@@ -21,36 +21,36 @@ const DENIED: &str = "DENIED snowshed is in protected mode: Redis asks for no pa
 
 impl Client {
     /// Whether Redis lets a new connection in with these credentials. If not, its reply.
-    async fn try_door(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
+    async fn try_login(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let verdict = self.upstream().check_account(account).await;
         verdict.or_else(|failure| if self.can_stand_in(account) { Ok(Ok(())) } else { Err(failure) })
     }
 
     fn can_stand_in(&self, account: &Account) -> bool {
-        self.upstream().is_out(None) && account.is_vouched_for(Instant::now())
+        self.upstream().is_out(None) && account.is_authenticated(Instant::now())
     }
 
     pub(super) async fn admit(&self) -> Result<(), Vec<u8>> {
         if !self.is_admitted.get() {
-            self.refuse_stranger().await?;
-            self.try_door(&self.identity().account).await.map_err(|failure| failure.reply())??;
+            self.refuse_remote().await?;
+            self.try_login(&self.identity().account).await.map_err(|failure| failure.reply())??;
             self.is_admitted.set(true);
         }
         Ok(())
     }
 
-    pub(super) async fn refuse_stranger(&self) -> Result<(), Vec<u8>> {
-        if !self.is_stranger.get() {
+    pub(super) async fn refuse_remote(&self) -> Result<(), Vec<u8>> {
+        if !self.is_remote.get() {
             return Ok(());
         }
-        match self.try_door(&self.upstream().account(None)).await {
+        match self.try_login(&self.upstream().account(None)).await {
             Ok(Ok(())) => {
                 self.upstream().counters.connections_rejected.add_one();
                 self.close();
                 return Err(encode::error_reply(DENIED));
             }
             Err(failure) if !self.upstream().is_out(None) => return Err(failure.reply()),
-            _ => self.is_stranger.set(false),
+            _ => self.is_remote.set(false),
         }
         Ok(())
     }
@@ -58,7 +58,7 @@ impl Client {
     /// Runs a command on each connection that the client has to itself. `None` if it has none.
     pub(super) async fn on_own_links(&self, request: &Request) -> Result<Option<Vec<u8>>, Failure> {
         let (links, batch) = (self.session().own_links(), Batch::from(request));
-        links.iter().for_each(|link| link.spoil());
+        links.iter().for_each(|link| link.mark_dirty());
         let replies = join_all(links.iter().map(|link| link.call(&batch)))
             .await
             .into_iter()
@@ -148,9 +148,11 @@ impl Client {
     }
 
     pub(super) async fn auth(&self, request: &Request) -> Outcome {
-        let Some(credentials) = credentials_in(request) else { return self.upstream().knock(request).await };
+        let Some(credentials) = credentials_in(request) else {
+            return self.upstream().check_auth(request).await;
+        };
         let account = self.upstream().account(Some(credentials));
-        if let Err(refusal) = self.try_door(&account).await? {
+        if let Err(refusal) = self.try_login(&account).await? {
             return Ok(refusal);
         }
         self.stays_where_it_is(&account).await?;
@@ -160,11 +162,11 @@ impl Client {
 
     pub(super) async fn hello(&self, request: &Request) -> Outcome {
         let (upstream, current) = (self.upstream(), self.identity());
-        let Some(hello) = Hello::parse(request) else { return upstream.knock(request).await };
+        let Some(hello) = Hello::parse(request) else { return upstream.check_auth(request).await };
         let account =
             hello.login.map_or(current.account.clone(), |login| upstream.account(Some(credentials(login))));
         if hello.login.is_some() || !self.is_admitted.get() {
-            match self.try_door(&account).await? {
+            match self.try_login(&account).await? {
                 Err(_) if hello.login.is_none() => return Ok(encode::error_reply(Hello::NEEDS_LOGIN)),
                 Err(refusal) => return Ok(refusal),
                 Ok(()) => self.stays_where_it_is(&account).await?,

@@ -1,9 +1,9 @@
 //! One client's connection: its commands in, and its replies out, in order.
 
+mod barrier;
 mod cluster;
 mod dispatch;
-mod errand;
-mod express;
+mod fast_path;
 mod finish;
 mod login;
 mod notices;
@@ -29,7 +29,7 @@ use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
 use crate::{
-    cache::{Cache, Caller, Setting},
+    cache::{Cache, Caller, TxState},
     command::Learned,
     config::Address,
     resp::Request,
@@ -65,7 +65,7 @@ pub struct Peer {
     /// Where it reached this sidecar.
     pub reached: Rc<Address>,
     /// On another host, while protected mode is on.
-    pub is_stranger: bool,
+    pub is_remote: bool,
 }
 
 impl Service {
@@ -112,14 +112,14 @@ struct Client {
     route: Cell<(u64, Lane)>,
     /// The batch in which a command had to wait for one that might need a second try.
     stalled_batch: Cell<u64>,
-    is_stranger: Cell<bool>,
+    is_remote: Cell<bool>,
     /// Redis has accepted its credentials, or its lack of any.
     is_admitted: Cell<bool>,
     /// It waits for something that may never happen.
     is_blocked: Cell<bool>,
     /// Its own connection has just had a reply, which its task has yet to see.
     has_fresh_reply: Cell<bool>,
-    /// Its task has no command to start and no errand to run.
+    /// Its task has no command to start and no barrier command to run.
     is_resting: Cell<bool>,
     /// No more of its commands are run.
     is_closing: Cell<bool>,
@@ -143,7 +143,7 @@ impl Client {
                 waker: OnceCell::new(),
                 route: Cell::new((0, Lane::Main)),
                 stalled_batch: Cell::new(0),
-                is_stranger: Cell::new(peer.is_stranger),
+                is_remote: Cell::new(peer.is_remote),
                 is_admitted: Cell::new(false),
                 is_blocked: Cell::new(false),
                 has_fresh_reply: Cell::new(false),
@@ -173,8 +173,8 @@ impl Client {
     }
 
     #[inline]
-    fn setting(&self) -> Setting {
-        self.state.borrow().as_ref().map_or(Setting::Alone, |state| state.setting())
+    fn tx_state(&self) -> TxState {
+        self.state.borrow().as_ref().map_or(TxState::Alone, |state| state.tx_state())
     }
 
     fn watching(&self) -> Option<Rc<Link>> {
@@ -188,7 +188,7 @@ impl Client {
         }
     }
 
-    /// For errands only: they are polled whenever anything happens to their client.
+    /// For barrier commands only: they are polled whenever anything happens to their client.
     async fn until(&self, condition: impl Fn() -> bool) {
         poll_fn(|_| if condition() { Poll::Ready(()) } else { Poll::Pending }).await;
     }

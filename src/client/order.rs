@@ -6,12 +6,12 @@ use std::{
 };
 
 use crate::{
-    cache::{Company, Read, Settled},
+    cache::{PipelineBatch, Read, Settled},
     command::{Class, Family},
     protect::recent::{KeyId, KeyMap},
 };
 
-const MOST_TOUCHED: usize = 4096;
+const MAX_TOUCHED: usize = 4096;
 
 #[derive(Default)]
 pub struct Order {
@@ -31,7 +31,7 @@ struct Tables {
     tentative: KeyMap<(u64, Option<Family>)>,
     held: BTreeMap<u64, Rc<Read>>,
     held_by_key: BTreeSet<(KeyId, u64)>,
-    company: Option<(u64, Rc<Company>)>,
+    pipeline_batch: Option<(u64, Rc<PipelineBatch>)>,
 }
 
 impl Order {
@@ -80,7 +80,7 @@ impl Order {
         let has_unanswered_reads = self.unanswered_reads > 0;
         let tables = self.tables();
         if has_unanswered_reads {
-            if tables.touched.len() >= tables.prune_at.max(MOST_TOUCHED) {
+            if tables.touched.len() >= tables.prune_at.max(MAX_TOUCHED) {
                 tables.touched.retain(|_, seq| *seq > first_open);
                 tables.prune_at = tables.touched.len() * 2;
             }
@@ -105,10 +105,10 @@ impl Order {
         self.tables.iter().flat_map(|tables| tables.held.range(..seq)).for_each(|(_, read)| read.settle(why));
     }
 
-    pub fn company(&mut self, batch: u64) -> Rc<Company> {
-        let company = &mut self.tables().company;
-        company.take_if(|(known, _)| *known != batch);
-        company.get_or_insert_with(|| (batch, Rc::default())).1.clone()
+    pub fn pipeline_batch(&mut self, batch: u64) -> Rc<PipelineBatch> {
+        let pipeline_batch = &mut self.tables().pipeline_batch;
+        pipeline_batch.take_if(|(known, _)| *known != batch);
+        pipeline_batch.get_or_insert_with(|| (batch, Rc::default())).1.clone()
     }
 
     pub fn hold(&mut self, read: &Rc<Read>, keys: impl Iterator<Item = KeyId>) {

@@ -71,7 +71,8 @@ impl Client {
     /// If all that its task would do is write, doing that here saves waking it.
     #[inline]
     pub(super) fn write_or_wake(&self) {
-        match self.waker.get().filter(|_| self.is_resting.get() && !self.replies.borrow().has_open_slots()) {
+        match self.waker.get().filter(|_| self.is_resting.get() && !self.replies.borrow().has_open_entries())
+        {
             Some(waker) if !self.caller.has_left.get() => {
                 self.write(&mut Context::from_waker(waker));
             }

@@ -22,16 +22,16 @@ use crate::{
 const INBOX_STEP: usize = 64 << 10;
 const BACKLOG_STEP: usize = 16 << 10;
 /// The longest that a reply waits behind a held read of some other key.
-const PATIENCE: Duration = Duration::from_millis(250);
+const MAX_STALL: Duration = Duration::from_millis(250);
 
 /// A command that takes more than one step. No later one starts until it is done.
-pub type Errand = LocalBoxFuture<'static, ()>;
+pub type Barrier = LocalBoxFuture<'static, ()>;
 
 pub struct Pump {
     client: Rc<Client>,
     input: BytesMut,
     scanner: RequestScanner,
-    errand: Option<Errand>,
+    barrier: Option<Barrier>,
     impatience: Option<Pin<Box<Sleep>>>,
     /// Counts reads from the socket.
     batch: u64,
@@ -44,7 +44,7 @@ impl Pump {
             client,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
-            errand: None,
+            barrier: None,
             impatience: None,
             batch: 0,
             is_starved: true,
@@ -65,7 +65,7 @@ impl Pump {
                 return Poll::Ready(());
             } else if !has_written || self.is_starved {
                 self.release_blocked_replies(cx);
-                self.client.is_resting.set(self.is_starved && self.errand.is_none());
+                self.client.is_resting.set(self.is_starved && self.barrier.is_none());
                 return Poll::Pending;
             }
         }
@@ -74,7 +74,7 @@ impl Pump {
     fn is_done(&self) -> bool {
         let client = &self.client;
         let is_finished = || {
-            self.errand.is_none()
+            self.barrier.is_none()
                 && (self.is_starved || client.is_closing.get())
                 && client.replies.borrow().is_idle()
                 && client.socket.borrow().as_ref().is_none_or(|socket| !socket.needs_flush)
@@ -116,11 +116,11 @@ impl Pump {
     fn run_commands(&mut self, cx: &mut Context<'_>) {
         let mut now = None;
         loop {
-            if let Some(errand) = &mut self.errand {
-                if errand.as_mut().poll(cx).is_pending() {
+            if let Some(barrier) = &mut self.barrier {
+                if barrier.as_mut().poll(cx).is_pending() {
                     return;
                 }
-                (self.errand, now) = (None, None);
+                (self.barrier, now) = (None, None);
             }
             let client = &self.client;
             let (has_unfinished, has_room, seq) = {
@@ -129,7 +129,7 @@ impl Pump {
             };
             if has_unfinished {
                 let client = client.clone();
-                self.errand = Some(Box::pin(async move { client.quiet().await }));
+                self.barrier = Some(Box::pin(async move { client.quiet().await }));
                 continue;
             } else if self.is_starved || !has_room || client.is_closing.get() {
                 return;
@@ -145,10 +145,10 @@ impl Pump {
             match self.scanner.next(&mut self.input, limits) {
                 Ok(Some(request)) => {
                     let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
-                    self.errand = client.dispatch(request, origin, now);
+                    self.barrier = client.dispatch(request, origin, now);
                 }
                 Ok(None) => self.starve(),
-                Err(error) => self.errand = Some(self.refuse(error)),
+                Err(error) => self.barrier = Some(self.refuse(error)),
             }
         }
     }
@@ -161,7 +161,7 @@ impl Pump {
         }
     }
 
-    fn refuse(&self, error: ProtocolError) -> Errand {
+    fn refuse(&self, error: ProtocolError) -> Barrier {
         let client = self.client.clone();
         Box::pin(async move {
             match if error.is_for_lack_of_auth() { Some(client.admit().await) } else { None } {
@@ -181,7 +181,7 @@ impl Pump {
         let longest_blocked =
             || client.replies.borrow().longest_blocked().filter(|_| client.order.borrow().has_held_reads());
         while let Some((seq, since)) = longest_blocked() {
-            let deadline = (since + PATIENCE).into();
+            let deadline = (since + MAX_STALL).into();
             self.impatience.take_if(|timer| timer.deadline() != deadline);
             if self
                 .impatience

@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Instant};
 
 use super::{Client, replies::Pending};
 use crate::{
-    cache::{Context, Folded, Read, Setting, Settled, guard::FollowUp},
+    cache::{Context, Folded, Read, Settled, TxState, guard::FollowUp},
     command::Command,
     protect::lease::Origin,
     resp::reply,
@@ -12,17 +12,17 @@ use crate::{
 };
 
 /// Across all clients. Beyond it, a miss is not held.
-const MOST_HELD_READS: usize = 100_000;
+const MAX_HELD_READS: usize = 100_000;
 
 impl Client {
     #[inline(never)]
     fn receive_in_full(self: &Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
         match frames {
-            Ok(frames) if pending.setting == Setting::Queued => {
+            Ok(frames) if pending.tx_state == TxState::Queued => {
                 self.answer(seq, pending.plan.own_frame(frames))
             }
-            Err(failure) if pending.setting == Setting::Queued => self.answer(seq, &self.report(failure)),
+            Err(failure) if pending.tx_state == TxState::Queued => self.answer(seq, &self.report(failure)),
             Ok(frames) => self.take_reply(pending, frames, now),
             Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
         }
@@ -38,7 +38,7 @@ impl Client {
 
     fn take_reply(self: &Rc<Self>, pending: Box<Pending>, frames: &[u8], now: Instant) {
         let (cache, upstream, command) = (self.cache(), self.upstream(), &pending.command);
-        let context = self.caller.context(pending.setting, now);
+        let context = self.caller.context(pending.tx_state, now);
         let is_redirected =
             upstream.is_cluster() && Redirect::find(frames, pending.plan.decisive(command)).is_some();
         let folded =
@@ -47,7 +47,7 @@ impl Client {
             return self.replies.borrow_mut().leave_unfinished(pending, None);
         };
         if reply::is_error(&reply) && Node::is_outage_reply(&reply) {
-            let reply = self.caller.note_outage_reply(command, pending.setting, reply.into_owned());
+            let reply = self.caller.note_outage_reply(command, pending.tx_state, reply.into_owned());
             return self.conclude(command, pending.origin, pending.sent, &reply, &context);
         }
         self.note_accepted_credentials(now);
@@ -65,7 +65,7 @@ impl Client {
         }
     }
 
-    /// Fills the command's slot, or hands a miss over to a task of its own.
+    /// Fills the command's reply entry, or hands a miss over to a task of its own.
     pub(super) fn conclude(
         self: &Rc<Self>,
         command: &Command,
@@ -103,15 +103,15 @@ impl Client {
     fn resolve_miss(self: &Rc<Self>, command: Command, origin: Origin, sent: Instant, frames: Vec<u8>) {
         let client = self.clone();
         let (mut order, held_reads) = (self.order.borrow_mut(), &self.service.held_reads);
-        let read = Read::new(self.caller.clone(), command, origin, sent, order.company(origin.batch));
+        let read = Read::new(self.caller.clone(), command, origin, sent, order.pipeline_batch(origin.batch));
         order.hold(&read, self.key_ids(&read.command));
-        if self.caller.has_left.get() || held_reads.get() >= MOST_HELD_READS {
+        if self.caller.has_left.get() || held_reads.get() >= MAX_HELD_READS {
             read.settle(Settled::Overtaken);
         }
         held_reads.update(|count| count + 1);
         tokio::task::spawn_local(async move {
             let reply = read.clone().resolve(frames).await;
-            let context = client.caller.context(Setting::Alone, Instant::now());
+            let context = client.caller.context(TxState::Alone, Instant::now());
             client.cache().sample(&read.command, || &reply, &context);
             let has_peers = client.order.borrow_mut().release(origin.seq, client.key_ids(&read.command));
             client.replies.borrow_mut().fill(origin.seq, (!has_peers).then(Instant::now), |out| {
@@ -136,7 +136,7 @@ impl Client {
 impl Recipient for Client {
     fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         self.replies.borrow_mut().prepare(&self.service.spares);
-        if !frames.is_ok_and(|frame| self.answer_briefly(seq, frame, now)) {
+        if !frames.is_ok_and(|frame| self.answer_fast(seq, frame, now)) {
             self.receive_in_full(seq, frames, now);
         }
         self.write_or_wake();

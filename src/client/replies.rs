@@ -2,43 +2,43 @@
 
 use std::{cell::RefCell, collections::VecDeque, time::Instant};
 
-use super::express::Brief;
+use super::fast_path::FastCommand;
 use crate::{
-    cache::{Plan, Setting},
+    cache::{Plan, TxState},
     command::Command,
     protect::lease::Origin,
     upstream::Failure,
 };
 
 /// With this much unread, or waiting its turn, no more of the client's commands are sent.
-const MOST_BUFFERED: usize = 1 << 20;
-const MOST_SLOTS: usize = 1 << 16;
+const MAX_BUFFERED: usize = 1 << 20;
+const MAX_ENTRIES: usize = 1 << 16;
 const FIRST_WINDOW: usize = 16;
 const WIDEST_WINDOW: usize = 512;
-const MOST_SPARES: usize = 128;
+const MAX_SPARES: usize = 128;
 const LARGEST_SPARE_BYTES: usize = 64 << 10;
-const LARGEST_SPARE_SLOTS: usize = 128;
+const LARGEST_SPARE_ENTRIES: usize = 128;
 
 /// A command that has been sent.
 pub struct Pending {
     pub command: Command,
     pub plan: Plan,
     pub origin: Origin,
-    pub setting: Setting,
+    pub tx_state: TxState,
     pub sent: Instant,
 }
 
 enum Progress {
     OnTheWire(Box<Pending>),
-    Brief(Brief),
+    FastCommand(FastCommand),
     /// To be finished step by step: it was redirected or recalled, met an envelope, or failed.
     Unfinished(Box<Pending>, Option<Failure>),
-    /// An errand or a held read will fill it.
+    /// A barrier command or a held read will fill it.
     InHand,
     Ready(Vec<u8>),
 }
 
-struct Slot {
+struct Entry {
     progress: Progress,
     is_muted: bool,
 }
@@ -46,15 +46,15 @@ struct Slot {
 /// The buffers that idle clients have handed back. The last one in is still in the CPU's cache.
 #[derive(Default)]
 pub struct Spares {
-    slots: RefCell<Vec<VecDeque<Slot>>>,
+    entries: RefCell<Vec<VecDeque<Entry>>>,
     out: RefCell<Vec<Vec<u8>>>,
 }
 
 #[derive(Default)]
 pub struct Replies {
-    slots: VecDeque<Slot>,
+    entries: VecDeque<Entry>,
     out: Vec<u8>,
-    /// The number of the first slot, which is also how many replies have gone out.
+    /// The number of the first entry, which is also how many replies have gone out.
     first: u64,
     written: usize,
     parked_bytes: usize,
@@ -64,7 +64,7 @@ pub struct Replies {
     unfinished: usize,
     /// How much wider than at first the window of commands in flight has become. May be negative.
     widened: isize,
-    /// Pushes, each with the slot that it follows.
+    /// Pushes, each with the entry that it follows.
     pushes: VecDeque<(u64, Vec<u8>)>,
     /// Replies that wait behind an earlier one, and since when.
     blocked: VecDeque<(u64, Instant)>,
@@ -78,7 +78,7 @@ impl Replies {
 
     #[inline]
     pub fn next_seq(&self) -> u64 {
-        self.first + self.slots.len() as u64
+        self.first + self.entries.len() as u64
     }
 
     #[inline]
@@ -102,28 +102,28 @@ impl Replies {
 
     #[inline]
     pub fn is_congested(&self) -> bool {
-        self.unwritten().len() >= MOST_BUFFERED
+        self.unwritten().len() >= MAX_BUFFERED
     }
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.slots.is_empty() && self.out.is_empty()
+        self.entries.is_empty() && self.out.is_empty()
     }
 
     /// A shared connection cannot be left unread, so what a client may ask of it is bounded in advance.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.on_the_wire < FIRST_WINDOW.saturating_add_signed(self.widened)
-            && self.unwritten().len() + self.parked_bytes < MOST_BUFFERED
-            && self.slots.len() < MOST_SLOTS
+            && self.unwritten().len() + self.parked_bytes < MAX_BUFFERED
+            && self.entries.len() < MAX_ENTRIES
     }
 
     #[inline]
-    pub fn has_open_slots(&self) -> bool {
-        !self.slots.is_empty()
+    pub fn has_open_entries(&self) -> bool {
+        !self.entries.is_empty()
     }
 
-    /// For a command that an errand or the sidecar itself will answer.
+    /// For a command that a barrier command or the sidecar itself will answer.
     pub fn open(&mut self, is_muted: bool, spares: &Spares) {
         self.append(Progress::InHand, is_muted, spares);
     }
@@ -135,18 +135,18 @@ impl Replies {
     }
 
     #[inline(always)]
-    pub fn open_brief(&mut self, brief: Brief, is_muted: bool, spares: &Spares) {
+    pub fn open_fast(&mut self, fast: FastCommand, is_muted: bool, spares: &Spares) {
         self.on_the_wire += 1;
-        self.unrepeatable += usize::from(!brief.is_get());
-        self.append(Progress::Brief(brief), is_muted, spares);
+        self.unrepeatable += usize::from(!fast.is_get());
+        self.append(Progress::FastCommand(fast), is_muted, spares);
     }
 
     #[inline(always)]
     fn append(&mut self, progress: Progress, is_muted: bool, spares: &Spares) {
-        if self.slots.capacity() == 0 {
-            self.slots = spares.slots.borrow_mut().pop().unwrap_or_default();
+        if self.entries.capacity() == 0 {
+            self.entries = spares.entries.borrow_mut().pop().unwrap_or_default();
         }
-        self.slots.push_back(Slot { progress, is_muted });
+        self.entries.push_back(Entry { progress, is_muted });
     }
 
     /// A reply is about to be written.
@@ -158,21 +158,21 @@ impl Replies {
     }
 
     #[inline]
-    fn slot(&mut self, seq: u64) -> Option<&mut Slot> {
-        self.slots.get_mut(seq.checked_sub(self.first)? as usize)
+    fn entry(&mut self, seq: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(seq.checked_sub(self.first)? as usize)
     }
 
     pub fn set_muted(&mut self, seq: u64, is_muted: bool) {
-        if let Some(slot) = self.slot(seq) {
-            slot.is_muted = is_muted;
+        if let Some(entry) = self.entry(seq) {
+            entry.is_muted = is_muted;
         }
     }
 
     /// Takes in hand a command whose reply of `size` bytes has come.
     pub fn arrived(&mut self, connection: u64, seq: u64, size: usize) -> Option<Box<Pending>> {
-        let pending = match std::mem::replace(&mut self.slot(seq)?.progress, Progress::InHand) {
+        let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::InHand) {
             Progress::OnTheWire(pending) => pending,
-            Progress::Brief(brief) => brief.in_full(connection, seq)?,
+            Progress::FastCommand(fast) => fast.in_full(connection, seq)?,
             _ => return None,
         };
         self.note_arrival(pending.command.is_repeatable(), size);
@@ -184,47 +184,49 @@ impl Replies {
         self.on_the_wire -= 1;
         self.unrepeatable -= usize::from(!is_repeatable);
         let affordable =
-            if size <= MOST_BUFFERED / WIDEST_WINDOW { WIDEST_WINDOW } else { (MOST_BUFFERED / size).max(1) };
+            if size <= MAX_BUFFERED / WIDEST_WINDOW { WIDEST_WINDOW } else { (MAX_BUFFERED / size).max(1) };
         self.widened = (self.widened + 1).min(affordable as isize - FIRST_WINDOW as isize);
     }
 
-    /// If the command is brief and next in line, lets `write` append its reply, or decline to.
+    /// If the command is fast and next in line, lets `write` append its reply, or decline to.
     #[inline(always)]
     pub fn answer_first(
         &mut self,
         seq: u64,
         size: usize,
-        write: impl FnOnce(&Brief, &mut Vec<u8>) -> bool,
+        write: impl FnOnce(&FastCommand, &mut Vec<u8>) -> bool,
     ) -> bool {
-        let Some(Slot { progress: Progress::Brief(brief), is_muted: false }) = self.slots.front() else {
+        let Some(Entry { progress: Progress::FastCommand(fast), is_muted: false }) = self.entries.front()
+        else {
             return false;
         };
-        if seq != self.first || !write(brief, &mut self.out) {
+        if seq != self.first || !write(fast, &mut self.out) {
             return false;
         }
-        self.note_arrival(brief.is_get(), size);
+        self.note_arrival(fast.is_get(), size);
         self.advance();
         self.release_parked();
         true
     }
 
     pub fn leave_unfinished(&mut self, pending: Box<Pending>, failure: Option<Failure>) {
-        if let Some(slot) = self.slot(pending.origin.seq) {
-            slot.progress = Progress::Unfinished(pending, failure);
+        if let Some(entry) = self.entry(pending.origin.seq) {
+            entry.progress = Progress::Unfinished(pending, failure);
             self.unfinished += 1;
         }
     }
 
     pub fn take_unfinished(&mut self) -> Vec<(Box<Pending>, Option<Failure>)> {
-        let slots = self.slots.iter_mut().filter(|slot| matches!(slot.progress, Progress::Unfinished(..)));
-        let take = |slot: &mut Slot| match std::mem::replace(&mut slot.progress, Progress::InHand) {
+        let entries =
+            self.entries.iter_mut().filter(|entry| matches!(entry.progress, Progress::Unfinished(..)));
+        let take = |entry: &mut Entry| match std::mem::replace(&mut entry.progress, Progress::InHand) {
             Progress::Unfinished(pending, failure) => Some((pending, failure)),
             _ => None,
         };
-        slots.take(std::mem::take(&mut self.unfinished)).filter_map(take).collect()
+        entries.take(std::mem::take(&mut self.unfinished)).filter_map(take).collect()
     }
 
-    /// `write` appends the reply and returns true, or appends nothing and leaves the slot in hand.
+    /// `write` appends the reply and returns true, or appends nothing and leaves the entry in hand.
     /// `ready_at` is given for a reply that earlier held reads should not keep waiting.
     #[inline]
     pub fn fill(
@@ -233,7 +235,7 @@ impl Replies {
         ready_at: Option<Instant>,
         write: impl FnOnce(&mut Vec<u8>) -> bool,
     ) -> bool {
-        let Some(is_muted) = self.slot(seq).map(|slot| slot.is_muted) else { return true };
+        let Some(is_muted) = self.entry(seq).map(|entry| entry.is_muted) else { return true };
         if seq == self.first && !is_muted {
             if !write(&mut self.out) {
                 return false;
@@ -252,7 +254,7 @@ impl Replies {
 
     #[inline(always)]
     fn release_parked(&mut self) {
-        while let Some(Slot { progress: Progress::Ready(reply), .. }) = self.slots.front() {
+        while let Some(Entry { progress: Progress::Ready(reply), .. }) = self.entries.front() {
             self.parked_bytes -= reply.len();
             self.out.extend_from_slice(reply);
             self.advance();
@@ -264,8 +266,8 @@ impl Replies {
         if let Some(now) = ready_at.filter(|_| !reply.is_empty()) {
             self.note_blocked(seq, now);
         }
-        if let Some(slot) = self.slot(seq) {
-            slot.progress = Progress::Ready(reply);
+        if let Some(entry) = self.entry(seq) {
+            entry.progress = Progress::Ready(reply);
         }
     }
 
@@ -277,7 +279,7 @@ impl Replies {
 
     #[inline(always)]
     fn advance(&mut self) {
-        self.slots.pop_front();
+        self.entries.pop_front();
         while let Some((_, push)) = self.pushes.pop_front_if(|(after, _)| *after <= self.first) {
             self.out.extend_from_slice(&push);
         }
@@ -298,8 +300,10 @@ impl Replies {
     /// An invalidation must not overtake the value that it is about, so a push follows every
     /// reply that Redis has already given, except to a command that is blocked.
     pub fn push(&mut self, frame: &[u8], last_is_blocked: bool) {
-        let mut answered = self.slots.iter().take(self.slots.len().saturating_sub(last_is_blocked.into()));
-        match answered.rposition(|slot| !matches!(slot.progress, Progress::OnTheWire(_) | Progress::Brief(_)))
+        let mut answered =
+            self.entries.iter().take(self.entries.len().saturating_sub(last_is_blocked.into()));
+        match answered
+            .rposition(|entry| !matches!(entry.progress, Progress::OnTheWire(_) | Progress::FastCommand(_)))
         {
             Some(position) => {
                 let after = self.first + position as u64;
@@ -314,14 +318,17 @@ impl Replies {
     pub fn mark_written(&mut self, size: usize, spares: &Spares) {
         self.written += size;
         let out = &mut self.out;
-        if self.written == out.len() || self.written > MOST_BUFFERED.max(out.len() / 2) {
+        if self.written == out.len() || self.written > MAX_BUFFERED.max(out.len() / 2) {
             out.drain(..std::mem::take(&mut self.written));
-            out.shrink_to(MOST_BUFFERED * 2);
+            out.shrink_to(MAX_BUFFERED * 2);
         }
         if self.is_idle() {
-            let (out, slots) = (std::mem::take(&mut self.out), std::mem::take(&mut self.slots));
+            let (out, entries) = (std::mem::take(&mut self.out), std::mem::take(&mut self.entries));
             hand_back(&spares.out, (1..=LARGEST_SPARE_BYTES).contains(&out.capacity()).then_some(out));
-            hand_back(&spares.slots, (1..=LARGEST_SPARE_SLOTS).contains(&slots.capacity()).then_some(slots));
+            hand_back(
+                &spares.entries,
+                (1..=LARGEST_SPARE_ENTRIES).contains(&entries.capacity()).then_some(entries),
+            );
         }
     }
 }
@@ -329,7 +336,7 @@ impl Replies {
 #[inline]
 fn hand_back<T>(spares: &RefCell<Vec<T>>, buffer: Option<T>) {
     let mut spares = spares.borrow_mut();
-    if let Some(buffer) = buffer.filter(|_| spares.len() < MOST_SPARES) {
+    if let Some(buffer) = buffer.filter(|_| spares.len() < MAX_SPARES) {
         spares.push(buffer);
     }
 }

@@ -4,7 +4,7 @@ use std::{cell::RefMut, rc::Rc};
 
 use super::{Client, subscriber::Subscriptions, transaction::Transaction};
 use crate::{
-    cache::Setting,
+    cache::TxState,
     resp::Request,
     upstream::{Batch, Link},
 };
@@ -38,17 +38,17 @@ pub struct State {
 
 impl State {
     #[inline]
-    pub fn setting(&self) -> Setting {
+    pub fn tx_state(&self) -> TxState {
         match (&self.transaction, &self.watch) {
-            (Some(_), _) => Setting::Queued,
-            (None, Some(_)) => Setting::Watching,
-            (None, None) => Setting::Alone,
+            (Some(_), _) => TxState::Queued,
+            (None, Some(_)) => TxState::Watching,
+            (None, None) => TxState::Alone,
         }
     }
 
     /// Another connection to Redis could not take over from the one it has.
     pub fn is_bound_to_its_link(&self) -> bool {
-        self.setting() != Setting::Alone
+        self.tx_state() != TxState::Alone
             || self.tracking.is_some()
             || self.subscriptions.as_ref().is_some_and(|subscriptions| subscriptions.is_listening())
     }
@@ -79,7 +79,7 @@ impl Client {
 
     /// Back to shared connections, if nothing keeps it on its own.
     pub(super) fn share(&self) {
-        if self.setting() == Setting::Alone {
+        if self.tx_state() == TxState::Alone {
             self.session().share();
         }
     }

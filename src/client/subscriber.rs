@@ -1,13 +1,13 @@
 //! Connections on which Redis speaks unasked: pub/sub, tracking, `MONITOR` and replication.
 
-use super::{Client, errand::Outcome, notices};
+use super::{Client, barrier::Outcome, notices};
 use crate::{
     command::{Channels, Command, Connection},
     resp::{Request, encode, reply},
     upstream::{Batch, Failure, Lane, Listener, Redirect},
 };
 
-const MOST_REDIRECTS: usize = 16;
+const MAX_REDIRECTS: usize = 16;
 
 #[derive(Default)]
 pub struct Subscriptions {
@@ -109,7 +109,7 @@ impl Client {
     }
 
     async fn confirm(&self, key: Option<&[u8]>, request: &Request, count: usize) -> Result<(), Failure> {
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let link = self.session().link_for(key, Lane::Main).await?;
             self.subscriptions(|it| it.confirmations_due = count);
             link.post(&Batch { frames: 0, ..request.into() });

@@ -2,9 +2,9 @@
 
 use std::{collections::BTreeMap, rc::Rc, time::Instant};
 
-use super::{Client, cluster, errand::Outcome, login::database_in, replies::Pending, state::Watch};
+use super::{Client, barrier::Outcome, cluster, login::database_in, replies::Pending, state::Watch};
 use crate::{
-    cache::{Context, Folded, Plan, Setting, Step, Treatment, guard},
+    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{Request, encode, reply},
@@ -78,14 +78,14 @@ impl Client {
     }
 
     fn queue_context(&self, now: Instant) -> Context {
-        let context = self.caller.context(Setting::Queued, now);
+        let context = self.caller.context(TxState::Queued, now);
         Context {
             db: self.state().transaction.as_ref().map_or(context.db, |transaction| transaction.db),
             ..context
         }
     }
 
-    /// False if the command needs an errand.
+    /// False if the command needs a barrier command.
     pub(super) fn try_queue(self: &Rc<Self>, command: &Command, origin: Origin, now: Instant) -> bool {
         if command.class == Class::Unknown || ends_or_skips_queue(command) {
             return false;
@@ -141,7 +141,7 @@ impl Client {
                     command: command.clone(),
                     plan: plan.clone(),
                     origin,
-                    setting: Setting::Queued,
+                    tx_state: TxState::Queued,
                     sent: now,
                 };
                 self.replies.borrow_mut().open_on_the_wire(
@@ -221,7 +221,7 @@ impl Client {
         let (reply, link) = outcome?;
         if let Some(link) = link {
             if queued.iter().any(|queued| matches!(queued.command.class, Class::Connection(kind) if kind != Connection::Unwatch)) {
-                link.spoil();
+                link.mark_dirty();
             }
             if queued.iter().any(|queued| queued.command.writes) {
                 self.session().note_write(&link);
@@ -304,7 +304,7 @@ impl Client {
         encode::array(&mut out, queued.len());
         for Queued { command, plan, db, .. } in queued {
             let (frames, context) =
-                (results.take_frames(plan.frames()), self.caller.context(Setting::Queued, Instant::now()));
+                (results.take_frames(plan.frames()), self.caller.context(TxState::Queued, Instant::now()));
             let reply = match cache.fold(plan, command, frames, &context) {
                 Folded::Reply(reply) => reply,
                 Folded::Retry(_) => plan.own_frame(frames).into(),

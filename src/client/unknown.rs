@@ -29,7 +29,7 @@ impl Client {
                 key_positions_from(&keys, &request)
             };
         }
-        if is_guess && self.setting() == crate::cache::Setting::Alone {
+        if is_guess && self.tx_state() == crate::cache::TxState::Alone {
             // It might block, or change the connection.
             self.pin();
         }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use super::{Client, errand::Outcome};
+use super::{Client, barrier::Outcome};
 use crate::{
     command::Command,
     resp::{self, Request, encode, reply},

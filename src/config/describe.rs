@@ -131,7 +131,7 @@ impl Page {
         let stale = match rule.stale {
             Stale::Auto => "auto".into(),
             Stale::Off => "0s".into(),
-            Stale::Vouched(window) => span(window),
+            Stale::Window(window) => span(window),
         };
         self.set("stale", stale);
         self.set("wait", duration(rule.wait));

@@ -57,7 +57,7 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         Stale::Off => {
             table.forbid(&["loader"], "needs an old value to serve meanwhile, so `stale` cannot be zero")?
         }
-        Stale::Auto if rule.loader.is_some() => rule.stale = Stale::Vouched(AUTO_WINDOW),
+        Stale::Auto if rule.loader.is_some() => rule.stale = Stale::Window(AUTO_WINDOW),
         _ => {}
     }
     Ok(rule)

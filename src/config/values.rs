@@ -79,7 +79,7 @@ pub(super) fn jitter(text: &str) -> Result<Jitter, String> {
 pub(super) fn stale(text: &str) -> Result<Stale, String> {
     match span(text, 10_000.0) {
         Some(Span::Share(0.0) | Span::Fixed(Duration::ZERO)) => Ok(Stale::Off),
-        Some(span) => Ok(Stale::Vouched(span)),
+        Some(span) => Ok(Stale::Window(span)),
         None if text.eq_ignore_ascii_case("auto") => Ok(Stale::Auto),
         None => Err(
             "expected \"auto\", a duration such as \"60s\" up to 30d, or a share of the TTL up to \"10000%\""

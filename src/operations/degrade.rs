@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::Operations;
 use crate::{
     protect::{envelope::UnixMillis, own_keys},
-    upstream::{Chores, Deputy, is_refusal},
+    upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -22,7 +22,7 @@ const AWAITING_LOGIN: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// By then every sidecar has heard of an `OFF`, and an emptied Redis can stay empty.
 const OFF_IS_NEWS_FOR_MS: u64 = 3_600_000;
-const MOST_ORDERS: usize = 4096;
+const MAX_ORDERS: usize = 4096;
 /// An incident may well have filled Redis.
 const WRITE_WHEN_FULL: &str = "#!lua flags=allow-oom\nreturn redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
 
@@ -60,8 +60,8 @@ type Stored = BTreeMap<Vec<u8>, Vec<u8>>;
 pub(super) struct Orders {
     key: String,
     known: RefCell<BTreeMap<Vec<u8>, Order>>,
-    reader: Deputy,
-    writer: Deputy,
+    reader: BorrowedCredentials,
+    writer: BorrowedCredentials,
 }
 
 impl Default for Orders {
@@ -69,8 +69,8 @@ impl Default for Orders {
         Self {
             key: own_keys::fleet_name("degraded"),
             known: RefCell::default(),
-            reader: Deputy::resting(REST_AFTER_REFUSAL),
-            writer: Deputy::resting(REST_AFTER_REFUSAL),
+            reader: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
+            writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
         }
     }
 }
@@ -127,11 +127,13 @@ impl Operations {
 
     async fn read_orders(&self) -> RedisResult<Stored> {
         let Orders { key, known, reader, .. } = &self.orders;
-        let read = async |chores: Chores| chores.hurried().query(0, key.as_bytes(), &Cmd::hgetall(key)).await;
+        let read = async |control: ControlClient| {
+            control.hurried().query(0, key.as_bytes(), &Cmd::hgetall(key)).await
+        };
         let stored: Stored = reader.run(&self.cache.upstream, read).await?;
         for (rule, order) in stored.iter().filter_map(|(rule, order)| Some((rule, Order::decode(order)?))) {
             let mut known = known.borrow_mut();
-            if known.get(rule).map_or(known.len() < MOST_ORDERS, |known| *known < order) {
+            if known.get(rule).map_or(known.len() < MAX_ORDERS, |known| *known < order) {
                 known.insert(rule.clone(), order);
             }
         }
@@ -141,12 +143,12 @@ impl Operations {
 
     async fn write_order(&self, command: &str, rule: &[u8], order: Order) -> RedisResult<()> {
         let Orders { key, writer, .. } = &self.orders;
-        let write = async |chores: Chores| {
+        let write = async |control: ControlClient| {
             let mut plain = redis::cmd(command);
-            match chores.query(0, key.as_bytes(), plain.arg(key).arg(rule).arg(order.encode())).await {
+            match control.query(0, key.as_bytes(), plain.arg(key).arg(rule).arg(order.encode())).await {
                 Err(error) if error.code() == Some("OOM") => {
                     let mut script = super::sweep::eval(WRITE_WHEN_FULL, key.as_bytes());
-                    chores.query(0, key.as_bytes(), script.arg(command).arg(rule).arg(order.encode())).await
+                    control.query(0, key.as_bytes(), script.arg(command).arg(rule).arg(order.encode())).await
                 }
                 outcome => outcome,
             }

@@ -15,10 +15,10 @@ use super::{
 use crate::{
     cache::scripts::with_envelope_functions,
     protect::{envelope::NO_TTL_MS, rules::Rule, ttl},
-    upstream::Chores,
+    upstream::ControlClient,
 };
 
-const MOST_AT_ONCE: usize = 4;
+const MAX_CONCURRENT: usize = 4;
 /// Redis is left alone for this many times as long as each step took.
 const REST: u32 = 2;
 const LONGEST_REST: Duration = Duration::from_millis(50);
@@ -37,18 +37,18 @@ impl Operations {
     /// It runs to its end even if the caller stops waiting.
     pub async fn expire(
         self: &Rc<Self>,
-        chores: Chores,
+        control: ControlClient,
         pattern: &[u8],
         window: Duration,
     ) -> Result<Expired, String> {
-        if self.expiries_running.get() >= MOST_AT_ONCE {
-            return Err(format!("{MOST_AT_ONCE} soft expiries are already running on this sidecar"));
+        if self.expiries_running.get() >= MAX_CONCURRENT {
+            return Err(format!("{MAX_CONCURRENT} soft expiries are already running on this sidecar"));
         }
         self.expiries_running.update(|count| count + 1);
         let (operations, pattern) = (self.clone(), pattern.to_vec());
         let work = spawn_local(async move {
             let (mut tally, shown) = (Expired::default(), pattern.escape_ascii());
-            let outcome = operations.sweep_and_expire(&chores, &pattern, window, &mut tally).await;
+            let outcome = operations.sweep_and_expire(&control, &pattern, window, &mut tally).await;
             operations.expiries_running.update(|count| count - 1);
             let Expired { changed, skipped } = tally;
             outcome
@@ -67,13 +67,13 @@ impl Operations {
 
     async fn sweep_and_expire(
         &self,
-        chores: &Chores,
+        control: &ControlClient,
         pattern: &[u8],
         window: Duration,
         tally: &mut Expired,
     ) -> RedisResult<()> {
         let (script, began) = (with_envelope_functions(include_str!("expire.lua")), Instant::now());
-        let mut sweep = Sweep::begin(chores, pattern).await?;
+        let mut sweep = Sweep::begin(control, pattern).await?;
         loop {
             let step_began = Instant::now();
             let Some(step) = sweep.step().await? else { return Ok(()) };

@@ -14,7 +14,7 @@ use super::Operations;
 use crate::{
     protect::own_keys,
     stats::Throttle,
-    upstream::{Chores, Deputy, is_refusal},
+    upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -49,7 +49,7 @@ fn loss_between(before: &Histories, after: &Histories) -> Option<Loss> {
 
 impl Operations {
     pub(super) async fn watch_for_losses(self: Rc<Self>) {
-        let [reader, writer] = [(); 2].map(|()| Deputy::resting(REST_AFTER_REFUSAL));
+        let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
         let (mut known, mut pending, warning) = (Histories::new(), None, Throttle::default());
         loop {
             let has_loader = self.cache.rules().iter().any(|rule| rule.loader.is_some());
@@ -73,13 +73,13 @@ impl Operations {
 
     async fn follow_histories(
         self: &Rc<Self>,
-        reader: &Deputy,
-        writer: &Deputy,
+        reader: &BorrowedCredentials,
+        writer: &BorrowedCredentials,
         known: &mut Histories,
         pending: &mut Option<Loss>,
     ) -> RedisResult<()> {
         let upstream = &self.cache.upstream;
-        let latest = reader.run(upstream, async |chores| self.read_histories(chores).await).await?;
+        let latest = reader.run(upstream, async |control| self.read_histories(control).await).await?;
         if known.is_empty() {
             tracing::info!("watching Redis for restarts and flushes");
         }
@@ -113,10 +113,10 @@ impl Operations {
     /// A Cluster node refuses keys for its first seconds.
     async fn is_redis_serving(&self) -> bool {
         let upstream = &self.cache.upstream;
-        let (chores, mut question) = (upstream.chores.hurried(), redis::cmd("CLUSTER"));
+        let (control, mut question) = (upstream.control.hurried(), redis::cmd("CLUSTER"));
         question.arg("INFO");
         for node in upstream.routes().primaries.iter().filter(|_| upstream.is_cluster()) {
-            let info: RedisResult<String> = chores.query_on(&node.address, 0, &question).await;
+            let info: RedisResult<String> = control.query_on(&node.address, 0, &question).await;
             if !info.map_or_else(|error| is_refusal(&error), |info| info.contains("cluster_state:ok")) {
                 return false;
             }
@@ -124,7 +124,7 @@ impl Operations {
         !upstream.is_any_down()
     }
 
-    async fn read_histories(&self, chores: Chores) -> RedisResult<Histories> {
+    async fn read_histories(&self, control: ControlClient) -> RedisResult<Histories> {
         let (routes, mut histories) = (self.cache.upstream.routes(), Histories::new());
         if !routes.is_complete {
             return Err(io::Error::other("the primaries are not known yet").into());
@@ -132,7 +132,7 @@ impl Operations {
         let mut question = redis::cmd("INFO");
         question.arg(&["server", "persistence", "commandstats"]);
         for node in &routes.primaries {
-            let info: InfoDict = chores.hurried().query_on(&node.address, 0, &question).await?;
+            let info: InfoDict = control.hurried().query_on(&node.address, 0, &question).await?;
             if info.get("loading") == Some(1) {
                 return Err(io::Error::other("Redis is loading").into());
             }
@@ -149,7 +149,7 @@ impl Operations {
 }
 
 /// Whether this sidecar is the first to tell Redis of the loss that left these histories.
-async fn claim(chores: Chores, site: Option<&str>, histories: &Histories) -> RedisResult<bool> {
+async fn claim(control: ControlClient, site: Option<&str>, histories: &Histories) -> RedisResult<bool> {
     // Sidecars may know one server by different addresses.
     let mut parts: Vec<_> = histories.values().map(|it| format!("{}/{}", it.run_id, it.flushes)).collect();
     parts.sort();
@@ -157,7 +157,7 @@ async fn claim(chores: Chores, site: Option<&str>, histories: &Histories) -> Red
     let key = own_keys::fleet_name(&format!("warmed:{}", site.unwrap_or_default()));
     let mut swap = redis::cmd("SET");
     swap.arg(&key).arg(&loss).arg("GET").arg("EX").arg(CLAIM_SECONDS);
-    let before: Option<Vec<u8>> = chores.query(0, key.as_bytes(), &swap).await?;
+    let before: Option<Vec<u8>> = control.query(0, key.as_bytes(), &swap).await?;
     Ok(before != Some(loss.into_bytes()))
 }
 

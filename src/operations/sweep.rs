@@ -7,14 +7,14 @@ use redis::{Cmd, RedisResult};
 use crate::{
     config::Address,
     protect::own_keys,
-    upstream::{Chores, past_a_dead_connection},
+    upstream::{ControlClient, past_a_dead_connection},
 };
 
 /// Roughly how many keys one step looks at.
 pub const STEP: u64 = 100;
 
 pub struct Sweep<'a> {
-    chores: &'a Chores,
+    control: &'a ControlClient,
     pattern: &'a [u8],
     /// Those that are not finished, the current one last.
     databases: Vec<(Address, u32)>,
@@ -31,12 +31,12 @@ pub struct Step {
 }
 
 impl<'a> Sweep<'a> {
-    pub async fn begin(chores: &'a Chores, pattern: &'a [u8]) -> RedisResult<Self> {
-        let mut sweep = Self { chores, pattern, databases: Vec::new(), cursor: 0, size: 0 };
+    pub async fn begin(control: &'a ControlClient, pattern: &'a [u8]) -> RedisResult<Self> {
+        let mut sweep = Self { control, pattern, databases: Vec::new(), cursor: 0, size: 0 };
         let mut question = redis::cmd("INFO");
         question.arg("keyspace");
-        for node in chores.layout().await?.primaries {
-            let info: String = past_a_dead_connection(|| chores.query_on(&node, 0, &question)).await?;
+        for node in control.layout().await?.primaries {
+            let info: String = past_a_dead_connection(|| control.query_on(&node, 0, &question)).await?;
             for (db, keys) in sizes(&info).into_iter().rev() {
                 sweep.databases.push((node.clone(), db));
                 sweep.size += keys;
@@ -50,7 +50,7 @@ impl<'a> Sweep<'a> {
         let mut scan = redis::cmd("SCAN");
         scan.arg(self.cursor).arg("MATCH").arg(self.pattern).arg("COUNT").arg(STEP);
         let (cursor, mut keys): (u64, Vec<Vec<u8>>) =
-            past_a_dead_connection(|| self.chores.query_on(&node, db, &scan)).await?;
+            past_a_dead_connection(|| self.control.query_on(&node, db, &scan)).await?;
         self.cursor = cursor;
         if cursor == 0 {
             self.databases.pop();
@@ -69,11 +69,11 @@ impl<'a> Sweep<'a> {
             pipeline.add_command(call.clone());
         }
         let mut outcomes: Vec<RedisResult<String>> =
-            self.chores.pipeline_on(&step.node, step.db, pipeline.ignore_errors()).await?;
+            self.control.pipeline_on(&step.node, step.db, pipeline.ignore_errors()).await?;
         for (outcome, (key, call)) in outcomes.iter_mut().zip(calls) {
             // Its slot is on the move.
             if outcome.as_ref().is_err_and(|error| error.redirect_node().is_some()) {
-                *outcome = self.chores.query(step.db, key, call).await;
+                *outcome = self.control.query(step.db, key, call).await;
             }
         }
         Ok(outcomes)

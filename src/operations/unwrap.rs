@@ -5,7 +5,7 @@ use std::time::Instant;
 use redis::{RedisError, RedisResult};
 
 use super::sweep::{self, Sweep};
-use crate::{cache::scripts::with_envelope_functions, upstream::Chores};
+use crate::{cache::scripts::with_envelope_functions, upstream::ControlClient};
 
 #[derive(Default)]
 pub struct Unwrapped {
@@ -21,9 +21,13 @@ pub struct Unwrapped {
 }
 
 /// `progress` is told roughly how many keys have been looked at, and of how many.
-pub async fn unwrap(chores: &Chores, pattern: &[u8], progress: impl Fn(u64, u64)) -> RedisResult<Unwrapped> {
+pub async fn unwrap(
+    control: &ControlClient,
+    pattern: &[u8],
+    progress: impl Fn(u64, u64),
+) -> RedisResult<Unwrapped> {
     let script = with_envelope_functions(include_str!("unwrap.lua"));
-    let (mut sweep, began) = (Sweep::begin(chores, pattern).await?, Instant::now());
+    let (mut sweep, began) = (Sweep::begin(control, pattern).await?, Instant::now());
     let (mut tally, mut seen) = (Unwrapped::default(), 0);
     while let Some(step) = sweep.step().await? {
         let call = |key| {

@@ -19,7 +19,7 @@ const LEAST_CAPACITY: usize = 1000;
 /// Longer ids count as the same if they start alike.
 const LONGEST_ID: usize = 256;
 /// A ledger that grows past this is dropped.
-pub const MOST_ADDED: usize = 3_000_000;
+pub const MAX_ADDED: usize = 3_000_000;
 
 /// The ledger's fields other than ids. The scripts name them too.
 pub const MANIFEST: &[u8] = b"manifest";

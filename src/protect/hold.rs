@@ -10,14 +10,14 @@ use super::{
 
 const ALONE: Duration = Duration::from_millis(50);
 const REREAD: Duration = Duration::from_millis(50);
-/// The winning connection may hold the filler itself, so its sidecar asks for the second nil first.
+/// The winning connection may hold the filler itself, so its sidecar asks for the takeover first.
 const HEAD_START: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Waiter {
     pub origin: Origin,
     pub arrived: Instant,
-    /// First in line for the second nil.
+    /// First in line for the takeover.
     pub is_next: bool,
     pub alone_since: Option<Instant>,
     /// Its command or batch owes a fill of some other key.
@@ -30,7 +30,7 @@ pub enum Verdict {
     /// The lease is over: try for the next one.
     Contend,
     /// The filler may be dead. One waiter in the fleet takes over.
-    AskForSecondNil,
+    TakeOver,
     Nil(Release),
 }
 
@@ -83,21 +83,21 @@ pub fn judge(
 
     let shape_fill = shape.slowest_fill.get();
     let may_be_dead =
-        waiter.is_next && !lease.second_nil_given && shape_fill.is_none_or(|took| took <= rule.wait / 2);
+        waiter.is_next && !lease.is_taken_over && shape_fill.is_none_or(|took| took <= rule.wait / 2);
     let delay = if lease.phase == Phase::Elsewhere { HEAD_START.min(rule.wait / 8) } else { Duration::ZERO };
-    let second_nil = may_be_dead.then(|| lease.started + rule.wait / 2 + delay);
+    let takeover = may_be_dead.then(|| lease.started + rule.wait / 2 + delay);
     let given_up = waiter
         .alone_since
         .zip(shape_fill.or(rule_fill))
         .map(|(since, took)| (since + ALONE).max(lease.started + took * 3 / 2));
 
-    if second_nil.is_some_and(|at| now >= at) {
-        Verdict::AskForSecondNil
+    if takeover.is_some_and(|at| now >= at) {
+        Verdict::TakeOver
     } else if given_up.is_some_and(|at| now >= at) {
         Verdict::Nil(Release::LoneWaiter)
     } else {
         Verdict::HoldUntil(
-            [second_nil, given_up].into_iter().flatten().fold(deadline.min(lease.lapses), Instant::min),
+            [takeover, given_up].into_iter().flatten().fold(deadline.min(lease.lapses), Instant::min),
         )
     }
 }
@@ -148,7 +148,7 @@ mod tests {
     fn one_waiter_replaces_a_dead_filler_unless_fills_are_slow() {
         let now = Instant::now();
         let next = Waiter { is_next: true, ..waiter(now) };
-        assert_eq!(outcome(&won(now), next, &filled_in(100)), (400, Verdict::AskForSecondNil));
+        assert_eq!(outcome(&won(now), next, &filled_in(100)), (400, Verdict::TakeOver));
         assert_eq!(outcome(&won(now), next, &filled_in(500)), (800, Verdict::Nil(Release::Deadline)));
     }
 

@@ -15,7 +15,7 @@ const READS: u32 = 5;
 const SPELL: Duration = Duration::from_secs(10);
 /// Nothing is a hit while Redis is down, and the names must outlast that.
 const REMEMBERED: Duration = Duration::from_secs(600);
-const MOST_KEYS: usize = 10_000;
+const MAX_KEYS: usize = 10_000;
 const LONGEST_KEY: usize = 1024;
 
 #[derive(Clone)]
@@ -45,7 +45,7 @@ pub struct HotKeys(KeyMap<Entry>);
 
 impl HotKeys {
     pub fn note_read(&mut self, id: KeyId, db: u32, key: &[u8], lifetime: Lifetime, now: Instant) {
-        if key.len() > LONGEST_KEY || self.0.len() >= MOST_KEYS && !self.0.contains_key(&id) {
+        if key.len() > LONGEST_KEY || self.0.len() >= MAX_KEYS && !self.0.contains_key(&id) {
             return;
         }
         let entry = self.0.entry(id).or_insert_with(|| Entry {
@@ -85,7 +85,7 @@ impl HotKeys {
 
     pub fn sweep(&mut self, now: Instant) {
         // Yesterday's news must not keep today's out.
-        let is_full = self.0.len() >= MOST_KEYS;
+        let is_full = self.0.len() >= MAX_KEYS;
         let is_still_read = is_full && self.0.values().any(|entry| now < entry.spell.0 + SPELL / 10);
         let memory = if is_still_read { SPELL } else { REMEMBERED };
         self.0.retain(|_, entry| now < entry.spell.0 + SPELL || entry.was_hot_within(memory, now));
@@ -138,8 +138,8 @@ mod tests {
     #[test]
     fn a_crawl_is_bounded_and_soon_forgotten() {
         let (mut keys, now) = (HotKeys::default(), Instant::now());
-        (0..MOST_KEYS as u64 * 2).for_each(|id| read(&mut keys, id, 1, now));
-        assert_eq!(keys.0.len(), MOST_KEYS);
+        (0..MAX_KEYS as u64 * 2).for_each(|id| read(&mut keys, id, 1, now));
+        assert_eq!(keys.0.len(), MAX_KEYS);
         keys.sweep(now + SPELL);
         assert!(keys.0.is_empty());
     }

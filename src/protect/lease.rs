@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{envelope::UnixMillis, rules::Rule, shape::Shape};
 
-const MOST_TOLD: usize = 64;
+const MAX_NIL_GRANTS: usize = 64;
 const UNTIL_A_FILL_IS_SEEN: Duration = Duration::from_secs(5);
 const SHORTEST: Duration = Duration::from_secs(1);
 pub const LONGEST: Duration = Duration::from_secs(30);
@@ -30,7 +30,7 @@ pub struct Origin {
 
 /// A nil that was given.
 #[derive(Clone, Copy, Debug)]
-pub struct Told {
+pub struct NilGrant {
     pub read: Origin,
     pub at: Instant,
     /// How many bytes the connection had sent by then. Only later ones can be a reaction.
@@ -66,12 +66,12 @@ pub struct Lease {
     pub phase: Phase,
     pub started: Instant,
     pub lapses: Instant,
-    pub second_nil_given: bool,
+    pub is_taken_over: bool,
     pub reread_given: bool,
     pub timed_out: bool,
     nils: u32,
     fills: u32,
-    told: SmallVec<[Told; 1]>,
+    told: SmallVec<[NilGrant; 1]>,
 }
 
 impl Lease {
@@ -80,7 +80,7 @@ impl Lease {
             phase: Phase::Claiming,
             started: now,
             lapses: now + length,
-            second_nil_given: false,
+            is_taken_over: false,
             reread_given: false,
             timed_out: false,
             nils: 0,
@@ -92,7 +92,7 @@ impl Lease {
     /// A slow filler of the lease before may still answer this one.
     pub fn inherit(&mut self, lapsed: &Self) {
         if lapsed.fills == 0 {
-            self.told.extend(lapsed.told.iter().copied().take(MOST_TOLD / 2));
+            self.told.extend(lapsed.told.iter().copied().take(MAX_NIL_GRANTS / 2));
             self.timed_out = lapsed.timed_out;
         }
     }
@@ -125,23 +125,23 @@ impl Lease {
         is_its_slow_filler || now < self.lapses && (self.is_owed() || self.phase == Phase::Elsewhere)
     }
 
-    pub fn told(&self, connection: u64) -> Option<Told> {
+    pub fn told(&self, connection: u64) -> Option<NilGrant> {
         self.told.iter().find(|told| told.read.connection == connection).copied()
     }
 
     /// Leaves out what was inherited, and a lease that is over.
-    pub fn told_during(&self, connection: u64, now: Instant) -> Option<Told> {
+    pub fn told_during(&self, connection: u64, now: Instant) -> Option<NilGrant> {
         self.told(connection).filter(|told| self.is_live(now) && told.at >= self.started)
     }
 
-    pub fn record_nil(&mut self, told: Told) {
+    pub fn record_nil(&mut self, told: NilGrant) {
         if self.awaits_its_nil() {
             (self.started, self.lapses) = (told.at, told.at + (self.lapses - self.started));
         }
         self.nils = self.nils.saturating_add(1);
         // A filler that reads again is timed from its last nil: being held is not filling.
         self.told.retain(|earlier| earlier.read.connection != told.read.connection);
-        if self.told.len() < MOST_TOLD {
+        if self.told.len() < MAX_NIL_GRANTS {
             self.told.push(told);
         }
     }
@@ -164,7 +164,7 @@ impl Lease {
             return Fill::Duplicate;
         }
         shape.record_fill(took, now);
-        shape.double_checks |= self.second_nil_given;
+        shape.double_checks |= self.is_taken_over;
         if self.timed_out && !is_timely {
             shape.pause_holds(now);
             return Fill::Late(took);
@@ -175,18 +175,18 @@ impl Lease {
 
 /// What a lease's key in Redis says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
-    Taken { started: UnixMillis, length_ms: u64, second_nil_given: bool },
+pub enum LeaseRecord {
+    Taken { started: UnixMillis, length_ms: u64, is_taken_over: bool },
     Void,
 }
 
-impl Note {
+impl LeaseRecord {
     pub const VOID: &[u8] = b"1:void";
 
     pub fn encode(self) -> Vec<u8> {
         match self {
-            Self::Taken { started, length_ms, second_nil_given } => {
-                format!("1:{}:{length_ms}:{}", started.0, 1 + u8::from(second_nil_given)).into_bytes()
+            Self::Taken { started, length_ms, is_taken_over } => {
+                format!("1:{}:{length_ms}:{}", started.0, 1 + u8::from(is_taken_over)).into_bytes()
             }
             Self::Void => Self::VOID.into(),
         }
@@ -198,7 +198,7 @@ impl Note {
             let mut fields =
                 str::from_utf8(bytes).ok()?.strip_prefix("1:")?.split(':').map(|field| field.parse().ok());
             let (started, length_ms, nils): (u64, _, _) = (fields.next()??, fields.next()??, fields.next()??);
-            Some(Self::Taken { started: UnixMillis(started), length_ms, second_nil_given: nils > 1 })
+            Some(Self::Taken { started: UnixMillis(started), length_ms, is_taken_over: nils > 1 })
         };
         taken().unwrap_or(Self::Void)
     }
@@ -217,7 +217,7 @@ pub(super) mod tests {
     /// Won on connection 1, whose first 100 bytes came before its nil.
     pub fn won(now: Instant) -> Lease {
         let mut lease = Lease { phase: Phase::Won(on(1)), ..Lease::new(MS * 5000, now) };
-        lease.record_nil(Told { read: on(1), at: now, received: 100 });
+        lease.record_nil(NilGrant { read: on(1), at: now, received: 100 });
         lease
     }
 
@@ -234,8 +234,8 @@ pub(super) mod tests {
     #[test]
     fn time_held_is_not_fill_time() {
         let (now, mut shape) = (Instant::now(), Shape::default());
-        let mut lease = Lease { second_nil_given: true, ..won(now) };
-        lease.record_nil(Told { read: on(1), at: now + MS * 400, received: 200 });
+        let mut lease = Lease { is_taken_over: true, ..won(now) };
+        lease.record_nil(NilGrant { read: on(1), at: now + MS * 400, received: 200 });
         assert_eq!(
             lease.record_fill(1, &Rule::with_defaults("*"), &mut shape, now + MS * 450),
             Fill::First(MS * 50)
@@ -257,7 +257,7 @@ pub(super) mod tests {
         for (filler, outcome, held) in [(1, Fill::Late(MS * 900), false), (2, Fill::First(MS * 100), true)] {
             let (now, mut shape) = (Instant::now(), Shape::default());
             let mut lease = Lease { timed_out: true, ..won(now) };
-            lease.record_nil(Told { read: on(2), at: now + MS * 800, received: 0 });
+            lease.record_nil(NilGrant { read: on(2), at: now + MS * 800, received: 0 });
             assert_eq!(
                 lease.record_fill(filler, &Rule::with_defaults("*"), &mut shape, now + MS * 900),
                 outcome
@@ -284,11 +284,11 @@ pub(super) mod tests {
 
     #[test]
     fn notes_round_trip_and_junk_holds_nobody() {
-        let note = Note::Taken { started: UnixMillis(17), length_ms: 5000, second_nil_given: true };
+        let note = LeaseRecord::Taken { started: UnixMillis(17), length_ms: 5000, is_taken_over: true };
         assert_eq!(note.encode(), b"1:17:5000:2");
         assert_eq!(
-            [&note.encode()[..], Note::VOID, b"2:1:1:1", b""].map(Note::decode),
-            [note, Note::Void, Note::Void, Note::Void]
+            [&note.encode()[..], LeaseRecord::VOID, b"2:1:1:1", b""].map(LeaseRecord::decode),
+            [note, LeaseRecord::Void, LeaseRecord::Void, LeaseRecord::Void]
         );
     }
 }

@@ -1,6 +1,5 @@
 //! The decisions that protect a key. Nothing here touches a socket, the clock or entropy.
 
-pub mod allowance;
 pub mod bloom;
 pub mod envelope;
 pub mod fill_times;
@@ -10,6 +9,7 @@ pub mod hold;
 pub mod hot_keys;
 pub mod id_list;
 pub mod lease;
+pub mod limiter;
 pub mod own_keys;
 mod prefixes;
 pub mod recent;

@@ -118,7 +118,7 @@ pub enum Stale {
     /// No envelope is written.
     Off,
     /// Every value gets this window.
-    Vouched(Span),
+    Window(Span),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

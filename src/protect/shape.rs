@@ -13,7 +13,7 @@ const MAX_SHAPES: usize = 512;
 const IDLE: Duration = Duration::from_secs(600);
 /// With no hold timed out, this many leases must have been waited for in vain. One may be a missing row.
 const LEASES_IN_VAIN: u8 = 3;
-const MOST_OPEN_LEASES: u32 = 10_000;
+const MAX_OPEN_LEASES: u32 = 10_000;
 const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(1);
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(300);
@@ -94,7 +94,7 @@ impl Shape {
     pub fn may_record_lease(&mut self, now: Instant) -> bool {
         self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD);
         let (_, open) = self.open_leases.get_or_insert((now, 0));
-        let has_room = *open < MOST_OPEN_LEASES;
+        let has_room = *open < MAX_OPEN_LEASES;
         *open += u32::from(has_room);
         has_room
     }
@@ -237,9 +237,8 @@ mod tests {
     #[test]
     fn leases_that_nobody_fills_are_rationed() {
         let (now, mut shape) = (Instant::now(), Shape::default());
-        let recorded = |shape: &mut Shape, now| {
-            (0..MOST_OPEN_LEASES * 2).filter(|_| shape.may_record_lease(now)).count()
-        };
+        let recorded =
+            |shape: &mut Shape, now| (0..MAX_OPEN_LEASES * 2).filter(|_| shape.may_record_lease(now)).count();
         assert_eq!(recorded(&mut shape, now), 10_000);
         shape.record_fill(SECOND, now);
         assert_eq!(recorded(&mut shape, now), 1);

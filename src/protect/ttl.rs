@@ -56,7 +56,7 @@ impl Timing {
 pub fn stale_window(rule: &Rule, asked_ms: u64) -> u64 {
     match rule.stale {
         Stale::Auto => millis(AUTO_WINDOW, asked_ms),
-        Stale::Vouched(span) => millis(span, asked_ms),
+        Stale::Window(span) => millis(span, asked_ms),
         Stale::Off => 0,
     }
 }
@@ -113,7 +113,7 @@ mod tests {
 
         #[test]
         fn negative_jitter_never_outlives_the_ttl(span in spans(), window in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
-            let timing = Timing::new(&rule(span, true, Stale::Vouched(window)), ttl, true, Roll(roll));
+            let timing = Timing::new(&rule(span, true, Stale::Window(window)), ttl, true, Roll(roll));
             prop_assert!(timing.fresh_ms >= 1 && timing.real_ms() <= ttl);
         }
     }

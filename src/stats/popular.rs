@@ -10,7 +10,7 @@ use crate::protect::{
 };
 
 /// Past this, the less read half is forgotten.
-const MOST_ENTRIES: usize = 400;
+const MAX_ENTRIES: usize = 400;
 const SAMPLES_A_SECOND: u64 = 512;
 const GENERATION_SECONDS: u64 = 30;
 
@@ -83,7 +83,7 @@ pub struct Popular {
 
 impl Popular {
     pub fn add(&mut self, id: KeyId, subject: Subject, reads: u64, is_miss: bool) {
-        if self.entries.len() >= MOST_ENTRIES && !self.entries.contains_key(&id) {
+        if self.entries.len() >= MAX_ENTRIES && !self.entries.contains_key(&id) {
             self.forget_half();
         }
         let new = || Entry { subject: subject.clone(), reads: [0; 2], misses: [0; 2] };
@@ -94,9 +94,9 @@ impl Popular {
     }
 
     fn forget_half(&mut self) {
-        let mut ranks = [(0, KeyId(0)); MOST_ENTRIES];
+        let mut ranks = [(0, KeyId(0)); MAX_ENTRIES];
         ranks.iter_mut().zip(&self.entries).for_each(|(rank, (id, entry))| *rank = (entry.reads(), *id));
-        let median = *ranks.select_nth_unstable(MOST_ENTRIES / 2).1;
+        let median = *ranks.select_nth_unstable(MAX_ENTRIES / 2).1;
         self.entries.retain(|id, entry| (entry.reads(), *id) >= median);
     }
 
@@ -155,7 +155,7 @@ mod tests {
         let hottest = popular.ranked()[0];
         assert_eq!(hottest.subject.name.as_bytes(), b"0");
         assert!((50_000..75_000).contains(&hottest.reads()), "{}", hottest.reads());
-        assert!(samples < 10_000 && popular.entries.len() <= MOST_ENTRIES);
+        assert!(samples < 10_000 && popular.entries.len() <= MAX_ENTRIES);
     }
 
     #[test]

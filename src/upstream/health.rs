@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::{Batch, Failure, Link, Node, Upstream, link::Opening};
 
 const TICK: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(3);
+const PING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn watch(upstream: Rc<Upstream>, node: Rc<Node>) {
     let mut probe = None;
@@ -53,7 +53,7 @@ impl Upstream {
             }
         };
         // A new connection may cost several round trips, which a distant server must be allowed.
-        let patience = self.breaker.get().filter(|_| !node.is_down()).unwrap_or(PATIENCE);
+        let patience = self.breaker.get().filter(|_| !node.is_down()).unwrap_or(PING_TIMEOUT);
         match timeout(patience, link.call(&question)).await {
             Ok(Ok(frame)) if Node::is_outage_reply(&frame) => node.mark_down(Failure::Refused(frame.into())),
             Ok(Ok(_) | Err(Failure::Refused(_))) => node.mark_up(),

@@ -9,11 +9,11 @@ use std::{
 use super::{Batch, Link, Listener, Node, Upstream, link::Opening, pool};
 use crate::config::Credentials;
 
-const POWERS_LAST: Duration = Duration::from_secs(10);
-const VOUCHED_FOR: Duration = Duration::from_secs(600);
+const CAPABILITIES_TTL: Duration = Duration::from_secs(10);
+const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
 const IDLE: Duration = Duration::from_secs(60);
 /// A user with `nopass` accepts any number of passwords.
-const MOST_IDLE: usize = 256;
+const MAX_IDLE: usize = 256;
 
 /// A way to see whether a string is an envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,7 +26,7 @@ pub enum Peek {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub struct WritePowers {
+pub struct WriteCapabilities {
     /// And every command that snowshed's scripts use.
     pub scripts: bool,
     pub leases: bool,
@@ -35,10 +35,10 @@ pub struct WritePowers {
 
 /// What Redis lets a user do, as far as it has been asked.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Powers {
+pub struct Capabilities {
     /// `Some(None)`: it may not read strings at all.
     pub peek: Option<Option<Peek>>,
-    pub write: Option<WritePowers>,
+    pub write: Option<WriteCapabilities>,
 }
 
 pub struct Account {
@@ -48,7 +48,7 @@ pub struct Account {
     pub may_administer: Cell<bool>,
     /// Shared by the two spellings of one login.
     accepted: Rc<Cell<Option<Instant>>>,
-    powers: Cell<Option<(Instant, Powers)>>,
+    capabilities: Cell<Option<(Instant, Capabilities)>>,
 }
 
 impl Account {
@@ -57,19 +57,28 @@ impl Account {
     }
 
     #[inline]
-    pub fn powers(&self, now: Instant) -> Powers {
-        self.powers.get().filter(|(until, _)| now < *until).map(|(_, powers)| powers).unwrap_or_default()
+    pub fn capabilities(&self, now: Instant) -> Capabilities {
+        self.capabilities
+            .get()
+            .filter(|(until, _)| now < *until)
+            .map(|(_, capabilities)| capabilities)
+            .unwrap_or_default()
     }
 
-    pub fn learn(&self, news: Powers, now: Instant) {
-        let (until, known) =
-            self.powers.get().filter(|(until, _)| now < *until).unwrap_or((now + POWERS_LAST, news));
-        self.powers
-            .set(Some((until, Powers { peek: news.peek.or(known.peek), write: news.write.or(known.write) })));
+    pub fn learn(&self, news: Capabilities, now: Instant) {
+        let (until, known) = self
+            .capabilities
+            .get()
+            .filter(|(until, _)| now < *until)
+            .unwrap_or((now + CAPABILITIES_TTL, news));
+        self.capabilities.set(Some((
+            until,
+            Capabilities { peek: news.peek.or(known.peek), write: news.write.or(known.write) },
+        )));
     }
 
-    pub fn forget_powers(&self) {
-        self.powers.set(None);
+    pub fn forget_capabilities(&self) {
+        self.capabilities.set(None);
     }
 
     /// An open connection outlives its password, so this cannot undo a refusal.
@@ -87,8 +96,8 @@ impl Account {
     }
 
     /// Redis took these credentials recently enough to honour them while it is down.
-    pub fn is_vouched_for(&self, now: Instant) -> bool {
-        self.accepted.get().is_some_and(|at| now < at + VOUCHED_FOR)
+    pub fn is_authenticated(&self, now: Instant) -> bool {
+        self.accepted.get().is_some_and(|at| now < at + AUTHENTICATED_FOR)
     }
 }
 
@@ -212,7 +221,7 @@ impl Upstream {
             may_see_info: false.into(),
             may_administer: false.into(),
             accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
-            powers: None.into(),
+            capabilities: None.into(),
         });
         accounts.insert(credentials, account.clone());
         account
@@ -242,7 +251,7 @@ impl Upstream {
 
     /// The identity for snowshed's own work.
     pub fn own_identity(&self, db: u32) -> Rc<Identity> {
-        self.identity(&self.account(self.chores.credentials()), db, false)
+        self.identity(&self.account(self.control.credentials()), db, false)
     }
 
     /// Those that Redis has taken lately, the latest first.
@@ -253,8 +262,8 @@ impl Upstream {
         accepted.iter().map(|account| account.credentials.clone()).collect()
     }
 
-    pub fn forget_powers(&self) {
-        self.identities.accounts.borrow().values().for_each(|account| account.forget_powers());
+    pub fn forget_capabilities(&self) {
+        self.identities.accounts.borrow().values().for_each(|account| account.forget_capabilities());
     }
 
     /// Takes a shared link out of service, for a `WAIT` to have. Others move on to a new one.
@@ -286,20 +295,20 @@ impl Upstream {
     pub(super) fn sweep_identities(&self, now: Instant) {
         let Registry { accounts, identities, sweep_at } = &self.identities;
         let (mut accounts, mut identities) = (accounts.borrow_mut(), identities.borrow_mut());
-        let mut kept = 0..MOST_IDLE;
+        let mut kept = 0..MAX_IDLE;
         identities.retain(|_, identity| {
             Rc::strong_count(identity) > 1 || now < identity.last_wanted.get() + IDLE && kept.next().is_some()
         });
-        let mut kept = 0..MOST_IDLE;
+        let mut kept = 0..MAX_IDLE;
         accounts.retain(|_, account| {
-            Rc::strong_count(account) > 1 || account.is_vouched_for(now) && kept.next().is_some()
+            Rc::strong_count(account) > 1 || account.is_authenticated(now) && kept.next().is_some()
         });
         sweep_at.set((accounts.len() + identities.len()) * 2);
     }
 
     fn make_room(&self) {
         let Registry { accounts, identities, sweep_at } = &self.identities;
-        if accounts.borrow().len() + identities.borrow().len() > sweep_at.get().max(MOST_IDLE) {
+        if accounts.borrow().len() + identities.borrow().len() > sweep_at.get().max(MAX_IDLE) {
             self.sweep_identities(Instant::now());
         }
     }

@@ -6,7 +6,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 use redis::{FromRedisValue, RedisError, RedisResult, Value};
 use tokio::time::sleep;
 
-use super::{Chores, is_refusal, slot_of};
+use super::{ControlClient, is_refusal, slot_of};
 use crate::config::{Address, Credentials, Topology};
 
 /// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
@@ -35,7 +35,7 @@ fn problem(text: String) -> RedisError {
     std::io::Error::other(text).into()
 }
 
-impl Chores {
+impl ControlClient {
     /// Asks afresh. The layout has at least one primary.
     pub async fn layout(&self) -> RedisResult<Layout> {
         let layout = match &self.shared.settings.topology {
@@ -56,7 +56,7 @@ impl Chores {
         name: &str,
         credentials: &Option<Credentials>,
     ) -> RedisResult<Layout> {
-        let chores = self.acting_as(credentials.clone()).hurried();
+        let control = self.acting_as(credentials.clone()).hurried();
         let mut question = redis::pipe();
         question
             .cmd("SENTINEL")
@@ -67,7 +67,7 @@ impl Chores {
             .arg(name);
         let ask = async |sentinel| {
             let (state, (host, port)): (std::collections::HashMap<String, String>, _) =
-                chores.pipeline_on(sentinel, 0, &question).await?;
+                control.pipeline_on(sentinel, 0, &question).await?;
             let epoch: Option<u64> = state.get("config-epoch").and_then(|epoch| epoch.parse().ok());
             RedisResult::Ok((epoch, Address::Tcp { host, port }))
         };

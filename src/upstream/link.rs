@@ -150,7 +150,7 @@ impl Link {
     }
 
     /// Its state no longer matches its pool's.
-    pub fn spoil(&self) {
+    pub fn mark_dirty(&self) {
         self.0.is_reusable.set(false);
     }
 
@@ -193,14 +193,14 @@ impl Link {
 
     /// Sends at once, whenever the result is awaited.
     pub fn call(&self, batch: &Batch) -> impl Future<Output = Result<Vec<u8>, Failure>> + use<> {
-        let mailbox = Rc::new(Mailbox::default());
+        let oneshot = Rc::new(Oneshot::default());
         if !self.is_open() {
-            mailbox.letter.set(Some(Err(Failure::not_sent("the connection has closed"))));
+            oneshot.reply.set(Some(Err(Failure::not_sent("the connection has closed"))));
         }
-        self.send_batch(Some(mailbox.clone()), batch);
+        self.send_batch(Some(oneshot.clone()), batch);
         poll_fn(move |cx| {
-            mailbox.waker.set(Some(cx.waker().clone()));
-            mailbox.letter.take().map_or(Poll::Pending, Poll::Ready)
+            oneshot.waker.set(Some(cx.waker().clone()));
+            oneshot.reply.take().map_or(Poll::Pending, Poll::Ready)
         })
     }
 }
@@ -213,14 +213,14 @@ impl Drop for Link {
 }
 
 #[derive(Default)]
-struct Mailbox {
-    letter: Cell<Option<Result<Vec<u8>, Failure>>>,
+struct Oneshot {
+    reply: Cell<Option<Result<Vec<u8>, Failure>>>,
     waker: Cell<Option<Waker>>,
 }
 
-impl Recipient for Mailbox {
+impl Recipient for Oneshot {
     fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, _: Instant) {
-        self.letter.set(Some(frames.map(<[u8]>::to_vec).map_err(Failure::clone)));
+        self.reply.set(Some(frames.map(<[u8]>::to_vec).map_err(Failure::clone)));
         if let Some(waker) = self.waker.take() {
             waker.wake();
         }

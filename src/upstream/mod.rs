@@ -1,11 +1,11 @@
 //! Connections to Redis: shared ones, dedicated ones, and which server a key lives on.
 
+mod auth_check;
 mod batch;
-mod chores;
+mod borrowed;
 mod clock;
-mod deputy;
+mod control;
 mod dial;
-mod door;
 mod failure;
 mod health;
 mod identity;
@@ -27,11 +27,11 @@ use std::{
 };
 
 pub use batch::Batch;
-pub use chores::Chores;
-pub use deputy::{Deputy, is_refusal, past_a_dead_connection};
+pub use borrowed::{BorrowedCredentials, is_refusal, past_a_dead_connection};
+pub use control::ControlClient;
 pub use dial::{Dialer, crypto_provider, read_key_pair};
 pub use failure::Failure;
-pub use identity::{Account, Identity, Lane, Peek, Powers, WritePowers};
+pub use identity::{Account, Capabilities, Identity, Lane, Peek, WriteCapabilities};
 pub use layout::Layout;
 pub use link::{Link, Listener, Recipient};
 pub use node::Node;
@@ -51,7 +51,7 @@ pub const IS_A_CLUSTER: &str = "the upstream is a Cluster node; give snowshed a 
 pub struct Upstream {
     pub counters: Rc<SidecarCounters>,
     /// For snowshed's own work, off the data path.
-    pub chores: Chores,
+    pub control: ControlClient,
     pub topology: Topology,
     /// How long a `PING` may go unanswered, if any rule wants outages declared.
     pub breaker: Cell<Option<Duration>>,
@@ -62,7 +62,7 @@ pub struct Upstream {
     /// Changes whenever a command might take another connection than the one before it.
     epoch: Cell<u64>,
     identities: identity::Registry,
-    door: door::Door,
+    auth_checks: auth_check::AuthChecks,
     discovery: routes::Discovery,
 }
 
@@ -70,7 +70,7 @@ impl Upstream {
     pub fn start(settings: &config::Upstream, counters: Rc<SidecarCounters>) -> io::Result<Rc<Self>> {
         let upstream = Rc::new(Self {
             counters,
-            chores: Chores::new(settings)?,
+            control: ControlClient::new(settings)?,
             topology: settings.topology.clone(),
             breaker: Cell::new(None),
             dialer: Rc::new(Dialer::new(settings.tls.as_ref())?),
@@ -78,7 +78,7 @@ impl Upstream {
             nodes: RefCell::default(),
             epoch: Cell::new(0),
             identities: identity::Registry::default(),
-            door: door::Door::default(),
+            auth_checks: auth_check::AuthChecks::default(),
             discovery: routes::Discovery::default(),
         });
         upstream.start_routing();

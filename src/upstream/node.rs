@@ -16,7 +16,7 @@ pub struct Node {
     pub(super) dialer: Rc<Dialer>,
     pub(super) counters: Rc<SidecarCounters>,
     /// Idle connections on which new clients are checked.
-    pub(super) doormen: RefCell<Vec<Rc<Link>>>,
+    pub(super) auth_links: RefCell<Vec<Rc<Link>>>,
     /// A read that it turned away, which is tried again to see whether it has recovered.
     pub(super) canary: RefCell<Option<(Rc<Identity>, Vec<u8>)>>,
     pub(super) last_asked: Cell<Option<Instant>>,
@@ -33,7 +33,7 @@ impl Node {
             clock: Clock::default(),
             dialer,
             counters,
-            doormen: RefCell::default(),
+            auth_links: RefCell::default(),
             canary: RefCell::default(),
             last_asked: Cell::new(None),
             examined: Default::default(),

@@ -13,7 +13,7 @@ use super::Stream;
 
 const IDLE: Duration = Duration::from_secs(10);
 
-pub type Pool = bb8::Pool<Berths>;
+pub type Pool = bb8::Pool<Manager>;
 
 pub fn new() -> Pool {
     // `max_clients` is the bound: a client has one dedicated connection to a server.
@@ -24,14 +24,14 @@ pub fn new() -> Pool {
         .max_lifetime(None)
         .idle_timeout(IDLE)
         .reaper_rate(IDLE)
-        .build_unchecked(Berths)
+        .build_unchecked(Manager)
 }
 
 /// Starts empty, so that the borrower dials and hears at once why that failed.
 /// Is empty while in use, so that only a connection that was put back clean is lent again.
-pub struct Berth(Option<Stream>);
+pub struct PooledConnection(Option<Stream>);
 
-impl Berth {
+impl PooledConnection {
     pub fn take_live(&mut self) -> Option<Stream> {
         let mut stream = self.0.take()?;
         let unasked = Pin::new(&mut stream)
@@ -44,21 +44,21 @@ impl Berth {
     }
 }
 
-pub struct Berths;
+pub struct Manager;
 
-impl bb8::ManageConnection for Berths {
-    type Connection = Berth;
+impl bb8::ManageConnection for Manager {
+    type Connection = PooledConnection;
     type Error = Infallible;
 
-    async fn connect(&self) -> Result<Berth, Infallible> {
-        Ok(Berth(None))
+    async fn connect(&self) -> Result<PooledConnection, Infallible> {
+        Ok(PooledConnection(None))
     }
 
-    async fn is_valid(&self, _: &mut Berth) -> Result<(), Infallible> {
+    async fn is_valid(&self, _: &mut PooledConnection) -> Result<(), Infallible> {
         Ok(())
     }
 
-    fn has_broken(&self, berth: &mut Berth) -> bool {
-        berth.0.is_none()
+    fn has_broken(&self, pooled: &mut PooledConnection) -> bool {
+        pooled.0.is_none()
     }
 }

@@ -28,11 +28,11 @@ const DEDICATED_STEP: usize = 8 << 10;
 const LARGEST_KEPT: usize = 1 << 20;
 
 pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
-    let mut berth = match &opening.pool {
+    let mut pooled = match &opening.pool {
         Some(pool) => pool.get_owned().await.ok(),
         None => None,
     };
-    let stream = match berth.as_mut().and_then(|berth| berth.take_live()) {
+    let stream = match pooled.as_mut().and_then(|pooled| pooled.take_live()) {
         Some(stream) => Some(stream),
         None => connect_unless_closed(&pipe, opening).await,
     };
@@ -41,8 +41,8 @@ pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
         if let Err(error) = poll_fn(|cx| pump.poll(cx)).await {
             pipe.node.counters.upstream_failures.add_one();
             pipe.close(error);
-        } else if let Some(berth) = berth.as_mut().filter(|_| pump.is_clean()) {
-            berth.put(pump.stream);
+        } else if let Some(pooled) = pooled.as_mut().filter(|_| pump.is_clean()) {
+            pooled.put(pump.stream);
         }
     }
     pipe.close("closed");

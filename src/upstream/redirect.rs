@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// A command whose keys are split between two servers has to wait for its slot to finish moving.
-const PATIENCE: Duration = Duration::from_secs(10);
+const REDIRECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(5);
 /// A reply this slow came to a command that was blocked, perhaps for days, and not going in circles.
 const BLOCKED: Duration = Duration::from_secs(1);
@@ -84,7 +84,7 @@ impl Upstream {
                 return Ok((frames, link));
             }
             first_redirect.take_if(|_| sent.elapsed() > BLOCKED && !has_script(batch));
-            if first_redirect.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+            if first_redirect.get_or_insert_with(Instant::now).elapsed() > REDIRECT_TIMEOUT {
                 break;
             }
             asked = self.heed(redirect, link.node());

@@ -12,7 +12,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{Deputy, Failure, Layout, Node, Upstream, slot_of};
+use super::{BorrowedCredentials, Failure, Layout, Node, Upstream, slot_of};
 use crate::{
     config::{Address, Topology},
     stats::Throttle,
@@ -58,7 +58,7 @@ pub struct Discovery {
     /// When the last attempt began, and how it went.
     last: Mutex<Option<(Instant, Result<(), Failure>)>>,
     adopted: RefCell<Option<Layout>>,
-    deputy: Deputy,
+    credentials: BorrowedCredentials,
     warning: Throttle,
 }
 
@@ -114,8 +114,8 @@ impl Upstream {
         }
         let began = Instant::now();
         let layout = match self.is_cluster() {
-            true => self.discovery.deputy.run(self, async |chores| chores.layout().await).await,
-            false => self.chores.layout().await,
+            true => self.discovery.credentials.run(self, async |control| control.layout().await).await,
+            false => self.control.layout().await,
         };
         let outcome = layout.map(|layout| self.adopt(layout)).map_err(|error| {
             if self.discovery.warning.allows(began) {
@@ -190,7 +190,7 @@ impl Upstream {
 async fn retire(node: Rc<Node>) {
     node.is_retired.set(true);
     sleep(GRACE).await;
-    node.doormen.take();
+    node.auth_links.take();
     node.canary.take();
     node.pipes().iter().for_each(|pipe| pipe.close("it is no longer a primary"));
 }

@@ -49,7 +49,7 @@ impl Session {
 
     /// Its own connections must have made the same change.
     pub fn assume(&self, identity: Rc<Identity>) {
-        self.own.borrow().iter().chain(self.written.borrow().iter()).for_each(|link| link.spoil());
+        self.own.borrow().iter().chain(self.written.borrow().iter()).for_each(|link| link.mark_dirty());
         self.identity.replace(identity);
     }
 
@@ -89,7 +89,7 @@ impl Session {
 
     /// Its own connections may be in the middle of anything.
     pub fn close(&self) {
-        self.own.take().iter().for_each(|link| link.spoil());
+        self.own.take().iter().for_each(|link| link.mark_dirty());
         self.written.take();
     }
 
@@ -196,6 +196,6 @@ impl Session {
 }
 
 fn adapt(link: &Link, setup: &Batch) {
-    link.spoil();
+    link.mark_dirty();
     link.post(setup);
 }

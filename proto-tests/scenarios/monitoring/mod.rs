@@ -16,7 +16,7 @@ use std::{
 use regex::Regex;
 use serde_json::Value;
 
-use crate::support::{Launch, PATIENCE, Redis, Sidecar, eventually};
+use crate::support::{Launch, Redis, Sidecar, TIMEOUT, eventually};
 
 const PAGES: &str = "cache:* name=pages wait=60s lease=60s";
 
@@ -55,7 +55,7 @@ impl Watched {
 
     fn connect(&self) -> TcpStream {
         let stream = TcpStream::connect(&self.address).expect("the admin port");
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         stream
     }
 

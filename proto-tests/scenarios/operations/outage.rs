@@ -4,7 +4,7 @@ use std::{
     time::Instant,
 };
 
-use crate::support::{PATIENCE, Redis, Sidecar, until};
+use crate::support::{Redis, Sidecar, TIMEOUT, until};
 
 const READERS: usize = 100;
 
@@ -17,7 +17,7 @@ fn busy_readers_see_no_error_as_redis_goes_and_returns() {
     let (hits, misses, is_over) = (AtomicUsize::new(0), AtomicUsize::new(0), AtomicBool::new(false));
     let mut clients = [(); READERS].map(|()| sidecar.client());
     clients.iter_mut().for_each(|client| assert_eq!(client.call("GET post:1"), "row"));
-    let give_up = Instant::now() + PATIENCE * 2;
+    let give_up = Instant::now() + TIMEOUT * 2;
     thread::scope(|scope| {
         for mut client in clients {
             let (hits, misses, is_over) = (&hits, &misses, &is_over);

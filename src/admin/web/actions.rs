@@ -70,9 +70,9 @@ impl Order {
                 Ok(format!("The rule is {} on every sidecar.", if on { "degraded" } else { "restored" }))
             }
             Self::Expire(Expire { pattern, seconds }) => {
-                let (chores, window) = (api.sidecar.cache.upstream.chores.clone(), seconds.get().into());
+                let (control, window) = (api.sidecar.cache.upstream.control.clone(), seconds.get().into());
                 let Expired { changed, skipped } =
-                    operations.expire(chores, pattern.as_bytes(), Duration::from_secs(window)).await?;
+                    operations.expire(control, pattern.as_bytes(), Duration::from_secs(window)).await?;
                 api.survey.lock().await.take();
                 Ok(format!("Keys changed: {changed}. Skipped: {skipped}."))
             }

@@ -25,7 +25,7 @@ use super::{Sidecar, Stage, metrics::Snapshot};
 use crate::{config::Address, listener::Listener};
 
 /// Past this, the oldest is closed: idle connections must not shut a probe out.
-const MOST_CONNECTIONS: usize = 128;
+const MAX_CONNECTIONS: usize = 128;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_HEAD: usize = 32 * 1024;
 
@@ -76,7 +76,7 @@ async fn accept(listener: Listener, api: Rc<Api>) {
     loop {
         let (stream, api) = (listener.accept().await.stream, api.clone());
         connections.retain(|connection| !connection.is_finished());
-        if connections.len() == MOST_CONNECTIONS {
+        if connections.len() == MAX_CONNECTIONS {
             connections.pop_front().inspect(JoinHandle::abort);
         }
         let service = service_fn(move |request| {

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// How long a miss waits for the ledger before it gets nil.
-const CHECK_PATIENCE: Duration = Duration::from_millis(500);
+const CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// For each id, whether it was new. The error is a reply, given if some sidecar may still refuse one.
 pub(super) type Added = Result<Vec<bool>, Vec<u8>>;
@@ -94,7 +94,7 @@ impl Filter {
         let (filter, mut lacking, question) = (self.clone(), vec![false; ids.len()], self.ask_ledger(ids));
         async move {
             let Some((generation, positions, answer)) = question else { return lacking };
-            let answer = timeout(CHECK_PATIENCE, answer).await.ok().flatten().unwrap_or_default();
+            let answer = timeout(CHECK_TIMEOUT, answer).await.ok().flatten().unwrap_or_default();
             let mut fields = reply::elements(&answer).into_iter().flatten();
             if fields.next().and_then(reply::bulk) == Some(generation.as_bytes()) {
                 positions.into_iter().zip(fields).for_each(|(at, field)| lacking[at] = reply::is_nil(field));

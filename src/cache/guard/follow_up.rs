@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// After this the client gets its reply, and the work goes on.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Gives the reply to send in place of Redis's, if any.
 pub type FollowUp = LocalBoxFuture<'static, Option<Vec<u8>>>;
@@ -65,7 +65,7 @@ impl Caller {
             .collect();
         let (upstream, rules) = (&self.cache.upstream, self.cache.rules());
         let mut caps = Vec::new();
-        if !context.powers.write.is_some_and(|powers| powers.scripts) {
+        if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts) {
             caps.extend(marker::caps(&rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
         }
         // A script that goes with the command runs in the wrong database for this key.
@@ -74,7 +74,7 @@ impl Caller {
             let writer = upstream.identity(&self.session.current().account, db, context.resp3);
             work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
         }
-        (!work.is_empty()).then(|| timeout(PATIENCE, join_all(work)).map(|_| None).boxed_local())
+        (!work.is_empty()).then(|| timeout(TIMEOUT, join_all(work)).map(|_| None).boxed_local())
     }
 
     /// The ids whose rows may exist, by filter. Counts the refusals that a value shows to be wrong.
@@ -125,7 +125,7 @@ fn answer_for(filter: &Rc<Filter>, command: &Command, resp3: bool) -> FollowUp {
         let exist = |lacking: Vec<bool>| lacking.into_iter().map(|lacks| !lacks).collect();
         return filter.lacks(&ids).map(exist).map(encode_flags).map(Some).boxed_local();
     }
-    let adding = timeout(PATIENCE * 5, filter.add(&ids));
+    let adding = timeout(TIMEOUT * 5, filter.add(&ids));
     Box::pin(async move {
         Some(match adding.await {
             Ok(Ok(added)) => added.map_or_else(|refusal| refusal, encode_flags),

@@ -6,7 +6,7 @@ use redis::{Cmd, FromRedisValue, RedisResult, cmd};
 
 use crate::{
     protect::bloom::{self, Doubt, MANIFEST, Manifest, Names, Snapshot, Survey, TRUSTED},
-    upstream::Chores,
+    upstream::ControlClient,
 };
 
 const CHUNK: usize = 128 << 10;
@@ -17,18 +17,18 @@ const LOAD: &str = include_str!("load.lua");
 
 type Field = Option<Vec<u8>>;
 
-async fn query<T: FromRedisValue>(chores: &Chores, names: &Names, command: &Cmd) -> RedisResult<T> {
-    chores.query(0, &names.ledger, command).await
+async fn query<T: FromRedisValue>(control: &ControlClient, names: &Names, command: &Cmd) -> RedisResult<T> {
+    control.query(0, &names.ledger, command).await
 }
 
-async fn server(chores: &Chores, names: &Names) -> RedisResult<Option<String>> {
-    let info: String = query(chores, names, cmd("INFO").arg("server").arg("replication")).await?;
+async fn server(control: &ControlClient, names: &Names) -> RedisResult<Option<String>> {
+    let info: String = query(control, names, cmd("INFO").arg("server").arg("replication")).await?;
     Ok(bloom::primary_in(info.as_bytes()).map(Into::into))
 }
 
 /// The doubt is [`Doubt::Checking`] if another load has replaced the snapshot meanwhile.
 pub(super) async fn download(
-    chores: &Chores,
+    control: &ControlClient,
     names: &Names,
     manifest: &Manifest,
 ) -> RedisResult<Result<Snapshot, Doubt>> {
@@ -36,14 +36,14 @@ pub(super) async fn download(
     for first in (0..manifest.bytes).step_by(CHUNK) {
         let last = (first + CHUNK).min(manifest.bytes) - 1;
         let chunk: Vec<u8> =
-            query(chores, names, cmd("GETRANGE").arg(&names.snapshot).arg(first).arg(last)).await?;
+            query(control, names, cmd("GETRANGE").arg(&names.snapshot).arg(first).arg(last)).await?;
         checksum.update(&chunk);
         bytes.extend(chunk);
     }
     if checksum.finalize() == manifest.checksum {
         return Ok(Snapshot::from_bytes(bytes).ok_or(Doubt::Corrupt));
     }
-    let stored: Field = query(chores, names, cmd("HGET").arg(&names.ledger).arg(MANIFEST)).await?;
+    let stored: Field = query(control, names, cmd("HGET").arg(&names.ledger).arg(MANIFEST)).await?;
     let is_current = stored.is_some_and(|stored| Manifest::parse(&stored).as_ref() == Ok(manifest));
     Ok(Err(if is_current { Doubt::Corrupt } else { Doubt::Checking }))
 }
@@ -55,23 +55,23 @@ pub struct Report {
     pub added: usize,
 }
 
-pub async fn inspect(chores: &Chores, names: &Names) -> RedisResult<Report> {
+pub async fn inspect(control: &ControlClient, names: &Names) -> RedisResult<Report> {
     let report = async {
         let fields = [MANIFEST, TRUSTED, bloom::LOADING];
         let [manifest, trusted, loading]: [Field; 3] =
-            query(chores, names, cmd("HMGET").arg(&names.ledger).arg(&fields)).await?;
-        let server = server(chores, names).await?;
+            query(control, names, cmd("HMGET").arg(&names.ledger).arg(&fields)).await?;
+        let server = server(control, names).await?;
         let survey = Survey {
             manifest: manifest.as_deref(),
             trusted: trusted.as_deref(),
-            snapshot_bytes: query(chores, names, cmd("STRLEN").arg(&names.snapshot)).await?,
+            snapshot_bytes: query(control, names, cmd("STRLEN").arg(&names.snapshot)).await?,
             server: server.as_deref(),
         };
         let snapshot = match survey.judge() {
-            Ok(manifest) => download(chores, names, &manifest).await?,
+            Ok(manifest) => download(control, names, &manifest).await?,
             Err(doubt) => Err(doubt),
         };
-        let fields: usize = query(chores, names, cmd("HLEN").arg(&names.ledger)).await?;
+        let fields: usize = query(control, names, cmd("HLEN").arg(&names.ledger)).await?;
         let added = fields.saturating_sub([&manifest, &trusted, &loading].into_iter().flatten().count());
         RedisResult::Ok(Report {
             manifest: manifest.and_then(|text| Manifest::parse(&text).ok()),
@@ -87,7 +87,7 @@ pub async fn inspect(chores: &Chores, names: &Names) -> RedisResult<Report> {
 
 /// A load under way. Ids that are added from its beginning on stay in the ledger, for the next one.
 pub struct Load<'a> {
-    chores: &'a Chores,
+    control: &'a ControlClient,
     names: &'a Names,
     generation: String,
     server: String,
@@ -96,18 +96,18 @@ pub struct Load<'a> {
 }
 
 impl<'a> Load<'a> {
-    pub async fn begin(chores: &'a Chores, names: &'a Names) -> RedisResult<Self> {
-        let server = server(chores, names).await?;
+    pub async fn begin(control: &'a ControlClient, names: &'a Names) -> RedisResult<Self> {
+        let server = server(control, names).await?;
         let server = server.ok_or_else(|| io::Error::other("INFO does not show a primary with a run_id"))?;
         let generation = format!("{:016x}", rand::random::<u64>());
-        let mut load = Self { chores, names, generation, server, carried: Vec::new() };
+        let mut load = Self { control, names, generation, server, carried: Vec::new() };
         load.step("begin", &[]).await?;
         let mut cursor = 0;
         loop {
             let mut scan = cmd("HSCAN");
             scan.arg(&names.ledger).arg(cursor).arg("COUNT").arg(FIELDS_AT_ONCE);
             let page: Vec<Vec<u8>>;
-            (cursor, page) = query::<(u64, _)>(chores, names, &scan).await?;
+            (cursor, page) = query::<(u64, _)>(control, names, &scan).await?;
             load.carried.extend(page.into_iter().step_by(2).filter(|field| bloom::id_in(field).is_some()));
             if cursor == 0 {
                 return Ok(load);
@@ -127,7 +127,7 @@ impl<'a> Load<'a> {
         let manifest = serde_json::to_vec(&manifest).map_err(io::Error::other)?;
         let mut upload = cmd("SET");
         upload.arg(self.names.draft(&self.generation)).arg(snapshot.bytes()).arg("EX").arg(DRAFT_SECONDS);
-        query::<()>(self.chores, self.names, &upload).await?;
+        query::<()>(self.control, self.names, &upload).await?;
         if !self.step("swap", &[manifest]).await? {
             let why = "another load began, or Redis lost an id or a key, while this one ran; run it again";
             return Err(io::Error::other(why).into());
@@ -144,6 +144,6 @@ impl<'a> Load<'a> {
     async fn step(&self, step: &str, arguments: &[Vec<u8>]) -> RedisResult<bool> {
         let (names, mut script) = (self.names, cmd("EVAL"));
         script.arg(LOAD).arg(3).arg(&names.ledger).arg(&names.snapshot).arg(names.draft(&self.generation));
-        query(self.chores, names, script.arg(step).arg(&self.generation).arg(arguments)).await
+        query(self.control, names, script.arg(step).arg(&self.generation).arg(arguments)).await
     }
 }

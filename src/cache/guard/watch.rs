@@ -9,15 +9,15 @@ use tokio::time::timeout;
 
 use super::{Filter, store};
 use crate::{
-    protect::bloom::{self, Doubt, MANIFEST, MOST_ADDED, Manifest, Survey, TRUSTED},
+    protect::bloom::{self, Doubt, MANIFEST, MAX_ADDED, Manifest, Survey, TRUSTED},
     resp::reply::{self, Frames},
     upstream::{Batch, Link},
 };
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// Slows the looks down to one in 2 s.
-const MOST_FAILURES: u32 = 56;
-const PATIENCE: Duration = Duration::from_secs(2);
+const MAX_FAILURES: u32 = 56;
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// How much of the stored snapshot each look compares with the copy in memory.
 const SAMPLE: usize = 8 << 10;
 /// By name, so that a load which has just finished is left alone.
@@ -47,7 +47,7 @@ pub(super) async fn watch(filter: Weak<Filter>) {
             filter.doubt.set(Some(Doubt::Unreachable));
             filter.link.take();
         }
-        failures = if trouble.is_some() { (failures + 1).min(MOST_FAILURES) } else { 0 };
+        failures = if trouble.is_some() { (failures + 1).min(MAX_FAILURES) } else { 0 };
         watch.log_any_change(&filter, trouble);
         // Each try opens a connection, and a missing permission may never be granted.
         drop(timeout(INTERVAL * (1 + failures / 8), filter.wanted.notified()).await);
@@ -56,7 +56,7 @@ pub(super) async fn watch(filter: Weak<Filter>) {
 
 impl Watch {
     async fn refresh(&mut self, filter: &Filter) -> Result<(), String> {
-        drop(timeout(PATIENCE, filter.tell_of_losses()).await);
+        drop(timeout(TIMEOUT, filter.tell_of_losses()).await);
         let (link, Sighting { verdict, trusted, fields }) = self.look(filter).await?;
         let condemned =
             self.condemned.as_ref().filter(|(generation, _)| Some(generation) == trusted.as_ref());
@@ -69,12 +69,12 @@ impl Watch {
             Err(Doubt::Checking) => filter.doubt.set(Some(Doubt::Checking)),
             Err(doubt) => self.condemn(filter, doubt, trusted).await,
         }
-        if fields > MOST_ADDED {
+        if fields > MAX_ADDED {
             tracing::warn!(
-                "dropping filter {:?}: over {MOST_ADDED} ids were added since its last load",
+                "dropping filter {:?}: over {MAX_ADDED} ids were added since its last load",
                 filter.name()
             );
-            drop(timeout(PATIENCE, filter.write(&Batch::of(&[b"UNLINK", &filter.names.ledger]))).await);
+            drop(timeout(TIMEOUT, filter.write(&Batch::of(&[b"UNLINK", &filter.names.ledger]))).await);
         }
         Ok(())
     }
@@ -82,8 +82,8 @@ impl Watch {
     async fn fetch(&mut self, filter: &Filter, manifest: Manifest) -> Result<(), String> {
         filter.doubt.set(Some(Doubt::Checking));
         filter.loaded.take();
-        let chores = filter.upstream.chores.acting_as(filter.keeper.borrow().account.credentials.clone());
-        match store::download(&chores, &filter.names, &manifest).await.map_err(|error| error.to_string())? {
+        let control = filter.upstream.control.acting_as(filter.keeper.borrow().account.credentials.clone());
+        match store::download(&control, &filter.names, &manifest).await.map_err(|error| error.to_string())? {
             Ok(snapshot) => {
                 filter.loaded.replace(Some((manifest, snapshot)));
                 filter.doubt.set(None);
@@ -105,7 +105,7 @@ impl Watch {
         }
         if let Some(generation) = trusted.filter(|_| doubt != Doubt::LaterFormat) {
             let revoke = Batch::of(&[b"EVAL", REVOKE, b"1", &filter.names.ledger, &generation]);
-            drop(timeout(PATIENCE, filter.write(&revoke)).await);
+            drop(timeout(TIMEOUT, filter.write(&revoke)).await);
         }
     }
 
@@ -148,7 +148,7 @@ impl Watch {
             .and(&[b"GETRANGE", snapshot, first.as_bytes(), last.as_bytes()])
             .and(&[b"HLEN", ledger])
             .and(&[b"HMGET", ledger, TRUSTED, MANIFEST]);
-        let answer = timeout(PATIENCE, link.call(&question)).await.map_err(|_| "Redis does not answer")?;
+        let answer = timeout(TIMEOUT, link.call(&question)).await.map_err(|_| "Redis does not answer")?;
         self.interpret(filter, &answer.map_err(|failure| failure.to_string())?)
     }
 

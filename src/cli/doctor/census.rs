@@ -11,11 +11,11 @@ use crate::{
         own_keys,
         rules::{Rule, RuleSet},
     },
-    upstream::Chores,
+    upstream::ControlClient,
 };
 
 /// Both are shared out among the primaries and their databases.
-const MOST_KEYS: usize = 200_000;
+const MAX_KEYS: usize = 200_000;
 const LONGEST_SCAN: Duration = Duration::from_secs(20);
 const PAGE: usize = 1000;
 const TTLS_PER_RULE: u64 = 500;
@@ -51,11 +51,16 @@ impl<'a> Census<'a> {
     }
 
     /// Returns a finding only if the scan fails.
-    pub async fn take(&mut self, chores: &Chores, node: &Address, databases: &[u32]) -> Option<Finding> {
+    pub async fn take(
+        &mut self,
+        control: &ControlClient,
+        node: &Address,
+        databases: &[u32],
+    ) -> Option<Finding> {
         let is_covered = |db: &u32| self.rules.iter().any(|rule| rule.db.is_none_or(|only| only == *db));
         let databases: Vec<_> = databases.iter().copied().filter(is_covered).collect();
         for &db in &databases {
-            if let Err(error) = self.scan(chores, node, db, self.primaries * databases.len()).await {
+            if let Err(error) = self.scan(control, node, db, self.primaries * databases.len()).await {
                 self.is_complete = false;
                 return Some(Level::Skipped.of(format!("what the rules match: {error}")));
             }
@@ -63,12 +68,18 @@ impl<'a> Census<'a> {
         None
     }
 
-    async fn scan(&mut self, chores: &Chores, node: &Address, db: u32, shares: usize) -> RedisResult<()> {
+    async fn scan(
+        &mut self,
+        control: &ControlClient,
+        node: &Address,
+        db: u32,
+        shares: usize,
+    ) -> RedisResult<()> {
         let (deadline, mut cursor) = (Instant::now() + LONGEST_SCAN / shares as u32, 0_u64);
-        for _ in 0..MOST_KEYS.div_ceil(PAGE * shares) {
+        for _ in 0..MAX_KEYS.div_ceil(PAGE * shares) {
             let keys: Vec<Vec<u8>>;
             (cursor, keys) =
-                chores.query_on(node, db, cmd("SCAN").arg(cursor).arg("COUNT").arg(PAGE)).await?;
+                control.query_on(node, db, cmd("SCAN").arg(cursor).arg("COUNT").arg(PAGE)).await?;
             let (mut questions, mut askers) = (redis::pipe(), Vec::new());
             for key in keys.iter().filter(|key| !own_keys::is_own(key)) {
                 if let Some(rule) =
@@ -80,7 +91,7 @@ impl<'a> Census<'a> {
             }
             if !askers.is_empty() {
                 // Keys that this user may not read, or that have just moved, only leave a TTL unknown.
-                let ttls: Vec<i64> = chores.pipeline_on(node, db, &questions).await.unwrap_or_default();
+                let ttls: Vec<i64> = control.pipeline_on(node, db, &questions).await.unwrap_or_default();
                 for (rule, ms) in askers.into_iter().zip(ttls).filter(|(_, ms)| *ms > 0) {
                     let longest = &mut self.found[rule].0.longest_ttl;
                     *longest = (*longest).max(Some(Duration::from_millis(ms as u64)));

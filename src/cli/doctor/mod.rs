@@ -19,7 +19,7 @@ use crate::{
     },
     config::{Settings, Topology},
     protect::rules::Rule,
-    upstream::{Chores, Layout},
+    upstream::{ControlClient, Layout},
 };
 
 const SLOTS: usize = 1 << 14;
@@ -41,29 +41,34 @@ impl Chart {
 }
 
 pub async fn run(settings: Settings) -> Outcome {
-    let (chores, mut chart) = (Chores::new(&settings.upstream)?, Chart::default());
-    match chores.layout().await {
-        Ok(layout) => examine(&settings, &chores, &layout, &mut chart).await?,
+    let (control, mut chart) = (ControlClient::new(&settings.upstream)?, Chart::default());
+    match control.layout().await {
+        Ok(layout) => examine(&settings, &control, &layout, &mut chart).await?,
         Err(error) => chart.print("Redis", &[server::unreachable(&error)])?,
     }
     writeln!(io::stdout(), "Faults: {}. Warnings: {}.", chart.faults, chart.warnings)?;
     if chart.faults == 0 { Ok(()) } else { Err("doctor found a fault".into()) }
 }
 
-async fn examine(settings: &Settings, chores: &Chores, layout: &Layout, chart: &mut Chart) -> io::Result<()> {
+async fn examine(
+    settings: &Settings,
+    control: &ControlClient,
+    layout: &Layout,
+    chart: &mut Chart,
+) -> io::Result<()> {
     let served: usize = layout.slots.iter().map(|(slots, _)| slots.len()).sum();
     if matches!(settings.upstream.topology, Topology::Cluster(_)) && served < SLOTS {
         let text = format!("only {served} of {SLOTS} slots have a primary: run `redis-cli --cluster check`");
         chart.print("Cluster", &[Level::Fault.of(text)])?;
     }
-    let visits = join_all(layout.primaries.iter().map(|node| server::visit(settings, chores, node))).await;
+    let visits = join_all(layout.primaries.iter().map(|node| server::visit(settings, control, node))).await;
     let mut census = Census::new(&settings.rules, visits.len());
     let is_any_usable = visits.iter().any(|visit| visit.databases.is_some());
     for (node, mut visit) in layout.primaries.iter().zip(visits) {
         match &visit.databases {
             Some(databases) => {
-                visit.findings.extend(census.take(chores, node, databases).await);
-                visit.findings.extend(server::permissions(chores, node, &census.specimens()).await);
+                visit.findings.extend(census.take(control, node, databases).await);
+                visit.findings.extend(server::permissions(control, node, &census.specimens()).await);
             }
             None => census.is_complete = false,
         }
@@ -76,7 +81,7 @@ async fn examine(settings: &Settings, chores: &Chores, layout: &Layout, chart: &
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
     for name in settings.rules.filter_names() {
-        chart.print(&format!("Filter {name:?}"), &[server::filter(chores, name).await])?;
+        chart.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
     }
     let sample =
         async { Remote::connect(settings).await?.sample(Duration::ZERO, pending::<()>()).await }.await;

@@ -12,7 +12,7 @@ use crate::{
     cache::guard::store,
     config::{Address, Settings, Topology},
     protect::{bloom::Names, own_keys},
-    upstream::Chores,
+    upstream::ControlClient,
 };
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -23,8 +23,8 @@ pub struct Visit {
     pub databases: Option<Vec<u32>>,
 }
 
-pub async fn visit(settings: &Settings, chores: &Chores, node: &Address) -> Visit {
-    let text = match chores.query_on::<String>(node, 0, &cmd("INFO")).await {
+pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address) -> Visit {
+    let text = match control.query_on::<String>(node, 0, &cmd("INFO")).await {
         Ok(text) => text,
         Err(error) if is_refusal(&error) => {
             let text = format!("reachable, but version and memory need INFO: {error}");
@@ -45,7 +45,7 @@ pub async fn visit(settings: &Settings, chores: &Chores, node: &Address) -> Visi
         return Visit { findings, databases: None };
     }
     findings.extend(checkup::memory(&info));
-    findings.extend([checkup::eviction_policy(&info), slow_log(chores, node).await]);
+    findings.extend([checkup::eviction_policy(&info), slow_log(control, node).await]);
     Visit { findings, databases: Some(info.databases()) }
 }
 
@@ -63,7 +63,7 @@ pub fn unreachable(error: &RedisError) -> Finding {
     Level::Fault.of(format!("cannot be reached ({error}): {remedy}"))
 }
 
-async fn slow_log(chores: &Chores, node: &Address) -> Finding {
+async fn slow_log(control: &ControlClient, node: &Address) -> Finding {
     let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(DAY).as_secs();
     let recent = |entry: &Vec<Value>| {
         let [_, at, micros, arguments, ..] = entry.as_slice() else { return None };
@@ -72,22 +72,22 @@ async fn slow_log(chores: &Chores, node: &Address) -> Finding {
         let name = name.to_ascii_uppercase().escape_ascii().to_string();
         (number(at)? >= since).then_some((name, Duration::from_micros(number(micros)?)))
     };
-    match chores.query_on::<Vec<Vec<Value>>>(node, 0, cmd("SLOWLOG").arg("GET").arg(128)).await {
+    match control.query_on::<Vec<Vec<Value>>>(node, 0, cmd("SLOWLOG").arg("GET").arg(128)).await {
         Ok(entries) => checkup::slow_log(&entries.iter().filter_map(recent).collect::<Vec<_>>()),
         Err(error) => Level::Skipped.of(format!("slow log: {error}")),
     }
 }
 
 /// Asks Redis what it would allow on a key of each rule, without running any of it.
-pub async fn permissions(chores: &Chores, node: &Address, keys: &[(&str, Vec<u8>)]) -> Vec<Finding> {
+pub async fn permissions(control: &ControlClient, node: &Address, keys: &[(&str, Vec<u8>)]) -> Vec<Finding> {
     const SAME_FOR_CLIENTS: &str = "the application's user needs the same";
-    let user = chores.credentials().and_then(|credentials| credentials.user);
+    let user = control.credentials().and_then(|credentials| credentials.user);
     let user = format!("user \"{}\"", user.as_deref().unwrap_or(b"default").escape_ascii());
     let mut findings = Vec::new();
     for (rule, key) in keys {
         let mut question = cmd("EVAL");
         question.arg(include_str!("permissions.lua")).arg(0).arg(key).arg(own_keys::lease_name(key, false));
-        match chores.query_on::<Vec<String>>(node, 0, &question).await {
+        match control.query_on::<Vec<String>>(node, 0, &question).await {
             Ok(lacking) if lacking.is_empty() => {}
             Ok(lacking) => findings.push(Level::Fault.of(format!(
                 "permissions: for rule {rule:?}, {user} lacks {}: grant that with ACL SETUSER; {SAME_FOR_CLIENTS}",
@@ -109,13 +109,13 @@ pub async fn permissions(chores: &Chores, node: &Address, keys: &[(&str, Vec<u8>
 }
 
 /// Whether sidecars can read the filter and add to it, and whether they believe it.
-pub async fn filter(chores: &Chores, name: &str) -> Finding {
+pub async fn filter(control: &ControlClient, name: &str) -> Finding {
     const MAY_ADD: &str = "return redis.acl_check_cmd('hsetnx', ARGV[1], 'f', '') and redis.acl_check_cmd('hdel', ARGV[1], 'f')";
     const GRANT: &str = "grant ~snowshed:* +@read +@write +eval +info to the user in `upstream`";
     let (names, mut question) = (Names::of(name), cmd("EVAL"));
     question.arg(MAY_ADD).arg(0).arg(&names.ledger);
-    let may_add = chores.query::<bool>(0, &names.ledger, &question).await;
-    match store::inspect(chores, &names).await.map(|report| report.snapshot.err()) {
+    let may_add = control.query::<bool>(0, &names.ledger, &question).await;
+    match store::inspect(control, &names).await.map(|report| report.snapshot.err()) {
         Err(error) if is_refusal(&error) => {
             Level::Fault.of(format!("may not be read, so it refuses nothing: {GRANT}"))
         }

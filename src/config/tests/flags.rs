@@ -17,7 +17,7 @@ fn timing_flags_shape_protect_and_presets_but_not_the_files_rules() {
         assert_eq!(rule.jitter, Jitter { span: Span::Share(0.15), early: true, chosen: true });
         assert_eq!(
             (rule.stale, rule.wait),
-            (Stale::Vouched(Span::Fixed(Duration::from_secs(60))), Duration::ZERO)
+            (Stale::Window(Span::Fixed(Duration::from_secs(60))), Duration::ZERO)
         );
     }
     assert_eq!(settings.rules.named("post:*").unwrap().stale, Stale::Auto);

@@ -26,8 +26,8 @@ fn values_mean_what_they_say() {
     let fixed = |seconds| Span::Fixed(Duration::from_secs(seconds));
     assert_eq!(rule("jitter = '-30s'").jitter, Jitter { span: fixed(30), early: true, chosen: true });
     assert!(rule("jitter = '15%'").jitter.chosen);
-    assert_eq!(rule("stale = '5M'").stale, Stale::Vouched(fixed(300)));
-    assert_eq!(rule("stale = '200%'").stale, Stale::Vouched(Span::Share(2.0)));
+    assert_eq!(rule("stale = '5M'").stale, Stale::Window(fixed(300)));
+    assert_eq!(rule("stale = '200%'").stale, Stale::Window(Span::Share(2.0)));
     assert_eq!(["'0s'", "'0%'", "0"].map(|zero| rule(&format!("stale = {zero}")).stale), [Stale::Off; 3]);
     assert_eq!(rule("lease = 'AUTO'").lease, None);
     assert_eq!(rule("local = '0s'").local, None);
@@ -37,9 +37,9 @@ fn values_mean_what_they_say() {
 }
 
 #[test]
-fn loader_vouches_for_the_automatic_window() {
-    assert_eq!(rule("loader = 'http://app/{key}'").stale, Stale::Vouched(AUTO_WINDOW));
-    assert_eq!(rule("loader = 'http://app/{key}'\nstale = '10%'").stale, Stale::Vouched(Span::Share(0.1)));
+fn loader_sets_the_automatic_window() {
+    assert_eq!(rule("loader = 'http://app/{key}'").stale, Stale::Window(AUTO_WINDOW));
+    assert_eq!(rule("loader = 'http://app/{key}'\nstale = '10%'").stale, Stale::Window(Span::Share(0.1)));
 }
 
 #[test]

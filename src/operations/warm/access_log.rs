@@ -11,10 +11,10 @@ use crate::protect::words::sensitive_word;
 
 const RECENT: Duration = Duration::from_secs(3600);
 /// Only this much of the end of the log is read.
-const MOST_BYTES: u64 = 256 << 20;
+const MAX_BYTES: u64 = 256 << 20;
 const LONGEST_LINE: u64 = 16 << 10;
 /// For the counts. Past it, the less requested half of the paths is forgotten.
-const MOST_MEMORY: usize = 32 << 20;
+const MAX_MEMORY: usize = 32 << 20;
 const ENTRY_OVERHEAD: usize = 64;
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
@@ -28,8 +28,8 @@ struct Entry<'a> {
 /// The `top` paths of the last hour's successful `GET`s, the most requested first.
 pub fn read(mut log: impl Read + Seek, top: usize, now: SystemTime) -> io::Result<Vec<String>> {
     let size = log.seek(SeekFrom::End(0))?;
-    log.seek(SeekFrom::Start(size.saturating_sub(MOST_BYTES)))?;
-    let (mut log, mut line) = (BufReader::new(log.take(MOST_BYTES)), Vec::new());
+    log.seek(SeekFrom::Start(size.saturating_sub(MAX_BYTES)))?;
+    let (mut log, mut line) = (BufReader::new(log.take(MAX_BYTES)), Vec::new());
     let (mut counts, mut has_text, mut has_entries) = (Counts::default(), false, false);
     while log.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line)? > 0 {
         has_text |= !line.trim_ascii().is_empty();
@@ -89,9 +89,9 @@ struct Counts {
 
 impl Counts {
     fn add(&mut self, page: String) {
-        if self.memory > MOST_MEMORY {
+        if self.memory > MAX_MEMORY {
             for (page, requests) in std::mem::take(self).ranked() {
-                if self.memory < MOST_MEMORY / 2 {
+                if self.memory < MAX_MEMORY / 2 {
                     self.raise(page, requests);
                 }
             }
@@ -147,8 +147,8 @@ mod tests {
     fn a_crawler_cannot_push_out_a_popular_page() {
         let (mut counts, padding) = (Counts::default(), "x".repeat(8000));
         (0..2).for_each(|_| counts.add("/popular".into()));
-        (0..MOST_MEMORY / 4000).for_each(|page| counts.add(format!("/{page}{padding}")));
-        assert!(counts.requests.len() < MOST_MEMORY / 7000);
+        (0..MAX_MEMORY / 4000).for_each(|page| counts.add(format!("/{page}{padding}")));
+        assert!(counts.requests.len() < MAX_MEMORY / 7000);
         assert_eq!(counts.ranked().next(), Some(("/popular".into(), 2)));
     }
 }

@@ -4,11 +4,11 @@ use std::io::{self, Read};
 
 use super::target_of;
 
-const MOST_BYTES: u64 = 16 << 20;
+const MAX_BYTES: u64 = 16 << 20;
 
 pub fn read(file: impl Read) -> io::Result<Vec<String>> {
     let mut bytes = Vec::new();
-    if file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 > MOST_BYTES {
+    if file.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
         return Err(io::Error::other("it is larger than 16 MiB"));
     }
     let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));

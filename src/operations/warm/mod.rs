@@ -18,7 +18,7 @@ use crate::{
 };
 
 const PAUSE: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub const NOT_SET_UP: &str = "the settings have no [warm] section, which names the pages to request";
 
@@ -83,7 +83,7 @@ pub async fn request_all(
             tokio::time::sleep(PAUSE).await;
         }
         let (server, host, target) = (&warm.base, warm.host.as_deref(), &under(&warm.base, target));
-        let failure = match (Get { server, host, target, patience: PATIENCE, keep: None }).send().await {
+        let failure = match (Get { server, host, target, patience: TIMEOUT, keep: None }).send().await {
             Ok((status, _)) => (!status.is_success()).then(|| status.to_string()),
             Err(why) => Some(why),
         };

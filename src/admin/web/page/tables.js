@@ -7,7 +7,7 @@ import { age, amount, element, find, millis, percent, pill, update, withCode } f
  * @import {Content} from "./text.js"
  */
 
-const MOST_NOTICES = 4;
+const MAX_NOTICES = 4;
 
 /**
  * The gravest first.
@@ -42,7 +42,7 @@ export function showNotices({ rules, stage, is_redis_up, breaker }) {
   const notices = [
     !is_redis_up && notice("red", "Redis is down", ...withCode(outage)),
     stage === "draining" && notice("orange", "Shutting down", "This sidecar is draining its clients."),
-    ...troubled.slice(0, MOST_NOTICES).map(trouble),
+    ...troubled.slice(0, MAX_NOTICES).map(trouble),
     degraded.length > 0 && notice("violet", "Degraded", `Misses are kept from the database: ${degraded.join(", ")}.`),
     rules.length === 0 && notice("orange", "Nothing is protected", ...withCode("`snowshed advise` suggests rules.")),
   ].filter((made) => made !== false);

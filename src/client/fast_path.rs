@@ -1,4 +1,4 @@
-//! A short cut for what most traffic is: a `GET` that hits, and a `SET` that nothing waits for.
+//! A fast path for what most traffic is: a `GET` that hits, and a `SET` that nothing waits for.
 //!
 //! While such a command is in flight only its bytes are kept. If its reply is anything but the
 //! usual one, it is parsed again and takes the same path as any other.
@@ -9,13 +9,13 @@ use bytes::{Bytes, BytesMut};
 
 use super::{Client, dispatch::LARGEST_SHARED, replies::Pending};
 use crate::{
-    cache::{Plan, RuleState, Setting},
+    cache::{Plan, RuleState, TxState},
     command::Command,
     protect::lease::Origin,
     resp::{Request, plain_get, reply},
 };
 
-pub struct Brief {
+pub struct FastCommand {
     request: Bytes,
     kind: Kind,
     batch: u64,
@@ -28,7 +28,7 @@ enum Kind {
     Set { jittered_under: Option<Rc<RuleState>> },
 }
 
-impl Brief {
+impl FastCommand {
     #[inline(always)]
     pub fn of_set(command: Command, plan: Plan, origin: Origin, sent: Instant) -> Self {
         let kind = Kind::Set { jittered_under: plan.jittered_under };
@@ -47,7 +47,7 @@ impl Brief {
             plan.jittered_under = jittered_under;
         }
         let origin = Origin { connection, batch, offset, seq };
-        Some(Box::new(Pending { command, plan, origin, setting: Setting::Alone, sent }))
+        Some(Box::new(Pending { command, plan, origin, tx_state: TxState::Alone, sent }))
     }
 }
 
@@ -66,14 +66,14 @@ impl Client {
                 out.extend_from_slice(&request);
                 1
             });
-            let brief = Brief {
+            let fast = FastCommand {
                 request,
                 kind: Kind::Get { key: key.start as u32..key.end as u32 },
                 batch,
                 offset,
                 sent: now,
             };
-            replies.open_brief(brief, self.take_muting(), &self.service.spares);
+            replies.open_fast(fast, self.take_muting(), &self.service.spares);
             order.unanswered_reads += 1;
             self.upstream().counters.commands.add_one();
             match next_get(input).filter(|_| replies.has_room()) {
@@ -96,13 +96,13 @@ impl Client {
 
     /// False if the reply has to take the long way.
     #[inline(always)]
-    pub(super) fn answer_briefly(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
+    pub(super) fn answer_fast(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
         let cache = self.cache();
-        let answer = |brief: &Brief, out: &mut Vec<u8>| match &brief.kind {
+        let answer = |fast: &FastCommand, out: &mut Vec<u8>| match &fast.kind {
             Kind::Get { key } => {
                 let (key, context) = (
-                    &brief.request[key.start as usize..key.end as usize],
-                    self.caller.context(Setting::Alone, now),
+                    &fast.request[key.start as usize..key.end as usize],
+                    self.caller.context(TxState::Alone, now),
                 );
                 let is_answered = !reply::is_error(frame) && cache.open_one(key, frame, &context, out);
                 self.order.borrow_mut().unanswered_reads -= usize::from(is_answered);

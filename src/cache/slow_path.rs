@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::{
-    Caller, Folded, Plan, Setting, Step, Treatment,
+    Caller, Folded, Plan, Step, Treatment, TxState,
     fold::{cannot_unwrap, envelope_in, has_expired},
     plan::{Expiry, write_peeks},
     scripts::KeysAre,
@@ -22,50 +22,52 @@ const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong ki
 
 impl Caller {
     /// The command's reply; that of a `GET` or `MGET` is still to be opened.
-    pub async fn execute(&self, command: &Command, setting: Setting) -> Result<Vec<u8>, Failure> {
+    pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         match self.cache.split(command) {
-            Some(parts) => self.execute_parts(command, parts, setting).await,
-            None => self.execute_whole(command, setting).await,
+            Some(parts) => self.execute_parts(command, parts, tx_state).await,
+            None => self.execute_whole(command, tx_state).await,
         }
     }
 
     pub(super) async fn execute_whole(
         &self,
         command: &Command,
-        setting: Setting,
+        tx_state: TxState,
     ) -> Result<Vec<u8>, Failure> {
         let (cache, sent) = (&self.cache, Instant::now());
         let attempt = async {
             cache.delete_outdated(self.session.identity().db, command).await?;
-            self.attempt(command, setting).await
+            self.attempt(command, tx_state).await
         };
         match attempt.await {
-            Ok(reply) if Node::is_outage_reply(&reply) => Ok(self.note_outage_reply(command, setting, reply)),
+            Ok(reply) if Node::is_outage_reply(&reply) => {
+                Ok(self.note_outage_reply(command, tx_state, reply))
+            }
             Ok(reply) => {
-                cache.acknowledged(command, &reply, &self.context(setting, Instant::now()), sent);
+                cache.acknowledged(command, &reply, &self.context(tx_state, Instant::now()), sent);
                 Ok(reply)
             }
-            Err(failure) => self.recover(command, setting, failure).await,
+            Err(failure) => self.recover(command, tx_state, failure).await,
         }
     }
 
-    async fn attempt(&self, command: &Command, setting: Setting) -> Result<Vec<u8>, Failure> {
-        let (step, mut plan) = self.plan(command, self.context(setting, Instant::now())).await?;
+    async fn attempt(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
+        let (step, mut plan) = self.plan(command, self.context(tx_state, Instant::now())).await?;
         let treatment = match step {
             Step::Check(treatment) => treatment,
-            _ => match self.run(&mut plan, command, setting).await? {
+            _ => match self.run(&mut plan, command, tx_state).await? {
                 Ok(reply) => return Ok(reply),
                 Err(treatment) => treatment,
             },
         };
         let expiry = if let Expiry::Stamped(_) = plan.expiry { Expiry::AsAsked } else { plan.expiry };
         let bare = Plan { peek: None, treatment: None, is_atomic: false, fallback: None, expiry, ..plan };
-        let remedies = match self.remedies(command, treatment, bare, setting).await? {
+        let remedies = match self.remedies(command, treatment, bare, tx_state).await? {
             Ok(remedies) => remedies,
             Err(refusal) => return Ok(refusal),
         };
         for mut plan in remedies {
-            if let Ok(reply) = self.run(&mut plan, command, setting).await? {
+            if let Ok(reply) = self.run(&mut plan, command, tx_state).await? {
                 return Ok(reply);
             }
         }
@@ -78,21 +80,25 @@ impl Caller {
         command: &Command,
         treatment: Treatment,
         bare: Plan,
-        setting: Setting,
+        tx_state: TxState,
     ) -> Result<Result<Vec<Plan>, Vec<u8>>, Failure> {
         if command.class == Class::GetRange {
             return Ok(Ok(vec![Plan { peek: Some(Peek::Range), ..bare }]));
         }
         let (identity, keys) = (self.session.identity(), command.keys().collect::<Vec<_>>());
         let treated = Plan { treatment: Some(treatment), ..bare.clone() };
-        let is_atomic = setting == Setting::Alone && command.class != Class::Blocking;
+        let is_atomic = tx_state == TxState::Alone && command.class != Class::Blocking;
         let atomic_first = || {
             [is_atomic.then(|| Plan { is_atomic, ..treated.clone() }), Some(treated.clone())]
                 .into_iter()
                 .flatten()
                 .collect()
         };
-        let may_script = self.context(setting, Instant::now()).powers.write.map(|powers| powers.scripts);
+        let may_script = self
+            .context(tx_state, Instant::now())
+            .capabilities
+            .write
+            .map(|capabilities| capabilities.scripts);
         let is_in_the_way = self.finds_envelope(&identity, &keys, treatment).await?;
         if !is_in_the_way && command.class == Class::Blocking && self.finds_string(&identity, &keys).await? {
             // Sent again, it would wait for the element that it has just passed up.
@@ -116,11 +122,11 @@ impl Caller {
         &self,
         plan: &mut Plan,
         command: &Command,
-        setting: Setting,
+        tx_state: TxState,
     ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
         let writes = command.writes || plan.treatment.is_some();
         let frames = self.session.exchange(command.keys().next(), &plan.batch(command), writes).await?;
-        Ok(match self.cache.fold(plan, command, &frames, &self.context(setting, Instant::now())) {
+        Ok(match self.cache.fold(plan, command, &frames, &self.context(tx_state, Instant::now())) {
             Folded::Reply(reply) => Ok(reply.into_owned()),
             Folded::Retry(treatment) => Err(treatment),
         })
@@ -193,8 +199,13 @@ impl Caller {
         if !reply::is_error(&outcome) {
             return Ok(Ok(()));
         }
-        if self.context(Setting::Alone, Instant::now()).powers.write.is_some_and(|powers| powers.scripts) {
-            identity.account.forget_powers();
+        if self
+            .context(TxState::Alone, Instant::now())
+            .capabilities
+            .write
+            .is_some_and(|capabilities| capabilities.scripts)
+        {
+            identity.account.forget_capabilities();
         }
         Ok(Err(cannot_unwrap(&outcome)))
     }

@@ -2,12 +2,12 @@
 
 use std::time::Instant;
 
-use super::{Caller, Context, Plan, Setting, Step, scripts};
+use super::{Caller, Context, Plan, Step, TxState, scripts};
 use crate::{
     command::Command,
     protect::own_keys,
     resp::reply,
-    upstream::{Batch, Failure, Lane, Peek, Powers, WritePowers},
+    upstream::{Batch, Capabilities, Failure, Lane, Peek, WriteCapabilities},
 };
 
 impl Caller {
@@ -18,17 +18,19 @@ impl Caller {
             let mut plan = Plan::default();
             match self.cache.plan(command, &context, &mut plan) {
                 // A read must not wait behind the script, which a pause of writes would stop.
-                Step::Probe if context.powers.peek.is_none() => {
-                    context.powers.peek = Some(self.probe_peek(command.key()).await?)
+                Step::Probe if context.capabilities.peek.is_none() => {
+                    context.capabilities.peek = Some(self.probe_peek(command.key()).await?)
                 }
-                Step::Probe => context.powers.write = Some(self.probe_writes(command, context.db).await?),
+                Step::Probe => {
+                    context.capabilities.write = Some(self.probe_writes(command, context.db).await?)
+                }
                 step => return Ok((step, plan)),
             }
         }
     }
 
     pub(super) async fn peek_allowed(&self, key: &[u8]) -> Result<Option<Peek>, Failure> {
-        match self.context(Setting::Alone, Instant::now()).powers.peek {
+        match self.context(TxState::Alone, Instant::now()).capabilities.peek {
             Some(known) => Ok(known),
             None => self.probe_peek(key).await,
         }
@@ -44,28 +46,33 @@ impl Caller {
         } else {
             (!is_forbidden(&self.ask(Lane::Reads, key, &[b"GET", key]).await?)).then_some(Peek::Get)
         };
-        self.session.current().account.learn(Powers { peek: Some(peek), write: None }, Instant::now());
+        self.session.current().account.learn(Capabilities { peek: Some(peek), write: None }, Instant::now());
         Ok(peek)
     }
 
-    async fn probe_writes(&self, command: &Command, db: u32) -> Result<WritePowers, Failure> {
+    async fn probe_writes(&self, command: &Command, db: u32) -> Result<WriteCapabilities, Failure> {
         let key = command.keys().find(|key| self.cache.rules().may_be_wrapped(db, key)).unwrap_or_default();
         let lease = own_keys::lease_name(key, self.cache.upstream.is_cluster());
         let answer = self
-            .ask(Lane::Main, key, &[b"EVAL", scripts::POWERS.source().as_bytes(), b"0", key, &lease])
+            .ask(Lane::Main, key, &[b"EVAL", scripts::CAPABILITIES.source().as_bytes(), b"0", key, &lease])
             .await?;
-        let powers = match reply::integer(&answer) {
-            Some(bits @ 1..) => WritePowers { scripts: true, leases: bits & 2 != 0, psetex: bits & 4 != 0 },
-            None if !is_forbidden(&answer) => return Ok(WritePowers::default()),
+        let capabilities = match reply::integer(&answer) {
+            Some(bits @ 1..) => {
+                WriteCapabilities { scripts: true, leases: bits & 2 != 0, psetex: bits & 4 != 0 }
+            }
+            None if !is_forbidden(&answer) => return Ok(WriteCapabilities::default()),
             // Redis checks the permission, and then refuses this TTL.
-            _ => WritePowers {
+            _ => WriteCapabilities {
                 psetex: !is_forbidden(&self.ask(Lane::Main, key, &[b"PSETEX", key, b"0", b""]).await?)
                     && !is_forbidden(&self.ask(Lane::Main, key, &[b"SETEX", key, b"0", b""]).await?),
-                ..WritePowers::default()
+                ..WriteCapabilities::default()
             },
         };
-        self.session.current().account.learn(Powers { peek: None, write: Some(powers) }, Instant::now());
-        Ok(powers)
+        self.session
+            .current()
+            .account
+            .learn(Capabilities { peek: None, write: Some(capabilities) }, Instant::now());
+        Ok(capabilities)
     }
 }
 

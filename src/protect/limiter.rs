@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::rules::{Caps, Priority};
 
 #[derive(Debug, Default)]
-pub struct Allowance {
+pub struct Limiter {
     pub caps: Caps,
     fills: usize,
     /// Nils given that the rate has not yet paid back.
@@ -13,7 +13,7 @@ pub struct Allowance {
     settled: Option<Instant>,
 }
 
-impl Allowance {
+impl Limiter {
     pub fn is_unlimited(&self) -> bool {
         self.caps == Caps::default()
     }
@@ -48,33 +48,31 @@ mod tests {
 
     use super::*;
 
-    fn take_all(allowance: &mut Allowance, priority: Priority, now: Instant) -> usize {
-        (0..1000)
-            .take_while(|_| allowance.has_room(priority, now).then(|| allowance.take(now)).is_some())
-            .count()
+    fn take_all(limiter: &mut Limiter, priority: Priority, now: Instant) -> usize {
+        (0..1000).take_while(|_| limiter.has_room(priority, now).then(|| limiter.take(now)).is_some()).count()
     }
 
     #[test]
     fn optional_reads_leave_room_for_the_rest() {
         let now = Instant::now();
-        let mut allowance =
-            Allowance { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Allowance::default() };
-        assert_eq!(take_all(&mut allowance, Priority::Optional, now), 15);
-        assert_eq!(take_all(&mut allowance, Priority::Normal, now), 5);
-        allowance.end_fill();
-        assert_eq!(take_all(&mut allowance, Priority::Normal, now), 1);
+        let mut limiter =
+            Limiter { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Limiter::default() };
+        assert_eq!(take_all(&mut limiter, Priority::Optional, now), 15);
+        assert_eq!(take_all(&mut limiter, Priority::Normal, now), 5);
+        limiter.end_fill();
+        assert_eq!(take_all(&mut limiter, Priority::Normal, now), 1);
     }
 
     proptest! {
         #[test]
         fn a_rate_allows_one_seconds_burst_and_no_more(rate in 1..200_u32, pauses in vec(0..1500_u64, 0..20)) {
             let start = Instant::now();
-            let mut allowance = Allowance { caps: Caps { max_fills: None, max_miss_rate: Some(rate.into()) }, ..Allowance::default() };
-            let (mut now, mut given) = (start, take_all(&mut allowance, Priority::Normal, start));
+            let mut limiter = Limiter { caps: Caps { max_fills: None, max_miss_rate: Some(rate.into()) }, ..Limiter::default() };
+            let (mut now, mut given) = (start, take_all(&mut limiter, Priority::Normal, start));
             prop_assert_eq!(given, rate as usize);
             for pause in pauses {
                 now += Duration::from_millis(pause);
-                let burst = take_all(&mut allowance, Priority::Normal, now);
+                let burst = take_all(&mut limiter, Priority::Normal, now);
                 given += burst;
                 prop_assert!(burst <= rate as usize && (pause <= 1000 || burst == rate as usize));
                 prop_assert!(given as f64 <= f64::from(rate) * ((now - start).as_secs_f64() + 1.001));

@@ -4,7 +4,7 @@ use std::{rc::Rc, time::Instant};
 
 use super::{Client, cluster, dispatch::LARGEST_SHARED};
 use crate::{
-    cache::{Setting, Treatment},
+    cache::{Treatment, TxState},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{encode, reply},
@@ -24,8 +24,8 @@ impl Client {
         for (pending, failure) in unfinished {
             let key = pending.command.keys().next();
             let outcome = match failure.filter(|failure| !self.upstream().can_try_elsewhere(key, failure)) {
-                Some(failure) => self.caller.recover(&pending.command, pending.setting, failure).await,
-                None => self.caller.execute(&pending.command, pending.setting).await,
+                Some(failure) => self.caller.recover(&pending.command, pending.tx_state, failure).await,
+                None => self.caller.execute(&pending.command, pending.tx_state).await,
             };
             self.conclude_with(&pending.command, pending.origin, pending.sent, outcome);
         }
@@ -42,7 +42,7 @@ impl Client {
         let reply = outcome.unwrap_or_else(|failure| {
             self.info_from_memory(command).unwrap_or_else(|| self.report(&failure))
         });
-        let context = self.caller.context(self.setting(), Instant::now());
+        let context = self.caller.context(self.tx_state(), Instant::now());
         self.conclude(command, origin, sent, &reply, &context);
     }
 
@@ -54,7 +54,7 @@ impl Client {
             return self.close();
         }
         // A transaction's commands are all on one link, and none is sent twice.
-        if self.setting() != Setting::Queued {
+        if self.tx_state() != TxState::Queued {
             self.quiet().await;
         }
         if let Err(refusal) = Box::pin(self.prepare(&mut command)).await {
@@ -64,17 +64,17 @@ impl Client {
             return;
         }
         let Some(command) = self.pipeline(command, origin, Instant::now()) else { return };
-        if self.setting() == Setting::Queued && !super::transaction::ends_or_skips_queue(&command) {
+        if self.tx_state() == TxState::Queued && !super::transaction::ends_or_skips_queue(&command) {
             return Box::pin(self.queue_after_probe(command, origin)).await;
         }
-        self.open_slot();
-        let (setting, sent) = (self.setting(), Instant::now());
+        self.open_entry();
+        let (tx_state, sent) = (self.tx_state(), Instant::now());
         if matches!(command.class, Class::Connection(_)) || self.is_only_listening() {
             let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
             self.answer(origin.seq, &outcome.unwrap_or_else(|failure| self.report(&failure)));
         } else {
             self.note_sending(&command, origin);
-            let outcome = Box::pin(self.attend_to_data(&command, origin.seq, setting)).await;
+            let outcome = Box::pin(self.attend_to_data(&command, origin.seq, tx_state)).await;
             self.conclude_with(&command, origin, sent, outcome);
         }
         self.is_blocked.set(false);
@@ -83,7 +83,7 @@ impl Client {
 
     /// Lets Redis judge a new client, and describe a command that the table lacks.
     async fn prepare(self: &Rc<Self>, command: &mut Command) -> Result<(), Vec<u8>> {
-        self.refuse_stranger().await?;
+        self.refuse_remote().await?;
         let needs_no_login = matches!(
             command.class,
             Class::Connection(Connection::Auth | Connection::Hello | Connection::Quit | Connection::Reset)
@@ -101,7 +101,7 @@ impl Client {
         Ok(())
     }
 
-    async fn attend_to_data(self: &Rc<Self>, command: &Command, seq: u64, setting: Setting) -> Outcome {
+    async fn attend_to_data(self: &Rc<Self>, command: &Command, seq: u64, tx_state: TxState) -> Outcome {
         match command.class {
             Class::Snowshed => return self.administer(command).await,
             Class::RandomKey => return self.random_key(command).await,
@@ -120,7 +120,7 @@ impl Client {
             // Redis says what is wrong with the database, and any other failure shows in the command too.
             drop(self.caller.clear_envelopes(db, &[key], Treatment::Purge).await);
         }
-        self.caller.execute(command, setting).await
+        self.caller.execute(command, tx_state).await
     }
 
     async fn attend_to_connection(self: &Rc<Self>, command: &Command, seq: u64) -> Outcome {

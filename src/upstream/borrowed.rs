@@ -8,21 +8,21 @@ use std::{
 
 use redis::{ErrorKind, RedisError, RedisResult};
 
-use super::{Chores, Upstream};
+use super::{ControlClient, Upstream};
 use crate::config::Credentials;
 
-const MOST_TRIED: usize = 8;
+const MAX_TRIED: usize = 8;
 
 /// Does one kind of work as whichever known user Redis allows it to.
 #[derive(Default)]
-pub struct Deputy {
+pub struct BorrowedCredentials {
     /// How long a refused user is left alone, since each refusal lands in Redis's `ACL LOG`.
     rest: Duration,
     last_allowed: RefCell<Option<Option<Credentials>>>,
     refused: RefCell<foldhash::HashMap<Option<Credentials>, (Instant, RedisError)>>,
 }
 
-impl Deputy {
+impl BorrowedCredentials {
     pub fn resting(rest: Duration) -> Self {
         Self { rest, ..Self::default() }
     }
@@ -36,12 +36,12 @@ impl Deputy {
     pub async fn run<T>(
         &self,
         upstream: &Upstream,
-        work: impl AsyncFn(Chores) -> RedisResult<T>,
+        work: impl AsyncFn(ControlClient) -> RedisResult<T>,
     ) -> RedisResult<T> {
         let now = Instant::now();
         self.refused.borrow_mut().retain(|_, (at, _)| now < *at + self.rest);
         for user in self.candidates(upstream) {
-            match past_a_dead_connection(|| work(upstream.chores.acting_as(user.clone()))).await {
+            match past_a_dead_connection(|| work(upstream.control.acting_as(user.clone()))).await {
                 Err(error) if is_refusal(&error) => {
                     self.refused.borrow_mut().insert(user, (Instant::now(), error));
                 }
@@ -58,14 +58,14 @@ impl Deputy {
     }
 
     fn candidates(&self, upstream: &Upstream) -> Vec<Option<Credentials>> {
-        let mut known = vec![upstream.chores.credentials()];
-        if upstream.chores.shared.settings.credentials.is_none() {
+        let mut known = vec![upstream.control.credentials()];
+        if upstream.control.shared.settings.credentials.is_none() {
             known.splice(..0, self.last_allowed.borrow().clone());
             known.extend(upstream.accepted_credentials());
         }
         let mut chosen = Vec::new();
         for user in known.into_iter().filter(|user| !self.refused.borrow().contains_key(user)) {
-            if chosen.len() < MOST_TRIED && !chosen.contains(&user) {
+            if chosen.len() < MAX_TRIED && !chosen.contains(&user) {
                 chosen.push(user);
             }
         }

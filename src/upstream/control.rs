@@ -11,8 +11,8 @@ use redis::{
 use super::{Layout, dial::read_pem};
 use crate::config::{self, Address, Credentials};
 
-const MOST_POOLS: usize = 256;
-const MOST_REDIRECTS: usize = 8;
+const MAX_POOLS: usize = 256;
+const MAX_REDIRECTS: usize = 8;
 
 type Pool = bb8::Pool<RedisConnectionManager>;
 type PoolKey = (Address, u32, Option<Credentials>);
@@ -22,18 +22,18 @@ pub(super) struct Shared {
     pub layout: RefCell<Option<Layout>>,
     pub members: RefCell<Vec<Address>>,
     certificates: Option<TlsCertificates>,
-    stand_in: RefCell<Option<Credentials>>,
+    borrowed: RefCell<Option<Credentials>>,
     pools: RefCell<foldhash::HashMap<PoolKey, Pool>>,
 }
 
 #[derive(Clone)]
-pub struct Chores {
+pub struct ControlClient {
     pub(super) shared: Rc<Shared>,
     acting_as: Option<Option<Credentials>>,
     patience: Duration,
 }
 
-impl Chores {
+impl ControlClient {
     pub fn new(settings: &config::Upstream) -> io::Result<Self> {
         let certificates = settings.tls.as_ref().map(|tls| {
             let client = |pair: &config::KeyPair| {
@@ -52,7 +52,7 @@ impl Chores {
             layout: RefCell::default(),
             members: RefCell::default(),
             certificates: certificates.transpose()?,
-            stand_in: RefCell::default(),
+            borrowed: RefCell::default(),
             pools: RefCell::default(),
         };
         Ok(Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) })
@@ -71,7 +71,7 @@ impl Chores {
     /// Those in the settings or, lacking any, those of the client that logged in last.
     pub fn credentials(&self) -> Option<Credentials> {
         let own =
-            || self.shared.settings.credentials.clone().or_else(|| self.shared.stand_in.borrow().clone());
+            || self.shared.settings.credentials.clone().or_else(|| self.shared.borrowed.borrow().clone());
         self.acting_as.clone().unwrap_or_else(own)
     }
 
@@ -79,9 +79,9 @@ impl Chores {
         self.shared.settings.credentials.is_some()
     }
 
-    pub fn offer_stand_in(&self, credentials: Option<&Credentials>) {
-        if self.shared.stand_in.borrow().as_ref() != credentials {
-            self.shared.stand_in.replace(credentials.cloned());
+    pub fn offer_credentials(&self, credentials: Option<&Credentials>) {
+        if self.shared.borrowed.borrow().as_ref() != credentials {
+            self.shared.borrowed.replace(credentials.cloned());
         }
     }
 
@@ -93,7 +93,7 @@ impl Chores {
             None => self.layout().await?.owner(key).clone(),
         };
         let mut outcome = self.query_on(&node, db, command).await;
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let Err(error) = &outcome else { break };
             if error.code() != Some("ASK")
                 && (error.is_cluster_error() || error.is_io_error() || error.code() == Some("READONLY"))
@@ -161,7 +161,7 @@ impl Chores {
         let mut pools = self.shared.pools.borrow_mut();
         if let Some(pool) = pools.get(key) {
             return Ok(pool.clone());
-        } else if pools.len() >= MOST_POOLS {
+        } else if pools.len() >= MAX_POOLS {
             pools.clear();
         }
         let builder = Pool::builder().test_on_check_out(false).idle_timeout(Duration::from_secs(60));

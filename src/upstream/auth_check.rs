@@ -19,11 +19,11 @@ use crate::{
 const AT_ONCE: usize = 8;
 /// Redis drops a connection that is not logged in for a longer command.
 const LONGEST: (usize, usize) = (10, 16 << 10);
-const PATIENCE: Duration = Duration::from_secs(1);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub struct Door(Semaphore);
+pub struct AuthChecks(Semaphore);
 
-impl Default for Door {
+impl Default for AuthChecks {
     fn default() -> Self {
         Self(Semaphore::new(AT_ONCE))
     }
@@ -33,7 +33,7 @@ impl Upstream {
     /// Whether a new connection may use this account. If not, Redis's reply.
     pub async fn check_account(self: &Rc<Self>, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let question = account.credentials.as_ref().map_or(vec![&b"PING"[..]], Credentials::auth_command);
-        let answer = match self.knock(&Request::new(question[0], &question[1..])).await {
+        let answer = match self.check_auth(&Request::new(question[0], &question[1..])).await {
             Ok(answer) => answer,
             Err(failure) => {
                 self.examine_for(None).await;
@@ -46,38 +46,40 @@ impl Upstream {
             return Ok(Err(answer));
         }
         account.note_accepted(Instant::now());
-        self.chores.offer_stand_in(account.credentials.as_ref());
+        self.control.offer_credentials(account.credentials.as_ref());
         Ok(Ok(()))
     }
 
     /// What Redis replies to this as the first command of a new connection.
-    pub async fn knock(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
-        let _turn = self.door.0.acquire().await;
+    pub async fn check_auth(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
+        let _turn = self.auth_checks.0.acquire().await;
         // The second try finds another server, or replaces a connection that died idle.
-        match self.knock_once(request).await {
-            Err(_) => self.knock_once(request).await,
+        match self.check_auth_once(request).await {
+            Err(_) => self.check_auth_once(request).await,
             answer => answer,
         }
     }
 
-    async fn knock_once(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
+    async fn check_auth_once(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
         let node = self.reachable_node(None).await?;
         let is_long = request.arity() > LONGEST.0 || request.bytes().len() > LONGEST.1;
-        let idle = || iter::from_fn(|| node.doormen.borrow_mut().pop()).find(|link| link.is_open());
+        let idle = || iter::from_fn(|| node.auth_links.borrow_mut().pop()).find(|link| link.is_open());
         let link = (!is_long).then(idle).flatten().unwrap_or_else(|| Link::open(&node, Opening::default()));
         // One silent node of a Cluster must not keep new clients from the others.
         let has_alternative = self.breaker.get().is_none()
             && self.routes().primaries.iter().any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
-        let outcome =
-            timeout(if has_alternative { PATIENCE } else { Duration::MAX }, ask_as_newcomer(&link, request));
+        let outcome = timeout(
+            if has_alternative { CHECK_TIMEOUT } else { Duration::MAX },
+            ask_as_new_client(&link, request),
+        );
         let outcome = outcome.await.unwrap_or_else(|_| {
             node.mark_down("it does not answer");
             link.0.close("it does not answer");
             Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
         });
-        let (answer, is_reusable) = outcome.inspect_err(|_| drop(node.doormen.take()))?;
+        let (answer, is_reusable) = outcome.inspect_err(|_| drop(node.auth_links.take()))?;
         if is_reusable && !is_long {
-            node.doormen.borrow_mut().push(link);
+            node.auth_links.borrow_mut().push(link);
         }
         Ok(answer)
     }
@@ -87,7 +89,7 @@ impl Upstream {
 ///
 /// Redis 8 gives no reply at all to a wrong password that is pipelined behind another
 /// command. So a link serves one caller at a time, and anything that may log in is sent alone.
-async fn ask_as_newcomer(link: &Link, request: &Request) -> Result<(Vec<u8>, bool), Failure> {
+async fn ask_as_new_client(link: &Link, request: &Request) -> Result<(Vec<u8>, bool), Failure> {
     if request.arg_is(0, "auth") {
         return Ok((link.call(&request.into()).await?, true));
     }
