@@ -121,7 +121,7 @@ const ROWS: &[(Spec, &str)] = &[
     (connection(C::SetInfo), "client|setinfo"),
     (connection(C::Reply), "client|reply"),
     (connection(C::Tracking), "client|tracking"),
-    (connection(C::Pin), "client| script|debug asking readonly readwrite replconf|"),
+    (connection(C::Pin), "client| script|debug debug|protocol asking readonly readwrite replconf|"),
     (connection(C::MaintenanceNotices), "client|maint_notifications"),
     (connection(C::Multi), "multi"),
     (connection(C::Exec), "exec"),

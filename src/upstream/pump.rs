@@ -107,7 +107,10 @@ async fn next_frame(stream: &mut Stream, input: &mut Vec<u8>) -> io::Result<Vec<
     let mut scanner = ReplyScanner::default();
     loop {
         if let Some(size) = scanner.scan(input, 1).map_err(not_redis)? {
-            return Ok(input.drain(..size).collect());
+            let frame: Vec<_> = input.drain(..size).collect();
+            if frame[0] != b'>' {
+                return Ok(frame);
+            }
         } else if input.len() > DEDICATED_STEP {
             return Err(not_redis(Malformed));
         } else if stream.read_buf(input).await? == 0 {
@@ -133,6 +136,8 @@ struct Pump<'a> {
     input: BytesMut,
     has_grown: bool,
     scanner: ReplyScanner,
+    /// On a shared link, the bytes and frames of the next reply that have come whole.
+    scanned: (usize, u32),
     /// On a dedicated link a push may fall between the frames of one reply.
     gathered: (Vec<u8>, u32),
     /// Left to run out when replies come, so that a busy link sets one timer per [`STALL`].
@@ -149,6 +154,7 @@ impl<'a> Pump<'a> {
             input: BytesMut::new(),
             has_grown: false,
             scanner: ReplyScanner::default(),
+            scanned: (0, 0),
             gathered: Default::default(),
             stall: None,
         }
@@ -242,11 +248,19 @@ impl<'a> Pump<'a> {
     }
 
     fn deliver(&mut self, now: Instant) -> Result<(), Malformed> {
-        while !self.input.is_empty() {
-            let frames = self.next_awaited().ok_or(Malformed)?;
-            let Some(size) = self.scanner.scan(&self.input, frames)? else { break };
-            self.hand_over(&self.input[..size], now);
-            self.input.advance(size);
+        while let Some(size) = self.scanner.scan(&self.input[self.scanned.0..], 1)? {
+            let (start, frames) = self.scanned;
+            if self.input[start] == b'>' {
+                // It is no reply, and on a shared connection there is no telling whom it is for.
+                self.input.copy_within(..start, size);
+                self.input.advance(size);
+            } else if frames + 1 < self.next_awaited().ok_or(Malformed)? {
+                self.scanned = (start + size, frames + 1);
+            } else {
+                self.scanned = (0, 0);
+                self.hand_over(&self.input[..start + size], now);
+                self.input.advance(start + size);
+            }
         }
         Ok(())
     }
