@@ -5,6 +5,7 @@ mod names;
 mod report;
 mod sample;
 mod sampler;
+mod secrets;
 mod story;
 mod suggest;
 mod verdict;

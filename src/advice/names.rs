@@ -1,5 +1,6 @@
 //! From keys to the names of their shapes, and from those to patterns.
 
+use super::secrets::{doubtful_word, masked};
 use crate::protect::shape::{LONGEST_SHAPE, shape_of};
 
 const NUMBER: &[u8] = b"{n}";
@@ -11,27 +12,6 @@ const MAX_SLUGS: usize = 12;
 /// A part that opens a name, or has an id after it, is more likely a kind of key than a slug.
 const MAX_KINDS: usize = 128;
 const MAX_PREFIXES: usize = 8192;
-
-/// Too common in cached data for every rule to skip, but reason enough not to suggest one.
-const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
-    invitation code pin mfa totp sms magic confirm confirmation ban banned blacklist blocklist denylist revoked \
-    axes cooldown counter semaphore lease leader locked redlock queue celery sidekiq cart";
-/// These count inside a longer word too: `usersession`.
-const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
-
-pub fn doubtful_word(name: &[u8]) -> Option<&'static str> {
-    let words = name.chunk_by(|a, b| {
-        a.is_ascii_alphabetic()
-            && b.is_ascii_alphabetic()
-            && (a.is_ascii_uppercase() || b.is_ascii_lowercase())
-    });
-    words.filter(|word| word.len() > 2).find_map(|word| {
-        let word = String::from_utf8_lossy(word).to_ascii_lowercase();
-        let is_it = |known: &&str| matches!(word.strip_prefix(known), Some("" | "s"));
-        let whole = DOUBTFUL_WORDS.split(' ').find(is_it);
-        whole.or_else(|| DOUBTFUL_STEMS.into_iter().find(|stem| word.contains(stem)))
-    })
-}
 
 /// The length of the `:1:` that Django puts before every key, or 0.
 pub fn django_prefix_len(key: &[u8]) -> usize {
@@ -58,7 +38,7 @@ impl Namer {
     pub fn name(&mut self, key: &[u8]) -> Vec<u8> {
         let (prefix, rest) = key.split_at(django_prefix_len(key));
         let mut shape = std::mem::take(&mut self.shape);
-        shape_of(rest, &mut shape);
+        shape_of(&masked(rest), &mut shape);
         shape.splice(..0, prefix.iter().copied());
         let name = collapse(&shape, |name, parent_len, rest| self.admits(name, parent_len, rest));
         self.shape = shape;

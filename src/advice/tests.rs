@@ -143,6 +143,22 @@ fn a_name_is_enough_to_be_left_out() {
 }
 
 #[test]
+fn a_random_id_or_an_address_is_not_printed_whatever_its_key_is_called() {
+    let mut traffic = Traffic::new();
+    for key in
+        ["s:Zq-KfXw_pLmRtYv-BnQdWs_HjGcXaEuZ", "Zq-KfXw_pLmRtYv-BnQdWs:token", "web_Zq-KfXw_pLmRtYv-Bn"]
+    {
+        traffic.run(key, "SETEX K 60 row", OK);
+    }
+    traffic.run("KfXw@example.com:login", "GET K", NIL).cache("getUserProfileById:7");
+    let text = traffic.advice().0;
+    assert!(!text.contains("KfXw") && !text.contains("Zq"), "{text}");
+    for name in ["s:{h}", "{h}:token", "web_{h}", "{*}:login", "getUserProfileById:{n}"] {
+        assert!(text.contains(name), "{name}\n{text}");
+    }
+}
+
+#[test]
 fn a_rule_does_not_reach_its_unsafe_neighbours() {
     let mut traffic = Traffic::new();
     traffic.cache("user:1").cache("user:1:posts").run("user:1_views", "INCR K", ":1\r\n");
@@ -261,11 +277,22 @@ proptest! {
         ),
     ) {
         let (mut traffic, key) = (Traffic::new(), [&b"post:"[..], &tail.concat()].concat());
-        prop_assume!(sensitive_word(&key).or(names::doubtful_word(&key)).is_none());
+        prop_assume!(sensitive_word(&key).or(secrets::doubtful_word(&key)).is_none());
         traffic.cache(&key);
         let (text, rules) = traffic.advice();
         prop_assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')));
         prop_assert!(rules.len() == 1 && rules.find(0, &key).is_some(), "{text}");
-        prop_assert!(rules.find(0, b"post:unrelated").is_none() || text.contains("{h}"), "{text}");
+        prop_assert!(rules.find(0, b"post:unrelated").is_none() || text.contains("post:{h}"), "{text}");
+    }
+
+    #[test]
+    fn nothing_after_the_word_of_a_login_is_printed(
+        prefix in "sess:|session|app:auth:|PHPREDIS_SESSION:|:1:django[.]contrib[.]sessions[.]cache|invite/",
+        id in "[QJZqjz_.:-]{4,32}",
+    ) {
+        let mut traffic = Traffic::new();
+        traffic.cache(&format!("{prefix}{id}"));
+        let text = report(&traffic.sample());
+        prop_assert!(!text.contains(['Q', 'J', 'Z', 'q', 'z']), "{text}");
     }
 }

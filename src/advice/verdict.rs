@@ -1,6 +1,6 @@
 //! Whether a shape holds cached copies. In doubt, it does not.
 
-use super::{names, sample::Shape};
+use super::{names, sample::Shape, secrets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -24,7 +24,7 @@ impl Verdict {
 }
 
 fn danger_in_name(shape: &Shape) -> Option<String> {
-    let word = shape.word.as_deref().or_else(|| names::doubtful_word(&shape.name))?;
+    let word = shape.word.as_deref().or_else(|| secrets::doubtful_word(&shape.name))?;
     let kind = match word {
         "lock" | "locked" | "redlock" | "mutex" | "semaphore" | "lease" | "leader" | "idempotency" => {
             "a lock"

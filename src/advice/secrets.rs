@@ -1,0 +1,78 @@
+//! Keys that may belong to a login, and the parts of keys that must not be printed.
+
+use std::sync::LazyLock;
+
+use regex::bytes::{Captures, Regex};
+
+use crate::protect::words::sensitive_word;
+
+/// Too common in cached data for every rule to skip, but reason enough not to suggest one.
+const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
+    invitation code pin mfa totp sms magic confirm confirmation ban banned blacklist blocklist denylist revoked \
+    axes cooldown counter semaphore lease leader locked redlock queue celery sidekiq cart";
+/// These count inside a longer word too: `usersession`.
+const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
+const SHORTEST_TOKEN: usize = 16;
+
+pub fn doubtful_word(name: &[u8]) -> Option<&'static str> {
+    words(name).find_map(doubt_in).map(|(word, _)| word)
+}
+
+/// The key with `{h}` for each random token, and `{*}` for each e-mail address and for all that follows a
+/// word such as `session`.
+pub fn masked(key: &[u8]) -> Vec<u8> {
+    static IDS: LazyLock<Regex> = LazyLock::new(|| {
+        let (address, token) = (r"[[:alnum:].+]+@[\w-]+\.[\w.-]+", r"((?:[a-z]{3,}[-_/])*)([\w+/-]+)");
+        Regex::new(&format!("(?-u){address}|{token}")).expect("a valid pattern")
+    });
+    let mask = |found: &Captures| match found.get(2) {
+        None => b"{*}".to_vec(),
+        Some(token) if is_random(token.as_bytes()) => [&found[1], b"{h}"].concat(),
+        Some(_) => found[0].to_vec(),
+    };
+    let mut key = IDS.replace_all(key, mask).into_owned();
+    if let Some(end) = end_of_first_doubt(&key) {
+        let end = end + usize::from(key.get(end).is_some_and(|byte| b":/._-|=".contains(byte)));
+        if end < key.len() {
+            key.splice(end.., *b"{*}");
+        }
+    }
+    key
+}
+
+/// Base64 starts a new hump at every other character, and camel case at every fourth or later.
+fn is_random(text: &[u8]) -> bool {
+    let goes_on = |a: &u8, b: &u8| !b.is_ascii_uppercase() && a.is_ascii_digit() == b.is_ascii_digit();
+    text.len() >= SHORTEST_TOKEN
+        && text.windows(2).any(|pair| pair[0].is_ascii_lowercase() && pair[1].is_ascii_uppercase())
+        && text.chunk_by(goes_on).count() * 7 > text.len() * 2
+}
+
+fn end_of_first_doubt(key: &[u8]) -> Option<usize> {
+    let mut start = 0;
+    for word in words(key) {
+        let whole = sensitive_word(word).map(|_| word.len());
+        if let Some(length) = whole.or(doubt_in(word).map(|(_, end)| end)) {
+            return Some(start + length);
+        }
+        start += word.len();
+    }
+    None
+}
+
+/// Also yields each byte between words.
+fn words(name: &[u8]) -> impl Iterator<Item = &[u8]> {
+    name.chunk_by(|a, b| {
+        a.is_ascii_alphabetic()
+            && b.is_ascii_alphabetic()
+            && (a.is_ascii_uppercase() || b.is_ascii_lowercase())
+    })
+}
+
+/// What makes a word doubtful, and where in the word that ends.
+fn doubt_in(word: &[u8]) -> Option<(&'static str, usize)> {
+    let word = str::from_utf8(word).ok().filter(|word| word.len() > 2)?.to_ascii_lowercase();
+    let is_it = |known: &&str| matches!(word.strip_prefix(known), Some("" | "s"));
+    let whole = DOUBTFUL_WORDS.split(' ').find(is_it).map(|known| (known, word.len()));
+    whole.or_else(|| DOUBTFUL_STEMS.into_iter().find_map(|stem| Some((stem, word.find(stem)? + stem.len()))))
+}
