@@ -3,7 +3,7 @@
 mod degrade;
 mod expire;
 mod losses;
-mod sweep;
+pub mod sweep;
 pub mod unwrap;
 pub mod warm;
 

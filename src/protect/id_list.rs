@@ -16,21 +16,27 @@ pub struct IdList {
 impl IdList {
     pub fn parse(bytes: Vec<u8>) -> Result<Self, String> {
         let text = decode(bytes)?;
-        let (mut count, mut with_columns) = (0, 0);
+        let (mut count, mut with_columns, mut first_with_columns) = (0, 0, None);
         for line in lines(&text).skip(heading_lines(&text)).filter(|line| !is_decoration(line)) {
             let cell = cell(line);
             let id = unquoted(cell);
-            if is_rounded(id.unwrap_or(cell)) {
+            if let Some(problem) = other_format(cell) {
+                return Err(format!("line {} {problem}", line_number(&text, line)));
+            } else if is_rounded(id.unwrap_or(cell)) {
                 return Err(format!("a spreadsheet has rounded an id to {cell}; format the column as text"));
+            } else if id.is_none() && has_columns(cell) {
+                with_columns += 1;
+                first_with_columns.get_or_insert(line);
             }
-            with_columns += usize::from(id.is_none() && (cell.contains(SEPARATORS) || cell.contains(" | ")));
             count += usize::from(!id.unwrap_or(cell).is_empty());
         }
-        match count {
-            0 => Err("there are no ids, and an empty filter would refuse every row".into()),
-            _ if with_columns > count / 2 => {
-                Err("the lines have several columns; export the id alone, in quotes if it has a comma".into())
-            }
+        match first_with_columns {
+            _ if count == 0 => Err("there are no ids, and an empty filter would refuse every row".into()),
+            Some(line) if with_columns > count / 2 => Err(format!(
+                "line {} has several columns, as most do; export one id per line, in quotes if it has a comma \
+                 or a space",
+                line_number(&text, line)
+            )),
             _ => Ok(Self { text, count }),
         }
     }
@@ -83,6 +89,37 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.split(['\n', '\r']).map(move |line| line.trim_matches(is_padding)).filter(|line| !line.is_empty())
 }
 
+/// `line` is a part of `text`.
+fn line_number(text: &str, line: &str) -> usize {
+    let before = &text[..line.as_ptr().addr() - text.as_ptr().addr()];
+    1 + before.matches('\n').count().max(before.matches('\r').count())
+}
+
+/// These escape their text, so an id cannot be picked out of them.
+fn other_format(cell: &str) -> Option<&'static str> {
+    let is_json = cell == "{" || cell.starts_with(['{', '[', '"']) && cell.contains("\":");
+    if is_json && unquoted(cell).is_none() {
+        Some("is JSON; export one id per line, as with `jq -r .id`")
+    } else if cell.starts_with("<?xml") {
+        Some("is XML; export one id per line")
+    } else if cell.split_once(") ").is_some_and(|(place, _)| is_digits(place)) {
+        Some("is numbered, as redis-cli does it; export one id per line, as with `redis-cli --raw`")
+    } else {
+        None
+    }
+}
+
+/// A name may have spaces in it, but a number beside other words is more likely a column.
+/// psql and mysql can also print records vertically, as `id: 7` under a numbered rule.
+fn has_columns(cell: &str) -> bool {
+    let has_number = || cell.split_whitespace().any(is_digits);
+    let is_vertical =
+        || cell.starts_with(['*', '-']) && cell.ends_with(['*', '-', ']']) || cell.contains(": ");
+    cell.contains(SEPARATORS)
+        || cell.contains(" | ")
+        || cell.contains(char::is_whitespace) && has_number() && !is_vertical()
+}
+
 /// psql underlines a column's name and mysql boxes it. In CSV, only the name itself gives it away.
 fn heading_lines(text: &str) -> usize {
     let mut lines = lines(text);
@@ -113,12 +150,16 @@ fn cell(line: &str) -> &str {
     framed.unwrap_or(line).trim_matches(SEPARATORS).trim()
 }
 
-/// An id may have these marks in it, or be one column among others, as from `psql -A` or mysql's `\G`.
+/// An id may have these marks in it, or be one column among others, as from `psql -A` or mysql's `\G`,
+/// or be wrapped in brackets or tags.
 /// A spreadsheet keeps a number as text with `'7` or `="7"`.
 fn columns(cell: &str) -> impl Iterator<Item = &str> {
     let columns = cell.split(|letter| letter == '|' || SEPARATORS.contains(&letter));
-    let columns = columns.flat_map(|column| column.split(": "));
-    let bare = columns.map(|column| column.trim().trim_start_matches('=').trim_matches(['"', '\'']));
+    let is_mark = |letter: char| letter.is_whitespace() || "()[]{}<>=".contains(letter);
+    let columns = columns.flat_map(|column| column.split(": ")).flat_map(move |column| {
+        std::iter::once(column).chain(column.split(is_mark).filter(move |word| *word != column))
+    });
+    let bare = columns.map(|column| column.trim().trim_matches(['"', '\'']));
     bare.filter(|column| !column.is_empty())
 }
 

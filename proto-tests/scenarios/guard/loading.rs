@@ -88,6 +88,23 @@ fn a_load_that_fails_leaves_the_filter_as_it_was() {
 }
 
 #[test]
+fn a_list_that_lacks_most_cached_rows_is_refused_unless_forced() {
+    let redis = Redis::start();
+    let [sidecar, _] = fleet(&redis.url());
+    sidecar.client().pipeline((1..21).map(|id| format!("SET post:{id} row EX 600")));
+    sidecar.client().pipeline(unseen(50).map(|id| format!("SET post:{id} NONE")));
+    let config = sidecar.path("snowshed.toml");
+    let load = ["load", "ids", "-", "--config", config.to_str().unwrap()];
+    let whole_keys: String = REAL.map(|id| format!("post:{id}\n")).collect();
+
+    let run = bloom(&redis.url(), &load, &whole_keys);
+    assert!(!run.status.success() && said(&run).contains("lacks 20 of 20"), "{run:?}");
+    assert_none_refused(&mut sidecar.client(), REAL);
+    assert!(bloom(&redis.url(), &load, &lines(REAL)).status.success());
+    assert!(bloom(&redis.url(), &[&load[..], &["--force"]].concat(), &whole_keys).status.success());
+}
+
+#[test]
 fn a_listed_id_that_was_also_added_takes_no_more_room() {
     let redis = Redis::start();
     let [sidecar, _] = fleet(&redis.url());

@@ -1,5 +1,7 @@
 //! `snowshed bloom`: builds the filters of ids, and reports on them.
 
+mod trial;
+
 use std::{
     error::Error,
     fs::File,
@@ -35,6 +37,9 @@ pub enum Command {
         name: String,
         /// The ids, or - for standard input
         file: PathBuf,
+        /// Load the list even if it lacks most of the ids that are cached in Redis
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         flags: Flags,
     },
@@ -49,26 +54,34 @@ pub enum Command {
 
 pub fn run(command: Command) -> Outcome {
     match command {
-        Command::Load { name, file, flags } => {
-            with_settings(&flags, async |settings| load(&settings, &name, &file).await)
-        }
+        Command::Load { name, file, force, flags } => with_settings(&flags, async |settings| {
+            let list = checked_list(&settings, &name, &file)?;
+            let control = ControlClient::new(&settings.upstream)?;
+            if !force {
+                trial::run(&control, &settings.rules, &name, &list).await?;
+            }
+            load(&control, &name, &list).await
+        }),
         Command::Info { name, flags } => {
             with_settings(&flags, async |settings| info(&settings, name.as_deref()).await)
         }
     }
 }
 
-async fn load(settings: &Settings, name: &str, file: &Path) -> Outcome {
+fn checked_list(settings: &Settings, name: &str, file: &Path) -> Result<IdList, String> {
     let configured = settings.rules.filter_names();
     if !configured.is_empty() && !configured.contains(&name) {
-        return Err(format!("no rule has bloom = {name:?}; the rules name {configured:?}").into());
+        return Err(format!("no rule has bloom = {name:?}; the rules name {configured:?}"));
     }
-    let list = read_list(file).map_err(|why| format!("{}: {why}", file.display()))?;
-    let (control, names) = (ControlClient::new(&settings.upstream)?, Names::of(name));
-    let not_loaded = |error| format!("filter {name:?} was not loaded: {error}");
-    let load = Load::begin(&control, &names).await.map_err(not_loaded)?;
+    read_list(file).map_err(|why| format!("{}: {why}", file.display()))
+}
 
-    let (snapshot, kept) = build(&list, load.carried().collect())?;
+async fn load(control: &ControlClient, name: &str, list: &IdList) -> Outcome {
+    let names = Names::of(name);
+    let not_loaded = |error| format!("filter {name:?} was not loaded: {error}");
+    let load = Load::begin(control, &names).await.map_err(not_loaded)?;
+
+    let (snapshot, kept) = build(list, load.carried().collect())?;
     load.publish(&snapshot, list.count + kept, unix_seconds()).await.map_err(not_loaded)?;
     Ok(writeln!(
         io::stdout(),
@@ -123,7 +136,9 @@ fn read_list(file: &Path) -> Result<IdList, Box<dyn Error>> {
 
 fn progress_bar(length: Option<u64>, figures: &str) -> ProgressBar {
     let bar = progress::bar(figures).with_finish(ProgressFinish::AndClear);
-    length.inspect(|length| bar.set_length(*length));
+    if let Some(length) = length {
+        bar.set_length(length);
+    }
     bar
 }
 

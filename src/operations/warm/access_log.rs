@@ -18,6 +18,9 @@ const MAX_MEMORY: usize = 32 << 20;
 const ENTRY_OVERHEAD: usize = 64;
 const MONTHS: [&str; 12] =
     ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+/// The web server sends these by itself, so requesting them fills no cache.
+const STATIC_FILES: &str = "css js mjs map wasm webmanifest txt ico png apng jpg jpeg gif svg webp avif bmp tif \
+    tiff heic woff woff2 ttf otf eot mp3 m4a ogg wav mp4 m4v mov webm m3u8 vtt pdf zip gz tgz";
 
 struct Entry<'a> {
     time: SystemTime,
@@ -66,8 +69,14 @@ impl<'a> Entry<'a> {
             !target.contains('\\')
                 && target.split_once('?').is_none_or(|(_, query)| sensitive_word(query.as_bytes()).is_none())
         };
-        (is_wanted && is_safe()).then(|| target_of(target))?
+        (is_wanted && !is_static(target) && is_safe()).then(|| target_of(target))?
     }
+}
+
+fn is_static(target: &str) -> bool {
+    let path = target.split_once('?').map_or(target, |(path, _)| path);
+    let extension = path.rsplit_once('.').map_or("", |(_, extension)| extension);
+    STATIC_FILES.split(' ').any(|known| known.eq_ignore_ascii_case(extension))
 }
 
 fn parse_time(text: &str) -> Option<SystemTime> {
@@ -135,6 +144,13 @@ mod tests {
             a - - [01/Mar/2026:00:00"#;
         assert_eq!(top(9, log).unwrap(), ["/twice?p=1", "/once"]);
         assert_eq!(top(1, log).unwrap(), ["/twice?p=1"]);
+    }
+
+    #[test]
+    fn static_files_are_left_out() {
+        let line = |path| format!("a - - [01/Mar/2026:00:00:00 +0000] \"GET {path} HTTP/1.1\" 200 5\n");
+        let log = ["/a.css?ver=6.1", "/logo.PNG", "/a.html", "/find?q=a.js", "/node.js/"].map(line).concat();
+        assert_eq!(top(9, &log).unwrap(), ["/a.html", "/find?q=a.js", "/node.js/"]);
     }
 
     #[test]

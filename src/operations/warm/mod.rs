@@ -2,6 +2,7 @@
 
 mod access_log;
 mod list;
+mod sitemap;
 
 use std::{
     fs::File,

@@ -40,6 +40,11 @@ fn an_export_that_is_accepted_hides_no_id() {
         "body,id\n\"a\nb\nc\",11\n\"d\ne\nf\ng\",12\n",
         "11\ta\n12\n13\n",
         "a|11\nb|12\n",
+        "11 a\nb 12\nc\nd\n",
+        "<id>11</id>\n<id>12</id>\n",
+        "[11]\n(12)\n",
+        "id=11\nid=12\n",
+        "[\n  \"11\",\n  12\n]\n",
         "-[ RECORD 1 ]\nid | 11\n-[ RECORD 2 ]\nid | 12\n",
         "*** 1. row ***\nid: 11\n*** 2. row ***\nid: 12\n",
         "=\"11\"\n'12\n",
@@ -66,6 +71,7 @@ fn an_id_keeps_what_is_part_of_it() {
         "\"a,b\"\n\"say \"\"hi\"\"\"\nit's\n007\nx;y\n-5",
         &["a,b", "say \"hi\"", "it's", "007", "x;y", "-5"],
     );
+    assert_lists("New York\nApollo 11\nSan Jose\n", &["New York", "Apollo 11", "San Jose"]);
     assert_lists("999\n\"1,234\"", &["999", "1234"]);
 }
 
@@ -85,7 +91,13 @@ fn an_export_that_would_hide_real_ids_is_refused() {
     {
         assert_refused(export, "several columns");
     }
-    assert_refused("All posts\n1,a\n2,b\n", "several columns");
+    assert_refused("All posts\r\n\r\n1,a\r\n2,b\r\n", "line 3 has several columns");
+    for export in ["101 alice\n102 bob\n", "101 102 103", "alice  101\n", "[101, 102]"] {
+        assert_refused(export, "line 1 has several columns");
+    }
+    assert_refused("\n{\"id\":101}\n{\"id\":102}\n", "line 2 is JSON");
+    assert_refused("[\n  {\n    \"id\": 101\n  }\n]\n", "line 2 is JSON");
+    assert_refused("1) \"101\"\n2) \"102\"\n", "line 1 is numbered");
     assert_refused("1\n1.23457E+11\n", "rounded");
     assert_refused(*b"1\ncaf\xe9\n", "line 2 is not UTF-8");
     assert_refused(*b"1\0\n\0", "NUL");
