@@ -4,6 +4,7 @@
 pub mod support;
 
 mod advise;
+mod clocks;
 mod cluster;
 mod differential;
 mod doctor;

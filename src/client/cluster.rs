@@ -31,7 +31,9 @@ pub(super) fn fans_out(command: &Command) -> bool {
         command.is(name) && subcommands.iter().any(|word| command.request.arg_is(1, word))
     };
     match command.class {
-        Class::Flush | Class::Keys | Class::Scan | Class::RandomKey => true,
+        Class::Flush | Class::Keys | Class::RandomKey => true,
+        // `CLUSTERSCAN` walks the nodes by itself, with redirects.
+        Class::Scan => command.is("scan"),
         Class::Plain => command.is("dbsize") || ON_EVERY_NODE.iter().any(is_listed),
         _ => false,
     }

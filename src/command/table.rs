@@ -104,7 +104,7 @@ const ROWS: &[(Spec, &str)] = &[
     (write(Class::Plain, FIRST), "spublish"),
     (write(Class::Flush, NONE), "flushall flushdb swapdb"),
     (read(Class::Keys, NONE), "keys cluster|getkeysinslot"),
-    (read(Class::Scan, NONE), "scan"),
+    (read(Class::Scan, NONE), "scan clusterscan"),
     (read(Class::RandomKey, NONE), "randomkey"),
     (read(Class::Info, NONE), "info"),
     (read(Class::Bloom, FIRST), "bf.exists bf.mexists"),

@@ -125,6 +125,12 @@ impl ControlClient {
         self.with_connection(node, db, async |link| command.query_async(link).await).await
     }
 
+    /// The time since the Unix epoch on that server.
+    pub async fn time_on(&self, node: &Address) -> RedisResult<Duration> {
+        let (seconds, micros): (u32, u32) = self.query_on(node, 0, &redis::cmd("TIME")).await?;
+        Ok(Duration::from_secs(seconds.into()) + Duration::from_micros(micros.into()))
+    }
+
     pub async fn pipeline_on<T: FromRedisValue>(
         &self,
         node: &Address,

@@ -138,7 +138,9 @@ impl Identity {
         self.with_lanes(node, |lanes| match &mut lanes.links[index] {
             Some(link) if link.is_open() => link.clone(),
             place => {
-                place.insert(Link::open(node, Opening { asks_time: index == 0, ..self.opening() })).clone()
+                let opening = self.opening(node);
+                let asks_time = opening.asks_time || lane == Lane::Main;
+                place.insert(Link::open(node, Opening { asks_time, ..opening })).clone()
             }
         })
     }
@@ -153,13 +155,13 @@ impl Identity {
 
     /// A link for one user alone, closed when it is dropped.
     pub fn private_link(&self, node: &Rc<Node>) -> Rc<Link> {
-        Link::open(node, self.opening())
+        Link::open(node, self.opening(node))
     }
 
     /// A link from the pool, to which it returns if it is dropped clean.
     pub fn dedicated_link(&self, node: &Rc<Node>, listener: Weak<dyn Listener>) -> Rc<Link> {
         let pool = self.with_lanes(node, |lanes| lanes.pool.get_or_init(pool::new).clone());
-        Link::open(node, Opening { pool: Some(pool), listener: Some(listener), ..self.opening() })
+        Link::open(node, Opening { pool: Some(pool), listener: Some(listener), ..self.opening(node) })
     }
 
     #[inline]
@@ -173,7 +175,7 @@ impl Identity {
         act(&mut all[index])
     }
 
-    fn opening(&self) -> Opening {
+    fn opening(&self, node: &Node) -> Opening {
         let mut handshake = Batch::default();
         if let Some(credentials) = &self.account.credentials {
             handshake = handshake.and(&credentials.auth_command());
@@ -184,7 +186,7 @@ impl Identity {
         if self.db != 0 {
             handshake = handshake.and(&[b"SELECT", self.db.to_string().as_bytes()]);
         }
-        Opening { handshake, ..Opening::default() }
+        Opening { handshake, asks_time: !node.clock.is_set(), ..Opening::default() }
     }
 }
 
@@ -277,18 +279,14 @@ impl Upstream {
         }
     }
 
-    /// Asks each server the time, on the connections that are open anyway.
-    pub(super) fn set_clocks(&self) {
+    /// Those that are open.
+    pub(super) fn main_links(&self) -> Vec<Rc<Link>> {
+        let mut links = Vec::new();
         for identity in self.identities.identities.borrow().values() {
-            for lanes in identity.lanes.borrow().iter() {
-                let Some(link) = lanes.links[0].as_ref().filter(|link| link.is_open()) else { continue };
-                let (node, asked, time) =
-                    (lanes.node.clone(), Instant::now(), link.call(&Batch::of(&[b"TIME"])));
-                tokio::task::spawn_local(async move {
-                    node.clock.set(&time.await.unwrap_or_default(), asked, Instant::now());
-                });
-            }
+            links.extend(identity.lanes.borrow().iter().filter_map(|lanes| lanes.links[0].clone()));
         }
+        links.retain(|link| link.is_open());
+        links
     }
 
     /// Closes the connections that no client has wanted for a while.

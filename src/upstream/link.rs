@@ -182,7 +182,7 @@ impl Link {
         self.send_batch(None, batch);
     }
 
-    fn send_batch(&self, recipient: Option<Rc<dyn Recipient>>, batch: &Batch) {
+    pub(super) fn send_batch(&self, recipient: Option<Rc<dyn Recipient>>, batch: &Batch) {
         if self.is_open() {
             self.send(recipient, 0, Instant::now(), |out| {
                 out.extend_from_slice(&batch.bytes);

@@ -18,12 +18,13 @@ mod redirect;
 mod routes;
 mod session;
 mod stream;
+mod time;
 
 use std::{
     cell::{Cell, RefCell},
     io,
     rc::Rc,
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 pub use batch::Batch;
@@ -42,7 +43,6 @@ pub use stream::{Stream, poll_fill};
 
 use crate::{
     config::{self, Address, Topology},
-    protect::envelope::UnixMillis,
     stats::SidecarCounters,
 };
 
@@ -56,6 +56,8 @@ pub struct Upstream {
     /// How long a `PING` may go unanswered, if any rule wants outages declared.
     pub breaker: Cell<Option<Duration>>,
     dialer: Rc<Dialer>,
+    /// For when no primary is known.
+    clock: clock::Clock,
     routes: RefCell<Rc<Routes>>,
     /// The routes' nodes, and those that a redirect has named.
     nodes: RefCell<Vec<Rc<Node>>>,
@@ -74,6 +76,7 @@ impl Upstream {
             topology: settings.topology.clone(),
             breaker: Cell::new(None),
             dialer: Rc::new(Dialer::new(settings.tls.as_ref())?),
+            clock: clock::Clock::default(),
             routes: RefCell::default(),
             nodes: RefCell::default(),
             epoch: Cell::new(0),
@@ -109,12 +112,6 @@ impl Upstream {
         self.routes.borrow().node_for(key).cloned()
     }
 
-    /// The time on the server that holds the key.
-    #[inline(always)]
-    pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
-        self.routes.borrow().node_for(Some(key)).map_or_else(clock::wall_time, |node| node.clock.read(now))
-    }
-
     /// The breaker is open for the server that holds the key.
     pub fn is_out(&self, key: Option<&[u8]>) -> bool {
         self.breaker.get().is_some() && self.node_for(key).is_none_or(|node| node.is_down())
@@ -135,7 +132,12 @@ impl Upstream {
         if let Some(node) = nodes.iter().find(|node| node.address == *address) {
             return node.clone();
         }
-        let node = Rc::new(Node::new(address.clone(), self.dialer.clone(), self.counters.clone()));
+        let node = Rc::new(Node::new(
+            address.clone(),
+            self.clock.sibling(),
+            self.dialer.clone(),
+            self.counters.clone(),
+        ));
         tokio::task::spawn_local(health::watch(self.clone(), node.clone()));
         nodes.push(node.clone());
         node
@@ -149,6 +151,14 @@ impl Upstream {
         key: Option<&[u8]>,
         batch: &Batch,
     ) -> Result<Vec<u8>, Failure> {
-        Ok(self.follow(key, batch, |node| identity.link(node, lane)).await?.0)
+        let link_to = |node: &Rc<Node>| {
+            let link = identity.link(node, lane);
+            // A user who has been granted scripts since the link was opened may now tell the time too.
+            if lane == Lane::Main && link.0.has_sent.get() && !node.clock.is_set() {
+                time::ask_time(&link);
+            }
+            link
+        };
+        Ok(self.follow(key, batch, link_to).await?.0)
     }
 }

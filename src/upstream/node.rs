@@ -13,6 +13,8 @@ use crate::{config::Address, resp::reply, stats::SidecarCounters};
 pub struct Node {
     pub address: Address,
     pub(super) clock: Clock,
+    /// When a key's TTL may next be asked for, to work out the time.
+    pub(super) next_inference: Cell<Instant>,
     pub(super) dialer: Rc<Dialer>,
     pub(super) counters: Rc<SidecarCounters>,
     /// Idle connections on which new clients are checked.
@@ -27,10 +29,16 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn new(address: Address, dialer: Rc<Dialer>, counters: Rc<SidecarCounters>) -> Self {
+    pub(super) fn new(
+        address: Address,
+        clock: Clock,
+        dialer: Rc<Dialer>,
+        counters: Rc<SidecarCounters>,
+    ) -> Self {
         Self {
             address,
-            clock: Clock::default(),
+            clock,
+            next_inference: Instant::now().into(),
             dialer,
             counters,
             auth_links: RefCell::default(),

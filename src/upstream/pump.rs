@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    Failure, Listener, Stream,
+    Failure, Listener, Stream, clock,
     link::{Opening, Pipe, STALL},
     poll_fill,
 };
@@ -96,8 +96,8 @@ async fn connect(pipe: &Pipe, opening: Opening) -> io::Result<Result<Stream, Fai
         let frame = next_frame(&mut stream, &mut input).await?;
         if reply::is_error(&frame) && (position < required || Failure::turns_away(&frame)) {
             return Ok(Err(Failure::Refused(frame.into())));
-        } else if position == required {
-            pipe.node.clock.set(&frame, asked, Instant::now());
+        } else if let Some(told) = clock::told_by_time(&frame).filter(|_| position == required) {
+            pipe.node.clock.set(told, asked, Instant::now());
         }
     }
     Ok(Ok(stream))

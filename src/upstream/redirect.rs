@@ -63,10 +63,10 @@ impl Upstream {
         batch: &Batch,
         link_to: impl Fn(&Rc<Node>) -> Rc<Link>,
     ) -> Result<(Vec<u8>, Rc<Link>), Failure> {
-        let (mut asked, mut first_redirect) = (None, None);
+        let (mut asked, mut moved, mut first_redirect) = (None, None, None);
         for hop in 0.. {
-            let link = link_to(&match &asked {
-                Some(node) => Rc::clone(node),
+            let link = link_to(&match asked.clone().or(moved.take()) {
+                Some(node) => node,
                 None => self.reachable_node(key).await?,
             });
             let sent = Instant::now();
@@ -86,6 +86,10 @@ impl Upstream {
             first_redirect.take_if(|_| sent.elapsed() > BLOCKED && !has_script(batch));
             if first_redirect.get_or_insert_with(Instant::now).elapsed() > REDIRECT_TIMEOUT {
                 break;
+            }
+            // With no key, as in `CLUSTERSCAN`, the routes could not lead to the slot's owner.
+            if let (None, Redirect::Moved(_, to)) = (key, &redirect) {
+                moved = link.node().address.redirected_to(to).map(|to| self.node_at(&to));
             }
             asked = self.heed(redirect, link.node());
             if hop > 1 {

@@ -95,6 +95,30 @@ fn scan(client: &mut Client, options: &str) -> BTreeSet<String> {
 }
 
 #[test]
+fn clusterscan_walks_every_node_and_lists_no_lease() {
+    let cluster = Cluster::start();
+    let sidecar = sidecar(&cluster);
+    let mut client = sidecar.client();
+    for node in 0..3 {
+        client.ok(["SET", &cluster.key_on(node, "plain:"), "v"]);
+        assert!(client.call(["GET", &cluster.key_on(node, "cache:")]).is_nil());
+    }
+    let (mut cursor, mut found) = ("0".to_owned(), BTreeSet::new());
+    if cluster.nodes[0].client().call("CLUSTERSCAN 0").fails_with("ERR unknown command") {
+        return assert!(client.call("CLUSTERSCAN 0").fails_with("ERR unknown command"));
+    }
+    loop {
+        let page = client.call(["CLUSTERSCAN", &cursor, "COUNT", "1000"]);
+        found.extend(page.items()[1].items().iter().map(Reply::text));
+        cursor = page.items()[0].text();
+        if cursor == "0" {
+            break;
+        }
+    }
+    assert_eq!(found, (0..3).map(|node| cluster.key_on(node, "plain:")).collect());
+}
+
+#[test]
 fn transactions_and_scripts_work_within_a_slot() {
     let cluster = Cluster::start();
     let sidecar = sidecar(&cluster);

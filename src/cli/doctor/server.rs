@@ -1,9 +1,6 @@
 //! The questions that `doctor` puts to each primary.
 
-use std::{
-    collections::BTreeSet,
-    time::{Duration, SystemTime},
-};
+use std::{collections::BTreeSet, time::Duration};
 
 use redis::{ErrorKind, FromRedisValue, RedisError, Value, cmd};
 
@@ -64,7 +61,7 @@ pub fn unreachable(error: &RedisError) -> Finding {
 }
 
 async fn slow_log(control: &ControlClient, node: &Address) -> Finding {
-    let since = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(DAY).as_secs();
+    let since = control.time_on(node).await.unwrap_or_default().saturating_sub(DAY).as_secs();
     let recent = |entry: &Vec<Value>| {
         let [_, at, micros, arguments, ..] = entry.as_slice() else { return None };
         let number = |value| u64::from_redis_value_ref(value).ok();

@@ -1,0 +1,69 @@
+//! Asks the servers what time it is.
+
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use super::{Batch, Failure, Link, Node, Recipient, Upstream, clock};
+use crate::{protect::envelope::UnixMillis, resp::reply};
+
+const BETWEEN_KEYS: Duration = Duration::from_millis(100);
+/// Each refusal lands in Redis's `ACL LOG`.
+const AFTER_REFUSAL: Duration = Duration::from_secs(60);
+
+impl Upstream {
+    /// The time on the server that holds the key.
+    ///
+    /// Every connection asks before it carries a command. If no user may ask, the time stands at
+    /// zero, so that only Redis's own TTL ends a value, until a key's TTL has given it away.
+    #[inline(always)]
+    pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
+        let time = self.routes.borrow().node_for(Some(key)).map_or(&self.clock, |node| &node.clock).read(now);
+        time.unwrap_or_else(|| self.infer_time(key, now))
+    }
+
+    #[cold]
+    fn infer_time(&self, key: &[u8], now: Instant) -> UnixMillis {
+        if let Some(node) = self.node_for(Some(key)).filter(|node| node.next_inference.get() <= now) {
+            node.next_inference.set(now + BETWEEN_KEYS);
+            let question = Batch::of(&[b"PEXPIRETIME", key]).and(&[b"PTTL", key]).and(&[b"PEXPIRETIME", key]);
+            for link in self.main_links().iter().filter(|link| Rc::ptr_eq(link.node(), &node)) {
+                ask(link, &question, clock::told_by_expiry);
+            }
+        }
+        UnixMillis::default()
+    }
+
+    /// On the connections that are open anyway.
+    pub(super) fn set_clocks(&self) {
+        self.main_links().iter().for_each(|link| ask_time(link));
+    }
+}
+
+/// The clock is set before any later reply on this link is handed out.
+pub(super) fn ask_time(link: &Link) {
+    ask(link, &Batch::of(&[b"TIME"]), clock::told_by_time);
+}
+
+fn ask(link: &Link, question: &Batch, read: fn(&[u8]) -> Option<Duration>) {
+    let asker = Asker { node: link.node().clone(), asked: Instant::now(), read };
+    link.send_batch(Some(Rc::new(asker)), question);
+}
+
+struct Asker {
+    node: Rc<Node>,
+    asked: Instant,
+    read: fn(&[u8]) -> Option<Duration>,
+}
+
+impl Recipient for Asker {
+    fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        let Ok(frames) = frames else { return };
+        if let Some(told) = (self.read)(frames) {
+            self.node.clock.set(told, self.asked, now);
+        } else if reply::is_error(frames) && reply::Frames(frames).count() > 1 {
+            self.node.next_inference.set(now + AFTER_REFUSAL);
+        }
+    }
+}
