@@ -31,8 +31,8 @@ fuzz:
 lint:
 	@scripts/lint.sh
 
-# The same application with and without snowshed, in about 3 minutes. ONLY="cold hot" picks from:
-# cold hot avalanche flush expire outage scanner, and big-filter, which runs only when named.
+# The same application with and without snowshed, in about 7 minutes. ONLY="cold hot" picks from:
+# collapse cold hot avalanche flush expire outage scanner, and big-filter, which runs only when named.
 drill:
 	@scripts/drill.sh $(ONLY)
 

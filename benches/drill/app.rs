@@ -20,6 +20,8 @@ use crate::{
 pub const NOT_FOUND: &str = "__NULL__";
 /// What a rule may answer with when the database is too busy to ask.
 pub const PLACEHOLDER: &str = "try again shortly";
+/// The default of redis-py 8, as which the application introduces itself.
+const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
@@ -46,9 +48,14 @@ pub struct Cache {
 
 impl Cache {
     pub fn start(route: Route, sidecars: usize, settings: &str) -> Self {
+        Self::start_with(route, sidecars, |redis| Server::snowshed(redis, settings))
+    }
+
+    /// `sidecar` is given Redis's port.
+    pub fn start_with(route: Route, sidecars: usize, sidecar: impl Fn(u16) -> Server) -> Self {
         let redis = Server::redis();
         let sidecars = if route == Route::Direct { 0 } else { sidecars };
-        Self { sidecars: (0..sidecars).map(|_| Server::snowshed(redis.port, settings)).collect(), redis }
+        Self { sidecars: (0..sidecars).map(|_| sidecar(redis.port)).collect(), redis }
     }
 
     pub fn client(&self) -> Client {
@@ -59,7 +66,7 @@ impl Cache {
     pub fn workers<'a>(&self, count: usize, origin: &'a Origin, ttl: Duration) -> Vec<Worker<'a>> {
         let servers = self.sidecars.iter().cycle().chain(std::iter::repeat(&self.redis));
         let worker = |server: &Server| {
-            let mut connection = server.client();
+            let mut connection = connect(server.port).expect("the cache takes a connection");
             // A connection's first command also pays for its admission.
             connection.call(&["PING"]);
             Worker { port: server.port, connection: Some(connection), origin, ttl: ttl.as_secs().to_string() }
@@ -86,6 +93,8 @@ pub enum Outcome {
     Filled(Instant),
     /// The read failed, so the worker asked the origin.
     CacheError,
+    /// The read was nil and the origin gave no answer, so nothing was cached.
+    OriginTimeout,
 }
 
 #[derive(Clone, Copy)]
@@ -123,29 +132,42 @@ impl Worker<'_> {
             Ok(Some(value)) if value == PLACEHOLDER => Outcome::Placeholder,
             Ok(Some(_)) => Outcome::Cached,
             Ok(None) => {
-                let row = self.origin.load(id);
-                let (sent, ttl) = (Instant::now(), self.ttl.clone());
-                // The page can be served whether or not the cache takes the fill.
-                let _ = self.call(&["SET", &key, row.as_deref().unwrap_or(NOT_FOUND), "EX", &ttl]);
-                Outcome::Filled(sent)
+                self.origin.load(id).map_or(Outcome::OriginTimeout, |row| self.fill(&key, row.as_deref()))
             }
             Err(_) => {
-                self.origin.load(id);
+                let _ = self.origin.load(id);
                 Outcome::CacheError
             }
         };
         Request { port: self.port, due, answered: Instant::now(), outcome }
     }
 
+    fn fill(&mut self, key: &str, row: Option<&str>) -> Outcome {
+        let (sent, ttl) = (Instant::now(), self.ttl.clone());
+        // The page can be served whether or not the cache takes the fill.
+        let _ = self.call(&["SET", key, row.unwrap_or(NOT_FOUND), "EX", &ttl]);
+        Outcome::Filled(sent)
+    }
+
     /// Reconnects after a broken connection, as client libraries do.
     fn call(&mut self, command: &[&str]) -> Reply {
-        let mut connection = self.connection.take().map_or_else(|| Client::try_connect(self.port), Ok)?;
+        let mut connection = self.connection.take().map_or_else(|| connect(self.port), Ok)?;
         let reply = connection.try_call(command);
         if reply.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::Other) {
             self.connection = Some(connection);
         }
         reply
     }
+}
+
+fn connect(port: u16) -> io::Result<Client> {
+    let mut client = Client::try_connect(port)?;
+    client.set_read_timeout(READ_TIMEOUT)?;
+    for (attribute, value) in [("LIB-NAME", "redis-py"), ("LIB-VER", "8.2.1")] {
+        // Redis before 7.2 answers with an error, which redis-py ignores.
+        let _ = client.try_call(&["CLIENT", "SETINFO", attribute, value]);
+    }
+    Ok(client)
 }
 
 /// Requests `ids` at a fixed rate from `start`, however slow the answers get.

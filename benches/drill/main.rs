@@ -5,6 +5,7 @@ pub mod support;
 
 mod app;
 mod chart;
+mod collapse;
 mod incidents;
 mod origin;
 mod postgres;
@@ -20,12 +21,15 @@ const STAMPEDES: [&str; 3] = ["cold", "hot", "avalanche"];
 const INCIDENTS: [&str; 3] = ["flush", "expire", "outage"];
 
 fn main() {
-    let usual = [&STAMPEDES[..], &INCIDENTS, &["scanner"]].concat();
+    let usual = [&["collapse"], &STAMPEDES[..], &INCIDENTS, &["scanner"]].concat();
     let chosen = support::chosen_parts(&usual, &["big-filter"]);
     let any_of = |group: &[&str]| group.iter().any(|name| chosen.contains(name));
     machine::allow_many_sockets();
     machine::print_setting(&[]);
 
+    if chosen.contains(&"collapse") {
+        collapse::run();
+    }
     if any_of(&STAMPEDES) {
         stampedes::run(&chosen);
     }

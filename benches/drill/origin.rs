@@ -7,18 +7,22 @@ use std::{
     time::{Duration, Instant},
 };
 
+/// A query was killed, or never got a connection.
+pub struct Timeout;
+
 /// Looks up a post by its id.
-pub type Connection = Box<dyn FnMut(usize) -> Option<String> + Send>;
+pub type Connection = Box<dyn FnMut(usize) -> Result<Option<String>, Timeout> + Send>;
 
 pub struct Origin {
     pool: Mutex<Pool>,
+    pool_timeout: Duration,
     calls: Mutex<Vec<Call>>,
 }
 
 struct Pool {
     idle: Vec<Connection>,
     /// First come, first served, as in most connection pools.
-    queue: VecDeque<mpsc::Sender<Connection>>,
+    queue: VecDeque<mpsc::SyncSender<Connection>>,
 }
 
 #[derive(Clone, Copy)]
@@ -32,21 +36,25 @@ pub struct Call {
 impl Origin {
     pub fn new(connections: impl IntoIterator<Item = Connection>) -> Self {
         let pool = Pool { idle: connections.into_iter().collect(), queue: VecDeque::new() };
-        Self { pool: Mutex::new(pool), calls: Mutex::default() }
+        Self { pool: Mutex::new(pool), pool_timeout: Duration::from_secs(60), calls: Mutex::default() }
+    }
+
+    pub fn with_pool_timeout(self, pool_timeout: Duration) -> Self {
+        Self { pool_timeout, ..self }
     }
 
     /// A database in which every post exists and takes `query_time` to read.
     pub fn stand_in(connections: usize, query_time: Duration) -> Self {
         let query = move |id| {
             thread::sleep(query_time);
-            Some(format!("the body of post {id}"))
+            Ok(Some(format!("the body of post {id}")))
         };
         Self::new((0..connections).map(|_| Box::new(query) as Connection))
     }
 
-    pub fn load(&self, id: usize) -> Option<String> {
+    pub fn load(&self, id: usize) -> Result<Option<String>, Timeout> {
         let asked = Instant::now();
-        let mut connection = self.borrow();
+        let mut connection = self.borrow()?;
         let started = Instant::now();
         let row = connection(id);
         let call = Call { asked, started, ended: Instant::now() };
@@ -60,23 +68,25 @@ impl Origin {
         std::mem::take(&mut self.calls.lock().unwrap())
     }
 
-    fn borrow(&self) -> Connection {
+    fn borrow(&self) -> Result<Connection, Timeout> {
         let mut pool = self.pool.lock().unwrap();
         if let Some(connection) = pool.idle.pop() {
-            return connection;
+            return Ok(connection);
         }
-        let (sender, receiver) = mpsc::channel();
+        // With no buffer, a connection cannot be left with a waiter that has just given up.
+        let (sender, receiver) = mpsc::sync_channel(0);
         pool.queue.push_back(sender);
         drop(pool);
-        receiver.recv_timeout(Duration::from_secs(60)).expect("a database connection within a minute")
+        receiver.recv_timeout(self.pool_timeout).map_err(|_| Timeout)
     }
 
-    fn give_back(&self, connection: Connection) {
+    fn give_back(&self, mut connection: Connection) {
         let mut pool = self.pool.lock().unwrap();
-        match pool.queue.pop_front() {
-            Some(waiter) => waiter.send(connection).expect("the waiter is still there"),
-            None => pool.idle.push(connection),
+        while let Some(waiter) = pool.queue.pop_front() {
+            let Err(mpsc::SendError(unwanted)) = waiter.send(connection) else { return };
+            connection = unwanted;
         }
+        pool.idle.push(connection);
     }
 }
 

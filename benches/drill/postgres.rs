@@ -12,7 +12,7 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
-    origin::{Connection, Origin},
+    origin::{Connection, Origin, Timeout},
     support::{
         machine,
         server::{run, spawn, wait_until},
@@ -21,6 +21,9 @@ use crate::{
 
 /// Their ids are `1..=POSTS`.
 pub const POSTS: usize = 100_000;
+/// What the queries of [`Postgres::origin_on_disks`] compete for, and how long each has each one.
+pub const DISKS: usize = 4;
+pub const DISK_READ: Duration = Duration::from_millis(10);
 const NOBODY: u32 = 65534;
 
 pub struct Postgres {
@@ -48,7 +51,7 @@ impl Postgres {
 
         // Not through pg_ctl, which would detach the server from Ctrl-C.
         let mut server = postgres.command("postgres");
-        server.args(["-F", "-h", "", "-k"]).arg(postgres.folder.path()).stderr(Stdio::null());
+        server.args(["-F", "-N", "300", "-h", "", "-k"]).arg(postgres.folder.path()).stderr(Stdio::null());
         postgres.server = Some(spawn(&mut server));
         wait_until("PostgreSQL accepts connections", || {
             postgres.command("pg_isready").arg("--quiet").status().is_ok_and(|status| status.success())
@@ -72,20 +75,50 @@ impl Postgres {
 
     /// Each query is a lookup by primary key, made longer by `delay`.
     pub fn origin(&self, connections: usize, delay: Duration) -> Origin {
+        let delay = delay.as_secs_f64();
+        self.pool(connections, Duration::ZERO, move |id| {
+            format!("SELECT (SELECT body FROM posts WHERE id = {id}) FROM pg_sleep({delay})")
+        })
+    }
+
+    /// Each query queues for every disk in turn. A disk is a lock and a sleep, so a database that is
+    /// saturated leaves the processor to the rest of the drill.
+    pub fn origin_on_disks(&self, connections: usize, timeout: Duration) -> Origin {
+        self.query(&format!(
+            "CREATE OR REPLACE FUNCTION read_post(post bigint) RETURNS text LANGUAGE plpgsql AS $$ BEGIN
+               FOR page IN 1..{DISKS} LOOP
+                 BEGIN
+                   PERFORM pg_advisory_xact_lock((post + page) % {DISKS});
+                   PERFORM pg_sleep({});
+                   RAISE 'rolling this block back frees its lock';
+                 EXCEPTION WHEN raise_exception THEN END;
+               END LOOP;
+               RETURN (SELECT body FROM posts WHERE id = post);
+             END $$",
+            DISK_READ.as_secs_f64(),
+        ));
+        self.pool(connections, timeout, |id| format!("SELECT read_post({id})")).with_pool_timeout(timeout)
+    }
+
+    /// A `statement_timeout` of zero is none.
+    fn pool(
+        &self,
+        connections: usize,
+        statement_timeout: Duration,
+        sql: impl Fn(usize) -> String + Copy + Send + 'static,
+    ) -> Origin {
         Origin::new((0..connections).map(|_| {
             let mut session = Session::open(self.psql());
-            session.ask("SELECT 'connected'");
-            Box::new(move |id| {
-                let delay = delay.as_secs_f64();
-                let sql = format!("SELECT (SELECT body FROM posts WHERE id = {id}) FROM pg_sleep({delay})");
-                Some(session.ask(&sql)).filter(|body| !body.is_empty())
-            }) as Connection
+            let connected =
+                session.ask(&format!("SET statement_timeout = {}", statement_timeout.as_millis()));
+            assert!(connected.is_ok(), "PostgreSQL takes a setting");
+            Box::new(move |id| session.ask(&sql(id))) as Connection
         }))
     }
 
     fn psql(&self) -> Command {
         let mut psql = self.command("psql");
-        psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only", "--set=ON_ERROR_STOP=1"]);
+        psql.args(["--no-psqlrc", "--quiet", "--no-align", "--tuples-only"]);
         psql
     }
 
@@ -126,15 +159,24 @@ struct Session {
 
 impl Session {
     fn open(mut psql: Command) -> Self {
-        let mut psql = spawn(psql.stdin(Stdio::piped()).stdout(Stdio::piped()));
+        let mut psql = spawn(psql.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()));
         Self { rows: BufReader::new(psql.stdout.take().expect("piped output")), psql }
     }
 
-    /// `sql` must give exactly one row.
-    fn ask(&mut self, sql: &str) -> String {
+    /// The last row, unless it is null.
+    fn ask(&mut self, sql: &str) -> Result<Option<String>, Timeout> {
         let input = self.psql.stdin.as_mut().expect("piped input");
-        input.write_all(format!("{sql};\n").as_bytes()).expect("psql is running");
-        (&mut self.rows).lines().next().and_then(Result::ok).expect("psql answers")
+        input.write_all(format!("{sql};\n\\echo SQLSTATE :SQLSTATE\n").as_bytes()).expect("psql is running");
+        let mut row = None;
+        loop {
+            let line = (&mut self.rows).lines().next().and_then(Result::ok).expect("psql answers");
+            match line.strip_prefix("SQLSTATE ") {
+                None => row = Some(line).filter(|line| !line.is_empty()),
+                Some("00000") => return Ok(row),
+                Some("57014") => return Err(Timeout),
+                Some(state) => panic!("`{sql}` failed with SQLSTATE {state}"),
+            }
+        }
     }
 }
 

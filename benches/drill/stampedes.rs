@@ -1,7 +1,6 @@
 //! Three ways for many callers to miss at once, against a stand-in database.
 
 use std::{
-    fs,
     path::Path,
     thread,
     time::{Duration, Instant},
@@ -189,12 +188,10 @@ fn save_chart(scenarios: &[Scenario]) {
         let levels = origin::load_over_time(&run.calls).into_iter();
         levels.map(|(moment, level)| ((moment - run.start).as_secs_f64(), level)).collect()
     };
-    let panels = scenarios.iter().map(|Scenario { title, runs }| chart::Panel {
+    let panels = scenarios.iter().map(|Scenario { title, runs }| chart::stampedes::Panel {
         title,
         direct: curve(&runs[0]),
         snowshed: curve(&runs[1]),
     });
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(CHART_PATH);
-    fs::write(path, chart::draw(&panels.collect::<Vec<_>>())).expect("the chart can be saved");
-    report::paragraph(&format!("Origin load over time is drawn in {CHART_PATH}."));
+    chart::save(Path::new(CHART_PATH), &chart::stampedes::draw(&panels.collect::<Vec<_>>()));
 }

@@ -28,6 +28,10 @@ impl Client {
         Self::try_connect(port).unwrap_or_else(|error| panic!("cannot connect to port {port}: {error}"))
     }
 
+    pub fn set_read_timeout(&self, timeout: Duration) -> io::Result<()> {
+        self.stream.get_ref().set_read_timeout(Some(timeout))
+    }
+
     pub fn try_call(&mut self, command: &[&str]) -> Reply {
         let mut request = Vec::with_capacity(256);
         encode(command, &mut request);

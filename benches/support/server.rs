@@ -35,11 +35,19 @@ impl Server {
 
     /// `settings` is TOML, to which the two addresses are added.
     pub fn snowshed(upstream_port: u16, settings: &str) -> Self {
+        Self::snowshed_at(&format!("redis://127.0.0.1:{upstream_port}"), &[], settings)
+    }
+
+    /// With no setting but `--protect pattern`.
+    pub fn snowshed_protecting(upstream_port: u16, pattern: &str) -> Self {
+        Self::snowshed_at(&format!("redis://127.0.0.1:{upstream_port}"), &["--protect", pattern], "")
+    }
+
+    pub fn snowshed_at(upstream: &str, flags: &[&str], settings: &str) -> Self {
         let port = free_port();
-        let addresses =
-            format!("listen = '127.0.0.1:{port}'\nupstream = 'redis://127.0.0.1:{upstream_port}'");
         let mut command = snowshed_command();
-        command.arg("--config");
+        command.args(flags).arg("--config");
+        let addresses = format!("listen = '127.0.0.1:{port}'\nupstream = '{upstream}'");
         let server = Self::start(command, port, &format!("{addresses}\n{settings}"));
         wait_until("snowshed reaches Redis", || server.client().try_call(&["GET", "probe"]).is_ok());
         server

@@ -1,5 +1,6 @@
 //! Draws origin load over time as an SVG, one panel for each scenario.
 
+use super::{Axis, DIRECT, Plot, SNOWSHED};
 use crate::support::report::count;
 
 /// Seconds since the start, and the level that holds from then on.
@@ -10,11 +11,6 @@ pub struct Panel<'a> {
     pub direct: Curve,
     pub snowshed: Curve,
 }
-
-// Mid-tones on no background, to be legible on both light and dark pages.
-const INK: &str = "#768390";
-const DIRECT: &str = "#d9622b";
-const SNOWSHED: &str = "#2f81f7";
 
 const PANEL_WIDTH: usize = 290;
 const HEIGHT: usize = 300;
@@ -29,13 +25,15 @@ pub fn draw(panels: &[Panel]) -> String {
         let left = index * PANEL_WIDTH + PLOT_LEFT;
         format!("<g transform='translate({left} {PLOT_TOP})'>\n{}</g>\n", draw_panel(panel))
     });
-    format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{HEIGHT}' \
-         viewBox='0 0 {width} {HEIGHT}' font-family='system-ui, sans-serif' font-size='13' fill='{INK}'>\n\
-         <title>Database calls in flight over time, straight to Redis and through snowshed</title>\n\
-         <text x='{PLOT_LEFT}' y='20' font-size='17' font-weight='600'>Database calls in flight</text>\n\
-         {}</svg>\n",
+    let body = format!(
+        "<text x='{PLOT_LEFT}' y='20' font-size='17' font-weight='600'>Database calls in flight</text>\n{}",
         panels.collect::<String>(),
+    );
+    super::document(
+        width,
+        HEIGHT,
+        "Database calls in flight over time, straight to Redis and through snowshed",
+        &body,
     )
 }
 
@@ -45,16 +43,9 @@ fn draw_panel(Panel { title, direct, snowshed }: &Panel) -> String {
     let calls = Axis::covering(points().map(|&(_, level)| level as f64).fold(0.0, f64::max));
 
     let mut svg = format!("<text y='-50' font-size='14' font-weight='600'>{title}</text>\n");
-    for (level, share) in calls.ticks() {
-        let y = PLOT_HEIGHT * (1.0 - share);
-        svg += &format!("<path d='M0 {y:.1}h{PLOT_WIDTH}' stroke='{INK}' opacity='0.3'/>\n");
-        svg += &format!("<text x='-7' y='{y:.1}' dy='4' text-anchor='end'>{}</text>\n", count(level));
-    }
-    for (second, share) in seconds.ticks() {
-        let x = PLOT_WIDTH as f64 * share;
-        svg +=
-            &format!("<text x='{x:.1}' y='{PLOT_HEIGHT}' dy='19' text-anchor='middle'>{second} s</text>\n");
-    }
+    let plot = Plot { width: PLOT_WIDTH as f64, height: PLOT_HEIGHT };
+    svg.extend(calls.ticks().map(|(level, share)| plot.y_tick(share, &count(level))));
+    svg.extend(seconds.ticks().map(|(second, share)| plot.x_tick(share, &format!("{second} s"))));
     let series = [("straight to Redis", direct, DIRECT, -31), ("through snowshed", snowshed, SNOWSHED, -14)];
     for (name, curve, colour, label_y) in series {
         let columns = peak_by_column(curve, seconds.end());
@@ -86,28 +77,4 @@ fn peak_by_column(curve: &Curve, seconds: f64) -> Vec<usize> {
         peak
     });
     columns.collect()
-}
-
-/// From zero, in at most five round steps.
-struct Axis {
-    step: usize,
-    steps: usize,
-}
-
-impl Axis {
-    fn covering(highest: f64) -> Self {
-        let highest = (highest.ceil() as usize).max(1);
-        let mut round_numbers = (0..).flat_map(|power| [1, 2, 5].map(|digit| digit * 10_usize.pow(power)));
-        let step = round_numbers.find(|step| 5 * step >= highest).expect("round numbers never run out");
-        Self { step, steps: highest.div_ceil(step) }
-    }
-
-    fn end(&self) -> f64 {
-        (self.step * self.steps) as f64
-    }
-
-    /// Each tick's value, and how far along the axis it is.
-    fn ticks(&self) -> impl Iterator<Item = (usize, f64)> {
-        (0..=self.steps).map(|tick| (tick * self.step, tick as f64 / self.steps as f64))
-    }
 }
