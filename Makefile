@@ -37,7 +37,7 @@ drill:
 	@scripts/drill.sh $(ONLY)
 
 # CPU, latency and memory beside other proxies. benches/cost/main.rs lists the variables. ONLY picks from:
-# cpu unpinned latency rules admin miss local memory missing-keys.
+# cpu unpinned latency rules admin miss site deployments redis idle local memory missing-keys.
 bench:
 	@scripts/bench.sh $(ONLY)
 

@@ -2,9 +2,12 @@
 
 use std::{path::PathBuf, process::Command, time::Duration};
 
-use crate::support::{
-    machine,
-    server::{self, Server, free_port},
+use crate::{
+    backend::Backend,
+    support::{
+        machine,
+        server::{self, Address, Server, free_port},
+    },
 };
 
 /// Protects every key that the benchmark uses, with envelopes.
@@ -57,7 +60,7 @@ impl Kind {
 pub struct Contender {
     pub kind: Kind,
     pub proxy: Option<Server>,
-    pub redis: Server,
+    pub redis: Backend,
 }
 
 impl Contender {
@@ -66,35 +69,40 @@ impl Contender {
     }
 
     pub fn start(kind: Kind) -> Self {
-        let redis = Server::redis();
+        Self::deploy(kind, Backend::single(), Address::free_port(), RULE)
+    }
+
+    pub fn snowshed_with(settings: &str) -> Self {
+        Self::deploy(Kind::Snowshed, Backend::single(), Address::free_port(), settings)
+    }
+
+    /// `settings` is for snowshed alone.
+    pub fn deploy(kind: Kind, redis: Backend, listen: Address, settings: &str) -> Self {
         let proxy = match kind {
             Kind::Direct => None,
-            Kind::Haproxy => Some(haproxy(redis.port)),
-            Kind::Twemproxy => Some(twemproxy(redis.port)),
-            Kind::Predixy => Some(predixy(redis.port)),
-            Kind::Snowshed => Some(Server::snowshed(redis.port, RULE)),
+            Kind::Haproxy => Some(haproxy(listen, &redis.nodes[0].address)),
+            Kind::Twemproxy => Some(twemproxy(listen, &redis.nodes[0].address)),
+            Kind::Predixy => Some(predixy(listen, &redis.nodes)),
+            Kind::Snowshed => {
+                Some(Server::snowshed_at(&redis.url, listen, &[], &(redis.settings.clone() + settings)))
+            }
         };
         Self { kind, proxy, redis }
     }
 
-    pub fn snowshed_with(settings: &str) -> Self {
-        let redis = Server::redis();
-        Self { kind: Kind::Snowshed, proxy: Some(Server::snowshed(redis.port, settings)), redis }
-    }
-
     /// What clients connect to.
     pub fn front(&self) -> &Server {
-        self.proxy.as_ref().unwrap_or(&self.redis)
+        self.proxy.as_ref().unwrap_or(&self.redis.nodes[0])
     }
 
     /// Runs `job`, which does this many `operations`, and reports the CPU time that each took.
     pub fn meter<T>(&self, operations: usize, job: impl FnOnce() -> T) -> (T, Cpu) {
         let proxy_time = || self.proxy.as_ref().map(machine::cpu_time).unwrap_or_default();
-        let (proxy_before, redis_before) = (proxy_time(), machine::cpu_time(&self.redis));
+        let (proxy_before, redis_before) = (proxy_time(), self.redis.cpu_time());
         let result = job();
         let each = |time: Duration| time.as_secs_f64() * 1e6 / operations as f64;
         let proxy = each(proxy_time() - proxy_before);
-        (result, Cpu { proxy, redis: each(machine::cpu_time(&self.redis) - redis_before) })
+        (result, Cpu { proxy, redis: each(self.redis.cpu_time() - redis_before) })
     }
 
     /// A dash where there is no proxy to have the figure.
@@ -109,48 +117,39 @@ pub struct Cpu {
     pub redis: f64,
 }
 
-fn haproxy(upstream: u16) -> Server {
-    let port = free_port();
+fn haproxy(listen: Address, upstream: &Address) -> Server {
     let settings = format!(
         "global
            nbthread 1
            maxconn 6000
          listen redis
            mode tcp
-           bind 127.0.0.1:{port}
+           bind {listen}
            timeout connect 5s
            timeout client 10m
            timeout server 10m
-           server redis 127.0.0.1:{upstream}\n"
+           server redis {upstream}\n"
     );
     let mut command = Command::new("haproxy");
     command.args(["-db", "-f"]);
-    Server::start(command, port, &settings)
+    Server::start(command, listen, &settings)
 }
 
-fn twemproxy(upstream: u16) -> Server {
-    let port = free_port();
-    let settings = format!(
-        "pool:\n  listen: 127.0.0.1:{port}\n  redis: true\n  servers:\n    - 127.0.0.1:{upstream}:1\n"
-    );
+fn twemproxy(listen: Address, upstream: &Address) -> Server {
+    let settings = format!("pool:\n  listen: {listen}\n  redis: true\n  servers:\n    - {upstream}:1\n");
     let mut command = Command::new("nutcracker");
     command.args(["--stats-addr", "127.0.0.1", "--stats-port", &free_port().to_string(), "--conf-file"]);
-    Server::start(command, port, &settings)
+    Server::start(command, listen, &settings)
 }
 
-fn predixy(upstream: u16) -> Server {
-    let port = free_port();
-    let settings = format!(
-        "Bind 127.0.0.1:{port}
-         WorkerThreads 1
-         StandaloneServerPool {{
-           RefreshMethod fixed
-           Group only {{
-             + 127.0.0.1:{upstream}
-           }}
-         }}\n"
-    );
-    let server = Server::start(Command::new(predixy_binary()), port, &settings);
+fn predixy(listen: Address, nodes: &[Server]) -> Server {
+    let servers: String = nodes.iter().map(|node| format!("+ {}\n", node.address)).collect();
+    let pool = match nodes {
+        [_] => "StandaloneServerPool {\nRefreshMethod fixed\nGroup only",
+        _ => "ClusterServerPool {\nServers",
+    };
+    let settings = format!("Bind {listen}\nWorkerThreads 1\n{pool} {{\n{servers}}}\n}}\n");
+    let server = Server::start(Command::new(predixy_binary()), listen, &settings);
     server::wait_until("predixy reaches Redis", || server.client().try_call(&["GET", "probe"]).is_ok());
     server
 }

@@ -77,9 +77,9 @@ pub fn run(method: &Method) {
 impl Route {
     fn start(extra: Option<&str>, keys: &[String]) -> Self {
         let redis = Server::redis();
-        let far_redis = relay::start(redis.port, DELAY);
+        let far_redis = relay::start(redis.port(), DELAY);
         let sidecar = extra.map(|extra| Server::snowshed(far_redis, &format!("{RULE}{extra}")));
-        let port = sidecar.as_ref().map_or(far_redis, |sidecar| sidecar.port);
+        let port = sidecar.as_ref().map_or(far_redis, |sidecar| sidecar.port());
         Client::connect(port).call_for_each("SET", keys, &[&workload::value(SMALL), "EX", TTL]);
         Self { port, _sidecar: sidecar, redis }
     }

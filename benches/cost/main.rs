@@ -10,28 +10,40 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod backend;
+mod cache_aside;
 mod contender;
+mod deployments;
 mod features;
 mod hits;
 mod local;
 mod memory;
 mod method;
-mod misses;
+mod redis;
 mod relay;
 mod workload;
+
+use std::time::Instant;
 
 use method::Method;
 use support::machine;
 
 type Section = fn(&Method);
 
-const SECTIONS: [(&str, Section); 9] = [
+const SECTIONS: [(&str, Section); 13] = [
     ("cpu", |method| method::on_one_core(|| hits::pinned(method))),
     ("unpinned", hits::unpinned),
     ("latency", |method| method::on_one_core(|| hits::one_connection(method))),
     ("rules", |method| method::on_one_core(|| features::many_rules(method))),
     ("admin", |method| method::on_one_core(|| features::admin(method))),
-    ("miss", |method| method::on_one_core(|| misses::miss_and_fill(method))),
+    ("miss", |method| method::on_one_core(|| cache_aside::misses(method))),
+    ("site", |method| {
+        method::on_one_core(|| cache_aside::whole_site(method, "on one core"));
+        cache_aside::whole_site(method, "unpinned");
+    }),
+    ("deployments", |method| method::on_one_core(|| deployments::run(method))),
+    ("redis", |method| method::on_one_core(|| redis::commands(method))),
+    ("idle", redis::idle_sidecar),
     ("local", local::run),
     ("memory", memory::idle_clients),
     ("missing-keys", memory::missing_keys),
@@ -42,7 +54,9 @@ fn main() {
     let method = Method::from_environment();
     machine::allow_many_sockets();
     machine::print_setting(&method.contenders.iter().filter_map(|kind| kind.version()).collect::<Vec<_>>());
-    for (_, section) in SECTIONS.iter().filter(|(name, _)| chosen.contains(name)) {
+    for (name, section) in SECTIONS.iter().filter(|(name, _)| chosen.contains(name)) {
+        let began = Instant::now();
         section(&method);
+        eprintln!("\n(`{name}` took {} s)", began.elapsed().as_secs());
     }
 }

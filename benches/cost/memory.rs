@@ -57,7 +57,7 @@ pub fn missing_keys(method: &Method) {
         "One client reads different protected keys, pipelined. None exists, and none is written.",
     );
     let contender = Contender::start(Kind::Snowshed);
-    let (mut client, mut redis) = (contender.front().client(), contender.redis.client());
+    let mut client = contender.front().client();
     let mut table = Table::new(&["Keys read"], &["Seconds", "snowshed, MiB", "Redis, MiB"]);
     let (start, mut read) = (Instant::now(), 0);
     for checkpoint in [0, total / 100, total / 10, total / 2, total] {
@@ -72,7 +72,7 @@ pub fn missing_keys(method: &Method) {
         let figures = [
             start.elapsed().as_secs_f64(),
             resident_bytes(contender.front()) / MIB,
-            redis.info("used_memory") / MIB,
+            contender.redis.info("used_memory") / MIB,
         ];
         table.row(&[&count(read)], figures.map(|figure| format!("{figure:.1}")));
     }

@@ -1,11 +1,16 @@
-//! The five workloads, and one run of redis-benchmark.
+//! The workloads, and one run of redis-benchmark.
 
-use std::process::Command;
+use std::{
+    process::Command,
+    sync::atomic::{AtomicUsize, Ordering},
+    thread,
+    time::Duration,
+};
 
 use crate::{
     contender::{Contender, Cpu, Kind},
     method::Method,
-    support::server,
+    support::server::{self, Address},
 };
 
 pub const CONNECTIONS: usize = 50;
@@ -13,33 +18,49 @@ pub const KEYS: usize = 1000;
 pub const SMALL: usize = 100;
 pub const TTL: &str = "3600";
 const LARGE: usize = 16 * 1024;
+const MISSES_IN_FLIGHT: usize = 5;
+const FILL_TIME: Duration = Duration::from_millis(50);
+
+#[derive(PartialEq)]
+enum Operation {
+    Get,
+    GetOnANewConnection,
+    Set,
+    /// While another client has been told nil for a few other keys, and has yet to fill them.
+    SetBesideMisses,
+}
 
 pub struct Workload {
     pub title: &'static str,
-    writes: bool,
+    operation: Operation,
     value_bytes: usize,
     pipeline: usize,
     operations: usize,
 }
 
-pub const WORKLOADS: [Workload; 5] = [
-    Workload { title: "GET 100 B", writes: false, value_bytes: SMALL, pipeline: 1, operations: 40_000 },
-    Workload { title: "SET 100 B", writes: true, value_bytes: SMALL, pipeline: 1, operations: 40_000 },
-    Workload {
-        title: "GET 100 B, pipeline 16",
-        writes: false,
-        value_bytes: SMALL,
-        pipeline: 16,
-        operations: 240_000,
-    },
-    Workload {
-        title: "SET 100 B, pipeline 16",
-        writes: true,
-        value_bytes: SMALL,
-        pipeline: 16,
-        operations: 240_000,
-    },
-    Workload { title: "GET 16 KiB", writes: false, value_bytes: LARGE, pipeline: 1, operations: 16_000 },
+pub const GET: Workload = Workload {
+    title: "GET 100 B",
+    operation: Operation::Get,
+    value_bytes: SMALL,
+    pipeline: 1,
+    operations: 40_000,
+};
+pub const PIPELINED_GET: Workload =
+    Workload { title: "GET 100 B, pipeline 16", pipeline: 16, operations: 240_000, ..GET };
+pub const GET_ON_A_NEW_CONNECTION: Workload = Workload {
+    title: "GET 100 B, a connection for each",
+    operation: Operation::GetOnANewConnection,
+    operations: 3000,
+    ..GET
+};
+
+pub const WORKLOADS: [Workload; 6] = [
+    GET,
+    Workload { title: "SET 100 B", operation: Operation::Set, ..GET },
+    PIPELINED_GET,
+    Workload { title: "SET 100 B, pipeline 16", operation: Operation::Set, ..PIPELINED_GET },
+    Workload { title: "The same, misses in flight", operation: Operation::SetBesideMisses, ..PIPELINED_GET },
+    Workload { title: "GET 16 KiB", value_bytes: LARGE, operations: 16_000, ..GET },
 ];
 
 pub struct Sample {
@@ -64,22 +85,35 @@ impl Workload {
 
     fn run(&self, contender: &Contender, operations: usize) -> Sample {
         let mut benchmark = Command::new("redis-benchmark");
-        let port = contender.front().port.into();
-        let options =
-            [("-p", port), ("-c", CONNECTIONS), ("-n", operations), ("-P", self.pipeline), ("-r", KEYS)];
+        match &contender.front().address {
+            Address::Port(port) => benchmark.args(["-h", "127.0.0.1", "-p", &port.to_string()]),
+            Address::Socket(path, _) => benchmark.arg("-s").arg(path),
+        };
+        let keep_alive = usize::from(self.operation != Operation::GetOnANewConnection);
+        let options = [
+            ("-c", CONNECTIONS),
+            ("-n", operations),
+            ("-P", self.pipeline),
+            ("-r", KEYS),
+            ("-k", keep_alive),
+        ];
         benchmark.args(options.iter().flat_map(|(flag, number)| [flag.to_string(), number.to_string()]));
-        benchmark.args(["-h", "127.0.0.1", "--csv"]);
-        if self.writes {
-            benchmark.args(["SET", "cache:__rand_int__", &value(self.value_bytes), "EX", TTL]);
+        let writes = matches!(self.operation, Operation::Set | Operation::SetBesideMisses);
+        if writes {
+            benchmark.args(["--csv", "SET", "cache:__rand_int__", &value(self.value_bytes), "EX", TTL]);
         } else {
-            benchmark.args(["GET", "cache:__rand_int__"]);
+            benchmark.args(["--csv", "GET", "cache:__rand_int__"]);
         }
 
-        let mut redis = contender.redis.client();
-        let hits_before = redis.info("keyspace_hits");
-        let (csv, cpu) = contender.meter(operations, || server::run(&mut benchmark));
-        let hits = redis.info("keyspace_hits") - hits_before;
-        assert!(self.writes || hits >= operations as f64, "every read must hit");
+        let metered = || contender.meter(operations, || server::run(&mut benchmark));
+        let ((csv, cpu), hits) = thread::scope(|scope| {
+            let run = scope.spawn(move || contender.redis.count("keyspace_hits", metered));
+            while self.operation == Operation::SetBesideMisses && !run.is_finished() {
+                miss_and_fill_slowly(contender);
+            }
+            run.join().expect("redis-benchmark failed")
+        });
+        assert!(writes || hits >= operations as f64, "every read must hit");
         let figure = |column| csv_figure(&csv, column).unwrap_or_else(|| panic!("no {column} in:\n{csv}"));
         Sample {
             cpu,
@@ -88,6 +122,15 @@ impl Workload {
             p99_ms: figure("p99_latency_ms"),
         }
     }
+}
+
+fn miss_and_fill_slowly(contender: &Contender) {
+    static NEXT_KEY: AtomicUsize = AtomicUsize::new(KEYS);
+    let keys = [(); MISSES_IN_FLIGHT].map(|()| key(NEXT_KEY.fetch_add(1, Ordering::Relaxed)));
+    let mut client = contender.front().client();
+    assert!(client.call_for_each("GET", &keys, &[]).iter().all(Option::is_none), "a new key must miss");
+    thread::sleep(FILL_TIME);
+    client.call_for_each("SET", &keys, &[&value(SMALL), "EX", TTL]);
 }
 
 /// Spelled as redis-benchmark expands `cache:__rand_int__`.
@@ -104,7 +147,9 @@ pub fn value(bytes: usize) -> String {
 pub fn fill(contender: &Contender, value_bytes: usize) {
     let keys: Vec<String> = (0..KEYS).map(key).collect();
     contender.front().client().call_for_each("SET", &keys, &[&value(value_bytes), "EX", TTL]);
-    let stored_bytes = contender.redis.client().call(&["STRLEN", &keys[0]]);
+    // In a Cluster, only one node has the key.
+    let mut lengths = contender.redis.nodes.iter().map(|node| node.client().try_call(&["STRLEN", &keys[0]]));
+    let stored_bytes = lengths.find_map(Result::ok).flatten();
     let in_envelope = stored_bytes != Some(value_bytes.to_string());
     assert_eq!(
         in_envelope,

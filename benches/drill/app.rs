@@ -55,7 +55,7 @@ impl Cache {
     pub fn start_with(route: Route, sidecars: usize, sidecar: impl Fn(u16) -> Server) -> Self {
         let redis = Server::redis();
         let sidecars = if route == Route::Direct { 0 } else { sidecars };
-        Self { sidecars: (0..sidecars).map(|_| sidecar(redis.port)).collect(), redis }
+        Self { sidecars: (0..sidecars).map(|_| sidecar(redis.port())).collect(), redis }
     }
 
     pub fn client(&self) -> Client {
@@ -66,10 +66,15 @@ impl Cache {
     pub fn workers<'a>(&self, count: usize, origin: &'a Origin, ttl: Duration) -> Vec<Worker<'a>> {
         let servers = self.sidecars.iter().cycle().chain(std::iter::repeat(&self.redis));
         let worker = |server: &Server| {
-            let mut connection = connect(server.port).expect("the cache takes a connection");
+            let mut connection = connect(server.port()).expect("the cache takes a connection");
             // A connection's first command also pays for its admission.
             connection.call(&["PING"]);
-            Worker { port: server.port, connection: Some(connection), origin, ttl: ttl.as_secs().to_string() }
+            Worker {
+                port: server.port(),
+                connection: Some(connection),
+                origin,
+                ttl: ttl.as_secs().to_string(),
+            }
         };
         servers.take(count).map(worker).collect()
     }

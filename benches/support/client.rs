@@ -6,11 +6,13 @@ use std::{
     time::Duration,
 };
 
+use socket2::Socket;
+
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const PIPELINE_DEPTH: usize = 500;
 
 pub struct Client {
-    stream: BufReader<TcpStream>,
+    stream: BufReader<Socket>,
 }
 
 /// `None` is nil, an array is its items joined by spaces, and an error reply is an `Err`.
@@ -20,6 +22,10 @@ impl Client {
     pub fn try_connect(port: u16) -> io::Result<Self> {
         let stream = TcpStream::connect(("127.0.0.1", port))?;
         stream.set_nodelay(true)?;
+        Self::over(stream.into())
+    }
+
+    pub fn over(stream: Socket) -> io::Result<Self> {
         stream.set_read_timeout(Some(REPLY_TIMEOUT))?;
         Ok(Self { stream: BufReader::new(stream) })
     }
@@ -45,17 +51,19 @@ impl Client {
 
     /// Sends `verb key arguments...` for each key, pipelined.
     pub fn call_for_each(&mut self, verb: &str, keys: &[String], arguments: &[&str]) -> Vec<Option<String>> {
-        let mut command = [&[verb, ""], arguments].concat();
-        let mut replies = Vec::with_capacity(keys.len());
-        for batch in keys.chunks(PIPELINE_DEPTH) {
+        let commands: Vec<_> = keys.iter().map(|key| [&[verb, key], arguments].concat()).collect();
+        self.pipeline(&commands)
+    }
+
+    pub fn pipeline(&mut self, commands: &[Vec<&str>]) -> Vec<Option<String>> {
+        let mut replies = Vec::with_capacity(commands.len());
+        for batch in commands.chunks(PIPELINE_DEPTH) {
             let mut request = Vec::new();
-            for key in batch {
-                command[1] = key;
-                encode(&command, &mut request);
-            }
+            batch.iter().for_each(|command| encode(command, &mut request));
             self.stream.get_mut().write_all(&request).expect("the server reads a pipeline");
-            for _ in batch {
-                replies.push(self.read_reply().unwrap_or_else(|error| panic!("{verb} failed: {error}")));
+            for command in batch {
+                replies
+                    .push(self.read_reply().unwrap_or_else(|error| panic!("{} failed: {error}", command[0])));
             }
         }
         replies

@@ -3,8 +3,11 @@
 use std::{
     env,
     ffi::OsString,
+    fmt,
     fs::{self, File},
-    net::{TcpListener, TcpStream},
+    io,
+    net::TcpListener,
+    os::unix::net::UnixStream,
     path::{self, Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -19,8 +22,41 @@ const STARTUP_LIMIT: Duration = Duration::from_secs(20);
 const SETTINGS_FILE: &str = "settings";
 const LOG_FILE: &str = "log";
 
+pub enum Address {
+    Port(u16),
+    /// A Unix socket, with the folder that holds it.
+    Socket(PathBuf, TempDir),
+}
+
+impl Address {
+    pub fn free_port() -> Self {
+        Self::Port(free_port())
+    }
+
+    pub fn new_socket() -> Self {
+        let folder = tempfile::tempdir().expect("a temporary folder");
+        Self::Socket(folder.path().join("socket"), folder)
+    }
+
+    fn connect(&self) -> io::Result<Client> {
+        match self {
+            Self::Port(port) => Client::try_connect(*port),
+            Self::Socket(path, _) => Client::over(UnixStream::connect(path)?.into()),
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Port(port) => write!(f, "127.0.0.1:{port}"),
+            Self::Socket(path, _) => path.display().fmt(f),
+        }
+    }
+}
+
 pub struct Server {
-    pub port: u16,
+    pub address: Address,
     command: Command,
     process: Child,
     folder: TempDir,
@@ -28,46 +64,62 @@ pub struct Server {
 
 impl Server {
     pub fn redis() -> Self {
+        Self::redis_with("")
+    }
+
+    pub fn redis_with(more: &str) -> Self {
         let port = free_port();
-        let settings = format!("bind 127.0.0.1\nport {port}\nsave \"\"\ntcp-backlog 4096\n");
-        Self::start(Command::new(redis_binary()), port, &settings)
+        let settings = format!("bind 127.0.0.1\nport {port}\nsave \"\"\ntcp-backlog 4096\n{more}\n");
+        Self::start(Command::new(redis_binary()), Address::Port(port), &settings)
     }
 
     /// `settings` is TOML, to which the two addresses are added.
     pub fn snowshed(upstream_port: u16, settings: &str) -> Self {
-        Self::snowshed_at(&format!("redis://127.0.0.1:{upstream_port}"), &[], settings)
+        Self::snowshed_at(&format!("redis://127.0.0.1:{upstream_port}"), Address::free_port(), &[], settings)
     }
 
     /// With no setting but `--protect pattern`.
     pub fn snowshed_protecting(upstream_port: u16, pattern: &str) -> Self {
-        Self::snowshed_at(&format!("redis://127.0.0.1:{upstream_port}"), &["--protect", pattern], "")
+        Self::snowshed_at(
+            &format!("redis://127.0.0.1:{upstream_port}"),
+            Address::free_port(),
+            &["--protect", pattern],
+            "",
+        )
     }
 
-    pub fn snowshed_at(upstream: &str, flags: &[&str], settings: &str) -> Self {
-        let port = free_port();
+    pub fn snowshed_at(upstream: &str, listen: Address, flags: &[&str], settings: &str) -> Self {
+        let scheme = if matches!(listen, Address::Socket(..)) { "unix://" } else { "" };
         let mut command = snowshed_command();
         command.args(flags).arg("--config");
-        let addresses = format!("listen = '127.0.0.1:{port}'\nupstream = '{upstream}'");
-        let server = Self::start(command, port, &format!("{addresses}\n{settings}"));
+        let addresses = format!("listen = '{scheme}{listen}'\nupstream = '{upstream}'");
+        let server = Self::start(command, listen, &format!("{addresses}\n{settings}"));
         wait_until("snowshed reaches Redis", || server.client().try_call(&["GET", "probe"]).is_ok());
         server
     }
 
     /// Runs `command` with the path of a file holding `settings` as its last argument.
-    pub fn start(mut command: Command, port: u16, settings: &str) -> Self {
+    pub fn start(mut command: Command, address: Address, settings: &str) -> Self {
         let folder = tempfile::tempdir().expect("a temporary folder");
         let settings_path = folder.path().join(SETTINGS_FILE);
         fs::write(&settings_path, settings).expect("a settings file");
         let log = File::create(folder.path().join(LOG_FILE)).expect("a log file");
         command.arg(settings_path).current_dir(&folder).stdin(Stdio::null());
         command.stdout(log.try_clone().expect("a second handle on the log")).stderr(log);
-        let mut server = Self { port, process: spawn(&mut command), command, folder };
+        let mut server = Self { address, process: spawn(&mut command), command, folder };
         server.await_listening();
         server
     }
 
     pub fn client(&self) -> Client {
-        Client::connect(self.port)
+        self.address.connect().unwrap_or_else(|error| panic!("cannot connect to {}: {error}", self.address))
+    }
+
+    pub fn port(&self) -> u16 {
+        match self.address {
+            Address::Port(port) => port,
+            Address::Socket(..) => panic!("{} has no port", self.address),
+        }
     }
 
     pub fn pid(&self) -> u32 {
@@ -96,7 +148,7 @@ impl Server {
                 let log = fs::read_to_string(self.folder.path().join(LOG_FILE)).unwrap_or_default();
                 panic!("{program} ended ({status}):\n{log}");
             }
-            TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+            self.address.connect().is_ok()
         });
     }
 }

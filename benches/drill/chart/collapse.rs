@@ -14,7 +14,7 @@ pub struct Run {
 
 const ROUTES: [(&str, &str); 2] = [("Plain Redis", DIRECT), ("Through snowshed", SNOWSHED)];
 const PLOT: Plot = Plot { width: 350.0, height: 190.0 };
-const LEFT: usize = 48;
+const LEFT: usize = 52;
 const SECOND_LEFT: usize = 490;
 const TOP: usize = 130;
 
