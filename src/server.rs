@@ -152,7 +152,7 @@ async fn accept_clients(
     loop {
         let Accepted { mut stream, reached, is_from_this_host } = listener.accept().await;
         let settings = sidecar.settings();
-        if sidecar.clients.get() >= settings.max_clients {
+        if sidecar.clients.get() >= settings.max_clients && !service.make_room() {
             counters.connections_rejected.add_one();
             spawn_local(async move {
                 timeout(TICK * 50, stream.write_all(b"-ERR max number of clients reached\r\n")).await

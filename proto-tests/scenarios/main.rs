@@ -11,6 +11,7 @@ mod doctor;
 mod examples;
 mod faults;
 mod guard;
+mod hang_ups;
 mod libraries;
 mod lifecycle;
 mod limits;

@@ -2,12 +2,11 @@
 
 use std::{rc::Rc, time::Instant};
 
-use super::{Client, fast_path::FastCommand, pump::Barrier, replies::Pending};
+use super::{Client, fast_path::FastCommand, replies::Pending};
 use crate::{
     cache::{Context, Plan, Step, TxState},
     command::{Class, Command},
     protect::{lease::Origin, recent::KeyId},
-    resp::Request,
     upstream::{Lane, Link},
 };
 
@@ -22,23 +21,6 @@ enum Attempt {
 }
 
 impl Client {
-    #[inline(always)]
-    pub(super) fn dispatch(
-        self: &Rc<Self>,
-        request: Request,
-        origin: Origin,
-        now: Instant,
-    ) -> Option<Barrier> {
-        self.upstream().counters.commands.add_one();
-        let command = self.pipeline(Command::new(request), origin, now)?;
-        Some(self.barrier_for(command, origin))
-    }
-
-    #[cold]
-    fn barrier_for(self: &Rc<Self>, command: Command, origin: Origin) -> Barrier {
-        Box::pin(self.clone().attend(command, origin))
-    }
-
     /// Gives the command back if it needs a barrier command.
     #[inline(always)]
     pub(super) fn pipeline(

@@ -2,6 +2,7 @@
 
 mod barrier;
 mod cluster;
+mod departure;
 mod dispatch;
 mod fast_path;
 mod finish;
@@ -58,6 +59,7 @@ pub struct Service {
     spares: replies::Spares,
     learned: RefCell<foldhash::HashMap<Vec<u8>, Learned>>,
     held_reads: Cell<usize>,
+    departures: Rc<departure::Departures>,
     cluster_warning: Throttle,
 }
 
@@ -80,6 +82,7 @@ impl Service {
             spares: Default::default(),
             learned: RefCell::default(),
             held_reads: Cell::new(0),
+            departures: Rc::default(),
             cluster_warning: Throttle::default(),
         })
     }
@@ -88,6 +91,11 @@ impl Service {
     pub fn serve(self: &Rc<Self>, stream: Stream, peer: Peer) -> impl Future<Output = ()> + use<> {
         let mut pump = pump::Pump::new(Client::new(self, stream, peer));
         poll_fn(move |cx| pump.poll(cx))
+    }
+
+    /// Frees the place of a client that has hung up and still waits for Redis. False if there is none.
+    pub fn make_room(&self) -> bool {
+        self.departures.drop_oldest()
     }
 
     /// Takes no more commands; each client is closed once it has its replies.

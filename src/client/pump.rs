@@ -11,9 +11,10 @@ use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 use tokio::time::Sleep;
 
-use super::Client;
+use super::{Client, departure::Departure};
 use crate::{
     cache::Settled,
+    command::{Class, Command},
     protect::lease::Origin,
     resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner, encode, reply},
     upstream::poll_fill,
@@ -32,6 +33,9 @@ pub struct Pump {
     input: BytesMut,
     scanner: RequestScanner,
     barrier: Option<Barrier>,
+    /// The barrier command, if it may write.
+    barrier_write: Option<Box<Command>>,
+    departure: Option<Box<Departure>>,
     impatience: Option<Pin<Box<Sleep>>>,
     /// Counts reads from the socket.
     batch: u64,
@@ -45,6 +49,8 @@ impl Pump {
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
             barrier: None,
+            barrier_write: None,
+            departure: None,
             impatience: None,
             batch: 0,
             is_starved: true,
@@ -61,7 +67,7 @@ impl Pump {
                 self.run_commands(cx);
             }
             let has_written = self.client.write(cx);
-            if self.is_done() {
+            if self.is_done() || self.is_abandoned(cx) {
                 return Poll::Ready(());
             } else if !has_written || self.is_starved {
                 self.release_blocked_replies(cx);
@@ -82,6 +88,14 @@ impl Pump {
         client.caller.has_left.get() && (client.is_blocked.get() || is_finished())
     }
 
+    fn is_abandoned(&mut self, cx: &mut Context<'_>) -> bool {
+        let Some(departure) = &mut self.departure else { return false };
+        if self.is_starved && self.barrier.is_none() {
+            departure.note_all_sent();
+        }
+        departure.poll_abandoned(self.client.replies.borrow().sent(), cx).is_ready()
+    }
+
     /// Keeps reading while commands back up: a pipelining client may write everything before it reads.
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         let client = &self.client;
@@ -99,7 +113,14 @@ impl Pump {
         };
         match read {
             Poll::Pending => return false,
-            Poll::Ready(Ok(0) | Err(_)) => client.stop_reading(),
+            Poll::Ready(Ok(0) | Err(_)) => {
+                client.stop_reading();
+                if self.barrier.is_some() || !self.is_starved || !client.replies.borrow().is_idle() {
+                    let started = self.barrier_write.as_deref();
+                    self.departure =
+                        Some(client.service.departures.add(started, &self.input, cx.waker()).into());
+                }
+            }
             Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {
                 tracing::warn!("closing a client that has sent over 1 GiB without reading its replies");
                 (self.input, socket.is_unwritable) = (BytesMut::new(), true);
@@ -120,7 +141,7 @@ impl Pump {
                 if barrier.as_mut().poll(cx).is_pending() {
                     return;
                 }
-                (self.barrier, now) = (None, None);
+                (self.barrier, self.barrier_write, now) = (None, None, None);
             }
             let client = &self.client;
             let (has_unfinished, has_room, seq) = {
@@ -145,12 +166,37 @@ impl Pump {
             match self.scanner.next(&mut self.input, limits) {
                 Ok(Some(request)) => {
                     let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
-                    self.barrier = client.dispatch(request, origin, now);
+                    self.start(Command::new(request), origin, now);
                 }
                 Ok(None) => self.starve(),
                 Err(error) => self.barrier = Some(self.refuse(error)),
             }
         }
+    }
+
+    #[inline(always)]
+    fn start(&mut self, command: Command, origin: Origin, now: Instant) {
+        let (client, departures) = (&self.client, &self.client.service.departures);
+        client.upstream().counters.commands.add_one();
+        let ahead = match departures.have_unsent_writes() {
+            true => departures.ahead_of(&command, self.departure.as_deref()).map(Box::pin),
+            false => None,
+        };
+        let Some(command) =
+            (if ahead.is_some() { Some(command) } else { client.pipeline(command, origin, now) })
+        else {
+            return;
+        };
+        if command.writes || command.class == Class::Unknown {
+            self.barrier_write = Some(command.clone().into());
+        }
+        let client = client.clone();
+        self.barrier = Some(Box::pin(async move {
+            if let Some(ahead) = ahead {
+                ahead.await;
+            }
+            client.attend(command, origin).await;
+        }));
     }
 
     fn starve(&mut self) {

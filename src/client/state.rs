@@ -46,11 +46,14 @@ impl State {
         }
     }
 
-    /// Another connection to Redis could not take over from the one it has.
-    pub fn is_bound_to_its_link(&self) -> bool {
-        self.tx_state() != TxState::Alone
-            || self.tracking.is_some()
-            || self.subscriptions.as_ref().is_some_and(|subscriptions| subscriptions.is_listening())
+    /// Whether a connection that has closed held state that no other could take over.
+    pub fn is_lost(&self, is_cluster: bool) -> bool {
+        let is_listening = |it: &Subscriptions| self.tracking.is_some() || it.is_listening();
+        self.watch.as_ref().is_some_and(|watch| !watch.link.is_open())
+            || self.transaction.as_ref().is_some_and(|transaction| transaction.is_lost())
+            // Tracking is turned on in every connection that is opened later.
+            || self.tracking.is_some() && is_cluster
+            || self.subscriptions.as_ref().is_some_and(|it| is_listening(it) && it.has_lost_a_link())
     }
 
     fn setup(&self) -> Batch {

@@ -1,10 +1,12 @@
 //! Connections on which Redis speaks unasked: pub/sub, tracking, `MONITOR` and replication.
 
+use std::rc::Rc;
+
 use super::{Client, barrier::Outcome, notices};
 use crate::{
     command::{Channels, Command, Connection},
     resp::{Request, encode, reply},
-    upstream::{Batch, Failure, Lane, Listener, Redirect},
+    upstream::{Batch, Failure, Lane, Link, Listener, Redirect},
 };
 
 const MAX_REDIRECTS: usize = 16;
@@ -19,6 +21,8 @@ pub struct Subscriptions {
     redirect: Option<Vec<u8>>,
     is_monitor: bool,
     is_replica: bool,
+    /// The connections that Redis speaks on. The client may have others, which it can do without.
+    links: Vec<Rc<Link>>,
 }
 
 impl Subscriptions {
@@ -28,6 +32,17 @@ impl Subscriptions {
 
     pub fn is_listening(&self) -> bool {
         self.has_channels() || self.confirmations_due > 0 || self.is_monitor || self.is_replica
+    }
+
+    pub fn has_lost_a_link(&self) -> bool {
+        self.links.iter().any(|link| !link.is_open())
+    }
+
+    pub fn listen_on(&mut self, links: impl IntoIterator<Item = Rc<Link>>) {
+        for link in links {
+            self.links.retain(|known| !Rc::ptr_eq(known, &link));
+            self.links.push(link);
+        }
     }
 
     /// Says whether the frame is a message or a confirmation.
@@ -112,6 +127,7 @@ impl Client {
         for _ in 0..MAX_REDIRECTS {
             let link = self.session().link_for(key, Lane::Main).await?;
             self.subscriptions(|it| it.confirmations_due = count);
+            self.subscriptions(|it| it.listen_on([link.clone()]));
             link.post(&Batch { frames: 0, ..request.into() });
             self.until(|| !link.is_open() || self.subscriptions(|it| it.confirmations_due == 0)).await;
             let frame = self.subscriptions(|it| it.redirect.take()).unwrap_or_default();
@@ -145,6 +161,7 @@ impl Client {
             .ok_or_else(|| Failure::not_sent("the connection has closed"))?;
         if !reply::is_error(&reply) {
             self.adopt(request, Connection::Tracking);
+            self.subscriptions(|it| it.listen_on(self.session().own_links()));
         }
         Ok(reply)
     }
@@ -157,6 +174,7 @@ impl Client {
         }
         let reply = self.forward(command).await?;
         self.subscriptions(|it| it.is_monitor |= reply == reply::OK);
+        self.subscriptions(|it| it.listen_on(self.session().own_links()));
         Ok(reply)
     }
 
@@ -165,6 +183,7 @@ impl Client {
         // Whatever set the connection up must have been answered before the bytes stop being RESP.
         self.session().exchange(None, &Batch::of(&[b"PING"]), false).await?;
         self.subscriptions(|it| it.is_replica = true);
+        self.subscriptions(|it| it.listen_on(self.session().own_links()));
         self.relay(request).await
     }
 
@@ -183,6 +202,7 @@ impl Client {
             Connection::Tracking | Connection::Pin => {}
             _ => return,
         }
+        self.subscriptions(|it| it.listen_on(self.session().own_links()));
         self.pin();
     }
 }
@@ -231,10 +251,12 @@ impl Listener for Client {
     }
 
     fn lost(&self, failure: &Failure) {
-        let is_bound = self.state.borrow().as_ref().is_some_and(|state| state.is_bound_to_its_link());
-        if is_bound || failure.locks_out() {
+        let is_cluster = self.upstream().is_cluster();
+        if self.state.borrow().as_ref().is_some_and(|state| state.is_lost(is_cluster)) || failure.locks_out()
+        {
             self.close();
         }
+        self.subscriptions(|it| it.links.retain(|link| link.is_open()));
         self.wake();
     }
 }

@@ -24,6 +24,12 @@ pub struct Transaction {
     is_doomed: bool,
 }
 
+impl Transaction {
+    pub fn is_lost(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| !link.is_open())
+    }
+}
+
 struct Queued {
     command: Command,
     plan: Plan,
