@@ -10,7 +10,7 @@ use std::{thread, time::Duration};
 use app::App;
 use support::{Launch, Redis, Sidecar};
 
-/// The applications cache for 2 s, so this is past any jitter and inside the stale window.
+/// The applications cache for 2 s, so their values are gone by then.
 const UNTIL_EXPIRED: Duration = Duration::from_millis(2400);
 const FULL_STATE: &str = "counter=50 holders=1 user=ada after_logout=nobody";
 
@@ -23,14 +23,12 @@ struct Library {
     advised: fn(Launch) -> Launch,
     /// What someone who has not read that would try.
     bare: fn(Launch) -> Launch,
-    /// It keeps a deadline inside each value, which a bare rule learns at the first expiry.
-    own_expiry: bool,
 }
 
 impl Library {
     fn new(script: &'static str, read: &'static str, advised: fn(Launch) -> Launch) -> Self {
         let bare = |sidecar: Launch| sidecar.flags("--protect *");
-        Self { script, read, state: FULL_STATE, advised, bare, own_expiry: false }
+        Self { script, read, state: FULL_STATE, advised, bare }
     }
 
     fn check(self) {
@@ -42,11 +40,7 @@ impl Library {
         let spared = |calls: &usize| (1..=2).contains(calls);
         assert!(plain.calls.iter().all(|&calls| calls > 10), "there was no stampede to prevent");
         assert!(advised.calls.iter().all(spared), "the advised setup let callers through");
-        let mut learned = bare.calls.to_vec();
-        if self.own_expiry {
-            learned.remove(1);
-        }
-        assert!(learned.iter().all(spared), "the bare rule let callers through");
+        assert!(bare.calls.iter().all(spared), "the bare rule let callers through");
 
         assert_eq!([&plain.state, &advised.state, &bare.state], [self.state; 3]);
         assert_eq!(advised.stored.len(), plain.stored.len());
@@ -139,8 +133,8 @@ fn flask() {
 #[test]
 fn dogpile() {
     let dogpile =
-        Library::new("python/dogpile_app.py", "get_or_create", |sidecar| sidecar.rule("app:* jitter=-15%"));
-    Library { state: "holders=1", own_expiry: true, ..dogpile }.check();
+        Library::new("python/dogpile_app.py", "get_or_create", |sidecar| sidecar.flags("--protect app:*"));
+    Library { state: "holders=1", ..dogpile }.check();
 }
 
 #[test]
@@ -150,14 +144,12 @@ fn laravel() {
 
 #[test]
 fn symfony() {
-    let symfony = Library::new("php/symfony.php", "get", |sidecar| sidecar.flags("--preset symfony"));
-    Library { own_expiry: true, ..symfony }.check();
+    Library::new("php/symfony.php", "get", |sidecar| sidecar.flags("--preset symfony")).check();
 }
 
 #[test]
 fn rails() {
-    let rails = Library::new("ruby/rails.rb", "fragment", |sidecar| sidecar.flags("--preset rails"));
-    Library { own_expiry: true, ..rails }.check();
+    Library::new("ruby/rails.rb", "fragment", |sidecar| sidecar.flags("--preset rails")).check();
 }
 
 #[test]
@@ -168,5 +160,5 @@ fn ioredis() {
 #[test]
 fn keyv() {
     let keyv = Library::new("node/keyv.mjs", "get", |sidecar| sidecar.flags("--preset keyv"));
-    Library { state: "user=ada after_logout=nobody", own_expiry: true, ..keyv }.check();
+    Library { state: "user=ada after_logout=nobody", ..keyv }.check();
 }

@@ -90,8 +90,8 @@ fn keys_written_with_one_ttl_expire_evenly_over_the_jitter() {
     client.pipeline((0..2000).map(|n| format!("SETEX cache:{n} 100000 row")));
     let mut fifths = [0; 5];
     for ttl in client.pipeline((0..2000).map(|n| format!("TTL cache:{n}"))) {
-        assert!((99_900..=115_000).contains(&ttl.int()), "{ttl:?}");
-        fifths[((ttl.int() - 100_001).max(0) / 3000) as usize] += 1;
+        assert!((84_900..=100_000).contains(&ttl.int()), "{ttl:?}");
+        fifths[((ttl.int() - 85_001).max(0) / 3000) as usize] += 1;
     }
     // Each count has a mean of 400 and a standard deviation of 18.
     assert!(fifths.iter().all(|count| (280..520).contains(count)), "{fifths:?}");

@@ -119,7 +119,6 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
             ("hit_rate", Field::decimal(entry.map(Entry::hit_rate))),
             ("slowest_fill_ms", Field::millis(learned.as_ref().and_then(|shape| shape.slowest_fill.get()))),
             ("holds", either(learned.as_ref().map(|shape| shape.is_held(now)), ["on", "paused"])),
-            ("ttls", either(learned.as_ref().map(|shape| shape.needs_exact_ttls()), ["exact", "by rule"])),
         ])
     };
     let (mut rows, mut listed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());

@@ -135,7 +135,7 @@ fn toml(Suggestion { rule, preset, shapes }: &Suggestion) -> String {
         Some(format!("match = {}", globs(&rule.patterns))),
         (!rule.except.is_empty()).then(|| format!("except = {}", globs(&rule.except))),
         rule.db.map(|db| format!("db = {db}")),
-        rule.jitter.early.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
+        rule.jitter.chosen.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
         (u128::from(slowest_ms) >= rule.wait.as_millis()).then(|| {
             let seconds = (slowest_ms * 3 / 2).div_ceil(1000);

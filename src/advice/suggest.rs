@@ -65,7 +65,7 @@ pub fn advise(sample: &Sample) -> Advice<'_> {
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
     let presets: Vec<_> = PRESETS.iter().filter_map(|preset| recognise(preset, &all)).collect();
     // A library that keeps its own expiry does so in the keys that the application names, too.
-    let early = presets.iter().map(|preset| preset.rule.jitter).find(|jitter| jitter.early);
+    let early = presets.iter().map(|preset| preset.rule.jitter).find(|jitter| jitter.chosen);
     let mut advice = Advice::default();
     for judged @ Judged { shape, verdict, .. } in &all {
         let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));

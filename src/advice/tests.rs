@@ -236,7 +236,7 @@ fn a_preset_leaves_out_what_the_application_keeps_under_its_prefix() {
     traffic.cache("keyv:post:1").run("keyv:pass:1", "SET K secret PX 5000", OK).cache("feed:1");
     let (text, rules) = traffic.advice();
     assert!(rules.find(0, b"keyv:other").is_some() && rules.find(0, b"keyv:pass:2").is_none(), "{text}");
-    assert!(rules.find(0, b"feed:2").is_some_and(|rule| rule.jitter.early));
+    assert!(rules.find(0, b"feed:2").is_some_and(|rule| rule.jitter.chosen));
 }
 
 #[test]

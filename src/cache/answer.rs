@@ -10,10 +10,7 @@ use super::{
 };
 use crate::{
     command::Class,
-    protect::{
-        lease::{NilGrant, Phase},
-        rules::Stale,
-    },
+    protect::lease::{NilGrant, Phase},
     resp::encode,
 };
 
@@ -59,9 +56,8 @@ impl Read {
         self.caller.cache.see_read(item, context.db);
         miss.rule.counters().origin_calls_saved.add_one();
         match (miss.outcome, item.found) {
-            (Some(Outcome::Stale), Found::Stale(value, lifetime)) => {
+            (Some(Outcome::Stale), Found::Stale(value, _)) => {
                 miss.rule.counters().stale_served.add_one();
-                self.caller.cache.note_if_overdue(&miss.rule, item.key, lifetime, context.db, context.now);
                 encode::bulk(out, value);
             }
             (Some(Outcome::Absent), _) => {
@@ -85,17 +81,10 @@ impl Read {
         });
         cache.flights.keep(flight);
         miss.rule.counters().fills_awaited.add_one();
-        if miss.stale.is_some() || cache.history.borrow().overdue_reads.get(miss.id, now).is_some() {
-            cache.history.borrow_mut().unanswered_nils.count_up(miss.id, now);
-        }
         if has_won {
             miss.rule.counters().leases_granted.add_one();
             // Their deadlines count from now.
             flight.wake_all();
-            if let Some(old) = miss.stale.filter(|_| miss.rule.stale == Stale::Auto) {
-                cache.note_stale_until(miss.id, old, flight.lease.borrow().lapses, now);
-                cache.retire(flight, old, now);
-            }
         }
     }
 

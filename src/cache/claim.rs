@@ -8,10 +8,10 @@ use std::{
 
 use tokio::time::sleep;
 
-use super::{Cache, Flight, scripts};
+use super::{Cache, Flight};
 use crate::{
     protect::{
-        envelope::{self, Lifetime, Stored},
+        envelope::{self, Stored},
         lease::{LeaseRecord, Origin, Phase},
         own_keys,
     },
@@ -141,12 +141,8 @@ impl Cache {
 
     fn presence(&self, flight: &Flight, frame: &[u8], now: Instant) -> Presence {
         let time = self.upstream.time_at(&flight.key, now);
-        let is_gone = |lifetime: Lifetime| {
-            time > lifetime.expire_at
-                || lifetime.is_overdue(time) && flight.rule.needs_exact_ttl(&flight.key, now)
-        };
         match reply::bulk(frame).map(envelope::open) {
-            Some(Stored::Wrapped(header, _)) if header.lifetime.is_some_and(is_gone) => Presence::Absent,
+            Some(Stored::Wrapped(header, _)) if header.is_due(time) => Presence::Absent,
             Some(_) => Presence::Present,
             None if reply::has_code(frame, "WRONGTYPE") => Presence::OtherType,
             None => Presence::Absent,
@@ -184,18 +180,6 @@ impl Cache {
         self.flights.forget_if_settled(flight);
         if flight.has_lease_key.take() {
             self.post(flight, &Batch::of(&[b"DEL", &self.lease_name(flight)]));
-        }
-    }
-
-    /// Makes Redis drop an old value when its one lease lapses, so that no sidecar serves it longer.
-    pub(super) fn retire(&self, flight: &Flight, old: Lifetime, now: Instant) {
-        if flight.identity.account.capabilities(now).write.is_none_or(|capabilities| capabilities.scripts) {
-            let left = (flight.lease.borrow().lapses - now).as_millis().max(1).to_string();
-            let (script, written_at) = (scripts::RETIRE.source().as_bytes(), old.written_at.0.to_string());
-            self.post(
-                flight,
-                &Batch::of(&[b"EVAL", script, b"1", &flight.key, written_at.as_bytes(), left.as_bytes()]),
-            );
         }
     }
 

@@ -165,7 +165,7 @@ fn envelopes_seen<'a>(command: &Command, replies: &Replies<'a>) -> Seen<'a> {
         .collect()
 }
 
-pub(super) fn has_expired(seen: Option<Stored>, time: UnixMillis) -> bool {
+fn has_expired(seen: Option<Stored>, time: UnixMillis) -> bool {
     matches!(seen, Some(Stored::Wrapped(header, _)) if header.has_expired(time))
 }
 
@@ -174,7 +174,8 @@ fn is_in_doubt(plan: &Plan, command: &Command, own: &[u8], seen: &Seen, time: Un
         Class::Typed | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
         Class::Numeric => reply::has_code(own, "WRONGTYPE") || reply::mentions(own, "value is not"),
         Class::Set(_) | Class::MSetNx => {
-            (reply::is_nil(own) || own == b":0\r\n") && seen.iter().any(|seen| has_expired(*seen, time))
+            let is_in_the_way = |seen: &Stored| plan.fallback.is_some_and(|it| it.would_change(*seen, time));
+            (reply::is_nil(own) || own == b":0\r\n") && seen.iter().flatten().any(is_in_the_way)
         }
         Class::GetRange if plan.peek != Some(Peek::Header) => false,
         _ => seen.iter().any(Option::is_some) && !reply::has_code(own, "NOPERM"),
@@ -201,7 +202,8 @@ fn inspect(what: Inspect, header: Header, own: &[u8], time: UnixMillis, resp3: b
             _ => encode::integer_reply(-2),
         });
     }
-    let expire_at = header.lifetime.map(|lifetime| lifetime.expire_at);
+    // Once the refresh is due, Redis's own TTL is the one that counts.
+    let expire_at = header.lifetime.map(|lifetime| lifetime.expire_at).filter(|_| !header.is_due(time));
     let logical = match what {
         Inspect::Strlen => return Some(encode::integer_reply(header.value_len.into())),
         Inspect::Ttl => (expire_at?.since(time) + 500) / 1000,

@@ -231,8 +231,8 @@ impl Load {
         let asked_ms = Some(self.of.lifetime.ttl_ms).filter(|ms| *ms != NO_TTL_MS);
         let (real_ms, lifetime) = match (asked_ms, rule.absence.as_ref().filter(|_| rule.is_marker(&value))) {
             (_, Some(absence)) => (Some(self.of.lifetime.ttl_ms.min(absence.ttl.as_millis() as u64)), None),
-            (Some(asked_ms), None) if !ttl::is_counter(&value) && !rule.needs_exact_ttl(key, now) => {
-                let timing = Timing::new(rule, asked_ms, true, Roll(rand::random()));
+            (Some(asked_ms), None) if !ttl::is_counter(&value) => {
+                let timing = Timing::new(rule, asked_ms, Duration::ZERO, Roll(rand::random()));
                 (Some(timing.real_ms()), Some(timing.starting(self.cache.upstream.time_at(key, now))))
             }
             _ => (asked_ms, None),

@@ -1,6 +1,6 @@
 //! Opens the reply to a `GET` or `MGET`. A hit ends here.
 
-use std::{rc::Rc, time::Instant};
+use std::rc::Rc;
 
 use smallvec::SmallVec;
 
@@ -8,8 +8,7 @@ use super::{ActiveRule, ActiveRules, Cache, Context, TxState, fold::UNREADABLE};
 use crate::{
     command::{Class, Command},
     protect::{
-        envelope::{self, Freshness, Lifetime, Stored},
-        rules::Stale,
+        envelope::{self, Lifetime, Stored},
         ttl,
     },
     resp::{encode, reply},
@@ -119,6 +118,9 @@ impl Cache {
                 None => Found::Fresh(value, None),
             },
         };
+        if rule.is_some_and(|rule| rule.jitter.early) && !matches!(found, Found::Nothing) {
+            self.hits.note(context.connection, self.key_id(context.db, key));
+        }
         Ok(Item { key, rule, found })
     }
 
@@ -138,40 +140,14 @@ impl Cache {
                     "a key that no rule covers is in an envelope; run `snowshed unwrap` for such keys"
                 );
             }
-            return if time > lifetime.expire_at {
-                Found::Nothing
-            } else {
-                Found::Fresh(value, Some(lifetime))
-            };
+            let is_valid = time <= lifetime.expire_at || lifetime.ends_at_ttl();
+            return if is_valid { Found::Fresh(value, Some(lifetime)) } else { Found::Nothing };
         };
-        if lifetime.is_overdue(time) && rule.needs_exact_ttl(key, context.now) {
-            return Found::Nothing;
-        } else if time <= lifetime.expire_at {
-            return Found::Fresh(value, Some(lifetime));
-        }
-        self.judge_expired(rule, key, value, lifetime, context)
-    }
-
-    fn judge_expired<'a>(
-        &self,
-        rule: &ActiveRule,
-        key: &[u8],
-        value: &'a [u8],
-        lifetime: Lifetime,
-        context: &Context,
-    ) -> Found<'a> {
-        let time = self.upstream.time_at(key, context.now);
-        // The rule may have become stricter since the value was written.
-        let allowed = Lifetime {
-            stale_ms: lifetime.stale_ms.min(ttl::stale_window(rule, lifetime.ttl_ms)),
-            ..lifetime
-        };
-        let has_had_its_lease = || {
-            let noted = self.history.borrow().stale_until.get(self.key_id(context.db, key), context.now);
-            noted.is_some_and(|(written_at, until)| written_at == lifetime.written_at && context.now >= until)
-        };
-        let is_barred = rule.is_marker(value) || rule.stale == Stale::Auto && has_had_its_lease();
-        if allowed.freshness(time) == Freshness::Stale && !is_barred {
+        if time <= lifetime.expire_at {
+            Found::Fresh(value, Some(lifetime))
+        } else if (lifetime.ends_at_ttl() || time <= ttl::served_until(rule, lifetime))
+            && !rule.is_marker(value)
+        {
             Found::Stale(value, lifetime)
         } else {
             Found::Nothing
@@ -191,6 +167,13 @@ impl Cache {
                 encode::bulk(out, value);
                 lifetime
             }
+            // A transaction takes no lease, so it has no reason to be told nil early.
+            Found::Stale(value, lifetime) if lifetime.ends_at_ttl() && context.tx_state != TxState::Alone => {
+                if let Some(rule) = item.rule {
+                    rule.counters().hits.add_one();
+                }
+                return encode::bulk(out, value);
+            }
             Found::Stale(..) | Found::Nothing => {
                 item.rule.inspect(|rule| rule.counters().misses.add_one());
                 return out.extend_from_slice(encode::nil(context.resp3));
@@ -207,25 +190,8 @@ impl Cache {
         if !self.flights.is_empty() {
             self.note_present(self.key_id(context.db, key), context.now);
         }
-        if let Some(lifetime) = lifetime {
-            self.note_if_overdue(rule, key, lifetime, context.db, context.now);
-            if rule.loader.is_some() {
-                self.note_loadable_read(context.db, key, lifetime, context.now);
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn note_if_overdue(
-        &self,
-        rule: &ActiveRule,
-        key: &[u8],
-        lifetime: Lifetime,
-        db: u32,
-        now: Instant,
-    ) {
-        if !rule.jitter.chosen && lifetime.is_overdue(self.upstream.time_at(key, now)) {
-            self.history.borrow_mut().overdue_reads.count_up(self.key_id(db, key), now);
+        if let Some(lifetime) = lifetime.filter(|_| rule.loader.is_some()) {
+            self.note_loadable_read(context.db, key, lifetime, context.now);
         }
     }
 }

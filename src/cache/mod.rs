@@ -43,8 +43,8 @@ pub use rules::{ActiveRule, ActiveRules, RuleState};
 use crate::{
     config::Settings,
     protect::{
-        envelope::{Lifetime, UnixMillis},
         fill_times::Pace,
+        hits::Hits,
         recent::{KeyId, Recent},
         rules::Priority,
     },
@@ -63,6 +63,7 @@ pub struct Cache {
     pace: RefCell<Pace>,
     hasher: foldhash::quality::RandomState,
     history: RefCell<KeyHistory>,
+    hits: Hits,
     flights: flight::Flights,
     leases: claim::LeaseHealth,
     admission: Rc<admission::Admission>,
@@ -75,23 +76,17 @@ pub struct Cache {
 
 /// What has just happened to keys, as far as it changes how the next command is treated.
 struct KeyHistory {
-    /// Set with no TTL, and whether that was a fill. An `EXPIRE` may be its second half.
-    just_written: Recent<bool>,
+    /// Set with no TTL. An `EXPIRE` may be its second half.
+    just_written: Recent<()>,
     reported_ttl_ms: Recent<u64>,
-    /// How often the value was served past the TTL that was asked for.
-    overdue_reads: Recent<u8>,
-    /// Nils for such keys that no write has followed yet. A filler can outlast its flight.
-    unanswered_nils: Recent<u8>,
     /// A hold ran to its deadline.
     unheld: Recent<()>,
-    /// When a value was written, and when the one lease that it may be served for lapses.
-    stale_until: Recent<(UnixMillis, Instant)>,
 }
 
 impl KeyHistory {
     #[inline]
     fn has_any_for_writes(&self) -> bool {
-        self.just_written.is_in_use() || self.overdue_reads.is_in_use() || self.unheld.is_in_use()
+        self.just_written.is_in_use() || self.unheld.is_in_use()
     }
 }
 
@@ -109,11 +104,9 @@ impl Cache {
             history: RefCell::new(KeyHistory {
                 just_written: Recent::new(seconds(1)),
                 reported_ttl_ms: Recent::new(seconds(1)),
-                overdue_reads: Recent::new(seconds(10)),
-                unanswered_nils: Recent::new(seconds(30)),
                 unheld: Recent::new(seconds(60)),
-                stale_until: Recent::new(seconds(60)),
             }),
+            hits: Hits::default(),
             flights: Default::default(),
             leases: Default::default(),
             admission: Rc::default(),
@@ -165,10 +158,6 @@ impl Cache {
         self.history.borrow().unheld.get(id, now).is_some()
     }
 
-    fn note_stale_until(&self, id: KeyId, old: Lifetime, lease_lapses: Instant, now: Instant) {
-        self.history.borrow_mut().stale_until.note(id, (old.written_at, lease_lapses), now);
-    }
-
     async fn keep_up(self: Rc<Self>) {
         loop {
             tokio::time::sleep(UPKEEP).await;
@@ -177,20 +166,10 @@ impl Cache {
             self.guard.sweep(now);
             self.sweep_outage_store(now);
             self.refresh_hot_keys(now);
-            let KeyHistory {
-                just_written,
-                reported_ttl_ms,
-                overdue_reads,
-                unanswered_nils,
-                unheld,
-                stale_until,
-            } = &mut *self.history.borrow_mut();
+            let KeyHistory { just_written, reported_ttl_ms, unheld } = &mut *self.history.borrow_mut();
             just_written.sweep(now);
             reported_ttl_ms.sweep(now);
-            overdue_reads.sweep(now);
-            unanswered_nils.sweep(now);
             unheld.sweep(now);
-            stale_until.sweep(now);
         }
     }
 }

@@ -185,7 +185,7 @@ impl Caller {
             let absence = rule_of(key)?.absence.as_ref().filter(|absence| absence.marker == value);
             let ttl = absence.map_or(ttl, |absence| ttl.min(absence.ttl));
             cache.outage.keep(identity.clone(), key, value, ttl, now);
-            cache.note_stored(key, cache.key_id(identity.db, key), &context);
+            cache.note_stored(cache.key_id(identity.db, key), &context);
         }
         Some(reply::OK.into())
     }

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     command::{Class, Command, Condition, SetForm},
     protect::{
-        envelope::{self, Header, Lifetime},
+        envelope::{self, Header, Lifetime, Stored, UnixMillis},
         lease::LeaseRecord,
         own_keys,
         ttl::Timing,
@@ -22,15 +22,26 @@ use crate::{
 /// What must happen to an envelope before a command may run on its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Treatment {
+    /// Delete it if it is due for a refresh, to make way for a fill by `SET NX`.
+    Vacate,
     /// Delete it if it has expired.
     Purge,
-    /// Also turn it into the plain value with its logical TTL.
+    /// Also turn it into the plain value, with the TTL that it has left.
     Unwrap,
     /// Also bare a value that starts with the magic, and wrap it again afterwards.
     Lift,
 }
 
 impl Treatment {
+    pub(super) fn would_change(self, envelope: Stored, time: UnixMillis) -> bool {
+        match (self, envelope) {
+            (Self::Vacate, Stored::Wrapped(header, _)) => header.is_due(time),
+            (Self::Purge, Stored::Wrapped(header, _)) => header.has_expired(time),
+            (Self::Unwrap, Stored::Wrapped(header, _)) => header.lifetime.is_some(),
+            _ => self > Self::Purge,
+        }
+    }
+
     pub(super) fn write<'k>(
         self,
         out: &mut Vec<u8>,
@@ -38,6 +49,7 @@ impl Treatment {
         keys_are: KeysAre,
     ) {
         let name = match self {
+            Self::Vacate => "vacate",
             Self::Purge => "purge",
             Self::Unwrap => "unwrap",
             Self::Lift => "lift",
@@ -69,7 +81,6 @@ pub(super) struct Rewrite {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Stamp {
     pub timing: Timing,
-    pub stale_ms_of_a_fill: u64,
     /// A plain string becomes protected too.
     pub adopts: bool,
     pub wraps: bool,
@@ -243,8 +254,7 @@ impl Stamp {
     fn write(self, out: &mut Vec<u8>, command: &Command, keys_are: KeysAre) {
         let name = if matches!(command.class, Class::Expire(_)) { command.request.arg(0) } else { b"set" };
         let Timing { asked_ms, fresh_ms, stale_ms } = self.timing;
-        let numbers =
-            [self.adopts.into(), self.wraps.into(), asked_ms, fresh_ms, stale_ms, self.stale_ms_of_a_fill];
+        let numbers = [self.adopts.into(), self.wraps.into(), asked_ms, fresh_ms, stale_ms];
         let numbers = numbers.map(|number| number.to_string());
         let arguments: Vec<_> = [name].into_iter().chain(numbers.iter().map(String::as_bytes)).collect();
         scripts::STAMP.write(out, command.keys(), keys_are, &arguments);

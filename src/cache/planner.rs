@@ -1,6 +1,9 @@
 //! Chooses each command's plan.
 
-use std::{rc::Rc, time::Instant};
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use super::{
     ActiveRule, ActiveRules, Cache, Plan, Treatment,
@@ -105,7 +108,7 @@ impl Planner<'_> {
             }
             Class::MSetNx => {
                 self.cap_marker()?;
-                self.unless_expired()
+                self.unless_expired(Treatment::Purge)
             }
             _ if command.deletes() => {
                 self.plan.voids_leases = !self.plan.is_queued || self.capabilities()?.leases;
@@ -165,11 +168,11 @@ impl Planner<'_> {
     }
 
     /// An expired envelope must not make the key seem to exist.
-    fn unless_expired(self) -> Option<Step> {
+    fn unless_expired(self, treatment: Treatment) -> Option<Step> {
         if self.plan.is_queued {
             Some(Step::Check(Treatment::Purge))
         } else {
-            self.or_else(Treatment::Purge).peek(Peek::Header)
+            self.or_else(treatment).peek(Peek::Header)
         }
     }
 
@@ -217,7 +220,10 @@ impl Planner<'_> {
         }
         match set.condition {
             _ if set.depends_on_old_value() => self.treat(Treatment::Unwrap),
-            Condition::IfAbsent => self.unless_expired(),
+            Condition::IfAbsent if rule.is_some_and(|rule| self.is_nx_fill(rule)) => {
+                self.unless_expired(Treatment::Vacate)
+            }
+            Condition::IfAbsent => self.unless_expired(Treatment::Purge),
             _ => self.send(),
         }
     }
@@ -225,8 +231,10 @@ impl Planner<'_> {
     fn note_written(&self, key: &[u8], value: &[u8], rule: Option<&Rc<ActiveRule>>) {
         let (id, now) = (self.id(key), self.context.now);
         let just_written = &mut self.cache.history.borrow_mut().just_written;
-        if rule.is_some_and(|rule| !ttl::is_counter(value) && !rule.is_marker(value)) {
-            just_written.note(id, self.cache.flights.expect_fill(id, self.context.connection, now), now);
+        if rule
+            .is_some_and(|rule| !ttl::is_counter(value) && !rule.is_marker(value) && !self.is_state(id, rule))
+        {
+            just_written.note(id, (), now);
         } else {
             just_written.take(id, now);
         }
@@ -253,20 +261,16 @@ impl Planner<'_> {
     fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
         let command::Expiry::AfterMs(asked_ms) = set.expiry else { return Some(()) };
         let (id, now) = (self.id(set.key), self.context.now);
-        let is_fill = self.cache.flights.expect_fill(id, self.context.connection, now);
-        let is_lock =
-            set.condition == Condition::IfAbsent && !(rule.fill_nx && is_fill && !self.plan.is_queued);
-        if is_lock || self.stays_exact(id, asked_ms, rule) {
+        let is_lock = set.condition == Condition::IfAbsent && !self.is_nx_fill(rule);
+        if is_lock || self.is_state(id, rule) || self.is_written_back(id, asked_ms) {
             return Some(());
         }
         let wraps = rule.stale != Stale::Off && self.capabilities()?.scripts;
         let whole_seconds = self.needs_whole_seconds()?;
-        let timing = self.roll(rule, asked_ms, is_fill);
+        let timing = self.roll(rule, asked_ms, wraps);
         self.plan.expiry = match wraps {
             // Only Redis knows when a transaction will run.
-            true if self.plan.is_queued => {
-                Expiry::Stamped(Stamp { timing, stale_ms_of_a_fill: timing.stale_ms, adopts: true, wraps })
-            }
+            true if self.plan.is_queued => Expiry::Stamped(Stamp { timing, adopts: true, wraps }),
             true => {
                 let lifetime = Some(timing.starting(self.cache.upstream.time_at(set.key, now)));
                 rewritten(set, timing.real_ms(), lifetime, whole_seconds)
@@ -277,37 +281,47 @@ impl Planner<'_> {
     }
 
     #[inline]
-    fn stays_exact(&self, id: KeyId, asked_ms: u64, rule: &ActiveRule) -> bool {
-        let reported = self.cache.history.borrow().reported_ttl_ms.get(id, self.context.now);
-        reported.is_some_and(|reported| ttl::is_written_back(asked_ms, reported))
-            || rule.needs_exact_ttl(self.command.key(), self.context.now)
+    fn is_fill(&self, id: KeyId) -> bool {
+        self.cache.flights.expect_fill(id, self.context.connection, self.context.now)
+    }
+
+    fn is_nx_fill(&self, rule: &ActiveRule) -> bool {
+        rule.fill_nx && !self.plan.is_queued && self.is_fill(self.id(self.command.key()))
+    }
+
+    /// What is read, changed and written back must not be forgotten early.
+    #[inline]
+    fn is_state(&self, id: KeyId, rule: &ActiveRule) -> bool {
+        rule.jitter.early && self.cache.hits.has(self.context.connection, id) && !self.is_fill(id)
     }
 
     #[inline]
-    fn roll(&mut self, rule: &ActiveRule, asked_ms: u64, is_fill: bool) -> Timing {
+    fn is_written_back(&self, id: KeyId, asked_ms: u64) -> bool {
+        let reported = self.cache.history.borrow().reported_ttl_ms.get(id, self.context.now);
+        reported.is_some_and(|reported| ttl::is_written_back(asked_ms, reported)) && !self.is_fill(id)
+    }
+
+    #[inline]
+    fn roll(&mut self, rule: &ActiveRule, asked_ms: u64, wraps: bool) -> Timing {
         self.plan.jittered_under = Some(rule.state.clone());
-        Timing::new(rule, asked_ms, is_fill, Roll(rand::random()))
+        // With no envelope there is no early refresh to make time for.
+        let fill_time =
+            if wraps { rule.fill_time(self.command.key(), self.context.now) } else { Duration::ZERO };
+        Timing::new(rule, asked_ms, fill_time, Roll(rand::random()))
     }
 
     fn expire(mut self, asked_ms: Option<u64>) -> Option<Step> {
         let (key, now) = (self.command.key(), self.context.now);
         let (id, rule) = (self.id(key), self.rules.find(self.context.db, key));
         let scripts = self.capabilities()?.scripts;
-        let Some((asked_ms, rule)) =
-            asked_ms.zip(rule).filter(|(asked_ms, rule)| scripts && !self.stays_exact(id, *asked_ms, rule))
-        else {
+        let adopts = self.cache.history.borrow().just_written.get(id, now).is_some();
+        let Some((asked_ms, rule)) = asked_ms.zip(rule).filter(|(asked_ms, rule)| {
+            scripts && (adopts || !self.is_state(id, rule)) && !self.is_written_back(id, *asked_ms)
+        }) else {
             return self.treat(Treatment::Unwrap);
         };
-        let just_written = self.cache.history.borrow().just_written.get(id, now);
-        let timing = self.roll(rule, asked_ms, true);
-        let stale_ms =
-            if just_written == Some(true) || rule.stale != Stale::Auto { timing.stale_ms } else { 0 };
-        self.plan.expiry = Expiry::Stamped(Stamp {
-            timing: Timing { stale_ms, ..timing },
-            stale_ms_of_a_fill: timing.stale_ms,
-            adopts: just_written.is_some(),
-            wraps: rule.stale != Stale::Off,
-        });
+        let wraps = rule.stale != Stale::Off;
+        self.plan.expiry = Expiry::Stamped(Stamp { timing: self.roll(rule, asked_ms, wraps), adopts, wraps });
         self.cap_marker()?;
         self.send()
     }

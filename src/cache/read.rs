@@ -21,7 +21,7 @@ use crate::{
         hold,
         lease::{Origin, Phase},
         recent::KeyId,
-        rules::{Overflow, Stale},
+        rules::Overflow,
     },
     resp::reply,
 };
@@ -312,17 +312,17 @@ impl Read {
             self.pipeline_batch.note_owed_fill();
             return Some(Outcome::Nil);
         }
-        let old = miss.stale.filter(|_| lease.is_live(now) && !self.is_settled())?;
-        if miss.rule.stale == Stale::Auto && lease.phase == Phase::Elsewhere {
-            self.caller.cache.note_stale_until(miss.id, old, lease.lapses, now);
-        }
-        Some(Outcome::Stale)
+        miss.stale.filter(|_| lease.is_live(now) && !self.is_settled()).map(|_| Outcome::Stale)
     }
 
     /// Finds a permit for the read's nils, or decides what it gets instead. Says whether it queued.
     async fn admit(self: &Rc<Self>, misses: &mut [Miss], permit: &mut Option<Permit>, is_last: bool) -> bool {
         let (admission, now) = (&self.caller.cache.admission, Instant::now());
-        misses.iter_mut().for_each(|miss| miss.outcome = miss.outcome.or(Some(Outcome::Nil)));
+        for miss in misses.iter_mut() {
+            // Within its TTL, a value is withheld only from the holder of its lease.
+            let is_valid = miss.stale.is_some_and(|old| old.ends_at_ttl());
+            miss.outcome.get_or_insert(if is_valid { Outcome::Stale } else { Outcome::Nil });
+        }
         let nils = || misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil));
         let is_refused = misses.iter().any(|miss| matches!(miss.outcome, Some(Outcome::Error(_))));
         if is_refused || permit.is_some() || !nils().any(|miss| admission.limits(&miss.rule)) {

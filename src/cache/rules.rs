@@ -4,7 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     ops::Deref,
     rc::Rc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use crate::{
@@ -30,8 +30,6 @@ pub struct RuleState {
     pub(super) appeals: RefCell<Appeals>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
-    /// Spares the other rules a look at the shape on every write.
-    pub(super) has_exact_shapes: Cell<bool>,
     pub(super) late_fill_warning: Throttle,
 }
 
@@ -62,11 +60,11 @@ impl ActiveRule {
         self.state.shapes.borrow_mut().of(key, now)
     }
 
+    /// How long keys of this shape have lately taken to fill; zero if that is not known.
     #[inline]
-    pub fn needs_exact_ttl(&self, key: &[u8], now: Instant) -> bool {
-        self.state.has_exact_shapes.get()
-            && !self.jitter.chosen
-            && self.shape(key, now).borrow().needs_exact_ttls()
+    pub fn fill_time(&self, key: &[u8], now: Instant) -> Duration {
+        let of_shape = |_| self.shape(key, now).borrow().slowest_fill.get();
+        self.state.slowest_fill.get().get().and_then(of_shape).unwrap_or_default()
     }
 
     /// Empty if the rule has none.

@@ -26,7 +26,6 @@ pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
 pub static REWRAP: Script = script!(with_envelope_functions, "rewrap.lua");
 pub static STAMP: Script = script!(with_envelope_functions, "stamp.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
-pub static RETIRE: Script = script!(with_envelope_functions, "retire.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
 pub static CAPABILITIES: Script = script!(compact, "capabilities.lua");
 

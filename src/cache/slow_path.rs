@@ -4,13 +4,12 @@ use std::time::Instant;
 
 use super::{
     Caller, Folded, Plan, Step, Treatment, TxState,
-    fold::{cannot_unwrap, envelope_in, has_expired},
+    fold::{cannot_unwrap, envelope_in},
     plan::{Expiry, write_peeks},
     scripts::KeysAre,
 };
 use crate::{
     command::{Class, Command},
-    protect::envelope::Stored,
     resp::{
         encode,
         reply::{self, Frames},
@@ -105,9 +104,9 @@ impl Caller {
             return Ok(Err(encode::error_reply(WRONG_TYPE)));
         }
         Ok(match (is_in_the_way, may_script) {
-            (false, _) if treatment == Treatment::Purge || may_script != Some(true) => Ok(vec![bare]),
+            (false, _) if treatment <= Treatment::Purge || may_script != Some(true) => Ok(vec![bare]),
             // Purging ahead of a fill would leave its readers without the stale value for a moment.
-            (true, Some(true)) if treatment == Treatment::Purge && matches!(command.class, Class::Set(_)) => {
+            (true, Some(true)) if treatment <= Treatment::Purge && matches!(command.class, Class::Set(_)) => {
                 Ok(atomic_first())
             }
             _ => match self.treat(&identity, &keys, treatment).await? {
@@ -165,11 +164,7 @@ impl Caller {
         let Some(&first) = keys.first() else { return Ok(false) };
         let frames = self.peek_at(identity, keys).await?;
         let time = self.cache.upstream.time_at(first, Instant::now());
-        Ok(Frames(&frames).filter_map(envelope_in).any(|seen| match (treatment, seen) {
-            (Treatment::Purge, _) => has_expired(Some(seen), time),
-            (Treatment::Unwrap, Stored::Wrapped(header, _)) => header.lifetime.is_some(),
-            _ => true,
-        }))
+        Ok(Frames(&frames).filter_map(envelope_in).any(|seen| treatment.would_change(seen, time)))
     }
 
     async fn finds_string(&self, identity: &Identity, keys: &[&[u8]]) -> Result<bool, Failure> {

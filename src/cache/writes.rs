@@ -66,7 +66,7 @@ impl Cache {
                     self.void(self.flights.get(id), sent);
                 }
             }
-            _ if has_stored => ids.for_each(|(key, id)| self.note_stored(key, id, context)),
+            _ if has_stored => ids.for_each(|(_, id)| self.note_stored(id, context)),
             _ => {
                 // Only Redis knows whether that left a value.
                 for (_, id) in ids {
@@ -101,16 +101,10 @@ impl Cache {
             .for_each(|flight| self.void(Some(flight), sent));
     }
 
-    pub(super) fn note_stored(&self, key: &[u8], id: KeyId, context: &Context) {
+    pub(super) fn note_stored(&self, id: KeyId, context: &Context) {
         self.admission.note_written(id);
         self.history.borrow_mut().unheld.take(id, context.now);
-        let follows_a_nil = self.history.borrow_mut().unanswered_nils.count_down(id, context.now);
-        let note_if_unasked = || {
-            if !follows_a_nil {
-                self.note_unasked_write(key, id, context);
-            }
-        };
-        let Some(flight) = self.flights.get(id) else { return note_if_unasked() };
+        let Some(flight) = self.flights.get(id) else { return };
         let (rule, now) = (&flight.rule, context.now);
         let fill = flight.lease.borrow_mut().record_fill(
             context.connection,
@@ -133,7 +127,7 @@ impl Cache {
                 }
             }
             Fill::Duplicate => rule.counters().duplicate_fills.add_one(),
-            Fill::Unasked => note_if_unasked(),
+            Fill::Unasked => {}
         }
     }
 
@@ -142,25 +136,6 @@ impl Cache {
         self.see_fill(flight, took, now);
         self.pace.borrow_mut().record(took, now);
         record_for_rule(flight, took, now);
-    }
-
-    /// Rewriting a value that was served past its TTL is what a library with its own expiry does.
-    fn note_unasked_write(&self, key: &[u8], id: KeyId, context: &Context) {
-        let now = context.now;
-        if !self.history.borrow_mut().overdue_reads.count_down(id, now) {
-            return;
-        }
-        let rules = self.rules();
-        let Some(rule) = rules.find(context.db, key) else { return };
-        let shape = rule.shape(key, now);
-        if shape.borrow_mut().record_rejection() {
-            rule.state.has_exact_shapes.set(true);
-            tracing::warn!(
-                "rule {:?}: {} seems to keep its own expiry, so its TTLs now stay exact; set jitter = \"-15%\" to spread them",
-                rule.name,
-                shape.borrow().name.escape_ascii()
-            );
-        }
     }
 
     /// A read has found a value for the key.

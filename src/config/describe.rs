@@ -126,7 +126,7 @@ impl Page {
         self.maybe("except", (!rule.except.is_empty()).then(|| texts(&rule.except)));
         self.maybe("db", rule.db);
         let jitter = format!("{}{}", if rule.jitter.early { "-" } else { "" }, span(rule.jitter.span));
-        // Setting the default is not the same as leaving it out, which lets a shape fall back to exact TTLs.
+        // Setting the default is not the same as leaving it out, which also allows for the time of a fill.
         self.set(if rule.jitter.chosen { "jitter" } else { "# by default, jitter" }, jitter);
         let stale = match rule.stale {
             Stale::Auto => "auto".into(),

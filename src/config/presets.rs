@@ -11,7 +11,7 @@ pub struct Preset {
     patterns: &'static [&'static str],
     except: &'static [&'static str],
     db: Option<u32>,
-    /// The library keeps a deadline inside each value and rejects older ones, so jitter must be negative.
+    /// The library keeps a deadline inside each value and rejects older ones, so jitter stays negative under `--stale`.
     own_expiry: bool,
     fill_nx: bool,
 }
@@ -106,7 +106,7 @@ impl Preset {
             patterns: globs(self.patterns),
             except: globs(self.except),
             db: self.db,
-            jitter: Jitter { early: self.own_expiry, chosen: self.own_expiry, ..base.jitter },
+            jitter: Jitter { chosen: self.own_expiry, ..base.jitter },
             fill_nx: self.fill_nx,
             ..base
         }]

@@ -57,7 +57,7 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         Stale::Off => {
             table.forbid(&["loader"], "needs an old value to serve meanwhile, so `stale` cannot be zero")?
         }
-        Stale::Auto if rule.loader.is_some() => rule.stale = Stale::Window(AUTO_WINDOW),
+        Stale::Auto if rule.loader.is_some() => rule = rule.with_stale(Stale::Window(AUTO_WINDOW)),
         _ => {}
     }
     Ok(rule)
@@ -65,9 +65,10 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
 
 /// Applies the three settings that are also flags.
 pub(super) fn with_timing(table: &Table, rule: Rule) -> Result<Rule> {
+    let jitter = table.scalar("jitter", values::jitter)?.unwrap_or(rule.jitter);
+    let stale = table.scalar("stale", values::stale)?.unwrap_or(rule.stale);
+    let rule = Rule { jitter, ..rule }.with_stale(stale);
     Ok(Rule {
-        jitter: table.scalar("jitter", values::jitter)?.unwrap_or(rule.jitter),
-        stale: table.scalar("stale", values::stale)?.unwrap_or(rule.stale),
         wait: table.scalar("wait", duration(Duration::ZERO..=5 * MINUTE))?.unwrap_or(rule.wait),
         ..rule
     })

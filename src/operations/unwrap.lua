@@ -1,15 +1,14 @@
--- Leaves the plain value with its logical TTL. The sweep began ARGV[1] milliseconds ago.
+-- Leaves the plain value with the TTL that it has left. The sweep began ARGV[1] milliseconds ago.
 local key = KEYS[1]
 local e = open(key)
 if not e then return 'plain' end
 if not e.timed then return 'magic' end
 local time, value = now(), contents(key)
-if time > e.expire_at then
+if has_expired(e) then
   redis.call('del', key)
   return 'expired'
 end
--- A full Redis allows this write, and after it any other.
-redis.call('pexpireat', key, e.expire_at, 'lt')
+drop_window(key, e)
 local stored = storable(value)
 redis.call('set', key, stored, 'xx', 'keepttl')
 if #stored > #value then return 'magic' end

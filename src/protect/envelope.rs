@@ -58,17 +58,18 @@ impl Lifetime {
     pub fn freshness(&self, now: UnixMillis) -> Freshness {
         if now <= self.expire_at {
             Freshness::Fresh
-        } else if now <= self.expire_at.plus(self.stale_ms) {
+        } else if self.ends_at_ttl() || now <= self.expire_at.plus(self.stale_ms) {
             Freshness::Stale
         } else {
             Freshness::Expired
         }
     }
 
-    /// Plain Redis would have dropped the value by now.
+    /// Redis has the very TTL that was asked for, so the value is valid for as long as Redis has it.
+    /// `expire_at` then only says when to refresh it.
     #[inline]
-    pub fn is_overdue(&self, now: UnixMillis) -> bool {
-        now > self.written_at.plus(self.ttl_ms)
+    pub fn ends_at_ttl(&self) -> bool {
+        self.expire_at.plus(self.stale_ms) == self.written_at.plus(self.ttl_ms)
     }
 }
 
@@ -101,9 +102,16 @@ impl Header {
         Self { lifetime, value_len: value.len() as u32 }
     }
 
+    /// It is time to refresh the value.
+    #[inline]
+    pub fn is_due(&self, now: UnixMillis) -> bool {
+        self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at)
+    }
+
+    /// The key counts as absent, except to a read that may be given the old value.
     #[inline]
     pub fn has_expired(&self, now: UnixMillis) -> bool {
-        self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at)
+        self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at && !lifetime.ends_at_ttl())
     }
 
     #[inline]

@@ -5,6 +5,7 @@ pub mod envelope;
 pub mod fill_times;
 pub mod glob;
 pub mod guard;
+pub mod hits;
 pub mod hold;
 pub mod hot_keys;
 pub mod id_list;

@@ -60,22 +60,6 @@ impl<V: Copy> Recent<V> {
     }
 }
 
-impl Recent<u8> {
-    pub fn count_up(&mut self, key: KeyId, now: Instant) {
-        self.note(key, self.get(key, now).unwrap_or(0).saturating_add(1), now);
-    }
-
-    /// Says whether there was anything to count down.
-    #[inline]
-    pub fn count_down(&mut self, key: KeyId, now: Instant) -> bool {
-        let count = self.take(key, now).unwrap_or(0);
-        if count > 1 {
-            self.note(key, count - 1, now);
-        }
-        count > 0
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,7 +8,7 @@ use super::{
     words::Words,
 };
 
-/// The window of `stale = "auto"`.
+/// The window of `stale = "auto"` under a loader, and after a soft expiry.
 pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
 
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl Rule {
             patterns: vec![Glob::new(pattern.as_bytes())],
             except: Vec::new(),
             db: None,
-            jitter: Jitter { span: Span::Share(0.15), early: false, chosen: false },
+            jitter: Jitter { span: Span::Share(0.15), early: true, chosen: false },
             stale: Stale::Auto,
             wait: Duration::from_millis(800),
             lease: None,
@@ -62,6 +62,12 @@ impl Rule {
             loader: None,
             absence: None,
         }
+    }
+
+    /// A span lets values outlive their TTL, and then the default jitter lengthens it too.
+    pub fn with_stale(self, stale: Stale) -> Self {
+        let early = if self.jitter.chosen { self.jitter.early } else { !matches!(stale, Stale::Window(_)) };
+        Self { stale, jitter: Jitter { early, ..self.jitter }, ..self }
     }
 
     /// The text that the last `*` matched, in the first pattern that fits the key.
@@ -107,13 +113,13 @@ pub struct Jitter {
     pub span: Span,
     /// Negative jitter: expiry moves earlier.
     pub early: bool,
-    /// The user set it, so nothing learned may override it.
+    /// The user or a preset set it, so it is taken literally.
     pub chosen: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stale {
-    /// Only fills get a window, and it serves one lease.
+    /// The old value is served until the TTL that was asked for.
     Auto,
     /// No envelope is written.
     Off,

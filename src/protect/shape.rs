@@ -70,7 +70,6 @@ pub struct Shape {
     in_vain: (u8, Option<Instant>),
     /// Since when they have been counted, and how many more leases were taken than filled.
     open_leases: Option<(Instant, u32)>,
-    rejections: u8,
     last_used: Option<Instant>,
 }
 
@@ -120,17 +119,6 @@ impl Shape {
     pub fn record_duplicate_fill(&mut self, timely: bool, now: Instant) {
         self.double_checks = false;
         self.paused_until.take_if(|until| timely && now >= *until);
-    }
-
-    /// A value past its asked TTL was read, then rewritten unasked. Says if this tipped the shape.
-    pub fn record_rejection(&mut self) -> bool {
-        self.rejections = self.rejections.saturating_add(1);
-        self.rejections == 2
-    }
-
-    /// Its library keeps an expiry of its own inside the value.
-    pub fn needs_exact_ttls(&self) -> bool {
-        self.rejections >= 2
     }
 }
 

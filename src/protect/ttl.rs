@@ -23,18 +23,28 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// `is_fill`: the write answers a miss, which shows that the value can be recomputed.
+    /// `fill_time` is how long such a value takes to recompute.
     #[inline]
-    pub fn new(rule: &Rule, asked_ms: u64, is_fill: bool, roll: Roll) -> Self {
+    pub fn new(rule: &Rule, asked_ms: u64, fill_time: Duration, roll: Roll) -> Self {
         let jitter = millis(rule.jitter.span, asked_ms);
         let jitter = if rule.jitter.early { jitter.min(asked_ms.saturating_sub(1)) } else { jitter };
         let shift = (((jitter + 1) as f64 * roll.0) as u64).min(jitter);
-        let window = if is_fill || rule.stale != Stale::Auto { stale_window(rule, asked_ms) } else { 0 };
-        if rule.jitter.early {
-            Self { asked_ms, fresh_ms: asked_ms - shift, stale_ms: window.min(shift) }
-        } else {
-            Self { asked_ms, fresh_ms: asked_ms + shift, stale_ms: window }
-        }
+        let fresh_ms = match rule.stale {
+            _ if !rule.jitter.early => asked_ms + shift,
+            // The refresh should be over by the time that the value is gone.
+            Stale::Auto if !rule.jitter.chosen => {
+                let lead = millis(Span::Fixed(fill_time), asked_ms) * 2;
+                (asked_ms - shift).saturating_sub(lead).max(asked_ms.div_ceil(2))
+            }
+            _ => asked_ms - shift,
+        };
+        let until_ttl = asked_ms.saturating_sub(fresh_ms);
+        let stale_ms = match rule.stale {
+            Stale::Auto => until_ttl,
+            _ if rule.jitter.early => stale_window(rule, asked_ms).min(until_ttl),
+            _ => stale_window(rule, asked_ms),
+        };
+        Self { asked_ms, fresh_ms, stale_ms }
     }
 
     /// The TTL that Redis is given.
@@ -50,6 +60,12 @@ impl Timing {
             stale_ms: self.stale_ms,
         }
     }
+}
+
+/// When the rule, which may have become stricter since the value was written, stops serving it.
+pub fn served_until(rule: &Rule, lifetime: Lifetime) -> UnixMillis {
+    let end = lifetime.expire_at.plus(lifetime.stale_ms.min(stale_window(rule, lifetime.ttl_ms)));
+    if rule.stale == Stale::Auto { end.min(lifetime.written_at.plus(lifetime.ttl_ms)) } else { end }
 }
 
 /// The longest that the rule lets a value with this TTL be served after its expiry.
@@ -105,23 +121,32 @@ mod tests {
 
     proptest! {
         #[test]
-        fn jitter_never_shortens(span in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0, is_fill: bool) {
-            let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, is_fill, Roll(roll));
+        fn positive_jitter_never_shortens(span in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
+            let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, Duration::MAX, Roll(roll));
             prop_assert!((ttl..=ttl + millis(span, ttl)).contains(&timing.fresh_ms));
-            prop_assert_eq!(timing.stale_ms, if is_fill { ttl.min(60_000) } else { 0 });
+            prop_assert_eq!(timing.stale_ms, 0);
+        }
+
+        #[test]
+        fn by_default_a_value_ends_at_its_ttl(ttl in 1..1_u64 << 41, fill_ms: u32, roll in 0.0..1.0) {
+            let timing = Timing::new(&Rule::with_defaults("*"), ttl, Duration::from_millis(fill_ms.into()), Roll(roll));
+            prop_assert!(timing.fresh_ms * 2 >= ttl && timing.real_ms() == ttl);
+            prop_assert!(timing.starting(UnixMillis(7)).ends_at_ttl());
         }
 
         #[test]
         fn negative_jitter_never_outlives_the_ttl(span in spans(), window in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
-            let timing = Timing::new(&rule(span, true, Stale::Window(window)), ttl, true, Roll(roll));
+            let timing = Timing::new(&rule(span, true, Stale::Window(window)), ttl, Duration::ZERO, Roll(roll));
             prop_assert!(timing.fresh_ms >= 1 && timing.real_ms() <= ttl);
         }
     }
 
     #[test]
-    fn jitter_covers_its_whole_range() {
-        let fresh = |roll| Timing::new(&Rule::with_defaults("*"), 1000, false, Roll(roll)).fresh_ms;
-        assert_eq!([fresh(0.0), fresh(0.5), fresh(0.999_999)], [1000, 1075, 1150]);
+    fn the_refresh_comes_two_fills_before_the_jittered_ttl() {
+        let rule = Rule::with_defaults("*");
+        let fresh = |ms, roll| Timing::new(&rule, 1000, Duration::from_millis(ms), Roll(roll)).fresh_ms;
+        assert_eq!([fresh(0, 0.0), fresh(0, 0.5), fresh(0, 0.999_999)], [1000, 925, 850]);
+        assert_eq!([fresh(100, 0.5), fresh(400, 0.5)], [725, 500]);
     }
 
     #[test]

@@ -71,10 +71,10 @@ fn no_write_is_lost_to_it() {
     let sidecar = Sidecar::start(&redis, "post:*");
     thread::scope(|scope| {
         let writer = scope.spawn(|| {
-            let mut client = sidecar.client();
+            let (mut client, mut reader) = (sidecar.client(), sidecar.client());
             for round in (0..).take_while(|_| !is_done.load(Ordering::Relaxed)) {
                 client.pipeline((0..200).map(|id| format!("SETEX post:{id} 1000 v{round}")));
-                let values = client.pipeline((0..200).map(|id| format!("GET post:{id}")));
+                let values = reader.pipeline((0..200).map(|id| format!("GET post:{id}")));
                 assert!(values.iter().all(|value| *value == format!("v{round}")), "{values:?}");
             }
         });

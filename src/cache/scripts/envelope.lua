@@ -19,6 +19,15 @@ local function open(key)
   return { timed = kind == 1, expire_at = expire_at, written_at = written_at, ttl = ttl, stale = stale, length = length }
 end
 
+-- Redis has the very TTL that was asked for, so the value is valid for as long as Redis has it.
+local function ends_at_ttl(e)
+  return e.expire_at + e.stale == e.written_at + e.ttl
+end
+
+local function has_expired(e)
+  return e.timed and not ends_at_ttl(e) and now() > e.expire_at
+end
+
 local function header(length, e)
   if not e then return struct.pack(LAYOUT, MAGIC, 1, 0, 0, 0, 0, 0, length) end
   return struct.pack(LAYOUT, MAGIC, 1, 1, e.expire_at, e.written_at, e.ttl, e.stale, length)
@@ -31,4 +40,14 @@ end
 
 local function contents(key)
   return redis.call('getrange', key, SIZE, -1)
+end
+
+-- Leaves the TTL that the plain value would have. A full Redis allows this write, and after it any other.
+local function drop_window(key, e)
+  local left = redis.call('pttl', key)
+  if not ends_at_ttl(e) then
+    redis.call('pexpireat', key, left < 0 and e.expire_at or math.min(e.expire_at, now() + left))
+  elseif left > 0 then
+    redis.call('pexpire', key, left)
+  end
 end

@@ -112,6 +112,9 @@ fn presets_expand_to_rules_that_a_file_could_hold() {
         let pasted = accepted(&describe(&settings), &[]);
         assert_eq!(format!("{:?}", pasted.rules), format!("{:?}", settings.rules));
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
+        assert!(early, "{} lets values outlive their TTL", preset.name);
+        let settings = accepted("", &["--preset", preset.name, "--stale", "60s"]);
+        let early = settings.rules.iter().all(|rule| rule.jitter.early);
         assert_eq!(early, ["keyv", "rails", "symfony"].contains(&preset.name));
     }
 }

@@ -11,7 +11,7 @@ fn rule(lines: &str) -> Rc<Rule> {
 fn bare_rule_has_the_defaults() {
     let bare = rule("");
     assert_eq!(format!("{bare:?}"), format!("{:?}", Rule::with_defaults("post:*")));
-    assert_eq!(bare.jitter, Jitter { span: Span::Share(0.15), early: false, chosen: false });
+    assert_eq!(bare.jitter, Jitter { span: Span::Share(0.15), early: true, chosen: false });
     assert_eq!((bare.stale, bare.wait, bare.lease), (Stale::Auto, Duration::from_millis(800), None));
     let marked = rule("absent = ' '");
     let absence = marked.absence.as_ref().unwrap();
