@@ -5,7 +5,7 @@ use std::{rc::Rc, time::Instant};
 use futures_util::future::join_all;
 use rand::seq::IndexedRandom;
 
-use super::{Client, barrier::Outcome};
+use super::connection::{Client, Outcome};
 use crate::{
     cache::TxState,
     command::{Class, Command},
@@ -26,7 +26,7 @@ const ON_EVERY_NODE: &[(&str, &[&str])] = &[
     ("cluster", &["countkeysinslot"]),
 ];
 
-pub(super) fn fans_out(command: &Command) -> bool {
+pub fn fans_out(command: &Command) -> bool {
     let is_listed = |(name, subcommands): &(&str, &[&str])| {
         command.is(name) && subcommands.iter().any(|word| command.request.arg_is(1, word))
     };
@@ -40,97 +40,93 @@ pub(super) fn fans_out(command: &Command) -> bool {
 }
 
 /// These would only matter to a client that chose nodes for itself.
-pub(super) fn is_about_routing(command: &Command) -> bool {
+pub fn is_about_routing(command: &Command) -> bool {
     command.request.arity() == 1 && ["asking", "readonly", "readwrite"].iter().any(|name| command.is(name))
 }
 
-impl Client {
-    /// In an order that every sidecar agrees on.
-    async fn primaries(&self) -> Result<Vec<Rc<Node>>, Failure> {
-        self.upstream().discover().await?;
-        let mut primaries = self.upstream().routes().primaries.clone();
-        primaries.sort_by_cached_key(|node| node.address.to_string());
-        Ok(primaries)
-    }
+/// In an order that every sidecar agrees on.
+async fn primaries(client: &Client) -> Result<Vec<Rc<Node>>, Failure> {
+    client.upstream().discover().await?;
+    let mut primaries = client.upstream().routes().primaries.clone();
+    primaries.sort_by_cached_key(|node| node.address.to_string());
+    Ok(primaries)
+}
 
-    async fn call(&self, node: &Rc<Node>, request: &Request, writes: bool) -> Outcome {
-        let link = self.session().link(node, if writes { Lane::Main } else { Lane::Reads });
-        if writes {
-            self.session().note_write(&link);
+async fn call(client: &Client, node: &Rc<Node>, request: &Request, writes: bool) -> Outcome {
+    let link = client.session().link(node, if writes { Lane::Main } else { Lane::Reads });
+    if writes {
+        client.session().note_write(&link);
+    }
+    link.call(&Batch::from(request)).await
+}
+
+pub async fn fan_out(client: &Client, command: &Command) -> Outcome {
+    let (nodes, sent) = (primaries(client).await?, Instant::now());
+    if command.class == Class::Scan {
+        return scan(client, &command.request, &nodes).await;
+    }
+    let replies =
+        join_all(nodes.iter().map(|node| call(client, node, &command.request, command.writes))).await;
+    let merged = replies.into_iter().collect::<Result<Vec<_>, _>>().map(|replies| merge(command, &replies));
+    let reply = merged.as_deref().unwrap_or(reply::OK);
+    client.cache().acknowledged(command, reply, &client.caller.context(TxState::Alone, Instant::now()), sent);
+    merged
+}
+
+async fn scan(client: &Client, request: &Request, nodes: &[Rc<Node>]) -> Outcome {
+    let cursor = str::from_utf8(request.arg(1)).ok().and_then(|cursor| cursor.parse::<u64>().ok());
+    let Some(cursor) = cursor else { return client.ask(&request.into()).await };
+    let (position, inner) =
+        ((cursor % MAX_NODES).min(nodes.len() as u64 - 1), (cursor / MAX_NODES).to_string());
+    let arguments: Vec<_> = [inner.as_bytes()].into_iter().chain(request.args_from(2)).collect();
+    let page =
+        call(client, &nodes[position as usize], &Request::new(request.arg(0), arguments), false).await?;
+    let mut parts = reply::elements(&page).into_iter().flatten();
+    let next = parts.next().and_then(|cursor| str::from_utf8(reply::bulk(cursor)?).ok()?.parse::<u64>().ok());
+    let Some((next, keys)) = next.zip(parts.next()) else { return Ok(page.clone()) };
+    let cursor = match next {
+        0 => Some((position + 1) % nodes.len() as u64),
+        next => next.checked_mul(MAX_NODES).map(|cursor| cursor + position),
+    };
+    let cursor = cursor.ok_or_else(|| Failure::not_sent("a node's cursor is too large"))?;
+    Ok(encode::array_reply(&[&encode::bulk_reply(cursor.to_string().as_bytes())[..], keys]))
+}
+
+/// Tells a Cluster-aware client that this sidecar owns every slot, so that it cannot be bypassed.
+pub fn as_the_only_node(client: &Client, request: &Request, resp3: bool) -> Option<Vec<u8>> {
+    let (host, port) = match &*client.reached {
+        Address::Tcp { host, port } => (host.clone(), *port),
+        Address::Unix(path) => (path.display().to_string(), 0),
+    };
+    let (text, number) = (|text: &str| encode::bulk_reply(text.as_bytes()), encode::integer_reply);
+    let map = |fields: &[(&str, Vec<u8>)]| encode::map_reply(fields, resp3);
+    let list = |frames: &[Vec<u8>]| encode::array_reply(frames);
+    Some(match request.arg(1).to_ascii_lowercase().as_slice() {
+        b"myid" => text(NODE_ID),
+        b"replicas" | b"slaves" => list(&[]),
+        b"slots" => list(&[list(&[
+            number(0),
+            number(16383),
+            list(&[text(&host), number(port.into()), text(NODE_ID), map(&[])]),
+        ])]),
+        b"nodes" => encode::text_reply(
+            format!("{NODE_ID} {host}:{port}@0 myself,master - 0 0 1 connected 0-16383\n").as_bytes(),
+            resp3,
+        ),
+        b"shards" => {
+            let node = map(&[
+                ("id", text(NODE_ID)),
+                ("port", number(port.into())),
+                ("ip", text(&host)),
+                ("endpoint", text(&host)),
+                ("role", text("master")),
+                ("replication-offset", number(0)),
+                ("health", text("online")),
+            ]);
+            list(&[map(&[("slots", list(&[number(0), number(16383)])), ("nodes", list(&[node]))])])
         }
-        link.call(&Batch::from(request)).await
-    }
-
-    pub(super) async fn fan_out(&self, command: &Command) -> Outcome {
-        let (nodes, sent) = (self.primaries().await?, Instant::now());
-        if command.class == Class::Scan {
-            return self.scan(&command.request, &nodes).await;
-        }
-        let replies =
-            join_all(nodes.iter().map(|node| self.call(node, &command.request, command.writes))).await;
-        let merged =
-            replies.into_iter().collect::<Result<Vec<_>, _>>().map(|replies| merge(command, &replies));
-        let reply = merged.as_deref().unwrap_or(reply::OK);
-        self.cache().acknowledged(command, reply, &self.caller.context(TxState::Alone, Instant::now()), sent);
-        merged
-    }
-
-    async fn scan(&self, request: &Request, nodes: &[Rc<Node>]) -> Outcome {
-        let cursor = str::from_utf8(request.arg(1)).ok().and_then(|cursor| cursor.parse::<u64>().ok());
-        let Some(cursor) = cursor else { return self.ask(&request.into()).await };
-        let (position, inner) =
-            ((cursor % MAX_NODES).min(nodes.len() as u64 - 1), (cursor / MAX_NODES).to_string());
-        let arguments: Vec<_> = [inner.as_bytes()].into_iter().chain(request.args_from(2)).collect();
-        let page =
-            self.call(&nodes[position as usize], &Request::new(request.arg(0), arguments), false).await?;
-        let mut parts = reply::elements(&page).into_iter().flatten();
-        let next =
-            parts.next().and_then(|cursor| str::from_utf8(reply::bulk(cursor)?).ok()?.parse::<u64>().ok());
-        let Some((next, keys)) = next.zip(parts.next()) else { return Ok(page.clone()) };
-        let cursor = match next {
-            0 => Some((position + 1) % nodes.len() as u64),
-            next => next.checked_mul(MAX_NODES).map(|cursor| cursor + position),
-        };
-        let cursor = cursor.ok_or_else(|| Failure::not_sent("a node's cursor is too large"))?;
-        Ok(encode::array_reply(&[&encode::bulk_reply(cursor.to_string().as_bytes())[..], keys]))
-    }
-
-    /// Tells a Cluster-aware client that this sidecar owns every slot, so that it cannot be bypassed.
-    pub(super) fn as_the_only_node(&self, request: &Request, resp3: bool) -> Option<Vec<u8>> {
-        let (host, port) = match &*self.reached {
-            Address::Tcp { host, port } => (host.clone(), *port),
-            Address::Unix(path) => (path.display().to_string(), 0),
-        };
-        let (text, number) = (|text: &str| encode::bulk_reply(text.as_bytes()), encode::integer_reply);
-        let map = |fields: &[(&str, Vec<u8>)]| encode::map_reply(fields, resp3);
-        let list = |frames: &[Vec<u8>]| encode::array_reply(frames);
-        Some(match request.arg(1).to_ascii_lowercase().as_slice() {
-            b"myid" => text(NODE_ID),
-            b"replicas" | b"slaves" => list(&[]),
-            b"slots" => list(&[list(&[
-                number(0),
-                number(16383),
-                list(&[text(&host), number(port.into()), text(NODE_ID), map(&[])]),
-            ])]),
-            b"nodes" => encode::text_reply(
-                format!("{NODE_ID} {host}:{port}@0 myself,master - 0 0 1 connected 0-16383\n").as_bytes(),
-                resp3,
-            ),
-            b"shards" => {
-                let node = map(&[
-                    ("id", text(NODE_ID)),
-                    ("port", number(port.into())),
-                    ("ip", text(&host)),
-                    ("endpoint", text(&host)),
-                    ("role", text("master")),
-                    ("replication-offset", number(0)),
-                    ("health", text("online")),
-                ]);
-                list(&[map(&[("slots", list(&[number(0), number(16383)])), ("nodes", list(&[node]))])])
-            }
-            _ => return None,
-        })
-    }
+        _ => return None,
+    })
 }
 
 fn merge(command: &Command, replies: &[Vec<u8>]) -> Vec<u8> {

@@ -1,204 +1,310 @@
-//! The pipelined path out: a command is planned and sent at once.
+//! Gives each command to the part that serves it. Most are sent at once. The rest are barrier commands,
+//! which take more than one step or must wait for the ones before them.
 
-use std::{rc::Rc, time::Instant};
-
-use super::{Client, fast_path::FastCommand, replies::Pending};
-use crate::{
-    cache::{Context, Plan, Step, TxState},
-    command::{Class, Command},
-    protect::{lease::Origin, recent::KeyId},
-    upstream::{Lane, Link},
+use std::{
+    rc::{Rc, Weak},
+    time::Instant,
 };
 
-/// A larger command would keep other clients waiting, and Redis may hang up on it.
-pub(super) const LARGEST_SHARED: usize = 512 << 10;
+use super::{
+    cluster,
+    connection::{Client, Outcome},
+    login::Login,
+    own_keys,
+    send::{LARGEST_SHARED, Sender, protected_destination},
+    subscriptions::Subscriptions,
+    transaction::{self, Transactions},
+    unknown::{self, Knowledge},
+    wait,
+};
+use crate::{
+    cache::{Treatment, TxState},
+    command::{Class, Command, Connection},
+    protect::lease::Origin,
+    resp::{encode, reply},
+    upstream::{Batch, Failure, Listener},
+};
 
-enum Attempt {
-    Sent,
-    /// It has its reply entry already.
-    SeenTo,
-    NeedsBarrier,
+pub struct Dispatcher {
+    pub client: Rc<Client>,
+    pub sender: Sender,
+    pub login: Login,
+    pub subscriptions: Subscriptions,
+    transactions: Transactions,
 }
 
-impl Client {
-    /// Gives the command back if it needs a barrier command.
+impl Dispatcher {
+    pub fn new(is_remote: bool, connect: impl FnOnce(Weak<dyn Listener>) -> Rc<Client>) -> Rc<Self> {
+        Rc::new_cyclic(|this: &Weak<Self>| {
+            let client = connect(this.clone());
+            Self {
+                sender: Sender::new(client.clone()),
+                login: Login::new(client.clone(), is_remote),
+                subscriptions: Subscriptions::new(client.clone()),
+                transactions: Transactions::new(client.clone()),
+                client,
+            }
+        })
+    }
+
+    /// Gives the command back if it is a barrier command.
     #[inline(always)]
-    pub(super) fn pipeline(
-        self: &Rc<Self>,
-        command: Command,
-        origin: Origin,
-        now: Instant,
-    ) -> Option<Command> {
-        let (mut plan, tx_state, spares) = (Plan::default(), self.tx_state(), &self.service.spares);
-        match self.try_to_send(&command, &mut plan, origin, tx_state, now) {
-            Attempt::Sent
-                if tx_state == TxState::Alone && plan.is_lone_set(&command) && command.request.is_short() =>
-            {
-                self.replies.borrow_mut().open_fast(
-                    FastCommand::of_set(command, plan, origin, now),
-                    self.take_muting(),
-                    spares,
-                );
+    pub fn pipeline(&self, command: Command, origin: Origin, now: Instant) -> Option<Command> {
+        match self.transactions.tx_state() {
+            _ if !self.login.is_admitted() || self.subscriptions.is_only_listening() => Some(command),
+            TxState::Queued => {
+                (!self.transactions.try_queue(&self.sender, &command, origin, now)).then_some(command)
             }
-            Attempt::Sent => {
-                let pending = Box::new(Pending { command, plan, origin, tx_state, sent: now });
-                self.replies.borrow_mut().open_on_the_wire(pending, self.take_muting(), spares);
-            }
-            Attempt::SeenTo => {}
-            Attempt::NeedsBarrier => return Some(command),
+            tx_state => self.sender.send(command, origin, tx_state, now),
         }
+    }
+
+    /// Runs a barrier command. Its steps are boxed, so that it takes only the memory of the one it is at.
+    pub async fn attend(&self, mut command: Command, origin: Origin) {
+        let client = &self.client;
+        if command.class == Class::Connection(Connection::Http) {
+            tracing::warn!(
+                "closing a connection that sent an HTTP request; a web page may be probing this port"
+            );
+            return client.close();
+        }
+        // A transaction's commands are all on one link, and none is sent twice.
+        let tx_state = self.transactions.tx_state();
+        if tx_state != TxState::Queued {
+            self.sender.quiet().await;
+        }
+        if let Err(refusal) = self.prepare(&mut command).await {
+            return client.answer_next(&refusal);
+        }
+        if client.is_closing.get() {
+            return;
+        }
+        let Some(command) = self.pipeline(command, origin, Instant::now()) else { return };
+        if tx_state == TxState::Queued && !transaction::ends_or_skips_queue(&command) {
+            return Box::pin(self.transactions.queue_after_probe(&self.sender, command, origin)).await;
+        }
+        client.open_entry();
+        if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
+            let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
+            client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(&failure)));
+        } else {
+            let steps = Box::pin(self.attend_to_data(&command, origin.seq, tx_state));
+            self.sender.run(&command, origin, tx_state, steps).await;
+        }
+        client.is_blocked.set(false);
+        if self.transactions.tx_state() == TxState::Alone {
+            client.session().share();
+        }
+    }
+
+    /// Lets Redis judge a new client, and describe a command that the table lacks.
+    async fn prepare(&self, command: &mut Command) -> Result<(), Vec<u8>> {
+        let client = &self.client;
+        match command.class {
+            Class::Connection(
+                Connection::Auth | Connection::Hello | Connection::Quit | Connection::Reset,
+            ) => self.login.refuse_remote().await?,
+            _ => self.login.admit().await?,
+        }
+        if command.class != Class::Unknown {
+            return Ok(());
+        }
+        match Box::pin(client.shared.unknown_commands.classify(client.session(), command)).await {
+            // It might block, or change the connection.
+            Ok(Knowledge::Guessed) if self.transactions.tx_state() == TxState::Alone => self.login.pin(),
+            Ok(_) => {}
+            Err(failure) => {
+                let might_write =
+                    Command::with_spec(command.request.clone(), unknown::worst_case(client.session()));
+                client.cache().evict_local_fills(client.identity().db, &might_write);
+                return Err(client.report(&failure));
+            }
+        }
+        Ok(())
+    }
+
+    async fn attend_to_data(&self, command: &Command, seq: u64, tx_state: TxState) -> Outcome {
+        let client = &self.client;
+        match command.class {
+            Class::Snowshed => return administer(client, command).await,
+            Class::RandomKey => return own_keys::random_key(client, command).await,
+            Class::Blocking => {
+                self.sender.drain(seq).await;
+                client.session().dedicate();
+                client.is_blocked.set(true);
+            }
+            _ if client.upstream().is_cluster() && cluster::fans_out(command) => {
+                return cluster::fan_out(client, command).await;
+            }
+            _ if command.request.bytes().len() >= LARGEST_SHARED => client.session().dedicate(),
+            _ => {}
+        }
+        if let Some((db, key)) = protected_destination(client.cache(), command) {
+            // Redis says what is wrong with the database, and any other failure shows in the command too.
+            drop(client.caller.clear_envelopes(db, &[key], Treatment::Purge).await);
+        }
+        client.caller.execute(command, tx_state).await
+    }
+
+    async fn attend_to_connection(&self, command: &Command, seq: u64) -> Outcome {
+        let Self { client, sender, login, subscriptions, transactions } = self;
+        let (request, kind) =
+            (&command.request, if let Class::Connection(kind) = command.class { Some(kind) } else { None });
+        if kind != Some(Connection::Exec) {
+            sender.drain(seq).await;
+        }
+        match kind {
+            Some(Connection::Quit) => {
+                client.close();
+                Ok(reply::OK.into())
+            }
+            _ if subscriptions.is_replica() => subscriptions.relay(request).await,
+            Some(Connection::Subscribe(_) | Connection::Unsubscribe(_)) => {
+                login.pin();
+                subscriptions.change(command).await
+            }
+            Some(Connection::Reset) if request.arity() == 1 => {
+                login.on_own_links(request).await?;
+                subscriptions.reset();
+                transactions.end();
+                Ok(login.reset(seq))
+            }
+            _ if subscriptions.is_only_listening() => subscriptions.forward(command).await,
+            None | Some(Connection::Reset | Connection::Http) => client.forward(command).await,
+            Some(Connection::Auth) => login.auth(request).await,
+            Some(Connection::Hello) => login.hello(request).await,
+            Some(Connection::Select) => login.select(request).await,
+            Some(kind @ (Connection::SetName | Connection::SetInfo | Connection::GetName)) => {
+                login.label(request, kind).await
+            }
+            Some(Connection::Reply) => login.set_reply_mode(request, seq).await,
+            Some(Connection::Tracking) => login.track(request).await,
+            // Client libraries try this on every new connection, and expect this of most servers.
+            Some(Connection::MaintenanceNotices) => Ok(encode::error_reply(format_args!(
+                "ERR unknown subcommand '{}'. Try CLIENT HELP.",
+                request.arg(1).escape_ascii()
+            ))),
+            Some(Connection::Multi) => transactions.multi(request).await,
+            Some(Connection::Exec) => {
+                transactions.exec(sender, command, seq, |command, reply| self.adopt(command, reply)).await
+            }
+            Some(Connection::Discard) => transactions.discard(command).await,
+            Some(Connection::Watch) => transactions.watch(command).await,
+            Some(Connection::Unwatch) => transactions.unwatch(command).await,
+            Some(Connection::Wait) => {
+                // A client that waits once will do so again, and then needs nobody else's connection.
+                login.pin();
+                wait::for_replicas(client, command).await
+            }
+            Some(Connection::Monitor) => {
+                login.pin();
+                subscriptions.monitor(command).await
+            }
+            Some(Connection::Sync) => {
+                login.pin();
+                subscriptions.become_replica(request).await
+            }
+            Some(Connection::ReplicaAck) => Ok(Vec::new()),
+            Some(Connection::Interrupt) => interrupt(client, command).await,
+            Some(Connection::Pin) if client.upstream().is_cluster() && cluster::is_about_routing(command) => {
+                Ok(reply::OK.into())
+            }
+            Some(Connection::Pin) => {
+                login.pin();
+                client.forward(command).await
+            }
+        }
+    }
+
+    /// Takes on what a command in a transaction has done to the connection. May give another reply.
+    fn adopt(&self, command: &Command, reply: &[u8]) -> Option<Vec<u8>> {
+        let Class::Connection(kind) = command.class else { return None };
+        if reply::is_error(reply) {
+            return None;
+        }
+        self.login.adopt(&command.request, kind);
+        match kind {
+            Connection::GetName => return Some(self.login.name_reply()),
+            Connection::Subscribe(_) | Connection::Unsubscribe(_) | Connection::Monitor => {
+                self.subscriptions.adopt(kind, reply)
+            }
+            Connection::Tracking | Connection::Pin => {}
+            _ => return None,
+        }
+        self.login.pin();
         None
     }
+}
 
-    fn try_to_send(
-        self: &Rc<Self>,
-        command: &Command,
-        plan: &mut Plan,
-        origin: Origin,
-        tx_state: TxState,
-        now: Instant,
-    ) -> Attempt {
-        if !self.is_admitted.get() || self.is_only_listening() {
-            return Attempt::NeedsBarrier;
-        } else if tx_state == TxState::Queued {
-            return if self.try_queue(command, origin, now) {
-                Attempt::SeenTo
-            } else {
-                Attempt::NeedsBarrier
-            };
-        }
-        let cache = self.cache();
-        let context = Context {
-            avoids_retries: self.stalled_batch.get() == origin.batch,
-            ..self.caller.context(tx_state, now)
-        };
-        if !self.is_ordinary(command)
-            || self.order.borrow().has_tentative() && self.must_wait(command, origin, &context)
-            || cache.has_any_outdated() && cache.has_outdated(context.db, command)
+impl Listener for Dispatcher {
+    fn intercept(&self, frame: &[u8], awaited: bool) -> bool {
+        self.subscriptions.intercept(frame, awaited)
+    }
+
+    fn is_tunnel(&self) -> bool {
+        self.subscriptions.is_replica()
+    }
+
+    fn has_room(&self) -> bool {
+        !self.client.replies.borrow().is_congested()
+    }
+
+    fn is_patient(&self) -> bool {
+        self.client.is_blocked.get() || self.subscriptions.is_only_listening() || !self.has_room()
+    }
+
+    /// The client stays, unless the connection held state that no other could take over.
+    fn lost(&self, failure: &Failure) {
+        if self.subscriptions.take_loss()
+            || self.transactions.is_lost()
+            || self.login.has_lost_tracking()
+            || failure.locks_out()
         {
-            return Attempt::NeedsBarrier;
-        } else if command.is_read()
-            && cache.has_local_tier()
-            && self.answer_from_copies(command, origin, &context)
-        {
-            return Attempt::SeenTo;
+            self.client.close();
         }
-        let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
-            return Attempt::NeedsBarrier;
-        };
-        if cache.plan(command, &context, plan) != Step::Send {
-            return Attempt::NeedsBarrier;
-        }
-        self.note_sending(command, origin);
-        if plan.is_tentative() || command.positions.len() > 1 && self.upstream().is_cluster() {
-            self.order.borrow_mut().note_tentative(origin.seq, command.family(), self.key_ids(command));
-        }
-        link.send(Some(self.clone()), origin.seq, now, |out| plan.write(command, out));
-        if command.writes {
-            self.session().note_write(&link);
-        }
-        Attempt::Sent
+        self.client.wake();
     }
+}
 
-    /// Whether an earlier command on one of its keys may yet have to be sent again.
-    fn must_wait(&self, command: &Command, origin: Origin, context: &Context) -> bool {
-        // A write that brings its own treatment would succeed where the one before it failed.
-        let family = command.family().filter(|_| !(context.avoids_retries && command.writes));
-        let must_wait = self.order.borrow().must_wait(command.class, family, self.key_ids(command));
-        if must_wait {
-            self.stalled_batch.set(origin.batch);
-        }
-        must_wait
-    }
-
-    #[inline(always)]
-    fn is_ordinary(&self, command: &Command) -> bool {
-        let has_own_barrier = matches!(
-            command.class,
-            Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
-        );
-        !has_own_barrier
-            && self.protected_destination(command).is_none()
-            && (command.request.bytes().len() < LARGEST_SHARED || self.session().is_dedicated())
-            && !(self.upstream().is_cluster()
-                && (self.cache().spans_slots(command) || super::cluster::fans_out(command)))
-    }
-
-    /// An expired envelope there must not make the key seem to exist.
-    #[inline]
-    pub(super) fn protected_destination<'c>(&self, command: &'c Command) -> Option<(u32, &'c [u8])> {
-        command.destination().filter(|(db, key)| self.cache().rules().may_be_wrapped(*db, key))
-    }
-
-    /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
-    fn answer_from_copies(self: &Rc<Self>, command: &Command, origin: Origin, context: &Context) -> bool {
-        if self.session().is_dedicated()
-            || self.order.borrow().unanswered_reads != self.replies.borrow().on_the_wire()
-        {
-            return false;
-        }
-        let copies = self.cache().read_copies(&self.session().current(), command, context.now);
-        let Some(frames) = copies else { return false };
-        self.note_sending(command, origin);
-        self.open_entry();
-        self.conclude(command, origin, context.now, &frames, context);
-        true
-    }
-
-    /// Commands in flight together must take one route, or they could overtake each other.
-    #[inline(always)]
-    pub(super) fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
-        let (upstream, session) = (self.upstream(), self.session());
-        let node =
-            session.node_for(key).filter(|node| !node.is_down() || upstream.breaker.get().is_none())?;
-        if self.replies.borrow().on_the_wire() == 0 {
-            let lane = if writes { Lane::Main } else { session.current().lane_for_reads(&node, now) };
-            self.route.set((upstream.epoch(), lane));
-        }
-        let (epoch, lane) = self.route.get();
-        (epoch == upstream.epoch() && (lane == Lane::Main || !writes)).then(|| session.link(&node, lane))
-    }
-
-    pub(super) fn open_entry(&self) {
-        self.replies.borrow_mut().open(self.take_muting(), &self.service.spares);
-    }
-
-    pub(super) fn answer(&self, seq: u64, reply: &[u8]) {
-        self.replies.borrow_mut().fill(seq, Some(Instant::now()), |out| {
-            out.extend_from_slice(reply);
-            true
-        });
-    }
-
-    /// For a command that has no reply entry yet.
-    pub(super) fn answer_next(&self, reply: &[u8]) {
-        let seq = self.replies.borrow().next_seq();
-        self.open_entry();
-        self.answer(seq, reply);
-    }
-
-    #[inline]
-    pub(super) fn key_ids(&self, command: &Command) -> impl Iterator<Item = KeyId> {
-        let db = self.session().current().db;
-        command.keys().map(move |key| self.cache().key_id(db, key))
-    }
-
-    /// A read must not see what a later command on its connection does, unless that is its fill.
-    #[inline(always)]
-    pub(super) fn note_sending(&self, command: &Command, origin: Origin) {
-        let mut order = self.order.borrow_mut();
-        if command.is_read() {
-            order.unanswered_reads += 1;
-        } else if order.unanswered_reads > 0 || order.has_held_reads() {
-            let sent = self.replies.borrow().sent();
-            if command.class == Class::Flush {
-                order.touch_all(origin.seq);
-            }
-            for key in
-                self.key_ids(command).filter(|key| !self.cache().is_awaited_fill(command, *key, origin, sent))
-            {
-                order.touch(key, origin.seq, sent);
-            }
+/// Shared connections are stuck behind the script or a paused write, and a busy Redis refuses `SELECT`.
+async fn interrupt(client: &Client, command: &Command) -> Outcome {
+    let (upstream, identity) = (client.upstream(), client.identity());
+    let (identity, batch) =
+        (upstream.identity(&identity.account, 0, identity.resp3), Batch::from(&command.request));
+    let nodes = match command.is("shutdown") || !upstream.is_cluster() {
+        true => vec![upstream.node_for(None).ok_or_else(|| Failure::not_sent("no primary is known"))?],
+        false => upstream.routes().primaries.clone(),
+    };
+    let mut outcome = Ok(encode::error_reply("ERR snowshed: no primary is known"));
+    for node in nodes {
+        let link = identity.private_link(&node);
+        outcome = link.call(&batch).await;
+        if outcome.as_ref().is_ok_and(|reply| !reply::is_error(reply)) {
+            break;
         }
     }
+    if command.is("shutdown") && matches!(outcome, Err(Failure::MaybeApplied(_))) {
+        // Hanging up is how Redis says that it worked.
+        client.close();
+        return Ok(Vec::new());
+    }
+    outcome
+}
+
+async fn administer(client: &Client, command: &Command) -> Outcome {
+    let account = client.identity().account.clone();
+    match client.ask(&Batch::of(&[b"SLOWLOG", b"LEN"])).await {
+        Ok(refusal) if reply::has_code(&refusal, "NOPERM") => {
+            account.may_administer.set(false);
+            return Ok(encode::error_reply(
+                "NOPERM SNOWSHED needs a user who may run admin commands, such as SLOWLOG LEN",
+            ));
+        }
+        Ok(answer) if !reply::is_error(&answer) => account.may_administer.set(true),
+        Err(failure) if failure.locks_out() => return Err(failure),
+        // An operator needs these most while Redis is in trouble.
+        _ if account.may_administer.get() => {}
+        outcome => return outcome,
+    }
+    Ok(client.shared.console.clone().command(&client.caller, &command.request).await)
 }

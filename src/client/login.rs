@@ -1,63 +1,113 @@
-//! Who a client is to Redis: its user, database, protocol and name.
+//! Who a client is to Redis: its user, database, protocol and name, and the options of its connection.
 
-use std::{rc::Rc, time::Instant};
+use std::{
+    cell::{Cell, RefCell, RefMut},
+    rc::Rc,
+    time::Instant,
+};
 
 use futures_util::future::join_all;
 
 use super::{
-    Client,
-    barrier::Outcome,
-    state::{ReplyMode, State},
+    connection::{Client, Outcome},
+    replies::ReplyMode,
 };
 use crate::{
-    command::{Class, Command, Connection, Hello},
+    command::{Connection, Hello},
     config::{Credentials, Secret},
     resp::{self, Request, encode, reply},
-    upstream::{Account, Batch, Failure, Identity, Lane},
+    upstream::{Account, Batch, Failure, Identity, Lane, Link},
 };
 
 const DENIED: &str = "DENIED snowshed is in protected mode: Redis asks for no password, so only clients on this host \
     may connect. Give Redis a password, or set protected_mode = false.";
 
-impl Client {
+pub struct Login {
+    client: Rc<Client>,
+    /// On another host, and not yet known to need a password.
+    is_remote: Cell<bool>,
+    /// Redis has accepted its credentials, or its lack of any.
+    is_admitted: Cell<bool>,
+    labels: RefCell<Option<Box<Labels>>>,
+}
+
+/// What each connection that the client has to itself is told when it opens.
+#[derive(Default)]
+struct Labels {
+    name: Vec<u8>,
+    /// The attributes and values of `CLIENT SETINFO`.
+    library: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The command that turned it on, and the connections that it ran on.
+    tracking: Option<(Request, Vec<Rc<Link>>)>,
+}
+
+impl Login {
+    pub fn new(client: Rc<Client>, is_remote: bool) -> Self {
+        Self { client, is_remote: is_remote.into(), is_admitted: false.into(), labels: RefCell::default() }
+    }
+
+    #[inline]
+    pub fn is_admitted(&self) -> bool {
+        self.is_admitted.get()
+    }
+
+    /// Not to be kept across an `await`.
+    fn labels(&self) -> RefMut<'_, Labels> {
+        RefMut::map(self.labels.borrow_mut(), |labels| &mut **labels.get_or_insert_default())
+    }
+
+    /// Gives the client connections of its own for good. Nothing may be in flight on shared ones.
+    pub fn pin(&self) {
+        let (labels, mut setup) = (self.labels(), Batch::default());
+        if !labels.name.is_empty() {
+            setup = setup.and(&[b"CLIENT", b"SETNAME", &labels.name]);
+        }
+        for (attribute, value) in &labels.library {
+            setup = setup.and(&[b"CLIENT", b"SETINFO", attribute, value]);
+        }
+        self.client
+            .session()
+            .pin(labels.tracking.iter().fold(setup, |setup, (request, _)| setup.then(request)));
+    }
+
     /// Whether Redis lets a new connection in with these credentials. If not, its reply.
     async fn try_login(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
-        let verdict = self.upstream().check_account(account).await;
+        let verdict = self.client.upstream().check_account(account).await;
         verdict.or_else(|failure| if self.can_stand_in(account) { Ok(Ok(())) } else { Err(failure) })
     }
 
     fn can_stand_in(&self, account: &Account) -> bool {
-        self.upstream().is_out(None) && account.is_authenticated(Instant::now())
+        self.client.upstream().is_out(None) && account.is_authenticated(Instant::now())
     }
 
-    pub(super) async fn admit(&self) -> Result<(), Vec<u8>> {
+    pub async fn admit(&self) -> Result<(), Vec<u8>> {
         if !self.is_admitted.get() {
             self.refuse_remote().await?;
-            self.try_login(&self.identity().account).await.map_err(|failure| failure.reply())??;
+            self.try_login(&self.client.identity().account).await.map_err(|failure| failure.reply())??;
             self.is_admitted.set(true);
         }
         Ok(())
     }
 
-    pub(super) async fn refuse_remote(&self) -> Result<(), Vec<u8>> {
+    pub async fn refuse_remote(&self) -> Result<(), Vec<u8>> {
         if !self.is_remote.get() {
             return Ok(());
         }
-        match self.try_login(&self.upstream().account(None)).await {
+        match self.try_login(&self.client.upstream().account(None)).await {
             Ok(Ok(())) => {
-                self.upstream().counters.connections_rejected.add_one();
-                self.close();
+                self.client.upstream().counters.connections_rejected.add_one();
+                self.client.close();
                 return Err(encode::error_reply(DENIED));
             }
-            Err(failure) if !self.upstream().is_out(None) => return Err(failure.reply()),
+            Err(failure) if !self.client.upstream().is_out(None) => return Err(failure.reply()),
             _ => self.is_remote.set(false),
         }
         Ok(())
     }
 
     /// Runs a command on each connection that the client has to itself. `None` if it has none.
-    pub(super) async fn on_own_links(&self, request: &Request) -> Result<Option<Vec<u8>>, Failure> {
-        let (links, batch) = (self.session().own_links(), Batch::from(request));
+    pub async fn on_own_links(&self, request: &Request) -> Result<Option<Vec<u8>>, Failure> {
+        let (links, batch) = (self.client.session().own_links(), Batch::from(request));
         links.iter().for_each(|link| link.mark_dirty());
         let replies = join_all(links.iter().map(|link| link.call(&batch)))
             .await
@@ -65,14 +115,14 @@ impl Client {
             .collect::<Result<Vec<_>, _>>()?;
         if replies.iter().any(|reply| reply::is_error(reply) != reply::is_error(&replies[0])) {
             // The Cluster's nodes disagree, and the connection would be in two states.
-            self.close();
+            self.client.close();
         }
         Ok(replies.into_iter().max_by_key(|reply| reply::is_error(reply)))
     }
 
     /// Takes on the state that Redis has just granted with this command.
-    pub(super) fn adopt(&self, request: &Request, kind: Connection) {
-        let (upstream, current) = (self.upstream(), self.identity());
+    pub fn adopt(&self, request: &Request, kind: Connection) {
+        let (upstream, current) = (self.client.upstream(), self.client.identity());
         let (mut account, mut db, mut resp3) = (current.account.clone(), current.db, current.resp3);
         match kind {
             Connection::Auth => account = upstream.account(credentials_in(request)),
@@ -81,17 +131,21 @@ impl Client {
                 let hello = Hello::parse(request).unwrap_or_default();
                 account = hello.login.map_or(account, |login| upstream.account(Some(credentials(login))));
                 resp3 = hello.resp3.unwrap_or(resp3);
-                hello.name.inspect(|name| self.state().name = name.to_vec());
+                if let Some(name) = hello.name {
+                    self.labels().name = name.into();
+                }
             }
-            Connection::SetName => self.state().name = request.arg(2).into(),
+            Connection::SetName => self.labels().name = request.arg(2).into(),
             Connection::SetInfo => {
-                let (library, attribute) = (&mut self.state().library, request.arg(2).to_ascii_lowercase());
+                let (library, attribute) = (&mut self.labels().library, request.arg(2).to_ascii_lowercase());
                 library.retain(|(known, _)| *known != attribute);
                 library.push((attribute, request.arg(3).into()));
             }
             Connection::Tracking => {
-                self.state().tracking =
-                    request.arg_is(2, "on").then(|| Request::new(request.arg(0), request.args_from(1)));
+                let links = self.client.session().own_links();
+                self.labels().tracking = request
+                    .arg_is(2, "on")
+                    .then(|| (Request::new(request.arg(0), request.args_from(1)), links));
             }
             _ => {}
         }
@@ -99,9 +153,9 @@ impl Client {
             self.is_admitted.set(true);
         }
         if !Rc::ptr_eq(&account, &current.account) || (db, resp3) != (current.db, current.resp3) {
-            self.session().assume(upstream.identity(&account, db, resp3));
+            self.client.session().assume(upstream.identity(&account, db, resp3));
         }
-        if self.session().is_pinned() {
+        if self.client.session().is_pinned() {
             self.pin();
         }
     }
@@ -120,9 +174,9 @@ impl Client {
         question: &Batch,
         stand_in: impl FnOnce() -> Vec<u8>,
     ) -> Outcome {
-        match self.upstream().exchange(identity, Lane::Reads, None, question).await {
+        match self.client.upstream().exchange(identity, Lane::Reads, None, question).await {
             Err(failure @ (Failure::NotSent(_) | Failure::MaybeApplied(_))) => {
-                self.upstream().examine_for(None).await;
+                self.client.upstream().examine_for(None).await;
                 self.can_stand_in(&identity.account).then(stand_in).ok_or(failure)
             }
             outcome => outcome,
@@ -131,27 +185,27 @@ impl Client {
 
     /// A user who may not `SELECT` keeps the database that the connection is in, so it cannot move.
     async fn stays_where_it_is(&self, account: &Rc<Account>) -> Result<bool, Failure> {
-        let current = self.identity();
-        if current.db == 0 || self.session().is_dedicated() {
+        let current = self.client.identity();
+        if current.db == 0 || self.client.session().is_dedicated() {
             return Ok(false);
         }
-        let identity = self.upstream().identity(account, current.db, current.resp3);
+        let identity = self.client.upstream().identity(account, current.db, current.resp3);
         let is_refused = matches!(
             self.ask_as(&identity, &Batch::of(&[b"PING"]), Vec::new).await,
             Err(Failure::Refused(_))
         );
         if is_refused {
             self.pin();
-            self.session().link_for(None, Lane::Main).await?;
+            self.client.session().link_for(None, Lane::Main).await?;
         }
         Ok(is_refused)
     }
 
-    pub(super) async fn auth(&self, request: &Request) -> Outcome {
+    pub async fn auth(&self, request: &Request) -> Outcome {
         let Some(credentials) = credentials_in(request) else {
-            return self.upstream().check_auth(request).await;
+            return self.client.upstream().check_auth(request).await;
         };
-        let account = self.upstream().account(Some(credentials));
+        let account = self.client.upstream().account(Some(credentials));
         if let Err(refusal) = self.try_login(&account).await? {
             return Ok(refusal);
         }
@@ -160,8 +214,8 @@ impl Client {
         self.adopt_if_granted(request, Connection::Auth, reply)
     }
 
-    pub(super) async fn hello(&self, request: &Request) -> Outcome {
-        let (upstream, current) = (self.upstream(), self.identity());
+    pub async fn hello(&self, request: &Request) -> Outcome {
+        let (upstream, current) = (self.client.upstream(), self.client.identity());
         let Some(hello) = Hello::parse(request) else { return upstream.check_auth(request).await };
         let account =
             hello.login.map_or(current.account.clone(), |login| upstream.account(Some(credentials(login))));
@@ -186,9 +240,9 @@ impl Client {
     }
 
     fn own_greeting(&self, resp3: bool) -> Vec<u8> {
-        let (version, id) = (self.service.redis_version.borrow(), self.caller.id);
+        let (version, id) = (self.client.shared.redis_version.borrow(), self.client.caller.id);
         let text = |text: &str| encode::bulk_reply(text.as_bytes());
-        let mode = if self.upstream().is_cluster() { "cluster" } else { "standalone" };
+        let mode = if self.client.upstream().is_cluster() { "cluster" } else { "standalone" };
         let fields = [
             ("server", text("redis")),
             ("version", text(&version)),
@@ -201,12 +255,12 @@ impl Client {
         encode::map_reply(&fields, resp3)
     }
 
-    pub(super) async fn select(&self, request: &Request) -> Outcome {
-        let current = self.identity();
+    pub async fn select(&self, request: &Request) -> Outcome {
+        let current = self.client.identity();
         let reply = match self.on_own_links(request).await? {
             Some(reply) => reply,
             None => {
-                let identity = self.upstream().identity(
+                let identity = self.client.upstream().identity(
                     &current.account,
                     database_in(request).unwrap_or(current.db),
                     current.resp3,
@@ -222,11 +276,8 @@ impl Client {
     }
 
     /// Redis checks the command on a shared connection, which is left without the name.
-    pub(super) async fn label(&self, command: &Command) -> Outcome {
-        let (request, Class::Connection(kind)) = (&command.request, command.class) else {
-            return self.forward(command).await;
-        };
-        let own = if self.session().is_pinned() { self.on_own_links(request).await? } else { None };
+    pub async fn label(&self, request: &Request, kind: Connection) -> Outcome {
+        let own = if self.client.session().is_pinned() { self.on_own_links(request).await? } else { None };
         let question = if kind == Connection::SetName {
             Batch::from(request).and(&[b"CLIENT", b"SETNAME", b""])
         } else {
@@ -234,7 +285,7 @@ impl Client {
         };
         let replies = match own {
             Some(reply) => reply,
-            None => self.ask_as(&self.identity(), &question, || reply::OK.into()).await?,
+            None => self.ask_as(&self.client.identity(), &question, || reply::OK.into()).await?,
         };
         match reply::Frames(&replies).take_frames(1) {
             reply if kind == Connection::GetName && !reply::is_error(reply) => Ok(self.name_reply()),
@@ -242,37 +293,66 @@ impl Client {
         }
     }
 
-    pub(super) fn name_reply(&self) -> Vec<u8> {
-        match &self.state().name[..] {
-            [] => encode::nil(self.identity().resp3).into(),
+    pub fn name_reply(&self) -> Vec<u8> {
+        match &self.labels().name[..] {
+            [] => encode::nil(self.client.identity().resp3).into(),
             name => encode::bulk_reply(name),
         }
     }
 
     /// Redis keeps replying, and the replies are dropped here.
-    pub(super) async fn set_reply_mode(&self, request: &Request, seq: u64) -> Outcome {
+    pub async fn set_reply_mode(&self, request: &Request, seq: u64) -> Outcome {
         let modes = [("on", ReplyMode::On), ("off", ReplyMode::Off), ("skip", ReplyMode::SkipNext)];
         let mode = modes.into_iter().find(|(name, _)| request.arity() == 3 && request.arg_is(2, name));
-        let Some((_, mode)) = mode else { return self.ask(&request.into()).await };
-        let reply = self.ask(&Batch::of(&[b"CLIENT", b"REPLY", b"ON"])).await?;
+        let Some((_, mode)) = mode else { return self.client.ask(&request.into()).await };
+        let reply = self.client.ask(&Batch::of(&[b"CLIENT", b"REPLY", b"ON"])).await?;
         if !reply::is_error(&reply) {
-            let current = &mut self.state().reply_mode;
-            *current =
-                if (*current, mode) == (ReplyMode::Off, ReplyMode::SkipNext) { ReplyMode::Off } else { mode };
-            self.replies.borrow_mut().set_muted(seq, mode != ReplyMode::On);
+            self.client.replies.borrow_mut().set_mode(mode, seq);
         }
         Ok(reply)
     }
 
-    pub(super) async fn reset(&self, request: &Request, seq: u64) -> Outcome {
-        self.on_own_links(request).await?;
-        let library = std::mem::take(&mut self.state().library);
-        *self.state() = State { library, ..State::default() };
-        self.replies.borrow_mut().set_muted(seq, false);
-        self.session().assume(self.upstream().anonymous());
+    pub async fn track(&self, request: &Request) -> Outcome {
+        self.pin();
+        if self.client.upstream().is_cluster() {
+            if (3..request.arity()).any(|at| request.arg_is(at, "redirect")) {
+                return Ok(encode::error_reply(
+                    "ERR snowshed: a client has no one id in a Cluster; track with RESP3 instead of REDIRECT",
+                ));
+            }
+            self.client
+                .upstream()
+                .routes()
+                .primaries
+                .iter()
+                .for_each(|node| drop(self.client.session().link(node, Lane::Main)));
+        }
+        self.client.session().link_for(None, Lane::Main).await?;
+        let reply = self
+            .on_own_links(request)
+            .await?
+            .ok_or_else(|| Failure::not_sent("the connection has closed"))?;
+        self.adopt_if_granted(request, Connection::Tracking, reply)
+    }
+
+    /// In a Cluster it is also on in connections that were opened later, so any loss counts.
+    pub fn has_lost_tracking(&self) -> bool {
+        self.labels().tracking.as_ref().is_some_and(|(_, links)| {
+            self.client.upstream().is_cluster() || links.iter().any(|link| !link.is_open())
+        })
+    }
+
+    /// Takes on what a `RESET` does, and gives its reply.
+    pub fn reset(&self, seq: u64) -> Vec<u8> {
+        let library = std::mem::take(&mut self.labels().library);
+        *self.labels() = Labels { library, ..Labels::default() };
+        self.client.replies.borrow_mut().set_mode(ReplyMode::On, seq);
+        self.client.session().assume(self.client.upstream().anonymous());
         self.is_admitted.set(false);
-        self.adopt(request, Connection::Reset);
-        Ok(b"+RESET\r\n".into())
+        if self.client.session().is_pinned() {
+            self.pin();
+        }
+        b"+RESET\r\n".into()
     }
 }
 
@@ -288,6 +368,6 @@ fn credentials_in(auth: &Request) -> Option<Credentials> {
     }
 }
 
-pub(super) fn database_in(select: &Request) -> Option<u32> {
+pub fn database_in(select: &Request) -> Option<u32> {
     resp::integer(select.arg(1)).and_then(|db| u32::try_from(db).ok()).filter(|_| select.arity() == 2)
 }

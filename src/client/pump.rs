@@ -1,19 +1,20 @@
 //! A client's task: reads its commands and starts each in turn.
 
 use std::{
-    pin::Pin,
     rc::Rc,
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
-use tokio::time::Sleep;
 
-use super::{Client, departure::Departure};
+use super::{
+    connection::{Client, Clients},
+    departure::Departure,
+    dispatch::Dispatcher,
+};
 use crate::{
-    cache::Settled,
     command::{Class, Command},
     protect::lease::Origin,
     resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner, encode, reply},
@@ -22,44 +23,49 @@ use crate::{
 
 const INBOX_STEP: usize = 64 << 10;
 const BACKLOG_STEP: usize = 16 << 10;
-/// The longest that a reply waits behind a held read of some other key.
-const MAX_STALL: Duration = Duration::from_millis(250);
 
 /// A command that takes more than one step. No later one starts until it is done.
-pub type Barrier = LocalBoxFuture<'static, ()>;
+type Barrier = LocalBoxFuture<'static, ()>;
 
 pub struct Pump {
     client: Rc<Client>,
+    dispatcher: Rc<Dispatcher>,
+    clients: Rc<Clients>,
     input: BytesMut,
     scanner: RequestScanner,
     barrier: Option<Barrier>,
     /// The barrier command, if it may write.
     barrier_write: Option<Box<Command>>,
     departure: Option<Box<Departure>>,
-    impatience: Option<Pin<Box<Sleep>>>,
     /// Counts reads from the socket.
     batch: u64,
     is_starved: bool,
+    /// The client sends no more, and its held reads have been told.
+    has_ended_holds: bool,
 }
 
 impl Pump {
-    pub fn new(client: Rc<Client>) -> Self {
+    pub fn new(dispatcher: Rc<Dispatcher>, clients: Rc<Clients>) -> Self {
+        let client = dispatcher.client.clone();
+        clients.borrow_mut().insert(client.caller.id, client.clone());
         Self {
             client,
+            dispatcher,
+            clients,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
             barrier: None,
             barrier_write: None,
             departure: None,
-            impatience: None,
             batch: 0,
             is_starved: true,
+            has_ended_holds: false,
         }
     }
 
     pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.client.waker.get_or_init(|| cx.waker().clone());
-        self.client.has_fresh_reply.set(false);
+        self.dispatcher.subscriptions.has_fresh_reply.set(false);
         loop {
             let has_read = self.read(cx);
             self.run_commands(cx);
@@ -70,11 +76,19 @@ impl Pump {
             if self.is_done() || self.is_abandoned(cx) {
                 return Poll::Ready(());
             } else if !has_written || self.is_starved {
-                self.release_blocked_replies(cx);
+                self.watch_holds(cx);
                 self.client.is_resting.set(self.is_starved && self.barrier.is_none());
                 return Poll::Pending;
             }
         }
+    }
+
+    fn watch_holds(&mut self, cx: &mut Context<'_>) {
+        let Some(held) = self.dispatcher.sender.receiver.held() else { return };
+        if self.client.caller.has_left.get() && !std::mem::replace(&mut self.has_ended_holds, true) {
+            held.overtake_all();
+        }
+        held.release_blocked_replies(cx);
     }
 
     fn is_done(&self) -> bool {
@@ -102,7 +116,7 @@ impl Pump {
         let mut socket = client.socket.borrow_mut();
         let Some(socket) = socket.as_mut().filter(|_| !client.caller.has_left.get()) else { return false };
         let read = if self.input.is_empty() {
-            let mut inbox = client.service.inbox.borrow_mut();
+            let mut inbox = client.shared.inbox.borrow_mut();
             let read = poll_fill(&mut socket.stream, &mut inbox, INBOX_STEP, cx);
             if !inbox.is_empty() {
                 self.input = inbox.split();
@@ -118,7 +132,7 @@ impl Pump {
                 if self.barrier.is_some() || !self.is_starved || !client.replies.borrow().is_idle() {
                     let started = self.barrier_write.as_deref();
                     self.departure =
-                        Some(client.service.departures.add(started, &self.input, cx.waker()).into());
+                        Some(client.shared.departures.add(started, &self.input, cx.waker()).into());
                 }
             }
             Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {
@@ -143,14 +157,14 @@ impl Pump {
                 }
                 (self.barrier, self.barrier_write, now) = (None, None, None);
             }
-            let client = &self.client;
+            let (client, dispatcher) = (&self.client, &self.dispatcher);
             let (has_unfinished, has_room, seq) = {
                 let replies = client.replies.borrow();
                 (replies.has_unfinished(), replies.has_room(), replies.next_seq())
             };
             if has_unfinished {
-                let client = client.clone();
-                self.barrier = Some(Box::pin(async move { client.quiet().await }));
+                let dispatcher = dispatcher.clone();
+                self.barrier = Some(Box::pin(async move { dispatcher.sender.quiet().await }));
                 continue;
             } else if self.is_starved || !has_room || client.is_closing.get() {
                 return;
@@ -158,11 +172,15 @@ impl Pump {
                 return self.starve();
             }
             let now = *now.get_or_insert_with(Instant::now);
-            if self.scanner.is_between_commands() && client.send_gets(&mut self.input, self.batch, now) {
+            let is_admitted = dispatcher.login.is_admitted();
+            if is_admitted
+                && self.scanner.is_between_commands()
+                && dispatcher.sender.send_gets(&mut self.input, self.batch, now)
+            {
                 continue;
             }
             let offset = client.caller.received.get() - self.input.len() as u64;
-            let limits = if client.is_admitted.get() { Limits::AfterAuth } else { Limits::BeforeAuth };
+            let limits = if is_admitted { Limits::AfterAuth } else { Limits::BeforeAuth };
             match self.scanner.next(&mut self.input, limits) {
                 Ok(Some(request)) => {
                     let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
@@ -176,26 +194,26 @@ impl Pump {
 
     #[inline(always)]
     fn start(&mut self, command: Command, origin: Origin, now: Instant) {
-        let (client, departures) = (&self.client, &self.client.service.departures);
+        let (client, departures) = (&self.client, &self.client.shared.departures);
         client.upstream().counters.commands.add_one();
         let ahead = match departures.have_unsent_writes() {
             true => departures.ahead_of(&command, self.departure.as_deref()).map(Box::pin),
             false => None,
         };
         let Some(command) =
-            (if ahead.is_some() { Some(command) } else { client.pipeline(command, origin, now) })
+            (if ahead.is_some() { Some(command) } else { self.dispatcher.pipeline(command, origin, now) })
         else {
             return;
         };
         if command.writes || command.class == Class::Unknown {
             self.barrier_write = Some(command.clone().into());
         }
-        let client = client.clone();
+        let dispatcher = self.dispatcher.clone();
         self.barrier = Some(Box::pin(async move {
             if let Some(ahead) = ahead {
                 ahead.await;
             }
-            client.attend(command, origin).await;
+            dispatcher.attend(command, origin).await;
         }));
     }
 
@@ -208,9 +226,10 @@ impl Pump {
     }
 
     fn refuse(&self, error: ProtocolError) -> Barrier {
-        let client = self.client.clone();
+        let dispatcher = self.dispatcher.clone();
         Box::pin(async move {
-            match if error.is_for_lack_of_auth() { Some(client.admit().await) } else { None } {
+            let client = &dispatcher.client;
+            match if error.is_for_lack_of_auth() { Some(dispatcher.login.admit().await) } else { None } {
                 Some(Ok(())) => return,
                 Some(Err(refusal)) if !reply::has_code(&refusal, "NOAUTH") => client.answer_next(&refusal),
                 _ => {
@@ -221,32 +240,14 @@ impl Pump {
             client.close();
         })
     }
-
-    fn release_blocked_replies(&mut self, cx: &mut Context<'_>) {
-        let client = &self.client;
-        let longest_blocked =
-            || client.replies.borrow().longest_blocked().filter(|_| client.order.borrow().has_held_reads());
-        while let Some((seq, since)) = longest_blocked() {
-            let deadline = (since + MAX_STALL).into();
-            self.impatience.take_if(|timer| timer.deadline() != deadline);
-            if self
-                .impatience
-                .get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)))
-                .as_mut()
-                .poll(cx)
-                .is_pending()
-            {
-                return;
-            }
-            client.order.borrow().settle_before(seq, Settled::InTheWay);
-            client.replies.borrow_mut().forget_longest_blocked();
-        }
-        self.impatience = None;
-    }
 }
 
 impl Drop for Pump {
     fn drop(&mut self) {
+        self.clients.borrow_mut().remove(&self.client.caller.id);
         self.client.leave();
+        if let Some(held) = self.dispatcher.sender.receiver.held() {
+            held.overtake_all();
+        }
     }
 }

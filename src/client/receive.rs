@@ -1,155 +1,169 @@
-//! The pipelined path back: a reply is folded as it arrives, and a miss gets a task of its own.
+//! The way back: a reply is folded as it arrives, and goes to its entry in the client's queue.
 
-use std::{rc::Rc, time::Instant};
+use std::{
+    cell::{Cell, OnceCell},
+    rc::Rc,
+    time::Instant,
+};
 
-use super::{Client, replies::Pending};
+use super::{
+    connection::Client,
+    finish::{Finished, finish},
+    held::HeldReads,
+    replies::{Pending, Setback},
+};
 use crate::{
-    cache::{Context, Folded, Read, Settled, TxState, guard::FollowUp},
+    cache::{Context, Folded, TxState},
     command::Command,
     protect::lease::Origin,
     resp::reply,
     upstream::{Failure, Node, Recipient, Redirect},
 };
 
-/// Across all clients. Beyond it, a miss is not held.
-const MAX_HELD_READS: usize = 100_000;
+pub struct Receiver {
+    client: Rc<Client>,
+    /// Many clients never miss.
+    held: OnceCell<Rc<HeldReads>>,
+    /// The reads on the wire have been recalled once already.
+    pub is_retrying: Cell<bool>,
+}
 
-impl Client {
+impl Receiver {
+    pub fn new(client: Rc<Client>) -> Rc<Self> {
+        Rc::new(Self { client, held: OnceCell::new(), is_retrying: Cell::new(false) })
+    }
+
+    /// `None` while no read is held.
+    #[inline]
+    pub fn held(&self) -> Option<&Rc<HeldReads>> {
+        self.held.get().filter(|held| !held.is_empty())
+    }
+
+    /// The fast path. False if it was no plain `GET`, or its reply has to take the long way.
+    #[inline(always)]
+    fn answer_get(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
+        let (client, cache) = (&self.client, self.client.cache());
+        let open = |key: &[u8], out: &mut Vec<u8>| {
+            cache.open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
+        };
+        let is_answered = !reply::is_error(frame)
+            && !cache.is_sampling()
+            && client.replies.borrow_mut().answer_get(seq, frame.len(), now, open);
+        if is_answered {
+            client.order.borrow_mut().unanswered_reads -= 1;
+            self.note_accepted_credentials(now);
+        }
+        is_answered
+    }
+
     #[inline(never)]
-    fn receive_in_full(self: &Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+    fn receive_in_full(&self, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        let client = &self.client;
         let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
         match frames {
             Ok(frames) if pending.tx_state == TxState::Queued => {
-                self.answer(seq, pending.plan.own_frame(frames))
+                client.answer(seq, pending.plan.own_frame(frames))
             }
-            Err(failure) if pending.tx_state == TxState::Queued => self.answer(seq, &self.report(failure)),
+            Err(failure) if pending.tx_state == TxState::Queued => {
+                client.answer(seq, &client.report(failure))
+            }
             Ok(frames) => self.take_reply(pending, frames, now),
-            Err(failure) => self.replies.borrow_mut().leave_unfinished(pending, Some(failure.clone())),
+            Err(failure) => client.replies.borrow_mut().set_back(pending, Setback::Failed(failure.clone())),
         }
     }
 
     fn take_off_the_wire(&self, seq: u64, reply_size: usize) -> Option<Box<Pending>> {
-        let pending = self.replies.borrow_mut().arrived(self.caller.id, seq, reply_size)?;
-        if self.order.borrow().has_tentative() {
-            self.order.borrow_mut().note_answered(seq, self.key_ids(&pending.command));
+        let client = &self.client;
+        let pending = client.replies.borrow_mut().arrived(client.caller.id, seq, reply_size)?;
+        if client.order.borrow().has_tentative() {
+            client.order.borrow_mut().note_answered(seq, client.key_ids(&pending.command));
         }
         Some(pending)
     }
 
-    fn take_reply(self: &Rc<Self>, pending: Box<Pending>, frames: &[u8], now: Instant) {
-        let (cache, upstream, command) = (self.cache(), self.upstream(), &pending.command);
-        let context = self.caller.context(pending.tx_state, now);
-        let is_redirected =
-            upstream.is_cluster() && Redirect::find(frames, pending.plan.decisive(command)).is_some();
+    fn take_reply(&self, pending: Box<Pending>, frames: &[u8], now: Instant) {
+        let (client, cache, command) = (&self.client, self.client.cache(), &pending.command);
+        let context = client.caller.context(pending.tx_state, now);
+        let is_redirected = client.upstream().is_cluster()
+            && Redirect::find(frames, pending.plan.decisive(command)).is_some();
         let folded =
             if is_redirected { None } else { Some(cache.fold(&pending.plan, command, frames, &context)) };
         let Some(Folded::Reply(reply)) = folded else {
-            return self.replies.borrow_mut().leave_unfinished(pending, None);
+            return client.replies.borrow_mut().set_back(pending, Setback::Retry);
         };
         if reply::is_error(&reply) && Node::is_outage_reply(&reply) {
-            let reply = self.caller.note_outage_reply(command, pending.tx_state, reply.into_owned());
+            let reply = client.caller.note_outage_reply(command, pending.tx_state, reply.into_owned());
             return self.conclude(command, pending.origin, pending.sent, &reply, &context);
         }
         self.note_accepted_credentials(now);
-        if command.is_read() && cache.has_local_tier() && !self.session().is_dedicated() {
-            cache.keep_copies(&self.session().current(), command, &reply, pending.sent);
+        if command.is_read() && cache.has_local_tier() && !client.session().is_dedicated() {
+            cache.keep_copies(&client.session().current(), command, &reply, pending.sent);
         }
         cache.acknowledged(command, &reply, &context, pending.sent);
         self.conclude(command, pending.origin, pending.sent, &reply, &context);
     }
 
     #[inline]
-    pub(super) fn note_accepted_credentials(&self, now: Instant) {
-        if self.upstream().breaker.get().is_some() {
-            self.session().current().account.note_in_use(now);
+    fn note_accepted_credentials(&self, now: Instant) {
+        if self.client.upstream().breaker.get().is_some() {
+            self.client.session().current().account.note_in_use(now);
         }
     }
 
-    /// Fills the command's reply entry, or hands a miss over to a task of its own.
-    pub(super) fn conclude(
-        self: &Rc<Self>,
+    /// Fills the command's reply entry: now, after its follow-up, or once its miss is resolved.
+    pub fn conclude(
+        &self,
         command: &Command,
         origin: Origin,
         sent: Instant,
         reply: &[u8],
         context: &Context,
     ) {
-        if command.is_read() {
-            self.order.borrow_mut().unanswered_reads -= 1;
-        } else if self.cache().guard.may_follow(command)
-            && let Some(follow_up) = self.caller.follow_up(command, reply, context)
-        {
-            let mut finished = Vec::new();
-            self.finish(command, reply, context, &mut finished);
-            return self.answer_after(follow_up, origin.seq, finished);
-        }
-        let is_answered = self
-            .replies
-            .borrow_mut()
-            .fill(origin.seq, Some(context.now), |out| self.finish(command, reply, context, out));
-        if !is_answered {
-            self.resolve_miss(command.clone(), origin, sent, reply.to_vec());
-        }
-    }
-
-    fn answer_after(self: &Rc<Self>, follow_up: FollowUp, seq: u64, finished: Vec<u8>) {
-        let client = self.clone();
-        tokio::task::spawn_local(async move {
-            client.answer(seq, &follow_up.await.unwrap_or(finished));
-            client.write_or_wake();
+        let (client, mut finished) = (&self.client, Finished::Written);
+        client.order.borrow_mut().unanswered_reads -= usize::from(command.is_read());
+        let mut withheld = Vec::new();
+        client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
+            let start = out.len();
+            finished = finish(client, command, reply, context, out);
+            if let Finished::Pending(_) = finished {
+                withheld = out.drain(start..).collect();
+            }
+            matches!(finished, Finished::Written)
         });
-    }
-
-    fn resolve_miss(self: &Rc<Self>, command: Command, origin: Origin, sent: Instant, frames: Vec<u8>) {
-        let client = self.clone();
-        let (mut order, held_reads) = (self.order.borrow_mut(), &self.service.held_reads);
-        let read = Read::new(self.caller.clone(), command, origin, sent, order.pipeline_batch(origin.batch));
-        order.hold(&read, self.key_ids(&read.command));
-        if self.caller.has_left.get() || held_reads.get() >= MAX_HELD_READS {
-            read.settle(Settled::Overtaken);
+        match finished {
+            Finished::Written => {}
+            Finished::Missed => {
+                let held = self.held.get_or_init(|| HeldReads::new(client.clone()));
+                held.resolve_miss(command.clone(), origin, sent, reply.to_vec());
+            }
+            Finished::Pending(follow_up) => {
+                let client = client.clone();
+                tokio::task::spawn_local(async move {
+                    client.answer(origin.seq, &follow_up.await.unwrap_or(withheld));
+                    client.write_or_wake();
+                });
+            }
         }
-        held_reads.update(|count| count + 1);
-        tokio::task::spawn_local(async move {
-            let reply = read.clone().resolve(frames).await;
-            let context = client.caller.context(TxState::Alone, Instant::now());
-            client.cache().sample(&read.command, || &reply, &context);
-            let has_peers = client.order.borrow_mut().release(origin.seq, client.key_ids(&read.command));
-            client.replies.borrow_mut().fill(origin.seq, (!has_peers).then(Instant::now), |out| {
-                out.extend_from_slice(&reply);
-                true
-            });
-            client.service.held_reads.update(|count| count - 1);
-            client.write_or_wake();
-        });
-    }
-
-    /// The reply to a command that Redis did not answer.
-    pub(super) fn report(&self, failure: &Failure) -> Vec<u8> {
-        if failure.locks_out() {
-            self.identity().account.note_refused();
-            self.close();
-        }
-        failure.reply()
     }
 }
 
-impl Recipient for Client {
+impl Recipient for Receiver {
     fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
-        self.replies.borrow_mut().prepare(&self.service.spares);
-        if !frames.is_ok_and(|frame| self.answer_fast(seq, frame, now)) {
+        self.client.replies.borrow_mut().prepare(&self.client.shared.spares);
+        if !frames.is_ok_and(|frame| self.answer_get(seq, frame, now)) {
             self.receive_in_full(seq, frames, now);
         }
-        self.write_or_wake();
+        self.client.write_or_wake();
     }
 
     fn can_recall(&self) -> bool {
-        self.replies.borrow().only_reads_are_on_the_wire()
+        !self.is_retrying.get() && self.client.replies.borrow().only_reads_are_on_the_wire()
     }
 
     fn recall(&self, seq: u64) {
         if let Some(pending) = self.take_off_the_wire(seq, 0) {
-            self.replies.borrow_mut().leave_unfinished(pending, None);
-            self.wake();
+            self.client.replies.borrow_mut().set_back(pending, Setback::Recalled);
+            self.client.wake();
         }
     }
 }

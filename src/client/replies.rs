@@ -1,12 +1,18 @@
 //! A client's replies, in the order of its commands, whatever order they are ready in.
 
-use std::{cell::RefCell, collections::VecDeque, time::Instant};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, VecDeque},
+    time::Instant,
+};
 
-use super::fast_path::FastCommand;
+use bytes::Bytes;
+
 use crate::{
     cache::{Plan, TxState},
     command::Command,
     protect::lease::Origin,
+    resp::Request,
     upstream::Failure,
 };
 
@@ -28,12 +34,50 @@ pub struct Pending {
     pub sent: Instant,
 }
 
+/// A `GET` that has been sent with no [`Command`] or [`Plan`]. It gets them if it does not hit.
+pub struct FastGet {
+    pub request: Bytes,
+    pub key_start: u32,
+    pub batch: u64,
+    pub offset: u64,
+    pub sent: Instant,
+}
+
+impl FastGet {
+    #[inline(always)]
+    fn key(&self) -> &[u8] {
+        &self.request[self.key_start as usize..self.request.len() - 2]
+    }
+
+    fn in_full(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
+        let Self { request, batch, offset, sent, .. } = self;
+        let (command, origin) =
+            (Command::new(Request::short(request)?), Origin { connection, batch, offset, seq });
+        Some(Box::new(Pending { command, plan: Plan::default(), origin, tx_state: TxState::Alone, sent }))
+    }
+}
+
+/// Why a command that has come off the wire has no reply yet.
+pub enum Setback {
+    /// It only reads, and may be sent again as it is.
+    Recalled,
+    /// It was redirected, or met an envelope.
+    Retry,
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum ReplyMode {
+    #[default]
+    On,
+    Off,
+    SkipNext,
+}
+
 enum Progress {
     OnTheWire(Box<Pending>),
-    FastCommand(FastCommand),
-    /// To be finished step by step: it was redirected or recalled, met an envelope, or failed.
-    Unfinished(Box<Pending>, Option<Failure>),
-    /// A barrier command or a held read will fill it.
+    FastGet(FastGet),
+    /// A barrier command, a retry or a held read will fill it.
     InHand,
     Ready(Vec<u8>),
 }
@@ -61,7 +105,8 @@ pub struct Replies {
     on_the_wire: usize,
     /// Of those, the ones that must not be sent twice.
     unrepeatable: usize,
-    unfinished: usize,
+    unfinished: BTreeMap<u64, (Box<Pending>, Setback)>,
+    mode: ReplyMode,
     /// How much wider than at first the window of commands in flight has become. May be negative.
     widened: isize,
     /// Pushes, each with the entry that it follows.
@@ -92,7 +137,12 @@ impl Replies {
 
     #[inline]
     pub fn has_unfinished(&self) -> bool {
-        self.unfinished > 0
+        !self.unfinished.is_empty()
+    }
+
+    /// Nothing is on the wire, and there is room for the reply to anything that has to be sent again.
+    pub fn is_quiet(&self) -> bool {
+        self.on_the_wire == 0 && !(self.has_unfinished() && self.is_congested())
     }
 
     #[inline]
@@ -113,9 +163,14 @@ impl Replies {
     /// A shared connection cannot be left unread, so what a client may ask of it is bounded in advance.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.on_the_wire < FIRST_WINDOW.saturating_add_signed(self.widened)
+        self.is_window_open()
             && self.unwritten().len() + self.parked_bytes < MAX_BUFFERED
             && self.entries.len() < MAX_ENTRIES
+    }
+
+    #[inline]
+    fn is_window_open(&self) -> bool {
+        self.on_the_wire < FIRST_WINDOW.saturating_add_signed(self.widened)
     }
 
     #[inline]
@@ -124,29 +179,36 @@ impl Replies {
     }
 
     /// For a command that a barrier command or the sidecar itself will answer.
-    pub fn open(&mut self, is_muted: bool, spares: &Spares) {
-        self.append(Progress::InHand, is_muted, spares);
+    pub fn open(&mut self, spares: &Spares) {
+        self.append(Progress::InHand, spares);
     }
 
-    pub fn open_on_the_wire(&mut self, pending: Box<Pending>, is_muted: bool, spares: &Spares) {
+    /// For a new command, or one that is sent again.
+    #[inline(always)]
+    pub fn put_on_the_wire(&mut self, pending: Box<Pending>, spares: &Spares) {
         self.on_the_wire += 1;
         self.unrepeatable += usize::from(!pending.command.is_repeatable());
-        self.append(Progress::OnTheWire(pending), is_muted, spares);
+        match self.entry(pending.origin.seq) {
+            Some(entry) => entry.progress = Progress::OnTheWire(pending),
+            None => self.append(Progress::OnTheWire(pending), spares),
+        }
     }
 
     #[inline(always)]
-    pub fn open_fast(&mut self, fast: FastCommand, is_muted: bool, spares: &Spares) {
+    pub fn open_get(&mut self, get: FastGet, spares: &Spares) {
         self.on_the_wire += 1;
-        self.unrepeatable += usize::from(!fast.is_get());
-        self.append(Progress::FastCommand(fast), is_muted, spares);
+        self.append(Progress::FastGet(get), spares);
     }
 
     #[inline(always)]
-    fn append(&mut self, progress: Progress, is_muted: bool, spares: &Spares) {
+    fn append(&mut self, progress: Progress, spares: &Spares) {
         if self.entries.capacity() == 0 {
             self.entries = spares.entries.borrow_mut().pop().unwrap_or_default();
         }
-        self.entries.push_back(Entry { progress, is_muted });
+        self.entries.push_back(Entry { progress, is_muted: self.mode != ReplyMode::On });
+        if self.mode == ReplyMode::SkipNext {
+            self.mode = ReplyMode::On;
+        }
     }
 
     /// A reply is about to be written.
@@ -162,9 +224,13 @@ impl Replies {
         self.entries.get_mut(seq.checked_sub(self.first)? as usize)
     }
 
-    pub fn set_muted(&mut self, seq: u64, is_muted: bool) {
+    /// `seq` is the command that asks for the mode.
+    pub fn set_mode(&mut self, mode: ReplyMode, seq: u64) {
+        if (self.mode, mode) != (ReplyMode::Off, ReplyMode::SkipNext) {
+            self.mode = mode;
+        }
         if let Some(entry) = self.entry(seq) {
-            entry.is_muted = is_muted;
+            entry.is_muted = mode != ReplyMode::On;
         }
     }
 
@@ -172,7 +238,7 @@ impl Replies {
     pub fn arrived(&mut self, connection: u64, seq: u64, size: usize) -> Option<Box<Pending>> {
         let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::InHand) {
             Progress::OnTheWire(pending) => pending,
-            Progress::FastCommand(fast) => fast.in_full(connection, seq)?,
+            Progress::FastGet(get) => get.in_full(connection, seq)?,
             _ => return None,
         };
         self.note_arrival(pending.command.is_repeatable(), size);
@@ -188,42 +254,46 @@ impl Replies {
         self.widened = (self.widened + 1).min(affordable as isize - FIRST_WINDOW as isize);
     }
 
-    /// If the command is fast and next in line, lets `write` append its reply, or decline to.
+    /// If the command is a [`FastGet`], lets `open` append the reply for its key, or decline to.
     #[inline(always)]
-    pub fn answer_first(
+    pub fn answer_get(
         &mut self,
         seq: u64,
         size: usize,
-        write: impl FnOnce(&FastCommand, &mut Vec<u8>) -> bool,
+        now: Instant,
+        open: impl FnOnce(&[u8], &mut Vec<u8>) -> bool,
     ) -> bool {
-        let Some(Entry { progress: Progress::FastCommand(fast), is_muted: false }) = self.entries.front()
+        let (position, mut parked) = (seq.wrapping_sub(self.first) as usize, Vec::new());
+        let Some(Entry { progress: Progress::FastGet(get), is_muted: false }) = self.entries.get(position)
         else {
             return false;
         };
-        if seq != self.first || !write(fast, &mut self.out) {
+        if !open(get.key(), if position == 0 { &mut self.out } else { &mut parked }) {
             return false;
         }
-        self.note_arrival(fast.is_get(), size);
-        self.advance();
-        self.release_parked();
+        self.note_arrival(true, size);
+        if position == 0 {
+            self.advance();
+            self.release_parked();
+        } else {
+            self.park(seq, parked, Some(now));
+        }
         true
     }
 
-    pub fn leave_unfinished(&mut self, pending: Box<Pending>, failure: Option<Failure>) {
-        if let Some(entry) = self.entry(pending.origin.seq) {
-            entry.progress = Progress::Unfinished(pending, failure);
-            self.unfinished += 1;
-        }
+    pub fn set_back(&mut self, pending: Box<Pending>, setback: Setback) {
+        self.unfinished.insert(pending.origin.seq, (pending, setback));
     }
 
-    pub fn take_unfinished(&mut self) -> Vec<(Box<Pending>, Option<Failure>)> {
-        let entries =
-            self.entries.iter_mut().filter(|entry| matches!(entry.progress, Progress::Unfinished(..)));
-        let take = |entry: &mut Entry| match std::mem::replace(&mut entry.progress, Progress::InHand) {
-            Progress::Unfinished(pending, failure) => Some((pending, failure)),
-            _ => None,
-        };
-        entries.take(std::mem::take(&mut self.unfinished)).filter_map(take).collect()
+    /// The earliest command that was set back.
+    pub fn take_unfinished(&mut self) -> Option<(Box<Pending>, Setback)> {
+        self.unfinished.pop_first().map(|(_, unfinished)| unfinished)
+    }
+
+    /// That same command, if it was recalled and there is room to send it.
+    pub fn next_recalled(&self) -> Option<&Command> {
+        let (_, (pending, setback)) = self.unfinished.first_key_value()?;
+        (matches!(setback, Setback::Recalled) && self.is_window_open()).then_some(&pending.command)
     }
 
     /// `write` appends the reply and returns true, or appends nothing and leaves the entry in hand.
@@ -303,7 +373,7 @@ impl Replies {
         let mut answered =
             self.entries.iter().take(self.entries.len().saturating_sub(last_is_blocked.into()));
         match answered
-            .rposition(|entry| !matches!(entry.progress, Progress::OnTheWire(_) | Progress::FastCommand(_)))
+            .rposition(|entry| !matches!(entry.progress, Progress::OnTheWire(_) | Progress::FastGet(_)))
         {
             Some(position) => {
                 let after = self.first + position as u64;

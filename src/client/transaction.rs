@@ -1,8 +1,20 @@
 //! `MULTI` and `WATCH`. Each queued command goes with its plan, and `EXEC`'s reply is folded part by part.
 
-use std::{collections::BTreeMap, rc::Rc, time::Instant};
+use std::{
+    cell::{RefCell, RefMut},
+    collections::BTreeMap,
+    rc::Rc,
+    time::Instant,
+};
 
-use super::{Client, barrier::Outcome, cluster, login::database_in, replies::Pending, state::Watch};
+use super::{
+    cluster,
+    connection::{Client, Outcome},
+    finish::{Finished, finish},
+    login::database_in,
+    replies::Pending,
+    send::{Sender, protected_destination},
+};
 use crate::{
     cache::{Context, Folded, Plan, Step, Treatment, TxState, guard},
     command::{Class, Command, Connection},
@@ -14,7 +26,26 @@ use crate::{
 const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
 const ABORTED: &str = "EXECABORT Transaction discarded because of previous errors.";
 
-pub struct Transaction {
+pub struct Transactions {
+    client: Rc<Client>,
+    /// Most clients have none.
+    state: RefCell<Option<Box<State>>>,
+}
+
+#[derive(Default)]
+struct State {
+    watch: Option<Watch>,
+    transaction: Option<Transaction>,
+}
+
+struct Watch {
+    link: Rc<Link>,
+    slot: u16,
+    /// Its slot moved between two `WATCH`es.
+    is_broken: bool,
+}
+
+struct Transaction {
     /// `None` in a Cluster, where it is kept here until its keys show which server it is for.
     link: Option<Rc<Link>>,
     /// Why Redis never got its `MULTI`.
@@ -22,12 +53,6 @@ pub struct Transaction {
     queued: Vec<Queued>,
     db: u32,
     is_doomed: bool,
-}
-
-impl Transaction {
-    pub fn is_lost(&self) -> bool {
-        self.link.as_ref().is_some_and(|link| !link.is_open())
-    }
 }
 
 struct Queued {
@@ -38,7 +63,7 @@ struct Queued {
     check: Option<Treatment>,
 }
 
-pub(super) fn ends_or_skips_queue(command: &Command) -> bool {
+pub fn ends_or_skips_queue(command: &Command) -> bool {
     match command.class {
         Class::Connection(Connection::Exec | Connection::Quit) => true,
         Class::Connection(Connection::Discard | Connection::Reset) => command.request.arity() == 1,
@@ -46,11 +71,38 @@ pub(super) fn ends_or_skips_queue(command: &Command) -> bool {
     }
 }
 
-impl Client {
-    pub(super) async fn multi(&self, request: &Request) -> Outcome {
-        self.session().dedicate();
+impl Transactions {
+    pub fn new(client: Rc<Client>) -> Self {
+        Self { client, state: RefCell::default() }
+    }
+
+    /// Not to be kept across an `await`.
+    fn state(&self) -> RefMut<'_, State> {
+        RefMut::map(self.state.borrow_mut(), |state| &mut **state.get_or_insert_default())
+    }
+
+    #[inline]
+    pub fn tx_state(&self) -> TxState {
+        match self.state.borrow().as_deref() {
+            Some(State { transaction: Some(_), .. }) => TxState::Queued,
+            Some(State { watch: Some(_), .. }) => TxState::Watching,
+            _ => TxState::Alone,
+        }
+    }
+
+    fn watching(&self) -> Option<Rc<Link>> {
+        self.state.borrow().as_ref()?.watch.as_ref().map(|watch| watch.link.clone())
+    }
+
+    pub fn is_lost(&self) -> bool {
+        let queuing = self.state().transaction.as_ref().and_then(|transaction| transaction.link.clone());
+        queuing.or(self.watching()).is_some_and(|link| !link.is_open())
+    }
+
+    pub async fn multi(&self, request: &Request) -> Outcome {
+        self.client.session().dedicate();
         let start = async {
-            if self.upstream().is_cluster() && request.arity() == 1 {
+            if self.client.upstream().is_cluster() && request.arity() == 1 {
                 return Ok((None, reply::OK.into()));
             }
             let link = self.watched_link_or(None).await?;
@@ -69,9 +121,9 @@ impl Client {
             Err(failure) => ((None, reply::OK.into()), Some(failure)),
         };
         if reply == reply::OK {
-            let (db, is_doomed) = (self.identity().db, false_start.is_some());
+            let (db, is_doomed) = (self.client.identity().db, false_start.is_some());
             let transaction = Transaction { link, false_start, queued: Vec::new(), db, is_doomed };
-            self.state().transaction = Some(transaction.into());
+            self.state().transaction = Some(transaction);
         }
         Ok(reply)
     }
@@ -79,12 +131,12 @@ impl Client {
     async fn watched_link_or(&self, key: Option<&[u8]>) -> Result<Rc<Link>, Failure> {
         match self.watching() {
             Some(link) => Ok(link),
-            None => self.session().link_for(key, Lane::Main).await,
+            None => self.client.session().link_for(key, Lane::Main).await,
         }
     }
 
     fn queue_context(&self, now: Instant) -> Context {
-        let context = self.caller.context(TxState::Queued, now);
+        let context = self.client.caller.context(TxState::Queued, now);
         Context {
             db: self.state().transaction.as_ref().map_or(context.db, |transaction| transaction.db),
             ..context
@@ -92,28 +144,28 @@ impl Client {
     }
 
     /// False if the command needs a barrier command.
-    pub(super) fn try_queue(self: &Rc<Self>, command: &Command, origin: Origin, now: Instant) -> bool {
+    pub fn try_queue(&self, sender: &Sender, command: &Command, origin: Origin, now: Instant) -> bool {
         if command.class == Class::Unknown || ends_or_skips_queue(command) {
             return false;
         }
-        self.cache().evict_local_fills(self.queue_context(now).db, command);
+        self.client.cache().evict_local_fills(self.queue_context(now).db, command);
         let false_start = self.state().transaction.as_ref().and_then(|it| it.false_start.clone());
         if let Some(failure) = false_start {
-            self.answer_next(&failure.reply());
+            self.client.answer_next(&failure.reply());
             return true;
         }
         let mut plan = Plan::default();
-        let step = self.cache().plan(command, &self.queue_context(now), &mut plan);
+        let step = self.client.cache().plan(command, &self.queue_context(now), &mut plan);
         if step != Step::Probe {
-            self.queue(command.clone(), step, plan, origin, now);
+            self.queue(sender, command.clone(), step, plan, origin, now);
         }
         step != Step::Probe
     }
 
-    pub(super) async fn queue_after_probe(self: &Rc<Self>, command: Command, origin: Origin) {
-        match self.caller.plan(&command, self.queue_context(Instant::now())).await {
-            Ok((step, plan)) => self.queue(command, step, plan, origin, Instant::now()),
-            Err(failure) => self.refuse_to_queue(&self.report(&failure)),
+    pub async fn queue_after_probe(&self, sender: &Sender, command: Command, origin: Origin) {
+        match self.client.caller.plan(&command, self.queue_context(Instant::now())).await {
+            Ok((step, plan)) => self.queue(sender, command, step, plan, origin, Instant::now()),
+            Err(failure) => self.refuse_to_queue(&self.client.report(&failure)),
         }
     }
 
@@ -121,10 +173,18 @@ impl Client {
         if let Some(transaction) = &mut self.state().transaction {
             transaction.is_doomed = true;
         }
-        self.answer_next(error);
+        self.client.answer_next(error);
     }
 
-    fn queue(self: &Rc<Self>, command: Command, step: Step, mut plan: Plan, origin: Origin, now: Instant) {
+    fn queue(
+        &self,
+        sender: &Sender,
+        command: Command,
+        step: Step,
+        mut plan: Plan,
+        origin: Origin,
+        now: Instant,
+    ) {
         let check = if let Step::Check(treatment) = step { Some(treatment) } else { None };
         let Some((link, db)) =
             self.state().transaction.as_ref().map(|transaction| (transaction.link.clone(), transaction.db))
@@ -142,7 +202,6 @@ impl Client {
                     .refuse_to_queue(&encode::error_reply("ERR Command not allowed inside a transaction"));
             }
             Some(link) => {
-                link.send(Some(self.clone()), origin.seq, now, |out| plan.write(&command, out));
                 let pending = Pending {
                     command: command.clone(),
                     plan: plan.clone(),
@@ -150,19 +209,15 @@ impl Client {
                     tx_state: TxState::Queued,
                     sent: now,
                 };
-                self.replies.borrow_mut().open_on_the_wire(
-                    pending.into(),
-                    self.take_muting(),
-                    &self.service.spares,
-                );
+                plan = sender.queue(&link, pending);
             }
             None if command.is("multi") => {
-                self.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))
+                self.client.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))
             }
             None if is_refused => {
-                self.answer_next(&encode::error_reply("ERR WATCH inside MULTI is not allowed"))
+                self.client.answer_next(&encode::error_reply("ERR WATCH inside MULTI is not allowed"))
             }
-            None if self.cache().spans_slots(&command) => {
+            None if self.client.cache().spans_slots(&command) => {
                 return self.refuse_to_queue(&encode::error_reply(CROSS_SLOT));
             }
             None if cluster::fans_out(&command) => {
@@ -170,7 +225,7 @@ impl Client {
                     "ERR snowshed: in a Cluster, this command cannot be part of a transaction",
                 ));
             }
-            None => self.answer_next(b"+QUEUED\r\n"),
+            None => self.client.answer_next(b"+QUEUED\r\n"),
         }
         if let Some(transaction) = self.state().transaction.as_mut().filter(|_| !is_refused) {
             if command.class == Class::Connection(Connection::Select) {
@@ -180,31 +235,37 @@ impl Client {
         }
     }
 
-    pub(super) async fn discard(&self, command: &Command) -> Outcome {
+    pub async fn discard(&self, command: &Command) -> Outcome {
         let link = self.state().transaction.as_ref().map(|transaction| transaction.link.clone());
         let reply = match link {
-            None => return self.forward(command).await,
+            None => return self.client.forward(command).await,
             Some(Some(link)) => link.call(&Batch::from(&command.request)).await?,
             Some(None) => self.drop_watch().await?,
         };
         if reply == reply::OK {
-            self.end_transaction();
+            self.end();
         }
         Ok(reply)
     }
 
-    fn end_transaction(&self) {
-        let mut state = self.state();
-        (state.transaction, state.watch) = (None, None);
+    pub fn end(&self) {
+        self.state.take();
     }
 
-    pub(super) async fn exec(self: &Rc<Self>, command: &Command, seq: u64) -> Outcome {
+    /// `adopt` sees each reply first, and may replace it.
+    pub async fn exec(
+        &self,
+        sender: &Sender,
+        command: &Command,
+        seq: u64,
+        adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
+    ) -> Outcome {
         let taken = self
             .state()
             .transaction
             .as_mut()
             .map(|it| (it.link.clone(), std::mem::take(&mut it.queued), it.is_doomed));
-        let Some((link, mut queued, is_doomed)) = taken else { return self.forward(command).await };
+        let Some((link, mut queued, is_doomed)) = taken else { return self.client.forward(command).await };
         let sent = Instant::now();
         let refusal =
             if is_doomed { Err(encode::error_reply(ABORTED)) } else { self.clear_for_exec(&queued).await };
@@ -222,44 +283,46 @@ impl Client {
                 Ok((refusal, None))
             }
         };
-        self.drain(seq).await;
-        self.end_transaction();
+        sender.drain(seq).await;
+        self.end();
         let (reply, link) = outcome?;
         if let Some(link) = link {
             if queued.iter().any(|queued| matches!(queued.command.class, Class::Connection(kind) if kind != Connection::Unwatch)) {
                 link.mark_dirty();
             }
             if queued.iter().any(|queued| queued.command.writes) {
-                self.session().note_write(&link);
+                self.client.session().note_write(&link);
             }
         }
         let Some(results) = reply::elements(&reply) else { return Ok(reply) };
-        Ok(self.fold_results(&queued, results, sent).await)
+        Ok(self.fold_results(&queued, results, sent, adopt).await)
     }
 
     /// The error is the reply to give instead of running the transaction.
     async fn clear_for_exec(&self, queued: &[Queued]) -> Result<(), Vec<u8>> {
         let mut slots = queued.iter().flat_map(|queued| queued.command.keys()).map(slot_of);
-        if self.upstream().is_cluster() {
+        if self.client.upstream().is_cluster() {
             let first = self.state().watch.as_ref().map(|watch| watch.slot).or_else(|| slots.next());
             if slots.any(|slot| Some(slot) != first) {
                 return Err(encode::error_reply(CROSS_SLOT));
             }
         }
         for Queued { command, db, .. } in queued {
-            self.cache().delete_outdated(*db, command).await.map_err(|failure| failure.reply())?;
+            self.client.cache().delete_outdated(*db, command).await.map_err(|failure| failure.reply())?;
         }
         let mut checks = BTreeMap::<_, Vec<_>>::new();
         for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
             checks.entry((queued.db, treatment)).or_default().extend(queued.command.keys());
         }
-        for (db, key) in queued.iter().filter_map(|queued| self.protected_destination(&queued.command)) {
+        for (db, key) in
+            queued.iter().filter_map(|queued| protected_destination(self.client.cache(), &queued.command))
+        {
             checks.entry((db, Treatment::Purge)).or_default().push(key);
         }
         for ((db, treatment), mut keys) in checks {
             keys.sort_unstable();
             keys.dedup();
-            match self.caller.clear_envelopes(db, &keys, treatment).await {
+            match self.client.caller.clear_envelopes(db, &keys, treatment).await {
                 // A database that cannot be selected has no envelopes.
                 Err(Failure::Refused(_)) | Ok(Ok(())) => {}
                 Err(failure) => return Err(failure.reply()),
@@ -277,7 +340,7 @@ impl Client {
         // Nothing may follow a MULTI that Redis refuses: it would run at once.
         let key = queued.iter().find_map(|queued| queued.command.keys().next()).map(<[u8]>::to_vec);
         let trial = Batch::of(&[b"MULTI"]).and(&[b"EXEC"]);
-        let allowed = self.session().ask_aside(Lane::Reads, key.as_deref(), &trial).await?;
+        let allowed = self.client.session().ask_aside(Lane::Reads, key.as_deref(), &trial).await?;
         if !allowed.starts_with(reply::OK) {
             return Ok((reply::Frames(&allowed).take_frames(1).into(), None));
         }
@@ -286,67 +349,68 @@ impl Client {
             queued.iter_mut().map(|queued| queued.plan.write(&queued.command, &mut batch.bytes)).sum::<u32>();
         let batch = batch.then(&exec.request);
         let watch = self.state().watch.as_ref().map(|watch| (watch.link.clone(), watch.is_broken));
-        let lost_watch = || if self.identity().resp3 { b"_\r\n".to_vec() } else { b"*-1\r\n".to_vec() };
+        let lost_watch =
+            || if self.client.identity().resp3 { b"_\r\n".to_vec() } else { b"*-1\r\n".to_vec() };
         let (frames, link) = match watch {
             Some((_, true)) => return self.drop_watch().await.map(|_| (lost_watch(), None)),
             Some((link, false)) => (link.call(&batch).await?, link),
-            None => self.session().exchange_via(key.as_deref(), &batch, true).await?,
+            None => self.client.session().exchange_via(key.as_deref(), &batch, true).await?,
         };
         if let Some(redirect) = Redirect::find(&frames, None) {
             // The watched key has moved, so it may have changed.
-            self.upstream().heed(redirect, link.node());
+            self.client.upstream().heed(redirect, link.node());
             return Ok((lost_watch(), None));
         }
         Ok((reply::Frames(&frames).last().unwrap_or_default().into(), Some(link)))
     }
 
     async fn fold_results(
-        self: &Rc<Self>,
+        &self,
         queued: &[Queued],
         mut results: reply::Frames<'_>,
         sent: Instant,
+        adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
     ) -> Vec<u8> {
-        let (cache, mut out, mut follow_ups) = (self.cache(), Vec::new(), Vec::new());
+        let (cache, mut out, mut follow_ups) = (self.client.cache(), Vec::new(), Vec::new());
         encode::array(&mut out, queued.len());
-        for Queued { command, plan, db, .. } in queued {
-            let (frames, context) =
-                (results.take_frames(plan.frames()), self.caller.context(TxState::Queued, Instant::now()));
+        for Queued { command, plan, .. } in queued {
+            let (frames, context) = (
+                results.take_frames(plan.frames()),
+                self.client.caller.context(TxState::Queued, Instant::now()),
+            );
             let reply = match cache.fold(plan, command, frames, &context) {
                 Folded::Reply(reply) => reply,
                 Folded::Retry(_) => plan.own_frame(frames).into(),
             };
-            if let (Class::Connection(kind), false) = (command.class, reply::is_error(&reply)) {
-                self.adopt_from_transaction(command, kind, &reply);
-            }
+            let reply = adopt(command, &reply).map_or(reply, Into::into);
             cache.acknowledged(command, &reply, &context, sent);
             let start = out.len();
-            self.finish(command, &reply, &context, &mut out);
-            if cache.guard.may_follow(command)
-                && let Some(follow_up) =
-                    self.caller.follow_up(command, &reply, &Context { db: *db, ..context })
-            {
+            if let Finished::Pending(follow_up) = finish(&self.client, command, &reply, &context, &mut out) {
                 follow_ups.push((start..out.len(), follow_up));
             }
         }
         guard::amend(out, follow_ups).await
     }
 
-    pub(super) async fn watch(&self, command: &Command) -> Outcome {
+    pub async fn watch(&self, command: &Command) -> Outcome {
         let (keys, db, slot) =
-            (command.keys().collect::<Vec<_>>(), self.identity().db, slot_of(command.key()));
+            (command.keys().collect::<Vec<_>>(), self.client.identity().db, slot_of(command.key()));
         let is_elsewhere = self.state().watch.as_ref().is_some_and(|watch| watch.slot != slot);
-        if self.cache().spans_slots(command) || is_elsewhere && self.upstream().is_cluster() {
+        if self.client.cache().spans_slots(command) || is_elsewhere && self.client.upstream().is_cluster() {
             return Ok(encode::error_reply(CROSS_SLOT));
         }
         // Later, it would look like somebody else's change.
-        self.cache().delete_outdated(db, command).await?;
-        if keys.iter().any(|key| self.cache().rules().may_be_wrapped(db, key)) {
+        self.client.cache().delete_outdated(db, command).await?;
+        if keys.iter().any(|key| self.client.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
-            drop(self.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);
+            drop(self.client.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);
         }
-        self.session().dedicate();
-        let (reply, link) =
-            self.session().exchange_via(keys.first().copied(), &Batch::from(&command.request), false).await?;
+        self.client.session().dedicate();
+        let (reply, link) = self
+            .client
+            .session()
+            .exchange_via(keys.first().copied(), &Batch::from(&command.request), false)
+            .await?;
         if reply == reply::OK {
             let mut state = self.state();
             let watch = state.watch.get_or_insert(Watch { link: link.clone(), slot, is_broken: false });
@@ -358,11 +422,11 @@ impl Client {
         Ok(reply)
     }
 
-    pub(super) async fn unwatch(&self, command: &Command) -> Outcome {
+    pub async fn unwatch(&self, command: &Command) -> Outcome {
         if command.request.arity() == 1 && self.watching().is_some() {
             self.drop_watch().await
         } else {
-            self.forward(command).await
+            self.client.forward(command).await
         }
     }
 

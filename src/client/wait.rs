@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use super::{Client, barrier::Outcome};
+use super::connection::{Client, Outcome};
 use crate::{
     command::Command,
     resp::{self, Request, encode, reply},
@@ -14,34 +14,27 @@ use crate::{
 /// Other clients may have written on the same connection, and must get their turn to wait on it.
 const TURN: Duration = Duration::from_millis(50);
 
-impl Client {
-    pub(super) async fn wait_for_replicas(&self, command: &Command) -> Outcome {
-        let (links, request) = (self.session().links_to_wait_on(), &command.request);
-        // A client that waits once will do so again, and then needs nobody else's connection.
-        self.pin();
-        self.is_blocked.set(true);
-        let numbers: Option<Vec<_>> =
-            request.args_from(1).map(|number| u64::try_from(resp::integer(number)?).ok()).collect();
-        let Some((&timeout_ms, wanted)) =
-            numbers.as_ref().and_then(|numbers| numbers.split_last()).filter(|_| !links.is_empty())
-        else {
-            return self.forward(command).await;
-        };
-        let deadline =
-            Instant::now().checked_add(Duration::from_millis(timeout_ms)).filter(|_| timeout_ms > 0);
-        links.iter().for_each(|link| self.upstream().withdraw(link));
-        let replies = join_all(links.iter().map(|link| wait_on(link, request, wanted, deadline))).await;
-        let replies = replies.into_iter().collect::<Result<Vec<_>, _>>()?;
-        if let Some(error) = replies.iter().find(|reply| reply::is_error(reply)) {
-            return Ok(error.clone());
-        }
-        let fewest = |position| {
-            replies.iter().filter_map(|reply| counts(reply).get(position).copied()).min().unwrap_or(0)
-        };
-        let fewest: Vec<_> =
-            (0..wanted.len()).map(|position| encode::integer_reply(fewest(position))).collect();
-        Ok(if command.is("wait") { fewest.concat() } else { encode::array_reply(&fewest) })
+pub async fn for_replicas(client: &Client, command: &Command) -> Outcome {
+    let (links, request) = (client.session().links_to_wait_on(), &command.request);
+    client.is_blocked.set(true);
+    let numbers: Option<Vec<_>> =
+        request.args_from(1).map(|number| u64::try_from(resp::integer(number)?).ok()).collect();
+    let Some((&timeout_ms, wanted)) =
+        numbers.as_ref().and_then(|numbers| numbers.split_last()).filter(|_| !links.is_empty())
+    else {
+        return client.forward(command).await;
+    };
+    let deadline = Instant::now().checked_add(Duration::from_millis(timeout_ms)).filter(|_| timeout_ms > 0);
+    links.iter().for_each(|link| client.upstream().withdraw(link));
+    let replies = join_all(links.iter().map(|link| wait_on(link, request, wanted, deadline))).await;
+    let replies = replies.into_iter().collect::<Result<Vec<_>, _>>()?;
+    if let Some(error) = replies.iter().find(|reply| reply::is_error(reply)) {
+        return Ok(error.clone());
     }
+    let fewest =
+        |position| replies.iter().filter_map(|reply| counts(reply).get(position).copied()).min().unwrap_or(0);
+    let fewest: Vec<_> = (0..wanted.len()).map(|position| encode::integer_reply(fewest(position))).collect();
+    Ok(if command.is("wait") { fewest.concat() } else { encode::array_reply(&fewest) })
 }
 
 fn counts(reply: &[u8]) -> Vec<i64> {

@@ -1,0 +1,197 @@
+//! A client's socket, its queue of replies and its way to Redis.
+
+use std::{
+    cell::{Cell, OnceCell, RefCell},
+    future::poll_fn,
+    rc::{Rc, Weak},
+    task::{Context, Poll, Waker},
+    time::Instant,
+};
+
+use super::{order::Order, replies::Replies, shared::Shared, socket::Socket};
+use crate::{
+    cache::{Cache, Caller},
+    command::Command,
+    config::Address,
+    protect::recent::KeyId,
+    upstream::{Batch, Failure, Identity, Lane, Listener, Session, Stream, Upstream},
+};
+
+pub type Outcome = Result<Vec<u8>, Failure>;
+
+/// Those that are connected, by id.
+pub type Clients = RefCell<foldhash::HashMap<u64, Rc<Client>>>;
+
+pub struct Client {
+    pub shared: Rc<Shared>,
+    pub caller: Rc<Caller>,
+    pub reached: Rc<Address>,
+    /// `None` once its task has ended.
+    pub socket: RefCell<Option<Socket>>,
+    pub replies: RefCell<Replies>,
+    pub order: RefCell<Order>,
+    pub waker: OnceCell<Waker>,
+    /// It waits for something that may never happen.
+    pub is_blocked: Cell<bool>,
+    /// Its task has no command to start and no barrier command to run.
+    pub is_resting: Cell<bool>,
+    /// No more of its commands are run.
+    pub is_closing: Cell<bool>,
+}
+
+impl Client {
+    pub fn new(
+        shared: Rc<Shared>,
+        id: u64,
+        stream: Stream,
+        reached: Rc<Address>,
+        listener: Weak<dyn Listener>,
+    ) -> Rc<Self> {
+        let upstream = &shared.cache.upstream;
+        let session = Session::new(upstream.clone(), upstream.anonymous(), listener);
+        Rc::new(Self {
+            caller: Rc::new(Caller::new(shared.cache.clone(), session, id)),
+            shared,
+            reached,
+            socket: Some(Socket::new(stream)).into(),
+            replies: RefCell::default(),
+            order: RefCell::default(),
+            waker: OnceCell::new(),
+            is_blocked: Cell::new(false),
+            is_resting: Cell::new(false),
+            is_closing: Cell::new(false),
+        })
+    }
+
+    #[inline]
+    pub fn cache(&self) -> &Rc<Cache> {
+        &self.shared.cache
+    }
+
+    #[inline]
+    pub fn upstream(&self) -> &Rc<Upstream> {
+        &self.shared.cache.upstream
+    }
+
+    #[inline]
+    pub fn session(&self) -> &Session {
+        &self.caller.session
+    }
+
+    pub fn identity(&self) -> Rc<Identity> {
+        self.session().identity()
+    }
+
+    #[inline]
+    pub fn key_ids(&self, command: &Command) -> impl Iterator<Item = KeyId> {
+        let db = self.session().current().db;
+        command.keys().map(move |key| self.cache().key_id(db, key))
+    }
+
+    /// Sends a command as it came, with no regard to its keys.
+    pub async fn forward(&self, command: &Command) -> Outcome {
+        self.session().exchange(None, &Batch::from(&command.request), command.writes).await
+    }
+
+    /// Asks on a shared connection, whatever state the client's own is in.
+    pub async fn ask(&self, question: &Batch) -> Outcome {
+        self.session().ask_aside(Lane::Reads, None, question).await
+    }
+
+    /// The reply to a command that Redis did not answer.
+    pub fn report(&self, failure: &Failure) -> Vec<u8> {
+        if failure.locks_out() {
+            self.identity().account.note_refused();
+            self.close();
+        }
+        failure.reply()
+    }
+
+    pub fn open_entry(&self) {
+        self.replies.borrow_mut().open(&self.shared.spares);
+    }
+
+    pub fn answer(&self, seq: u64, reply: &[u8]) {
+        self.replies.borrow_mut().fill(seq, Some(Instant::now()), |out| {
+            out.extend_from_slice(reply);
+            true
+        });
+    }
+
+    /// For a command that has no reply entry yet.
+    pub fn answer_next(&self, reply: &[u8]) {
+        let seq = self.replies.borrow().next_seq();
+        self.open_entry();
+        self.answer(seq, reply);
+    }
+
+    /// Says whether it wrote anything.
+    pub fn write(&self, cx: &mut Context<'_>) -> bool {
+        let (mut replies, mut socket, mut has_written) =
+            (self.replies.borrow_mut(), self.socket.borrow_mut(), false);
+        let Some(socket) = &mut *socket else { return false };
+        if replies.unwritten().is_empty() && !socket.needs_flush {
+            return false;
+        }
+        self.caller.set_congested(replies.is_congested());
+        while !replies.unwritten().is_empty()
+            && let Poll::Ready(size) = socket.poll_write(cx, replies.unwritten())
+        {
+            replies.mark_written(size, &self.shared.spares);
+            has_written = true;
+        }
+        socket.flush(cx);
+        if self.caller.set_congested(replies.is_congested()) {
+            self.session().own_links().iter().for_each(|link| link.resume());
+        }
+        if replies.is_idle() {
+            self.order.borrow_mut().reset();
+        }
+        has_written
+    }
+
+    /// If all that its task would do is write, doing that here saves waking it.
+    #[inline]
+    pub fn write_or_wake(&self) {
+        match self.waker.get().filter(|_| self.is_resting.get() && !self.replies.borrow().has_open_entries())
+        {
+            Some(waker) if !self.caller.has_left.get() => {
+                self.write(&mut Context::from_waker(waker));
+            }
+            _ => self.wake(),
+        }
+    }
+
+    #[inline]
+    pub fn wake(&self) {
+        if let Some(waker) = self.waker.get() {
+            waker.wake_by_ref();
+        }
+    }
+
+    /// For barrier commands only: they are polled whenever anything happens to their client.
+    pub async fn until(&self, condition: impl Fn() -> bool) {
+        poll_fn(|_| if condition() { Poll::Ready(()) } else { Poll::Pending }).await;
+    }
+
+    /// Commands that have already arrived are still run, as Redis would run them.
+    pub fn stop_reading(&self) {
+        self.caller.has_left.set(true);
+        self.wake();
+    }
+
+    /// Hangs up after the replies that are due.
+    pub fn close(&self) {
+        self.is_closing.set(true);
+        self.stop_reading();
+    }
+
+    /// Its task has ended. The cache still hears of the writes that are on the wire.
+    pub fn leave(&self) {
+        self.is_closing.set(true);
+        self.caller.has_left.set(true);
+        self.socket.take();
+        self.session().close();
+        self.caller.set_congested(false);
+    }
+}

@@ -1,0 +1,303 @@
+//! The way out: a command is planned and sent at once, and sent again if it has to be.
+
+use std::{cell::Cell, rc::Rc, time::Instant};
+
+use bytes::BytesMut;
+
+use super::{
+    cluster,
+    connection::{Client, Outcome},
+    finish::info_from_memory,
+    receive::Receiver,
+    replies::{FastGet, Pending, Setback},
+};
+use crate::{
+    cache::{Cache, Context, Plan, Step, TxState},
+    command::{Class, Command},
+    protect::lease::Origin,
+    resp::plain_get,
+    upstream::{Lane, Link},
+};
+
+/// A larger command would keep other clients waiting, and Redis may hang up on it.
+pub const LARGEST_SHARED: usize = 512 << 10;
+
+pub struct Sender {
+    client: Rc<Client>,
+    pub receiver: Rc<Receiver>,
+    /// Which connections the commands in flight are on.
+    route: Cell<(u64, Lane)>,
+    /// The batch in which a command had to wait for one that might need a second try.
+    stalled_batch: Cell<u64>,
+}
+
+impl Sender {
+    pub fn new(client: Rc<Client>) -> Self {
+        let receiver = Receiver::new(client.clone());
+        Self { client, receiver, route: Cell::new((0, Lane::Main)), stalled_batch: Cell::new(0) }
+    }
+
+    /// The fast path: sends the `GET`s at the front of `input` as they are, and says whether there were any.
+    #[inline(always)]
+    pub fn send_gets(&self, input: &mut BytesMut, batch: u64, now: Instant) -> bool {
+        let client = &self.client;
+        let next_get = |input: &[u8]| plain_get(input).filter(|key| key.end < LARGEST_SHARED);
+        let Some(mut key) = next_get(input).filter(|_| self.gets_need_no_plan()) else { return false };
+        let Some(mut link) = self.choose_link(Some(&input[key.clone()]), false, now) else { return false };
+        loop {
+            let mut replies = client.replies.borrow_mut();
+            let offset = client.caller.received.get() - input.len() as u64;
+            let request = input.split_to(key.end + 2).freeze();
+            link.send(Some(self.receiver.clone()), replies.next_seq(), now, |out| {
+                out.extend_from_slice(&request);
+                1
+            });
+            let get = FastGet { request, key_start: key.start as u32, batch, offset, sent: now };
+            replies.open_get(get, &client.shared.spares);
+            client.order.borrow_mut().unanswered_reads += 1;
+            client.upstream().counters.commands.add_one();
+            let Some(next) = next_get(input).filter(|_| replies.has_room()) else { return true };
+            drop(replies);
+            key = next;
+            if client.upstream().is_cluster() {
+                let Some(next) = self.choose_link(Some(&input[key.clone()]), false, now) else { return true };
+                link = next;
+            }
+        }
+    }
+
+    /// A transaction, a watch and a subscription all come with a dedicated connection.
+    #[inline(always)]
+    fn gets_need_no_plan(&self) -> bool {
+        let client = &self.client;
+        !client.session().is_dedicated()
+            && !client.order.borrow().has_tentative()
+            && !client.cache().has_local_tier()
+            && !client.cache().has_any_outdated()
+    }
+
+    /// Gives the command back if it has to be a barrier command.
+    #[inline(always)]
+    pub fn send(&self, command: Command, origin: Origin, tx_state: TxState, now: Instant) -> Option<Command> {
+        let (client, cache) = (&self.client, self.client.cache());
+        let context = Context {
+            avoids_retries: self.stalled_batch.get() == origin.batch,
+            ..client.caller.context(tx_state, now)
+        };
+        if !self.is_ordinary(&command)
+            || client.order.borrow().has_tentative() && self.must_wait(&command, origin, &context)
+            || cache.has_any_outdated() && cache.has_outdated(context.db, &command)
+        {
+            return Some(command);
+        } else if command.is_read()
+            && cache.has_local_tier()
+            && self.answer_from_copies(&command, origin, &context)
+        {
+            return None;
+        }
+        let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
+            return Some(command);
+        };
+        let mut pending = Box::new(Pending { command, plan: Plan::default(), origin, tx_state, sent: now });
+        let Pending { command, plan, .. } = &mut *pending;
+        if cache.plan(command, &context, plan) != Step::Send {
+            return Some(pending.command);
+        }
+        self.note_sending(command, origin);
+        if plan.is_tentative() || command.positions.len() > 1 && client.upstream().is_cluster() {
+            client.order.borrow_mut().note_tentative(origin.seq, command.family(), client.key_ids(command));
+        }
+        if command.writes {
+            client.session().note_write(&link);
+        }
+        self.put_on_the_wire(&link, pending, now);
+        None
+    }
+
+    /// Sends a command of a transaction. Gives its plan as it was written, to fold `EXEC`'s reply by.
+    pub fn queue(&self, link: &Link, mut pending: Pending) -> Plan {
+        let Pending { command, plan, origin, sent, .. } = &mut pending;
+        link.send(Some(self.receiver.clone()), origin.seq, *sent, |out| plan.write(command, out));
+        let plan = plan.clone();
+        self.client.replies.borrow_mut().put_on_the_wire(pending.into(), &self.client.shared.spares);
+        plan
+    }
+
+    #[inline(always)]
+    fn put_on_the_wire(&self, link: &Link, mut pending: Box<Pending>, now: Instant) {
+        let Pending { command, plan, origin, .. } = &mut *pending;
+        link.send(Some(self.receiver.clone()), origin.seq, now, |out| plan.write(command, out));
+        self.client.replies.borrow_mut().put_on_the_wire(pending, &self.client.shared.spares);
+    }
+
+    /// Whether an earlier command on one of its keys may yet have to be sent again.
+    fn must_wait(&self, command: &Command, origin: Origin, context: &Context) -> bool {
+        // A write that brings its own treatment would succeed where the one before it failed.
+        let family = command.family().filter(|_| !(context.avoids_retries && command.writes));
+        let must_wait =
+            self.client.order.borrow().must_wait(command.class, family, self.client.key_ids(command));
+        if must_wait {
+            self.stalled_batch.set(origin.batch);
+        }
+        must_wait
+    }
+
+    #[inline(always)]
+    fn is_ordinary(&self, command: &Command) -> bool {
+        let client = &self.client;
+        let is_always_a_barrier = matches!(
+            command.class,
+            Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
+        );
+        !is_always_a_barrier
+            && protected_destination(client.cache(), command).is_none()
+            && (command.request.bytes().len() < LARGEST_SHARED || client.session().is_dedicated())
+            && !(client.upstream().is_cluster()
+                && (client.cache().spans_slots(command) || cluster::fans_out(command)))
+    }
+
+    /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
+    fn answer_from_copies(&self, command: &Command, origin: Origin, context: &Context) -> bool {
+        let client = &self.client;
+        if client.session().is_dedicated()
+            || client.order.borrow().unanswered_reads != client.replies.borrow().on_the_wire()
+        {
+            return false;
+        }
+        let copies = client.cache().read_copies(&client.session().current(), command, context.now);
+        let Some(frames) = copies else { return false };
+        self.note_sending(command, origin);
+        client.open_entry();
+        self.receiver.conclude(command, origin, context.now, &frames, context);
+        true
+    }
+
+    /// Commands in flight together must take one route, or they could overtake each other.
+    #[inline(always)]
+    fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
+        let (upstream, session) = (self.client.upstream(), self.client.session());
+        let node =
+            session.node_for(key).filter(|node| !node.is_down() || upstream.breaker.get().is_none())?;
+        if self.client.replies.borrow().on_the_wire() == 0 {
+            let lane = if writes { Lane::Main } else { session.current().lane_for_reads(&node, now) };
+            self.route.set((upstream.epoch(), lane));
+        }
+        let (epoch, lane) = self.route.get();
+        (epoch == upstream.epoch() && (lane == Lane::Main || !writes)).then(|| session.link(&node, lane))
+    }
+
+    /// A read must not see what a later command on its connection does, unless that is its fill.
+    #[inline(always)]
+    fn note_sending(&self, command: &Command, origin: Origin) {
+        let (client, held) = (&self.client, self.receiver.held());
+        if command.is_read() {
+            client.order.borrow_mut().unanswered_reads += 1;
+        } else if client.order.borrow().unanswered_reads > 0 || held.is_some() {
+            let sent = client.replies.borrow().sent();
+            if command.class == Class::Flush {
+                self.overtake_all(origin.seq);
+            }
+            let is_fill = |key| client.cache().is_awaited_fill(command, key, origin, sent);
+            for key in client.key_ids(command).filter(|key| !is_fill(*key)) {
+                client.order.borrow_mut().touch(key, origin.seq, sent);
+                if let Some(held) = held {
+                    held.overtake(key);
+                }
+            }
+        }
+    }
+
+    fn overtake_all(&self, seq: u64) {
+        if self.client.order.borrow().unanswered_reads > 0 {
+            self.client.order.borrow_mut().touch_all(seq);
+        }
+        if let Some(held) = self.receiver.held() {
+            held.overtake_all();
+        }
+    }
+
+    /// Runs a barrier command that has its reply entry, and goes on with its reply as with any other.
+    pub async fn run(
+        &self,
+        command: &Command,
+        origin: Origin,
+        tx_state: TxState,
+        steps: impl Future<Output = Outcome>,
+    ) {
+        let sent = Instant::now();
+        self.note_sending(command, origin);
+        self.conclude(command, origin, tx_state, sent, steps.await);
+    }
+
+    fn conclude(
+        &self,
+        command: &Command,
+        origin: Origin,
+        tx_state: TxState,
+        sent: Instant,
+        outcome: Outcome,
+    ) {
+        let client = &self.client;
+        let reply = outcome.unwrap_or_else(|failure| {
+            info_from_memory(client, command).unwrap_or_else(|| client.report(&failure))
+        });
+        self.receiver.conclude(
+            command,
+            origin,
+            sent,
+            &reply,
+            &client.caller.context(tx_state, Instant::now()),
+        );
+    }
+
+    /// Waits until nothing is on the wire, and finishes what was set back. Held reads stay held.
+    pub async fn quiet(&self) {
+        let (client, replies) = (&self.client, &self.client.replies);
+        loop {
+            client.until(|| replies.borrow().is_quiet()).await;
+            self.resend_recalled(Instant::now());
+            self.receiver.is_retrying.set(replies.borrow().on_the_wire() > 0);
+            if self.receiver.is_retrying.get() {
+                continue;
+            }
+            let Some((pending, setback)) = replies.borrow_mut().take_unfinished() else { return };
+            Box::pin(self.retry(&pending, setback)).await;
+        }
+    }
+
+    /// Reads go again together, or a pipeline would take a round trip for each.
+    fn resend_recalled(&self, now: Instant) {
+        let replies = &self.client.replies;
+        let next_link = || self.choose_link(replies.borrow().next_recalled()?.keys().next(), false, now);
+        while let Some(link) = next_link() {
+            let Some((pending, _)) = replies.borrow_mut().take_unfinished() else { return };
+            self.put_on_the_wire(&link, pending, now);
+        }
+    }
+
+    async fn retry(&self, pending: &Pending, setback: Setback) {
+        let (caller, &Pending { ref command, origin, tx_state, sent, .. }) = (&self.client.caller, pending);
+        let outcome = match setback {
+            Setback::Failed(failure)
+                if !self.client.upstream().can_try_elsewhere(command.keys().next(), &failure) =>
+            {
+                caller.recover(command, tx_state, failure).await
+            }
+            _ => caller.execute(command, tx_state).await,
+        };
+        self.conclude(command, origin, tx_state, sent, outcome);
+    }
+
+    /// Waits until every command before `seq` has been answered, and holds no read for that.
+    pub async fn drain(&self, seq: u64) {
+        self.overtake_all(seq);
+        self.quiet().await;
+        self.client.until(|| self.client.replies.borrow().sent() == seq).await;
+    }
+}
+
+/// An expired envelope there must not make the key seem to exist.
+#[inline]
+pub fn protected_destination<'c>(cache: &Cache, command: &'c Command) -> Option<(u32, &'c [u8])> {
+    command.destination().filter(|(db, key)| cache.rules().may_be_wrapped(*db, key))
+}

@@ -1,0 +1,53 @@
+//! What all clients share.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+};
+
+use bytes::BytesMut;
+use futures_util::future::LocalBoxFuture;
+
+use super::{departure::Departures, replies::Spares, unknown::UnknownCommands};
+use crate::{
+    cache::{Cache, Caller},
+    resp::Request,
+    stats::Throttle,
+};
+
+/// Answers for snowshed itself.
+pub trait Console {
+    /// The `# Snowshed` section of `INFO`.
+    fn info(&self) -> String;
+    /// The reply to a `SNOWSHED` command from a caller who may use it.
+    fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>>;
+}
+
+pub struct Shared {
+    pub cache: Rc<Cache>,
+    pub console: Rc<dyn Console>,
+    pub redis_version: Rc<RefCell<String>>,
+    /// Every client reads into this, so that an idle one has no buffer.
+    pub inbox: RefCell<BytesMut>,
+    pub spares: Spares,
+    pub unknown_commands: UnknownCommands,
+    pub held_reads: Cell<usize>,
+    pub departures: Rc<Departures>,
+    pub cluster_warning: Throttle,
+}
+
+impl Shared {
+    pub fn new(cache: Rc<Cache>, console: Rc<dyn Console>) -> Self {
+        Self {
+            cache,
+            console,
+            redis_version: Rc::new(RefCell::new("7.0.0".into())),
+            inbox: RefCell::default(),
+            spares: Spares::default(),
+            unknown_commands: UnknownCommands::default(),
+            held_reads: Cell::new(0),
+            departures: Rc::default(),
+            cluster_warning: Throttle::default(),
+        }
+    }
+}
