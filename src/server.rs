@@ -3,7 +3,6 @@
 use std::{
     io,
     rc::Rc,
-    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -19,7 +18,7 @@ use crate::{
     admin::{self, History, Sidecar, Stage},
     cache::Cache,
     client::{Peer, Service},
-    config::{Flags, KeyPair, Settings},
+    config::{Flags, Settings},
     listener::{Accepted, Listener},
     resp::reply,
     upstream::{self, Batch, Lane, Upstream},
@@ -37,7 +36,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Each client may need a second descriptor, for a dedicated connection.
     drop(rlimit::increase_nofile_limit(settings.max_clients as u64 * 2 + 1024));
-    let tls = settings.listen_tls.as_ref().map(tls_acceptor).transpose()?;
+    let tls = settings.listen_tls.as_ref().map(upstream::tls::acceptor).transpose()?;
     let listener = Listener::bind(&settings.listen).await?;
     tracing::info!(
         "snowshed {} is listening on {}; {}",
@@ -99,15 +98,6 @@ async fn until_deserted(sidecar: &Sidecar, for_how_long: Duration) {
     }
 }
 
-fn tls_acceptor(pair: &KeyPair) -> io::Result<TlsAcceptor> {
-    let (chain, key) = upstream::read_key_pair(pair)?;
-    let config = rustls::ServerConfig::builder_with_provider(upstream::crypto_provider())
-        .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-        .map_err(|error| io::Error::other(format!("`listen_cert` and `listen_key`: {error}")))?;
-    Ok(Arc::new(config).into())
-}
-
 /// The sidecar is ready once Redis has answered at all, even to ask for a password.
 async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     let upstream = &sidecar.cache.upstream;
@@ -116,15 +106,14 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     }
     sidecar.stage.update(|stage| if stage == Stage::Starting { Stage::Ready } else { stage });
     let identity = upstream.own_identity(0);
-    match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server", b"cluster"])).await
-    {
+    if identity.account.credentials.is_some() {
+        drop(upstream.check_account(&identity.account).await);
+    }
+    match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server"])).await {
         Ok(info) => {
             identity.account.may_see_info.set(!reply::is_error(&info));
             reply::info_field(&info, "redis_version")
                 .inspect(|version| drop(service.redis_version.replace(version.to_string())));
-            if reply::info_field(&info, "cluster_enabled") == Some("1") && !upstream.is_cluster() {
-                tracing::error!("{}", upstream::IS_A_CLUSTER);
-            }
         }
         Err(failure) if failure.locks_out() && identity.account.credentials.is_some() => {
             tracing::warn!("Redis refuses the credentials given for snowshed's own work: {failure}");

@@ -12,6 +12,7 @@ mod examples;
 mod faults;
 mod guard;
 mod hang_ups;
+mod hosted;
 mod libraries;
 mod lifecycle;
 mod limits;

@@ -66,7 +66,7 @@ fn tls_upstream_that_fails_verification_is_never_used() {
 #[test]
 fn tls_cluster() {
     let authority = Authority::create();
-    let cluster = Cluster::over_tls(&authority);
+    let cluster = Cluster::over_tls(&authority, "127.0.0.1");
     let launch = Sidecar::to(format!("rediss+cluster://{}", cluster.tls_ports[0].address())).rule(RULE);
     let sidecar = launch.set(&format!("upstream_ca={}", authority.root())).start();
     let keys = [0, 1, 2].map(|node| cluster.key_on(node, "key"));
@@ -130,4 +130,33 @@ fn a_password_file_is_for_snowshed_alone() {
     until("snowshed to log in", || direct.call("CLIENT LIST").text().contains("user=sidecar"));
     assert!(client.call("GET cache:k").fails_with("NOAUTH"));
     assert_eq!(client.pipeline(["AUTH other", "ACL WHOAMI"]), ["OK", "default"]);
+}
+
+#[test]
+fn tls_cluster_that_announces_addresses_which_its_certificate_lacks() {
+    let authority = Authority::create();
+    let cluster = Cluster::over_tls(&authority, "cache.test");
+    let launch = Sidecar::to(format!("rediss+cluster://{}", cluster.tls_ports[0].address())).rule(RULE);
+    let launch = launch.set(&format!("upstream_ca={}", authority.root()));
+    assert_unreachable(&launch.clone().set("upstream_tls_name=other.test").start());
+    let sidecar = launch.set("upstream_tls_name=cache.test").start();
+    assert_eq!(sidecar.client().call("DBSIZE"), 0);
+    assert_serves(sidecar);
+}
+
+#[test]
+fn a_self_signed_certificate_is_accepted_only_if_it_is_the_very_one() {
+    // As `openssl req -x509` makes them: marked as an authority, and naming no host.
+    let [(cert, key), (lookalike, _)] = [&Authority::create(), &Authority::create()].map(Authority::own_pair);
+    let (folder, port) = (tempfile::tempdir().unwrap(), Port::reserve());
+    let save = |name: &str, pem: &str| {
+        fs::write(folder.path().join(name), pem).unwrap();
+        folder.path().join(name).display().to_string()
+    };
+    let (cert, key, lookalike) = (save("cert", &cert), save("key", &key), save("lookalike", &lookalike));
+    let _redis = Redis::with(&format!(
+        "--tls-port {port} --tls-cert-file {cert} --tls-key-file {key} --tls-auth-clients no"
+    ));
+    assert_unreachable(&over_tls("127.0.0.1", &port).set(&format!("upstream_ca={lookalike}")).start());
+    assert_serves(over_tls("127.0.0.1", &port).set(&format!("upstream_ca={cert}")).start());
 }

@@ -18,8 +18,8 @@ impl Cluster {
     }
 
     /// Its nodes keep a plain port for the test's own use.
-    pub fn over_tls(authority: &Authority) -> Self {
-        Self::form(Some(authority.options("127.0.0.1", false)))
+    pub fn over_tls(authority: &Authority, name: &str) -> Self {
+        Self::form(Some(authority.options(name, false)))
     }
 
     fn form(tls_options: Option<String>) -> Self {

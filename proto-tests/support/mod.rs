@@ -4,6 +4,7 @@ mod acceptor;
 mod client;
 mod cluster;
 mod dice;
+mod gateway;
 mod origin;
 mod port;
 mod process;
@@ -22,6 +23,7 @@ pub use self::{
     client::{Client, Command},
     cluster::Cluster,
     dice::{dice, from_env},
+    gateway::{Conversation, Gateway, Profile},
     origin::Origin,
     port::Port,
     process::{Process, Signal},

@@ -32,6 +32,11 @@ impl Authority {
         self.save("root.crt", &self.issuer.pem())
     }
 
+    /// The root certificate and its key, as PEM.
+    pub fn own_pair(&self) -> (String, String) {
+        (self.issuer.pem(), self.issuer.key().serialize_pem())
+    }
+
     /// The paths of a new certificate for `name`, and of its key.
     pub fn issue(&self, name: &str) -> (String, String) {
         let key = KeyPair::generate().expect("a key");

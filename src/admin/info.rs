@@ -28,6 +28,9 @@ pub fn section(sidecar: &Sidecar) -> String {
     field("connected_clients", &sidecar.clients.get());
     field("upstream_connections", &upstream.connections());
     field("upstream_state", &if upstream.is_any_down() { "down" } else { "up" });
+    let lacking: Vec<_> = upstream.features().lacking.iter().map(|feature| feature.describe()).collect();
+    field("upstream_lacks", &lacking.iter().map(|it| it.name).collect::<Vec<_>>().join(","));
+    field("switched_off", &lacking.iter().filter_map(|it| Some(it.loss?.0)).collect::<Vec<_>>().join(","));
     field("breaker", &sidecar.breaker());
     field("diagnosis", &monitor::diagnosis(cache));
     let per_rule: Vec<_> = rules.iter().map(|rule| rule.counters().figures()).collect();

@@ -17,7 +17,7 @@ const QUESTION: &[u8] = b"*1\r\n$4\r\nQUIT\r\n";
 pub async fn run(settings: Settings) -> Outcome {
     let address = settings.listen.as_seen_from_here();
     let probe = async {
-        let (mut stream, mut answer) = (Dialer::new(None)?.dial(&address).await?, Vec::with_capacity(64));
+        let (mut stream, mut answer) = (Dialer::default().dial(&address).await?, Vec::with_capacity(64));
         stream.write_all(QUESTION).await?;
         // One read: a sidecar that is full says so and hangs up, which may reset the connection.
         stream.take(64).read_buf(&mut answer).await?;

@@ -1,25 +1,18 @@
 //! A connection to the sidecar that runs at `--listen`.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, time::Duration};
 
 use bytes::BytesMut;
-use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, SignatureScheme,
-    client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
-    crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, ServerName, UnixTime},
-};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::timeout,
 };
-use tokio_rustls::TlsConnector;
 
 use crate::{
     advice::Sample,
-    config::{Address, KeyPair, Settings},
+    config::{Address, Settings},
     resp::{ReplyScanner, encode, reply},
-    upstream::{self, Dialer, Stream},
+    upstream::{Dialer, Stream, tls::Connector},
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -36,9 +29,9 @@ impl Remote {
     pub async fn connect(settings: &Settings) -> io::Result<Self> {
         let address = settings.listen.as_seen_from_here();
         let open = async {
-            let stream = Dialer::new(None)?.dial(&address).await?;
+            let stream = Dialer::default().dial(&address).await?;
             match &settings.listen_tls {
-                Some(pair) => timeout(TIMEOUT, secure(stream, pair)).await?,
+                Some(pair) => timeout(TIMEOUT, Connector::to_sidecar(pair)?.secure(stream, "")).await?,
                 None => Ok(stream),
             }
         };
@@ -112,61 +105,5 @@ impl Remote {
 
     fn problem(&self, what: &str) -> io::Error {
         io::Error::other(format!("{} {what}", self.address))
-    }
-}
-
-async fn secure(stream: Stream, pair: &KeyPair) -> io::Result<Stream> {
-    let (provider, (chain, _)) = (upstream::crypto_provider(), upstream::read_key_pair(pair)?);
-    let verifier = Pinned { chain, algorithms: provider.signature_verification_algorithms };
-    let config = ClientConfig::builder_with_provider(provider)
-        .with_safe_default_protocol_versions()
-        .map_err(io::Error::other)?
-        .dangerous()
-        .with_custom_certificate_verifier(Arc::new(verifier))
-        .with_no_client_auth();
-    let name = ServerName::try_from("localhost").map_err(io::Error::other)?;
-    Ok(Box::new(TlsConnector::from(Arc::new(config)).connect(name, stream).await?))
-}
-
-/// Trusts the certificate in `listen_cert` and no other. It seldom names the address that is dialled here.
-#[derive(Debug)]
-struct Pinned {
-    chain: Vec<CertificateDer<'static>>,
-    algorithms: WebPkiSupportedAlgorithms,
-}
-
-impl ServerCertVerifier for Pinned {
-    fn verify_server_cert(
-        &self,
-        shown: &CertificateDer,
-        _: &[CertificateDer],
-        _: &ServerName,
-        _: &[u8],
-        _: UnixTime,
-    ) -> Result<ServerCertVerified, rustls::Error> {
-        let is_pinned = self.chain.first() == Some(shown);
-        is_pinned.then(ServerCertVerified::assertion).ok_or(CertificateError::UnknownIssuer.into())
-    }
-
-    fn verify_tls12_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn verify_tls13_signature(
-        &self,
-        message: &[u8],
-        certificate: &CertificateDer,
-        signature: &DigitallySignedStruct,
-    ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
-    }
-
-    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
     }
 }

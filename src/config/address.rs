@@ -74,6 +74,13 @@ pub(super) fn upstream_url(text: &str) -> Result<UpstreamUrl, String> {
     })
 }
 
+pub(super) fn host_name(text: &str) -> Result<String, String> {
+    match host_and_port(text, Some(0)) {
+        Some(Address::Tcp { host, port: 0 }) => Ok(host),
+        _ => Err("expected a host name with no port or wildcard, such as cache.example.com".into()),
+    }
+}
+
 fn servers(list: &str, default_port: u16) -> Result<Vec<Address>, String> {
     list.split(',').map(|item| server(item.trim(), default_port)).collect()
 }

@@ -94,6 +94,7 @@ impl Page {
         self.set("upstream", upstream_url(upstream));
         if let Some(tls) = &upstream.tls {
             self.maybe("upstream_ca", tls.ca.as_deref().map(path));
+            self.maybe("upstream_tls_name", tls.name.as_deref());
             self.key_pair("upstream", tls.client.as_ref());
         }
         if let Topology::Sentinel { credentials: Some(login), .. } = &upstream.topology {

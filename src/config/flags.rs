@@ -74,6 +74,9 @@ pub struct Flags {
     /// The authorities that Redis's certificate is checked against [default: the system's]
     #[arg(long, env = "SNOWSHED_UPSTREAM_CA", value_name = "PEM", help_heading = TLS)]
     pub upstream_ca: Option<String>,
+    /// The name that Redis's certificate must have [default: the host that is dialled]
+    #[arg(long, env = "SNOWSHED_UPSTREAM_TLS_NAME", value_name = "HOST", help_heading = TLS)]
+    pub upstream_tls_name: Option<String>,
     /// A client certificate to show to Redis
     #[arg(long, env = "SNOWSHED_UPSTREAM_CERT", value_name = "PEM", help_heading = TLS)]
     pub upstream_cert: Option<String>,
@@ -116,7 +119,7 @@ impl Flags {
         let singles = named!(
             listen upstream jitter stale wait admin log_format admin_token admin_token_file
             upstream_user upstream_password_file sentinel_user sentinel_password_file protected_mode
-            upstream_ca upstream_cert upstream_key listen_cert listen_key max_clients drain history
+            upstream_ca upstream_tls_name upstream_cert upstream_key listen_cert listen_key max_clients drain history
         );
         for (name, text) in singles {
             if let Some(text) = text.clone().filter(|text| !text.is_empty()) {

@@ -114,6 +114,8 @@ impl fmt::Debug for Secret {
 pub struct UpstreamTls {
     /// `None` trusts the system's roots.
     pub ca: Option<PathBuf>,
+    /// What the certificate must be for, if not the host that is dialled.
+    pub name: Option<String>,
     pub client: Option<KeyPair>,
 }
 

@@ -36,10 +36,13 @@ pub(super) fn key_pair(table: &Table, cert: &str, key: &str) -> Result<Option<Ke
 fn tls(table: &Table, url: &UpstreamUrl) -> Result<Option<UpstreamTls>> {
     if !url.tls {
         let reason = "needs an `upstream` that starts with rediss; this one is not encrypted";
-        return table.forbid(&["upstream_ca", "upstream_cert", "upstream_key"], reason).map(|()| None);
+        return table
+            .forbid(&["upstream_ca", "upstream_tls_name", "upstream_cert", "upstream_key"], reason)
+            .map(|()| None);
     }
     let client = key_pair(table, "upstream_cert", "upstream_key")?;
-    Ok(Some(UpstreamTls { ca: table.path("upstream_ca")?, client }))
+    let name = table.scalar("upstream_tls_name", address::host_name)?;
+    Ok(Some(UpstreamTls { ca: table.path("upstream_ca")?, name, client }))
 }
 
 fn credentials(table: &Table, url: &UpstreamUrl) -> Result<Option<Credentials>> {

@@ -47,6 +47,7 @@ impl Upstream {
         }
         account.note_accepted(Instant::now());
         self.control.offer_credentials(account.credentials.as_ref());
+        self.learn_features(account.credentials.as_ref()).await;
         Ok(Ok(()))
     }
 

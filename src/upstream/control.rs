@@ -1,29 +1,35 @@
-//! Pooled connections for snowshed's own work, where replies are parsed and speed is no concern.
+//! Connections for snowshed's own work, where replies are parsed and speed is no concern.
 
-use std::{cell::RefCell, io, rc::Rc, time::Duration};
-
-use bb8_redis::RedisConnectionManager;
-use redis::{
-    ClientTlsConfig, Cmd, ConnectionAddr, FromRedisValue, IntoConnectionInfo, Pipeline, RedisConnectionInfo,
-    RedisResult, TlsCertificates, aio::MultiplexedConnection,
+use std::{
+    cell::RefCell,
+    io,
+    rc::Rc,
+    time::{Duration, Instant},
 };
 
-use super::{Layout, dial::read_pem};
+use redis::{
+    AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult,
+    aio::MultiplexedConnection,
+};
+
+use super::{CONNECTION_NAME, Dialer, Layout};
 use crate::config::{self, Address, Credentials};
 
-const MAX_POOLS: usize = 256;
+const MAX_IDLE: usize = 256;
+const IDLE: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 8;
 
-type Pool = bb8::Pool<RedisConnectionManager>;
-type PoolKey = (Address, u32, Option<Credentials>);
+/// A server, a database and a user.
+type Place = (Address, u32, Option<Credentials>);
 
 pub(super) struct Shared {
     pub settings: config::Upstream,
+    pub dialer: Rc<Dialer>,
     pub layout: RefCell<Option<Layout>>,
     pub members: RefCell<Vec<Address>>,
-    certificates: Option<TlsCertificates>,
     borrowed: RefCell<Option<Credentials>>,
-    pools: RefCell<foldhash::HashMap<PoolKey, Pool>>,
+    /// The latest last. Each serves one caller at a time, so that a paused write holds up no other.
+    idle: RefCell<Vec<(Place, Instant, MultiplexedConnection)>>,
 }
 
 #[derive(Clone)]
@@ -35,30 +41,20 @@ pub struct ControlClient {
 
 impl ControlClient {
     pub fn new(settings: &config::Upstream) -> io::Result<Self> {
-        let certificates = settings.tls.as_ref().map(|tls| {
-            let client = |pair: &config::KeyPair| {
-                io::Result::Ok(ClientTlsConfig {
-                    client_cert: read_pem(&pair.cert)?,
-                    client_key: read_pem(&pair.key)?,
-                })
-            };
-            io::Result::Ok(TlsCertificates {
-                client_tls: tls.client.as_ref().map(client).transpose()?,
-                root_cert: tls.ca.as_deref().map(read_pem).transpose()?,
-            })
-        });
+        let dialer = Rc::new(Dialer::default());
+        dialer.load(settings.tls.as_ref())?;
         let shared = Shared {
             settings: settings.clone(),
             layout: RefCell::default(),
             members: RefCell::default(),
-            certificates: certificates.transpose()?,
+            dialer,
             borrowed: RefCell::default(),
-            pools: RefCell::default(),
+            idle: RefCell::default(),
         };
         Ok(Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) })
     }
 
-    /// The same pools, for work that a client asked for and that needs its permissions.
+    /// The same connections, for work that a client asked for and that needs its permissions.
     pub fn acting_as(&self, credentials: Option<Credentials>) -> Self {
         Self { acting_as: Some(credentials), ..self.clone() }
     }
@@ -146,51 +142,45 @@ impl ControlClient {
         db: u32,
         work: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        let key = (node.clone(), db, self.credentials());
-        let pool = self.pool(&key)?;
-        if pool.state().idle_connections == 0 {
-            // The pool would retry in silence, where the caller wants the reason.
-            drop(pool.add(pool.dedicated_connection().await?));
-        }
-        let mut connection = pool.get().await.map_err(io::Error::other)?;
+        let place = (node.clone(), db, self.credentials());
+        let position = self.shared.idle.borrow().iter().rposition(|(known, ..)| *known == place);
+        let mut connection = match position {
+            Some(position) => self.shared.idle.borrow_mut().remove(position).2,
+            None => self.connect(node, db).await?,
+        };
         connection.set_response_timeout(self.patience);
         let outcome = work(&mut connection).await;
+        let mut idle = self.shared.idle.borrow_mut();
         if outcome.as_ref().is_err_and(|error| {
             error.is_io_error() || error.is_unrecoverable_error() || error.code() == Some("NOAUTH")
         }) {
-            self.shared.pools.borrow_mut().remove(&key);
+            // Its siblings have most likely met the same end.
+            idle.retain(|(known, ..)| *known != place);
+        } else if idle.len() < MAX_IDLE {
+            idle.push((place, Instant::now(), connection));
         }
         outcome
     }
 
-    fn pool(&self, key: &PoolKey) -> RedisResult<Pool> {
-        let mut pools = self.shared.pools.borrow_mut();
-        if let Some(pool) = pools.get(key) {
-            return Ok(pool.clone());
-        } else if pools.len() >= MAX_POOLS {
-            pools.clear();
-        }
-        let builder = Pool::builder().test_on_check_out(false).idle_timeout(Duration::from_secs(60));
-        let pool = builder.build_unchecked(self.manager(key)?);
-        pools.insert(key.clone(), pool.clone());
-        Ok(pool)
-    }
-
-    fn manager(&self, (node, db, credentials): &PoolKey) -> RedisResult<RedisConnectionManager> {
-        let mut login = RedisConnectionInfo::default().set_db((*db).into()).set_skip_set_lib_name();
-        if let Some(Credentials { user, password }) = credentials {
+    pub(super) async fn connect(&self, node: &Address, db: u32) -> RedisResult<MultiplexedConnection> {
+        let mut login = RedisConnectionInfo::default().set_db(db.into()).set_skip_set_lib_name();
+        if let Some(Credentials { user, password }) = self.credentials() {
             login = login.set_password(String::from_utf8_lossy(&password.0));
             login = user.iter().fold(login, |login, user| login.set_username(String::from_utf8_lossy(user)));
         }
-        let info = |address: ConnectionAddr| Ok(address.into_connection_info()?.set_redis_settings(login));
-        RedisConnectionManager::new(match (node.clone(), &self.shared.certificates) {
-            (Address::Unix(path), _) => info(ConnectionAddr::Unix(path)),
-            (Address::Tcp { host, port }, None) => info(ConnectionAddr::Tcp(host, port)),
-            (Address::Tcp { host, port }, Some(certificates)) => {
-                let info = info(ConnectionAddr::TcpTls { host, port, insecure: false, tls_params: None })?;
-                redis::Client::build_with_tls(info, certificates.clone())
-                    .map(|client| client.get_connection_info().clone())
-            }
-        }?)
+        let stream = self.shared.dialer.dial(node).await?;
+        let config = AsyncConnectionConfig::new().set_response_timeout(Some(self.patience));
+        let opening = MultiplexedConnection::new_with_config(&login, stream, config);
+        let (mut connection, driver) =
+            tokio::time::timeout(self.patience, opening).await.map_err(io::Error::from)??;
+        tokio::task::spawn_local(driver);
+        match redis::cmd("CLIENT").arg("SETNAME").arg(CONNECTION_NAME).exec_async(&mut connection).await {
+            Err(error) if error.is_io_error() => Err(error),
+            _ => Ok(connection),
+        }
+    }
+
+    pub(super) fn close_idle(&self, now: Instant) {
+        self.shared.idle.borrow_mut().retain(|(_, since, _)| now < *since + IDLE);
     }
 }

@@ -7,6 +7,7 @@ mod clock;
 mod control;
 mod dial;
 mod failure;
+mod features;
 mod health;
 mod identity;
 mod layout;
@@ -19,6 +20,7 @@ mod routes;
 mod session;
 mod stream;
 mod time;
+pub mod tls;
 
 use std::{
     cell::{Cell, RefCell},
@@ -30,8 +32,9 @@ use std::{
 pub use batch::Batch;
 pub use borrowed::{BorrowedCredentials, is_refusal, past_a_dead_connection};
 pub use control::ControlClient;
-pub use dial::{Dialer, crypto_provider, read_key_pair};
+pub use dial::Dialer;
 pub use failure::Failure;
+pub use features::{Feature, Features};
 pub use identity::{Account, Capabilities, Identity, Lane, Peek, WriteCapabilities};
 pub use layout::Layout;
 pub use link::{Link, Listener, Recipient};
@@ -48,6 +51,9 @@ use crate::{
 
 pub const IS_A_CLUSTER: &str = "the upstream is a Cluster node; give snowshed a redis+cluster:// URL";
 
+/// What `CLIENT LIST` shows for a connection that is no client's own.
+pub const CONNECTION_NAME: &str = "snowshed";
+
 pub struct Upstream {
     pub counters: Rc<SidecarCounters>,
     /// For snowshed's own work, off the data path.
@@ -55,7 +61,7 @@ pub struct Upstream {
     pub topology: Topology,
     /// How long a `PING` may go unanswered, if any rule wants outages declared.
     pub breaker: Cell<Option<Duration>>,
-    dialer: Rc<Dialer>,
+    features: features::KnownFeatures,
     /// For when no primary is known.
     clock: clock::Clock,
     routes: RefCell<Rc<Routes>>,
@@ -75,7 +81,7 @@ impl Upstream {
             control: ControlClient::new(settings)?,
             topology: settings.topology.clone(),
             breaker: Cell::new(None),
-            dialer: Rc::new(Dialer::new(settings.tls.as_ref())?),
+            features: Default::default(),
             clock: clock::Clock::default(),
             routes: RefCell::default(),
             nodes: RefCell::default(),
@@ -135,7 +141,7 @@ impl Upstream {
         let node = Rc::new(Node::new(
             address.clone(),
             self.clock.sibling(),
-            self.dialer.clone(),
+            self.control.shared.dialer.clone(),
             self.counters.clone(),
         ));
         tokio::task::spawn_local(health::watch(self.clone(), node.clone()));

@@ -81,6 +81,8 @@ impl Upstream {
             sleep(UPKEEP).await;
             self.sweep_identities(Instant::now());
             self.set_clocks();
+            self.control.close_idle(Instant::now());
+            self.refresh_features().await;
         }
     }
 
@@ -156,6 +158,9 @@ impl Upstream {
             }
             let primaries = layout.primaries.iter().map(|address| self.node_at(address)).collect();
             self.install(Routes { primaries, is_complete: true, owners });
+            if !self.is_cluster() {
+                self.doubt_features();
+            }
         }
         let is_importing = |node: &Node| node.last_asked.get().is_some_and(|at| at.elapsed() < IMPORTING);
         let is_former =

@@ -118,11 +118,15 @@ impl Session {
     /// Commands with no key stay on one connection, where `CLIENT ID` and subscriptions live.
     #[inline(always)]
     pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
-        let home = || self.own.borrow().iter().find(|link| link.is_open()).map(|link| link.node().clone());
-        (key.is_none() && self.upstream.is_cluster())
-            .then(home)
-            .flatten()
-            .or_else(|| self.upstream.node_for(key))
+        key.map_or_else(|| self.home(), |_| None).or_else(|| self.upstream.node_for(key))
+    }
+
+    #[inline]
+    fn home(&self) -> Option<Rc<Node>> {
+        if !self.upstream.is_cluster() {
+            return None;
+        }
+        self.own.borrow().iter().find(|link| link.is_open()).map(|link| link.node().clone())
     }
 
     pub async fn link_for(&self, key: Option<&[u8]>, lane: Lane) -> Result<Rc<Link>, Failure> {
@@ -184,9 +188,9 @@ impl Session {
         writes: bool,
     ) -> Result<(Vec<u8>, Rc<Link>), Failure> {
         let lane = if writes { Lane::Main } else { Lane::Reads };
-        let link_to = |node: &Rc<Node>| {
-            self.link(&key.map_or_else(|| self.node_for(None), |_| None).unwrap_or(node.clone()), lane)
-        };
+        // Only the first try, since a redirect may name another node.
+        let home = Cell::new(key.map_or_else(|| self.home(), |_| None));
+        let link_to = |node: &Rc<Node>| self.link(home.take().as_ref().unwrap_or(node), lane);
         let (frames, link) = self.upstream.follow(key, batch, link_to).await?;
         if writes {
             self.note_write(&link);

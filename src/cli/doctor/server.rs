@@ -37,7 +37,11 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
     let mut findings = vec![checkup::version(&info)];
     let (is_cluster, is_single) =
         (matches!(topology, Topology::Cluster(_)), matches!(topology, Topology::Single(_)));
-    findings.extend(checkup::role(&info, is_cluster, !is_single));
+    let features = control.features_of(node).await.unwrap_or_default();
+    // A Cluster of one node, as some services pose as, redirects nothing.
+    findings.extend(checkup::role(&info, is_cluster || !features.has_other_nodes, !is_single));
+    findings.extend(features.losses().map(|loss| Level::Warning.of(loss)));
+    findings.extend(features.workarounds().map(|text| Level::Ok.of(text)));
     if findings.iter().any(|finding| finding.level == Level::Fault) {
         return Visit { findings, databases: None };
     }

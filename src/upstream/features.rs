@@ -1,0 +1,245 @@
+//! What a server can do, whoever the user is. Hosted services and older versions each lack something.
+//!
+//! A new feature is a row of [`Feature::describe`] and a question in [`ControlClient::features_of`].
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::{BTreeSet, HashMap},
+    rc::Rc,
+};
+
+use redis::{FromRedisValue, InfoDict, RedisResult, Value};
+use tokio::sync::Mutex;
+
+use super::{ControlClient, IS_A_CLUSTER, Upstream, is_refusal};
+use crate::{
+    config::{Address, Credentials},
+    protect::own_keys,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Feature {
+    Reset,
+    SlowLog,
+    Scripts,
+    SetNxGet,
+    AclCheck,
+    /// A server that lacks it is sharded, though it may have one plain address.
+    CrossSlot,
+    Tracking,
+    RunId,
+}
+
+pub struct Description {
+    /// For `INFO`.
+    pub name: &'static str,
+    pub what: &'static str,
+    /// What is switched off without it, if snowshed has no other way: a name for `INFO`, and a sentence.
+    pub loss: Option<(&'static str, &'static str)>,
+}
+
+impl Feature {
+    pub fn describe(self) -> Description {
+        let (name, what, loss) = match self {
+            Self::Reset => ("reset", "RESET", None),
+            Self::SlowLog => ("slowlog", "SLOWLOG", None),
+            Self::Scripts => {
+                ("scripts", "EVAL", Some(("envelopes", "no value is served while it is refreshed")))
+            }
+            Self::SetNxGet => ("set_nx_get", "SET NX GET", None),
+            Self::AclCheck => ("acl_check_cmd", "redis.acl_check_cmd", None),
+            Self::CrossSlot => ("cross_slot", "transactions across slots", None),
+            Self::Tracking => {
+                ("tracking", "CLIENT TRACKING BCAST", Some(("local", "`local` keeps no copies")))
+            }
+            Self::RunId => (
+                "run_id",
+                "a run_id in INFO",
+                Some(("bloom", "Bloom filters refuse nothing, and a restart starts no warm-up")),
+            ),
+        };
+        Description { name, what, loss }
+    }
+}
+
+/// Whatever could not be asked is taken to be there.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Features {
+    pub version: Option<String>,
+    pub lacking: BTreeSet<Feature>,
+    /// It serves only some of the keys, and redirects the rest.
+    pub has_other_nodes: bool,
+}
+
+impl Features {
+    /// A sentence for each thing that is switched off.
+    pub fn losses(&self) -> impl Iterator<Item = String> {
+        self.lacking
+            .iter()
+            .map(|feature| feature.describe())
+            .filter_map(|Description { what, loss, .. }| Some(format!("it lacks {what}, so {}", loss?.1)))
+    }
+
+    /// A sentence about the rest of what it lacks.
+    pub fn workarounds(&self) -> Option<String> {
+        let described = self.lacking.iter().map(|feature| feature.describe());
+        let names: Vec<_> = described.filter(|it| it.loss.is_none()).map(|it| it.what).collect();
+        (!names.is_empty()).then(|| format!("snowshed works around what it lacks: {}", names.join(", ")))
+    }
+}
+
+impl ControlClient {
+    /// Writes nothing, so it works on a replica and during a pause.
+    pub async fn features_of(&self, node: &Address) -> RedisResult<Features> {
+        let [one, other] = ["a", "b"].map(own_keys::fleet_name);
+        let questions: [&[&str]; 11] = [
+            &["HELLO", "2"],
+            &["INFO", "server"],
+            &["CLUSTER", "INFO"],
+            &["SLOWLOG", "LEN"],
+            // Even a script that does nothing would wait for a pause to end.
+            &["EVAL"],
+            &["MULTI"],
+            &["EXISTS", &one],
+            &["EXISTS", &other],
+            &["EXEC"],
+            &["CLIENT", "TRACKING", "ON", "BCAST", "PREFIX", &one],
+            &["RESET"],
+        ];
+        let mut pipeline = redis::pipe();
+        for question in questions {
+            pipeline.cmd(question[0]).arg(&question[1..]);
+        }
+        let mut connection = self.connect(node, 0).await?;
+        let answers: [RedisResult<Value>; 11] = pipeline.ignore_errors().query_async(&mut connection).await?;
+        let is_premature =
+            |answer: &&RedisResult<Value>| matches!(code(answer), Some("NOAUTH" | "BUSY" | "LOADING"));
+        if let Some(Err(error)) = answers.iter().find(is_premature) {
+            return Err(error.clone());
+        }
+        Ok(interpret(answers))
+    }
+}
+
+fn code(answer: &RedisResult<Value>) -> Option<&str> {
+    answer.as_ref().err()?.code()
+}
+
+fn parsed<T: FromRedisValue>(answer: RedisResult<Value>) -> Option<T> {
+    T::from_redis_value(answer.ok()?).ok()
+}
+
+fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
+    let [hello, info, cluster, slow_log, eval, _, _, second_key, exec, tracking, reset] = answers;
+    // `NOPERM` is about the user, and shows that the command exists.
+    let is_missing = |answer: &RedisResult<Value>| {
+        code(answer) == Some("ERR")
+            && !answer.as_ref().is_err_and(|error| error.to_string().contains("wrong number of arguments"))
+    };
+    let (hello, info, cluster): (Option<HashMap<String, Value>>, Option<InfoDict>, Option<InfoDict>) =
+        (parsed(hello), parsed(info), parsed(cluster));
+    let greeting = |name: &str| String::from_redis_value_ref(hello.as_ref()?.get(name)?).ok();
+    let version = info.as_ref().and_then(|info| info.get("redis_version")).or_else(|| greeting("version"));
+    let is_before_7 = version
+        .as_ref()
+        .and_then(|it: &String| it.split('.').next()?.parse::<u32>().ok())
+        .is_some_and(|major| major < 7);
+    let is_cluster = greeting("mode").as_deref() == Some("cluster");
+    let findings = [
+        (Feature::Reset, is_missing(&reset)),
+        (Feature::SlowLog, is_missing(&slow_log)),
+        (Feature::Scripts, is_missing(&eval)),
+        (Feature::SetNxGet, is_before_7),
+        (Feature::AclCheck, is_before_7 || greeting("dragonfly_version").is_some()),
+        (Feature::CrossSlot, is_cluster || [second_key, exec].iter().any(|it| code(it) == Some("CROSSSLOT"))),
+        (Feature::Tracking, is_missing(&tracking)),
+        (Feature::RunId, info.is_some_and(|info| !info.contains_key(&"run_id"))),
+    ];
+    Features {
+        version,
+        lacking: findings.into_iter().filter(|(_, is_lacking)| *is_lacking).map(|(it, _)| it).collect(),
+        has_other_nodes: is_cluster && cluster.and_then(|it| it.get("cluster_size")) != Some(1),
+    }
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Knowledge {
+    #[default]
+    None,
+    Current,
+    /// Another server may have taken the place of the one that was asked.
+    Outdated,
+}
+
+#[derive(Default)]
+pub struct KnownFeatures {
+    features: RefCell<Rc<Features>>,
+    knowledge: Cell<Knowledge>,
+    asking: Mutex<()>,
+}
+
+impl Upstream {
+    /// Known by the time that the first client is let in.
+    pub fn features(&self) -> Rc<Features> {
+        self.features.features.borrow().clone()
+    }
+
+    #[inline]
+    pub fn lacks(&self, feature: Feature) -> bool {
+        self.features.features.borrow().lacking.contains(&feature)
+    }
+
+    /// For what only a command's failure has shown.
+    pub fn note_lacking(&self, feature: Feature) {
+        let mut features = Features::clone(&self.features());
+        features.lacking.insert(feature);
+        self.adopt_features(features);
+    }
+
+    pub(super) fn doubt_features(&self) {
+        self.features.knowledge.update(|it| if it == Knowledge::Current { Knowledge::Outdated } else { it });
+    }
+
+    /// Asks as a user that Redis has just accepted, unless it has been asked.
+    pub(super) async fn learn_features(&self, credentials: Option<&Credentials>) {
+        let is_known = || self.features.knowledge.get() != Knowledge::None;
+        if !is_known() {
+            let _turn = self.features.asking.lock().await;
+            if !is_known() {
+                drop(self.ask_for_features(self.control.acting_as(credentials.cloned())).await);
+            }
+        }
+    }
+
+    pub(super) async fn refresh_features(&self) {
+        if self.features.knowledge.get() == Knowledge::Outdated
+            && !self.is_any_down()
+            && self.ask_for_features(self.control.clone()).await.is_err_and(|error| is_refusal(&error))
+        {
+            // The next login brings credentials that work.
+            self.features.knowledge.set(Knowledge::None);
+        }
+    }
+
+    async fn ask_for_features(&self, control: ControlClient) -> RedisResult<()> {
+        let Some(node) = self.node_for(None) else { return Ok(()) };
+        self.adopt_features(control.hurried().features_of(&node.address).await?);
+        self.features.knowledge.set(Knowledge::Current);
+        Ok(())
+    }
+
+    fn adopt_features(&self, mut features: Features) {
+        features.has_other_nodes &= !self.is_cluster();
+        if *self.features() != features {
+            let version = features.version.as_deref().unwrap_or("of unknown version").escape_debug();
+            features.losses().for_each(|loss| tracing::warn!("Redis {version}: {loss}"));
+            if let Some(workarounds) = features.workarounds() {
+                tracing::info!("Redis {version}: {workarounds}");
+            }
+            if features.has_other_nodes {
+                tracing::error!("{IS_A_CLUSTER}");
+            }
+            self.features.features.replace(features.into());
+        }
+    }
+}
