@@ -10,6 +10,8 @@ FROM gcr.io/distroless/cc-debian12:nonroot
 COPY --from=build /out/bin/snowshed /usr/local/bin/snowshed
 # A number, so that Kubernetes can verify runAsNonRoot.
 USER 65532:65532
+# Loopback is out of a published port's reach. SNOWSHED_LISTEN here would override a config file's `listen`.
+ENV SNOWSHED_DEFAULT_LISTEN=0.0.0.0:6380
 EXPOSE 6380
 # The probe sees SNOWSHED_* variables but not the container's arguments: set the address with a variable.
 HEALTHCHECK --interval=10s --timeout=3s CMD ["/usr/local/bin/snowshed", "ping"]

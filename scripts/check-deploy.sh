@@ -44,4 +44,10 @@ echo "== Kubernetes"
 (($(grep -c 'name: snowshed-config-' "$scratch/rendered.yaml") == 2)) ||
     die "The Deployment does not mount the generated ConfigMap."
 
+# The manifest's own instructions, on files as an editor saves them.
+printf 'secret\r\n' | tee "$scratch/redis-password" >"$scratch/admin-token"
+recipe="$(sed -n 's/^#   //p' deploy/kubernetes/deployment.yaml) --dry-run=client --output yaml"
+secret=$(cd "$scratch" && PATH=$(dirname "$kubectl"):$PATH bash -c "$recipe")
+grep -qx "  redis-password: $(printf secret | base64)" <<<"$secret" || die "The Secret's password is not bare."
+
 echo "All valid."

@@ -1,5 +1,7 @@
-# An application with snowshed as a native sidecar, for Kubernetes 1.29 or later. It needs a Secret:
-#   kubectl create secret generic snowshed --from-file=redis-password --from-file=admin-token
+# An application with snowshed as a native sidecar, for Kubernetes 1.29 or later. It needs a Secret.
+# The application gets the password as it is stored, so the file's line end must go:
+#   tr -d '\r\n' <redis-password |
+#     kubectl create secret generic snowshed --from-file=redis-password=/dev/stdin --from-file=admin-token
 apiVersion: apps/v1
 kind: Deployment
 metadata:

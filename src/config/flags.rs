@@ -21,6 +21,9 @@ pub struct Flags {
     /// Where clients connect: host:port or unix:///path [default: 127.0.0.1:6380]
     #[arg(long, env = "SNOWSHED_LISTEN", value_name = "ADDR")]
     pub listen: Option<String>,
+    /// For the container image: where clients connect if nothing else says
+    #[arg(long, env = "SNOWSHED_DEFAULT_LISTEN", hide = true)]
+    default_listen: Option<String>,
     /// Redis: redis://, rediss://, unix://, redis+sentinel:// or redis+cluster:// [default: redis://127.0.0.1:6379]
     #[arg(long, env = "SNOWSHED_UPSTREAM", value_name = "URL", hide_env_values = true)]
     pub upstream: Option<String>,
@@ -116,12 +119,13 @@ impl Flags {
         macro_rules! named {
             ($($field:ident)*) => { [$((stringify!($field), &self.$field)),*] };
         }
+        let default_listen = self.default_listen.clone().filter(|_| table.get("listen").is_none());
         let singles = named!(
             listen upstream jitter stale wait admin log_format admin_token admin_token_file
             upstream_user upstream_password_file sentinel_user sentinel_password_file protected_mode
             upstream_ca upstream_tls_name upstream_cert upstream_key listen_cert listen_key max_clients drain history
         );
-        for (name, text) in singles {
+        for (name, text) in [("listen", &default_listen)].into_iter().chain(singles) {
             if let Some(text) = text.clone().filter(|text| !text.is_empty()) {
                 table.set(name, Origin::Flag, Value::Text(text));
             }

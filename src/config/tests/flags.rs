@@ -52,7 +52,7 @@ fn every_flag_reaches_the_setting_of_its_name() {
         assert_eq!(arg.get_env().unwrap().to_str().unwrap(), format!("SNOWSHED_{}", name.to_uppercase()));
         let mut table = table::Table::new(error::Origin::Flag);
         flags(&[&format!("--{long}"), "x"]).lay_over(&mut table);
-        assert_eq!(table.get(name).is_some(), name != "config", "{name}");
+        assert_eq!(table.get(name).is_some(), !["config", "default_listen"].contains(&name), "{name}");
     }
 }
 
@@ -87,4 +87,14 @@ fn variables_sit_between_flags_and_the_file() {
     assert_eq!((&settings.listen, settings.max_clients), (&tcp("flag", 1), 2));
     assert_eq!(settings.admin, Some(tcp("file", 2)));
     assert_eq!(names(&settings), ["a:*", "b:*", "flask", "keyv"]);
+}
+
+#[test]
+fn the_image_s_listen_address_gives_way_to_any_other() {
+    let listen = |file, args: &[&str]| {
+        accepted(file, &[args, &["--default-listen", "0.0.0.0:6380"]].concat()).listen.to_string()
+    };
+    assert_eq!(listen("", &[]), "0.0.0.0:6380");
+    assert_eq!(listen("listen = '127.0.0.1:7000'", &[]), "127.0.0.1:7000");
+    assert_eq!(listen("", &["--listen", "127.0.0.1:7001"]), "127.0.0.1:7001");
 }

@@ -33,7 +33,8 @@ fn tables_list_exactly_the_settings() {
 #[test]
 fn flags_are_listed_exactly() {
     let command = Flags::augment_args(clap::Command::new("snowshed"));
-    let flags: BTreeSet<_> = command.get_arguments().filter_map(|arg| arg.get_long()).collect();
+    let flags: BTreeSet<_> =
+        command.get_arguments().filter(|arg| !arg.is_hide_set()).filter_map(|arg| arg.get_long()).collect();
     let rows = [rows("Flags"), rows(heading(Section::Top))].concat();
     let listed = rows.iter().flatten().filter_map(|cell| cell.strip_prefix("--")?.split(' ').next());
     assert_eq!(listed.collect::<BTreeSet<_>>(), flags);
