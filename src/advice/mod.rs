@@ -1,6 +1,7 @@
 //! What to protect, judged from a sample of traffic, and what to change in Redis and the settings.
 
 pub mod checkup;
+mod frameworks;
 mod names;
 mod report;
 mod sample;

@@ -8,7 +8,7 @@ use super::{
     sample::{Sample, Shape},
     suggest::{Advice, Suggestion, advise},
 };
-use crate::protect::glob::Glob;
+use crate::protect::{glob::Glob, rules::Rule};
 
 const MAX_LISTED: usize = 40;
 const MANY_KEYS: u64 = 10;
@@ -118,18 +118,28 @@ fn duration(ms: u64) -> String {
     humantime::format_duration(Duration::from_millis(ms)).to_string().replace(' ', "")
 }
 
-fn toml(Suggestion { rule, preset, shapes }: &Suggestion) -> String {
+fn toml(Suggestion { rules, preset, shapes }: &Suggestion) -> String {
     let sum = |count: fn(&Shape) -> u64| shapes.iter().map(|shape| count(shape)).sum::<u64>();
     let (reads, saved) = (sum(|shape| shape.counts.reads), sum(|shape| shape.counts.duplicate_fills));
     let slowest_ms = shapes.iter().map(|shape| shape.slowest_fill_ms).max().unwrap_or(0);
+    let preset = preset.as_ref().map_or(String::new(), |choice| {
+        let (name, flag) = (choice.preset.name, choice.to_string());
+        format!(
+            "# This looks like {name}. Use `--preset {}` or what follows, not both.\n",
+            flag.escape_default()
+        )
+    });
+    let rules: Vec<_> = rules.iter().map(|rule| rule_toml(rule, slowest_ms)).collect();
+    format!("\n{preset}# Reads: {reads}. Queries that it would have saved: {saved}.\n{}", rules.join("\n"))
+}
+
+fn rule_toml(rule: &Rule, slowest_ms: u64) -> String {
     let globs =
         |globs: &[Glob]| match &globs.iter().map(|glob| quoted(&glob.to_string())).collect::<Vec<_>>()[..] {
             [only] => only.clone(),
             several => format!("[{}]", several.join(", ")),
         };
     let lines = [
-        preset.map(|name| format!("# This looks like {name}. The rule is that of `--preset {name}`: use one or the other.")),
-        Some(format!("# Reads: {reads}. Queries that it would have saved: {saved}.")),
         Some("[[rule]]".into()),
         (rule.name != rule.patterns[0].to_string()).then(|| format!("name = {}", quoted(&rule.name))),
         Some(format!("match = {}", globs(&rule.patterns))),
@@ -142,7 +152,7 @@ fn toml(Suggestion { rule, preset, shapes }: &Suggestion) -> String {
             format!("#wait = \"{seconds}s\"  # a fill took {slowest_ms} ms; set this if the client's read timeout is longer")
         }),
     ];
-    lines.into_iter().flatten().fold("\n".into(), |text: String, line| text + &line + "\n")
+    lines.into_iter().flatten().map(|line| line + "\n").collect()
 }
 
 /// A TOML string. The toml crate would leave characters that reorder or hide text as they are.

@@ -37,7 +37,7 @@ pub struct Shape {
     pub name: Vec<u8>,
     /// A word in its keys for which every rule skips them.
     pub word: Option<String>,
-    /// A preset that selects some of its keys.
+    /// A preset that selects some of its keys, as `--preset` takes it.
     pub preset: Option<String>,
     /// A rule in force that protects some of its keys.
     pub rule: Option<String>,
@@ -50,6 +50,10 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub fn may_be_from(&self, framework: &str) -> bool {
+        self.preset.as_ref().is_some_and(|preset| preset.split(':').next() == Some(framework))
+    }
+
     pub fn note_ttl(&mut self, ms: u64) {
         let (shortest, longest) = self.ttl_ms.unwrap_or((ms, ms));
         self.ttl_ms = Some((shortest.min(ms), longest.max(ms)));

@@ -5,6 +5,7 @@ use std::{sync::LazyLock, time::Instant};
 use regex::bytes::Regex;
 
 use super::{
+    frameworks::Frameworks,
     names::Namer,
     sample::{Sample, Shape},
     story::{Event, Story},
@@ -12,7 +13,6 @@ use super::{
 };
 use crate::{
     command::{Class, Command, Condition, Expiry, Set, expire_ttl},
-    config::presets::{PRESETS, Preset},
     protect::{
         recent::{KeyId, KeyMap},
         rules::RuleSet,
@@ -41,7 +41,7 @@ type Label = (u32, Vec<u8>, Option<&'static str>);
 pub struct Sampler {
     began: Instant,
     namer: Namer,
-    presets: RuleSet,
+    frameworks: Frameworks,
     positions: foldhash::HashMap<Label, usize>,
     shapes: Vec<Shape>,
     stories: KeyMap<Story>,
@@ -53,7 +53,7 @@ impl Sampler {
         Self {
             began: now,
             namer: Namer::default(),
-            presets: RuleSet::new(PRESETS.iter().flat_map(Preset::rules).collect()),
+            frameworks: Frameworks::new(),
             positions: Default::default(),
             shapes: Vec::new(),
             stories: KeyMap::default(),
@@ -78,6 +78,9 @@ impl Sampler {
             };
             let shape = &mut self.shapes[position];
             count(shape, command, event);
+            if let Some(preset) = self.frameworks.by_command(db, key, command, value) {
+                shape.preset = Some(preset);
+            }
             match self.stories.get_mut(&id) {
                 Some(story) => story.follow(event, connection, now - self.began, shape),
                 None => shape.counts.unfollowed += 1,
@@ -101,9 +104,8 @@ impl Sampler {
         if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MAX_KEYS } else { MAX_KEYS / 2 } {
             self.stories.insert(id, Story::new(position));
             shape.counts.keys += 1;
-            let name_in = |rules: &RuleSet| rules.find(db, key).map(|rule| rule.name.clone());
-            shape.preset = shape.preset.take().or_else(|| name_in(&self.presets));
-            shape.rule = shape.rule.take().or_else(|| name_in(rules));
+            shape.preset = shape.preset.take().or_else(|| self.frameworks.by_name(db, key));
+            shape.rule = shape.rule.take().or_else(|| rules.find(db, key).map(|rule| rule.name.clone()));
         }
         Some(position)
     }

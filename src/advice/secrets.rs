@@ -9,7 +9,7 @@ use crate::protect::words::sensitive_word;
 /// Too common in cached data for every rule to skip, but reason enough not to suggest one.
 const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
     invitation code pin mfa totp sms magic confirm confirmation ban banned blacklist blocklist denylist revoked \
-    axes cooldown counter semaphore lease leader locked redlock queue celery sidekiq cart";
+    axes cooldown counter semaphore lease leader locked redlock queue sidekiq cart";
 /// These count inside a longer word too: `usersession`.
 const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
 const SHORTEST_TOKEN: usize = 16;
@@ -30,14 +30,18 @@ pub fn masked(key: &[u8]) -> Vec<u8> {
         Some(token) if is_random(token.as_bytes()) => [&found[1], b"{h}"].concat(),
         Some(_) => found[0].to_vec(),
     };
-    let mut key = IDS.replace_all(key, mask).into_owned();
-    if let Some(end) = end_of_first_doubt(&key) {
-        let end = end + usize::from(key.get(end).is_some_and(|byte| b":/._-|=".contains(byte)));
-        if end < key.len() {
-            key.splice(end.., *b"{*}");
+    let mut end = end_of_first_doubt(key).unwrap_or(key.len());
+    // The word may be inside an id, of which no part must be left.
+    let around = IDS.captures_iter(key).find(|found| found.get_match().end() >= end);
+    if let Some(found) = around.filter(|found| found.get_match().start() < end) {
+        let kept = found.get(1).map_or(found.get_match().start(), |start| start.end());
+        if end > kept && mask(&found) != found[0] {
+            end = found.get_match().end();
         }
     }
-    key
+    end += usize::from(key.get(end).is_some_and(|byte| b":/._-|=".contains(byte)));
+    let rest: &[u8] = if end < key.len() { b"{*}" } else { b"" };
+    [&IDS.replace_all(&key[..end], mask), rest].concat()
 }
 
 /// Base64 starts a new hump at every other character, and camel case at every fourth or later.

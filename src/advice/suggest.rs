@@ -1,6 +1,6 @@
 //! Rules that select the cached shapes of a sample, and none of its others.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use super::{
     names::{is_cut_short, pattern_of, specimen},
@@ -8,7 +8,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::{
-    config::presets::{PRESETS, Preset},
+    config::presets::{Choice, PRESETS},
     protect::{
         glob::Glob,
         rules::{Jitter, Rule},
@@ -20,8 +20,9 @@ use crate::{
 const MAX_RULES: usize = 200;
 
 pub struct Suggestion<'a> {
-    pub rule: Rule,
-    pub preset: Option<&'static str>,
+    /// Only a preset has more than one.
+    pub rules: Vec<Rule>,
+    pub preset: Option<Choice>,
     pub shapes: Vec<&'a Shape>,
 }
 
@@ -52,7 +53,7 @@ impl Judged<'_> {
     /// Keys with a sensitive word need no `except`: rules skip them.
     fn falls_under(&self, rule: &Rule) -> bool {
         let fits = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(&self.specimen));
-        let is_selected = fits(&rule.patterns) || self.shape.preset.as_ref() == Some(&rule.name);
+        let is_selected = fits(&rule.patterns) || self.shape.may_be_from(&rule.name);
         is_selected
             && !fits(&rule.except)
             && self.shape.word.is_none()
@@ -63,9 +64,9 @@ impl Judged<'_> {
 pub fn advise(sample: &Sample) -> Advice<'_> {
     let judge = |shape| Judged { shape, verdict: Verdict::of(shape), specimen: specimen(&shape.name) };
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
-    let presets: Vec<_> = PRESETS.iter().filter_map(|preset| recognise(preset, &all)).collect();
+    let presets: Vec<_> = guesses(sample).into_iter().filter_map(|guess| recognise(guess, &all)).collect();
     // A library that keeps its own expiry does so in the keys that the application names, too.
-    let early = presets.iter().map(|preset| preset.rule.jitter).find(|jitter| jitter.chosen);
+    let early = presets.iter().map(|preset| preset.rules[0].jitter).find(|jitter| jitter.chosen);
     let mut advice = Advice::default();
     for judged @ Judged { shape, verdict, .. } in &all {
         let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));
@@ -82,7 +83,9 @@ pub fn advise(sample: &Sample) -> Advice<'_> {
             Verdict::Cached => rule_for(judged, &all, early),
         };
         match outcome {
-            Ok(rule) => advice.suggestions.push(Suggestion { rule, preset: None, shapes: vec![shape] }),
+            Ok(rule) => {
+                advice.suggestions.push(Suggestion { rules: vec![rule], preset: None, shapes: vec![shape] })
+            }
             Err(why) => advice.left_out.push((shape, why)),
         }
     }
@@ -94,27 +97,50 @@ pub fn advise(sample: &Sample) -> Advice<'_> {
     advice
 }
 
-fn recognise<'a>(preset: &'static Preset, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
-    let mut rule = preset.rules().pop()?;
-    let is_its_own = |it: &&Judged| it.shape.preset.as_deref() == Some(preset.name) && !it.is_unsafe();
-    let own: Vec<_> = all.iter().filter(is_its_own).collect();
-    let is_seen = |glob: &&Glob| own.iter().any(|it| glob.matches(&it.specimen));
-    let is_convincing = match preset.name {
-        // Any application might have a `blog:posts:1`, or a prefix of ten characters.
-        "wordpress" => rule.patterns.iter().filter(is_seen).count() > 1,
-        "symfony" => own.iter().any(|it| it.verdict == Verdict::Cached && it.shape.counts.mget_reads > 0),
+fn guesses(sample: &Sample) -> Vec<Choice> {
+    let texts: BTreeSet<_> = sample.shapes.iter().filter_map(|shape| shape.preset.as_deref()).collect();
+    let mut guesses: Vec<Choice> = texts.into_iter().filter_map(|text| text.parse().ok()).collect();
+    guesses.sort_by_key(|guess| PRESETS.iter().position(|preset| preset.name == guess.preset.name));
+    guesses
+}
+
+fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
+    let (mut rules, text) = (guess.rules(), Some(guess.to_string()));
+    let own: Vec<_> = all.iter().filter(|it| it.shape.preset == text && !it.is_unsafe()).collect();
+    let cached = || own.iter().filter(|it| it.verdict == Verdict::Cached);
+    let prefix_parts = guess.prefix.as_ref().map_or(1, |prefix| prefix.split(':').count());
+    let groups: BTreeSet<_> =
+        own.iter().filter_map(|it| it.shape.name.split(|&byte| byte == b':').nth(prefix_parts)).collect();
+    let is_seen = |group: &str| groups.contains(group.as_bytes());
+    let is_convincing = match guess.preset.name {
+        // Any application might have a `blog:posts:1`, a `site:page:1`, or a prefix of ten characters.
+        "wordpress" => is_seen("posts") && ["post_meta", "post-queries", "terms"].into_iter().any(is_seen),
+        "drupal" => {
+            ["bootstrap", "discovery", "dynamic_page_cache"].into_iter().any(is_seen) && groups.len() > 1
+        }
+        "symfony" => {
+            let is_a_word = guess
+                .prefix
+                .iter()
+                .all(|prefix| !prefix.contains(|it: char| it.is_ascii_uppercase() || it.is_ascii_digit()));
+            !is_a_word && cached().any(|it| it.shape.counts.mget_reads == it.shape.counts.reads)
+        }
         "flask" => own.iter().any(|it| it.shape.counts.reads > 0),
-        _ => own.iter().any(|it| it.verdict == Verdict::Cached),
+        _ => cached().count() > 0,
     };
     // An application may keep anything under its framework's prefix.
     let is_suspect =
         |it: &Judged| it.is_unsafe() || it.shape.counts.unasked_writes > 0 && it.verdict != Verdict::Cached;
-    for suspect in all.iter().filter(|it| is_suspect(it)) {
-        rule.except.extend(suspect.falls_under(&rule).then(|| suspect.glob()));
+    for rule in &mut rules {
+        for suspect in all.iter().filter(|it| is_suspect(it)) {
+            if suspect.falls_under(rule) {
+                rule.except.push(suspect.glob());
+            }
+        }
     }
-    let is_kept = |it: &&Judged| !rule.except.iter().any(|glob| glob.matches(&it.specimen));
-    let shapes: Vec<_> = own.into_iter().filter(is_kept).map(|it| it.shape).collect();
-    (is_convincing && !shapes.is_empty()).then_some(Suggestion { rule, preset: Some(preset.name), shapes })
+    let is_kept = |it: &&&Judged| rules.iter().any(|rule| it.falls_under(rule));
+    let shapes: Vec<_> = own.iter().filter(is_kept).map(|it| it.shape).collect();
+    (is_convincing && !shapes.is_empty()).then_some(Suggestion { rules, preset: Some(guess), shapes })
 }
 
 fn rule_for(cached: &Judged, all: &[Judged], early: Option<Jitter>) -> Result<Rule, String> {
@@ -145,7 +171,7 @@ fn rule_for(cached: &Judged, all: &[Judged], early: Option<Jitter>) -> Result<Ru
 fn make_names_unique(suggestions: &mut [Suggestion], sample: &Sample) {
     let mut taken: foldhash::HashSet<_> = sample.rules.iter().map(|rule| rule.name.clone()).collect();
     let mut number = 0;
-    for Suggestion { rule, .. } in suggestions {
+    for rule in suggestions.iter_mut().flat_map(|suggestion| &mut suggestion.rules) {
         while !taken.insert(rule.name.clone()) {
             number += 1;
             rule.name = format!("advised-{number}");

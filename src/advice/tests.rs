@@ -231,6 +231,38 @@ fn a_preset_needs_more_than_a_likely_name() {
 }
 
 #[test]
+fn a_preset_is_printed_with_the_application_s_prefix_and_database() {
+    let md5 = "d41d8cd98f00b204e9800998ecf8427e";
+    for (db, keys, flag) in [
+        (0, &["shop-database-shop-cache-posts"][..], "laravel:prefix=shop-database-,db=0"),
+        (1, &["shop_database_posts"], "laravel:prefix=shop_database_"),
+        (0, &["wp:posts:1", "wp:post_meta:1"], "wordpress"),
+        (0, &["a1.example:wp:posts:1", "a1.example:wp:terms:1"], "wordpress:prefix=a1.example:wp"),
+        (0, &["site:render:block", "site:discovery:fields"], "drupal:prefix=site"),
+        (0, &[&format!("api::{md5}")], "fastapi:prefix=api"),
+        (0, &["shop_view//posts"], "flask:prefix=shop_"),
+    ] {
+        let mut traffic = Traffic::new();
+        traffic.db = db;
+        keys.iter().for_each(|key| _ = traffic.cache(key));
+        let (text, rules) = traffic.advice();
+        assert!(text.contains(&format!("`--preset {flag}`")), "{text}");
+        assert!(keys.iter().all(|key| rules.find(db, key.as_bytes()).is_some()), "{text}");
+    }
+}
+
+#[test]
+fn symfony_and_keyv_are_known_by_their_commands() {
+    let (mut traffic, symfony, keyv) = (Traffic::new(), "Xk3-b+9QzA:posts", "posts::1");
+    for (reply, line) in [(NIL, "SETEX K 60 row"), (HIT, "TTL K")] {
+        traffic.run(symfony, "MGET K", &format!("*1\r\n{reply}")).run(symfony, line, OK);
+    }
+    traffic.run(keyv, "GET K", NIL).run(keyv, r#"SET K {"value":1} PX 900"#, OK).run(keyv, "GET K", HIT);
+    let text = traffic.advice().0;
+    assert!(text.contains("symfony:prefix=Xk3-b+9QzA`") && text.contains("keyv:prefix=posts:`"), "{text}");
+}
+
+#[test]
 fn a_preset_leaves_out_what_the_application_keeps_under_its_prefix() {
     let mut traffic = Traffic::new();
     traffic.cache("keyv:post:1").run("keyv:pass:1", "SET K secret PX 5000", OK).cache("feed:1");

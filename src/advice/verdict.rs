@@ -15,7 +15,7 @@ pub enum Verdict {
 impl Verdict {
     pub fn of(shape: &Shape) -> Self {
         // Django names these itself. It writes a page with its header, whichever of the two has missed.
-        if shape.preset.as_deref() == Some("django") && shape.counts.reads > 0 {
+        if shape.may_be_from("django") && shape.counts.reads > 0 {
             return danger_in_name(shape).map_or(Self::Cached, Self::Unsafe);
         }
         let danger = danger_in_name(shape).or_else(|| danger_in_use(shape).map(String::from));
@@ -43,7 +43,7 @@ fn danger_in_use(shape: &Shape) -> Option<&'static str> {
     let is_common = |count: u64| count > 0 && count * 10 >= counts.fills;
     let is_most_writes = |count: u64| count > 0 && count * 2 >= counts.writes;
     let is_django = names::django_prefix_len(&shape.name) > 0 || is_most_writes(counts.pickles);
-    let fills_with_nx = is_django || shape.preset.as_deref() == Some("wordpress");
+    let fills_with_nx = is_django || shape.may_be_from("wordpress");
     [
         (counts.queue_commands > 0, "looks like a queue: it is used with list, stream or pop commands"),
         (counts.increments > 0, "looks like a counter: it is incremented"),

@@ -78,7 +78,10 @@ pub fn main() -> ExitCode {
 
 fn run(flags: Flags, command: Option<Command>) -> Outcome {
     match command {
-        None => with_settings(&flags, async |settings| Ok(server::run(flags.clone(), settings).await?)),
+        None => with_settings(&flags, async |settings| {
+            settings.notes.iter().for_each(|note| tracing::info!("{note}"));
+            Ok(server::run(flags.clone(), settings).await?)
+        }),
         Some(Command::Check(flags)) => {
             Ok(write!(io::stdout(), "{}", config::describe(&config::load(&flags)?))?)
         }

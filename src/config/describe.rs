@@ -39,6 +39,7 @@ pub fn describe(settings: &Settings) -> String {
         page.warm(warm);
     }
     settings.rules.iter().for_each(|rule| page.rule(rule));
+    settings.notes.iter().for_each(|note| page.line(&format!("\n# Note: {note}.")));
     if settings.rules.is_empty() {
         page.line("\n# No rule, so nothing is protected. Add --protect, --preset or a [[rule]].");
     }

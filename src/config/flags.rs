@@ -30,8 +30,9 @@ pub struct Flags {
     /// Protect the keys that match, such as 'cache:*'; may be repeated
     #[arg(long, env = "SNOWSHED_PROTECT", value_name = "GLOB", value_parser = PatternsParser)]
     protect: Vec<Patterns>,
-    /// Protect a framework's cached data: django, flask, keyv, laravel, rails, spring, symfony or wordpress
-    #[arg(long, env = "SNOWSHED_PRESET", value_name = "NAME", value_delimiter = ',')]
+    /// Protect a framework's cached data: aspnet, django, drupal, fastapi, flask, keyv, laravel, magento,
+    /// rails, spring, symfony or wordpress. Add its prefix and database as in laravel:prefix=shop_,db=0
+    #[arg(long, env = "SNOWSHED_PRESET", value_name = "NAME")]
     pub preset: Vec<String>,
     /// Spread expiry by up to this share of the TTL or duration; negative is earlier [default: 15%]
     #[arg(long, env = "SNOWSHED_JITTER", value_name = "SPAN", allow_hyphen_values = true)]

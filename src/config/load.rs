@@ -7,7 +7,7 @@ use super::{
     error::{ConfigError, Origin, Result},
     file,
     names::Section,
-    presets::{PRESETS, Preset},
+    presets::{self, Choice},
     rule,
     table::{Entry, Table, Value},
     upstream,
@@ -24,6 +24,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
     table.refuse_unknown(Section::Top)?;
     flags.lay_over(&mut table);
     let default_listen = || Address::Tcp { host: "127.0.0.1".into(), port: 6380 };
+    let presets = table.get("preset").map_or(Ok(Vec::new()), presets::choices)?;
     let settings = Settings {
         listen: table.scalar("listen", address::listener)?.unwrap_or_else(default_listen),
         listen_tls: upstream::key_pair(&table, "listen_cert", "listen_key")?,
@@ -31,7 +32,8 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         protected_mode: table.scalar("protected_mode", values::boolean)?.unwrap_or(true),
         max_clients: table.scalar("max_clients", integer(1..=1_000_000))?.unwrap_or(10_000),
         drain: table.scalar("drain", duration(Duration::ZERO..=HOUR))?.unwrap_or(5 * SECOND),
-        rules: Rc::new(RuleSet::new(rules(&table)?)),
+        rules: Rc::new(RuleSet::new(rules(&table, &presets)?)),
+        notes: presets.iter().filter_map(Choice::note).collect(),
         caps: rule::caps(&table)?,
         slow_fill: table.scalar("slow_fill", duration(MILLISECOND..=HOUR))?,
         outage_timeout: table
@@ -65,8 +67,8 @@ fn same_socket(a: &Address, b: &Address) -> bool {
 }
 
 /// In the order that they are tried: `--protect`, the file's rules, presets.
-fn rules(table: &Table) -> Result<Vec<Rule>> {
-    let (mut rules, presets) = (protect_rules(table)?, preset_rules(table)?);
+fn rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
+    let (mut rules, presets) = (protect_rules(table)?, preset_rules(table, presets)?);
     if rules.is_empty() && presets.is_empty() {
         let reason =
             "applies to --protect and --preset, and neither is given; in a file, set it in the [[rule]]";
@@ -106,11 +108,18 @@ fn protect_rules(table: &Table) -> Result<Vec<Rule>> {
     distinct.map(|pattern| rule::with_timing(table, Rule::with_defaults(&pattern))).collect()
 }
 
-fn preset_rules(table: &Table) -> Result<Vec<Rule>> {
-    let options: Vec<_> = PRESETS.iter().map(|preset| (preset.name, preset)).collect();
-    let chosen = table.get("preset").map_or(Ok(Vec::new()), |entry| entry.texts(choice(&options)))?;
-    let rules = PRESETS.iter().filter(|preset| chosen.contains(preset)).flat_map(Preset::rules);
-    rules.map(|rule| rule::with_timing(table, rule)).collect()
+/// A preset that serves a second application numbers its rules.
+fn preset_rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
+    let mut rules = Vec::new();
+    for uses in presets.chunk_by(|a, b| a.preset.name == b.preset.name) {
+        for (number, choice) in (1..).zip(uses) {
+            for rule in choice.rules() {
+                let name = if number == 1 { rule.name } else { format!("{}-{number}", rule.name) };
+                rules.push(rule::with_timing(table, Rule { name, ..rule })?);
+            }
+        }
+    }
+    Ok(rules)
 }
 
 fn rule_tables(table: &Table) -> Result<Vec<&Table>> {

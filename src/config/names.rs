@@ -4,6 +4,7 @@
 pub(super) enum Section {
     Top,
     Rule,
+    Preset,
     Warm,
 }
 
@@ -14,15 +15,17 @@ const TOP: &str = "listen listen_cert listen_key protected_mode max_clients drai
 const RULE: &str = "name match except db jitter stale wait lease max_held fill_nx local \
     max_fills max_miss_rate overflow fallback fallback_hex priority on_outage loader \
     absent absent_hex absent_ttl valid range bloom guard";
+const PRESET: &str = "name prefix db";
 const WARM: &str = "base host urls access_log top";
 
 impl Section {
-    pub const ALL: [Self; 3] = [Self::Top, Self::Rule, Self::Warm];
+    pub const ALL: [Self; 4] = [Self::Top, Self::Rule, Self::Preset, Self::Warm];
 
     pub fn names(self) -> impl Iterator<Item = &'static str> {
         match self {
             Self::Top => TOP,
             Self::Rule => RULE,
+            Self::Preset => PRESET,
             Self::Warm => WARM,
         }
         .split(' ')
@@ -37,6 +40,7 @@ impl Section {
         match Self::ALL.into_iter().find(|section| section.has(name)) {
             Some(Self::Top) => return "belongs at the top of the file, above any [[rule]] or [warm]".into(),
             Some(Self::Rule) => return "belongs in a [[rule]]".into(),
+            Some(Self::Preset) => return "belongs in a [[preset]]".into(),
             Some(Self::Warm) => return "belongs in [warm]".into(),
             None => {}
         }

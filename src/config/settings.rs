@@ -12,6 +12,8 @@ pub struct Settings {
     pub max_clients: usize,
     pub drain: Duration,
     pub rules: Rc<RuleSet>,
+    /// What the user should know about the rules, though nothing is wrong.
+    pub notes: Vec<String>,
     /// Shared by all rules.
     pub caps: Caps,
     pub slow_fill: Option<Duration>,

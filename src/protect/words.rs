@@ -1,6 +1,6 @@
 //! Words that mark a key as a login, a lock or a limit rather than a cached copy.
 
-pub const SENSITIVE_WORDS: [&str; 22] = [
+pub const SENSITIVE_WORDS: [&str; 23] = [
     "session",
     "sess",
     "login",
@@ -23,6 +23,8 @@ pub const SENSITIVE_WORDS: [&str; 22] = [
     "quota",
     "attempt",
     "idempotency",
+    // Its results are polled for, and nobody who misses one will fill it.
+    "celery",
 ];
 
 /// A subset of [`SENSITIVE_WORDS`], one bit each.

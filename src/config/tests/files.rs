@@ -95,6 +95,7 @@ fn no_setting_is_accepted_and_then_ignored() {
             let (heading, needed) = match section {
                 Section::Top => ("", &[][..]),
                 Section::Rule => ("[[rule]]", &["match = '*'", "absent = ''"][..]),
+                Section::Preset => ("[[preset]]", &["name = 'rails'"][..]),
                 Section::Warm => ("[warm]", &["base = 'http://app'", "access_log = 'log'"][..]),
             };
             let others: Vec<_> =

@@ -39,7 +39,7 @@ fn flags_win_over_the_file() {
 fn wrong_flags_are_named_with_their_variable() {
     assert_refused("", &["--protect", "*", "--wait", "soon"], &["--wait (or SNOWSHED_WAIT)", "\"500ms\""]);
     assert_refused("", &["--log-format", "xml"], &["SNOWSHED_LOG_FORMAT", "text, json"]);
-    assert_refused("", &["--preset", "drupal"], &["--preset", "django", "wordpress"]);
+    assert_refused("", &["--preset", "joomla"], &["--preset", "django", "wordpress"]);
     assert_refused("", &["--protect", ""], &["--protect", "\"cache:*\""]);
     assert_refused("", &["--protect", "rails", "--preset", "rails"], &["--protect", "name of a preset"]);
     assert_refused(&rule_with(""), &["--stale", "1s"], &["--stale", "set it in the [[rule]]"]);

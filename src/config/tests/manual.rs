@@ -18,6 +18,7 @@ fn heading(section: Section) -> &'static str {
     match section {
         Section::Top => "Top-level settings",
         Section::Rule => "Rule settings",
+        Section::Preset => "Preset settings",
         Section::Warm => "Warm-up settings",
     }
 }

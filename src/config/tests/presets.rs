@@ -1,7 +1,7 @@
 use super::{super::presets::PRESETS, *};
 
 /// Each preset, its database, keys that it must protect, and keys that it must not.
-const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
+const KEYS: [(&str, u32, &[&str], &[&str]); 12] = [
     (
         "django",
         0,
@@ -19,7 +19,33 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
         &["flask_cache_view//posts"],
         &["flask_cache_app.posts_memver", "session:abc", "LIMITS:LIMITER/1"],
     ),
-    ("keyv", 0, &["keyv::keyv:posts", "keyv:posts"], &["invites::invites:1", "keyv::keyv:session:1"]),
+    (
+        "fastapi",
+        0,
+        &[
+            "fastapi-cache::0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+            "fastapi-cache:posts:0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+        ],
+        &["fastapi-cache:invite:7", "fastapi-limiter:1"],
+    ),
+    (
+        "keyv",
+        0,
+        &["keyv::keyv:posts", "keyv:posts", "keyv::posts"],
+        &["invites::invites:1", "keyv::keyv:session:1"],
+    ),
+    ("magento", 0, &["zc:k:69d_CONFIG_GLOBAL"], &["zc:ti:69d_CONFIG", "zc:tags", "sess_abc"]),
+    (
+        "drupal",
+        0,
+        &["drupal.redis.11.1.0..0a1b:render:entity_view:node:1"],
+        &[
+            "drupal.redis.11.1.0..0a1b:render:_redis_last_delete_all",
+            "drupal.redis.11.1.0..0a1b:cachetags:node:1",
+            "drupal.redis.11.1.0..0a1b:flood:user.failed",
+            "site:page:1",
+        ],
+    ),
     (
         "rails",
         0,
@@ -27,47 +53,65 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
         &["_session_id:2::0a1b", "rate-limit:posts:1.2.3.4", "rack::attack:fail2ban:ban:1", "queue:default"],
     ),
     (
-        "laravel",
-        1,
-        &[
-            "laravel_database_laravel_cache:posts",
-            "shop_database_shop_cache_posts",
-            "shop-database-shop-cache-posts",
-        ],
-        &[
-            "laravel_database_laravel_cache:0a1b:timer",
-            "laravel_database_laravel_cache:da39a3ee5e6b4b0d3255bfef95601890afd80709",
-            "shop-database-shop-cache-d41d8cd98f00b204e9800998ecf8427e",
-            "shop_database_shop_cache_ada@example.com|192.0.2.1",
-            "laravel_cache:illuminate:queue:restart",
-            "queues:default",
-        ],
-    ),
-    (
         "wordpress",
         0,
-        &["wp:posts:17", "salt:2:terms:4", "wp:post-queries:wp_query-0a1b"],
+        &[
+            "wp:posts:17",
+            "wp:posts:last_changed",
+            "wp:category_relationships:17",
+            "wp:post-queries:wp_query-0a1b",
+        ],
         &[
             "wp:user_meta:1",
             "wp:users:1",
             "wp:options:alloptions",
             "wp:transient:doing_cron",
-            "wp:posts:last_changed",
+            "wp:transient:x_relationships:1",
+            "import:posts:17",
         ],
     ),
     (
-        "symfony",
+        "laravel",
+        1,
+        &[
+            "laravel_database_laravel_cache:posts",
+            "shop_database_shop_cache_posts",
+            "shop_database_posts",
+            "shop-database-shop-cache-posts",
+            "shop-database-shop-cache-illuminate:cache:flexible:created:posts",
+        ],
+        &[
+            "laravel_database_laravel_cache:0a1b:timer",
+            "laravel_database_laravel_cache:0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+            "shop-database-shop-cache-0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+            "shop-database-shop-cache-0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+            "shop_database_0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
+            "shop_database_ada@example.com",
+            "shop_database_shop_cache_ada|192.0.2.1",
+            "shop-database-shop-cache-laravel_debounced_job:0a1b:7",
+            "shop-database-shop-cache-illuminate:cache:flexible:lock:posts",
+            "shop-database-shop-cache-tag:posts:entries",
+            "laravel_cache:illuminate:queue:restart",
+            "queues:default",
+        ],
+    ),
+    (
+        "symfony:prefix=Xk3-b+9QzA",
         0,
         &["Xk3-b+9QzA:posts"],
         &[
             "sf_s0a1b2c3d",
-            "invitation:7",
-            "user:12345:code",
-            "rate-limit:1.2.3.4",
-            "Xk3-b+9QzA:da39a3ee5e6b4b0d3255bfef95601890afd80709",
+            "OrdersApi1:0f8fad5b-d9cb-469f-a165-70867728950e",
+            "Xk3-b+9QzA:0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
             "Xk3-b+9QzA:c2lnbmF0dXJl%3D",
             "Xk3-b+9QzA:rememberme-stale-c2VyaWVz",
         ],
+    ),
+    (
+        "aspnet:prefix=Orders",
+        0,
+        &["Ordersproduct:7"],
+        &["Orders0f8fad5b-d9cb-469f-a165-70867728950e", "Orders__MSFT_HCT__*", "DataProtection-Keys"],
     ),
     (
         "spring",
@@ -77,9 +121,13 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 8] = [
     ),
 ];
 
+fn name_of(flag: &str) -> &str {
+    flag.split(':').next().unwrap()
+}
+
 #[test]
 fn presets_select_cached_data_only() {
-    assert_eq!(KEYS.map(|(name, ..)| name), PRESETS.each_ref().map(|preset| preset.name));
+    assert_eq!(KEYS.map(|(flag, ..)| name_of(flag)), PRESETS.each_ref().map(|preset| preset.name));
     for (name, db, cached, others) in KEYS {
         let rules = accepted("", &["--preset", name]).rules;
         for key in cached.iter().chain(others) {
@@ -93,7 +141,7 @@ fn presets_together_still_take_their_own_keys() {
     let rules = accepted(&format!("preset = {:?}", KEYS.map(|(name, ..)| name)), &[]).rules;
     for (name, db, cached, _) in KEYS {
         for key in cached {
-            assert_eq!(rules.find(db, key.as_bytes()).map(|rule| rule.name.as_str()), Some(name), "{key}");
+            assert!(rules.find(db, key.as_bytes()).unwrap().name.starts_with(name_of(name)), "{key}");
         }
     }
 }
@@ -107,14 +155,84 @@ fn laravel_leaves_the_database_of_logins_and_locks_alone() {
 
 #[test]
 fn presets_expand_to_rules_that_a_file_could_hold() {
-    for preset in &PRESETS {
-        let settings = accepted("", &["--preset", preset.name]);
+    for (flag, ..) in KEYS {
+        let settings = accepted("", &["--preset", flag]);
         let pasted = accepted(&describe(&settings), &[]);
         assert_eq!(format!("{:?}", pasted.rules), format!("{:?}", settings.rules));
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
-        assert!(early, "{} lets values outlive their TTL", preset.name);
-        let settings = accepted("", &["--preset", preset.name, "--stale", "60s"]);
+        assert!(early, "{flag} lets values outlive their TTL");
+        let settings = accepted("", &["--preset", flag, "--stale", "60s"]);
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
-        assert_eq!(early, ["keyv", "rails", "symfony"].contains(&preset.name));
+        assert_eq!(early, ["aspnet", "drupal", "keyv", "rails", "symfony"].contains(&name_of(flag)));
     }
+}
+
+#[test]
+fn a_prefix_and_a_database_may_be_a_flag_a_string_or_a_table() {
+    let session = format!("shop_{}", "Zq".repeat(20));
+    for (file, args) in [
+        ("", &["--preset", "django, laravel:prefix=shop_,db=0,rails"][..]),
+        ("preset = 'laravel:db=0, prefix=shop_'", &[]),
+        ("preset = ['django', { name = 'laravel', prefix = 'shop_', db = 0 }]", &[]),
+        ("[preset]\nname = 'laravel'\nprefix = 'shop_'\ndb = 0", &[]),
+        ("[[preset]]\nname = 'Laravel'\nprefix = 'shop_'\ndb = 0", &[]),
+    ] {
+        let rules = accepted(file, args).rules;
+        assert!(rules.find(0, b"shop_posts").is_some() && rules.find(1, b"shop_posts").is_none(), "{file}");
+        for key in ["blog_cache_posts", "shop_queues:default", &session, &session.replace('_', "_cache_")] {
+            assert!(rules.find(0, key.as_bytes()).is_none(), "{key}");
+        }
+    }
+}
+
+#[test]
+fn a_prefix_is_plain_text_with_or_without_its_separator() {
+    for (flag, ours, theirs) in [
+        ("wordpress:prefix=blog_", "blog:posts:1", "wp:posts:1"),
+        ("wordpress:prefix=salt:2:", "salt:2:posts:1", "salt:21:posts:1"),
+        ("keyv:prefix=posts", "posts::1", "postscript::1"),
+        ("keyv:prefix=,db=0", "anything", "session:1"),
+        ("aspnet:prefix=[a]?", "[a]?post", "axpost"),
+        ("spring:prefix=shop:", "shop:posts::1", "posts::1"),
+    ] {
+        let rules = accepted("", &["--preset", flag]).rules;
+        assert_eq!(
+            [ours, theirs].map(|key| rules.find(0, key.as_bytes()).is_some()),
+            [true, false],
+            "{flag}"
+        );
+    }
+}
+
+#[test]
+fn one_preset_may_serve_several_applications() {
+    let rules = accepted("", &["--preset", "keyv:prefix=a,keyv:prefix=b", "--preset", "keyv:prefix=a"]).rules;
+    assert_eq!(rules.iter().map(|rule| rule.name.as_str()).collect::<Vec<_>>(), ["keyv", "keyv-2"]);
+}
+
+#[test]
+fn a_preset_that_cannot_know_its_prefix_says_so() {
+    assert_refused("", &["--preset", "symfony"], &["namespace", "symfony:prefix="]);
+    assert_refused("[[preset]]\nname = 'aspnet'", &[], &["line 1", "InstanceName"]);
+    assert!(describe(&accepted("", &["--preset", "keyv"])).contains("Keyv 6"));
+    assert!(accepted("", &["--preset", "keyv:prefix=posts"]).notes.is_empty());
+}
+
+#[test]
+fn faulty_parameters_are_refused() {
+    for flag in
+        ["laravel:shop_", "laravel:prefx=a", "db=0", "laravel:db=0,db=1", "laravel:prefix=a,b=hunter2"]
+    {
+        assert_refused("", &["--preset", flag], &["--preset", "laravel:prefix=shop_,db=0"]);
+    }
+    assert_refused("", &["--preset", "laravel:db=one"], &["whole number", "database"]);
+    assert_refused("", &["--preset", "laravel:prefix=shop_*"], &["no *"]);
+    assert_refused("[[preset]]\nname = 'rails'\nprefx = 'a'", &[], &["line 3", "did you mean `prefix`"]);
+}
+
+#[test]
+fn celery_s_results_are_protected_only_by_name() {
+    let result = b"celery-task-meta-0f8fad5b-d9cb-469f-a165-70867728950e";
+    assert!(accepted("", &["--protect", "*"]).rules.find(0, result).is_none());
+    assert!(accepted("", &["--protect", "celery-task-meta-*"]).rules.find(0, result).is_some());
 }

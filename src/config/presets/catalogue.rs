@@ -1,0 +1,240 @@
+//! Each framework's keys. In a pattern, `{}` is the application's prefix, and `{any}` is that or a default one.
+
+use super::{Part, Prefix, Preset};
+
+const PLAIN: Preset = Preset {
+    name: "",
+    prefix: Prefix { defaults: &[""], setting: "", separator: "", telltale: None, note: None },
+    db: None,
+    own_expiry: false,
+    parts: &[],
+};
+const PART: Part = Part { name: "", patterns: &[], except: &[], fill_nx: false };
+
+/// From the most distinctive key names to the least, which is the order that their rules take.
+pub static PRESETS: [Preset; 12] =
+    [DJANGO, FLASK, FASTAPI, KEYV, MAGENTO, DRUPAL, RAILS, WORDPRESS, LARAVEL, SYMFONY, ASPNET, SPRING];
+
+/// Pages and template fragments. Other names may be one-time codes or lockouts.
+const DJANGO: Preset = Preset {
+    name: "django",
+    prefix: Prefix { setting: "KEY_PREFIX", separator: ":", ..PLAIN.prefix },
+    parts: &[Part {
+        patterns: &["{}*:views.decorators.cache.*", "{}*:template.cache.*"],
+        fill_nx: true,
+        ..PART
+    }],
+    ..PLAIN
+};
+
+const FLASK: Preset = Preset {
+    name: "flask",
+    prefix: Prefix {
+        defaults: &["flask_cache_"],
+        setting: "CACHE_KEY_PREFIX",
+        telltale: Some(r"([\w.:-]+)view//"),
+        ..PLAIN.prefix
+    },
+    // A `_memver` key is the version of a memoized function: an old one would undo its invalidation.
+    parts: &[Part { patterns: &["{}*"], except: &["*_memver"], ..PART }],
+    ..PLAIN
+};
+
+/// fastapi-cache2. The default prefix is the one in its own examples.
+const FASTAPI: Preset = Preset {
+    name: "fastapi",
+    prefix: Prefix {
+        defaults: &["fastapi-cache:"],
+        setting: "the prefix given to FastAPICache.init",
+        separator: ":",
+        telltale: Some(r"([\w.-]+)::[0-9a-f]{32}$"),
+        note: None,
+    },
+    // Only its own names, `namespace:md5`: the backend can also be given any key.
+    parts: &[Part { patterns: &["{}*:????????????????????????????????"], ..PART }],
+    ..PLAIN
+};
+
+const KEYV: Preset = Preset {
+    name: "keyv",
+    prefix: Prefix {
+        defaults: &["keyv:"],
+        setting: "the namespace",
+        separator: ":",
+        telltale: None,
+        note: Some(
+            "selects the namespace \"keyv\". Keyv 6 and createKeyv() have none by default: \
+             set one, and name it with keyv:prefix=NAMESPACE",
+        ),
+    },
+    own_expiry: true,
+    parts: &[Part { patterns: &["{}*"], ..PART }],
+    ..PLAIN
+};
+
+/// The entries, without the sets that index their tags.
+const MAGENTO: Preset = Preset {
+    name: "magento",
+    prefix: Prefix { setting: "id_prefix", ..PLAIN.prefix },
+    parts: &[Part { patterns: &["zc:k:{}*"], ..PART }],
+    ..PLAIN
+};
+
+/// The bins of core. Modules keep anything in `default`, and locks, floods and tags share the prefix.
+const DRUPAL: Preset = Preset {
+    name: "drupal",
+    prefix: Prefix {
+        defaults: &["drupal.redis.*:"],
+        setting: "$settings['cache_prefix']",
+        separator: ":",
+        telltale: Some(
+            r"([\w.-]+):(?:bootstrap|config|data|discovery|dynamic_page_cache|entity|menu|page|render):",
+        ),
+        note: None,
+    },
+    own_expiry: true,
+    parts: &[Part {
+        patterns: &[
+            "{}bootstrap:*",
+            "{}config:*",
+            "{}data:*",
+            "{}discovery:*",
+            "{}dynamic_page_cache:*",
+            "{}entity:*",
+            "{}menu:*",
+            "{}page:*",
+            "{}render:*",
+        ],
+        except: &["*:_redis_last_delete_all"],
+        ..PART
+    }],
+    ..PLAIN
+};
+
+/// Fragments. Other entries have bare names, like Sidekiq's queues and Rack::Attack's bans.
+const RAILS: Preset = Preset {
+    name: "rails",
+    prefix: Prefix {
+        defaults: &["", "*:"],
+        setting: "the store's namespace",
+        separator: ":",
+        ..PLAIN.prefix
+    },
+    own_expiry: true,
+    parts: &[Part { patterns: &["{}views/*", "{}jbuilder/*"], ..PART }],
+    ..PLAIN
+};
+
+/// Content only. Users, their metadata, options and transients hold logins and locks.
+const WORDPRESS: Preset = Preset {
+    name: "wordpress",
+    prefix: Prefix {
+        defaults: &["wp:"],
+        setting: "WP_REDIS_PREFIX and then the table prefix, or the site's number in a network",
+        // The plugin drops the table prefix's underscore.
+        separator: "_:",
+        telltale: Some(r"([\w.:-]+?):(?:posts|terms|comment|(?:post|term|comment)(?:_meta|-queries)):"),
+        note: Some(
+            "selects keys that start with \"wp:\". With WP_REDIS_PREFIX, another table prefix or a network, \
+             give what comes before \":posts:\" as wordpress:prefix=PREFIX",
+        ),
+    },
+    // Core fills these groups with `wp_cache_add`.
+    parts: &[Part {
+        patterns: &[
+            "{}posts:*",
+            "{}post_meta:*",
+            "{}terms:*",
+            "{}term_meta:*",
+            "{}comment:*",
+            "{}comment_meta:*",
+            "{}*_relationships:*",
+            "{}post-queries:*",
+            "{}term-queries:*",
+            "{}comment-queries:*",
+        ],
+        except: &["*transient:*"],
+        fill_nx: true,
+        ..PART
+    }],
+    ..PLAIN
+};
+
+/// By default the cache has database 1 to itself. In database 0 it lies among sessions, locks and queues.
+const LARAVEL: Preset = Preset {
+    name: "laravel",
+    prefix: Prefix {
+        // The second is all that is left when CACHE_PREFIX is empty.
+        defaults: &[r"*[_\-]cache[:_\-]", r"*[_\-]database[_\-]"],
+        setting: "REDIS_PREFIX and then CACHE_PREFIX",
+        telltale: Some(r"([\w.-]+?[_-]database[_-])"),
+        ..PLAIN.prefix
+    },
+    db: Some(1),
+    parts: &[Part {
+        patterns: &["{}*"],
+        except: &[
+            // Throttles are named by a bare MD5 or SHA-1, sessions by 40 letters, password resets by a SHA-256.
+            "{any}????????????????????????????????",
+            "{any}????????????????????????????????????????",
+            "{any}????????????????????????????????????????????????????????????????",
+            // Login throttles, and the password resets of Laravel 11.
+            "*[|@]*",
+            "*:timer",
+            // All but `illuminate:cache:`, where `Cache::flexible` keeps each value's age.
+            "*illuminate:[^c]*",
+            "*tag:*:entries",
+            "*framework/schedule*",
+            "*laravel_*_job:*",
+            "*laravel-queue-overlap:*",
+            "*laravel:sqs-payloads:*",
+            "*job-exceptions:*",
+            "*queues:*",
+            "*horizon:*",
+        ],
+        ..PART
+    }],
+    ..PLAIN
+};
+
+/// A pool's namespace is any ten characters, so nothing tells it from another application's prefix.
+const SYMFONY: Preset = Preset {
+    name: "symfony",
+    prefix: Prefix {
+        defaults: &[],
+        setting: "the cache pool's namespace",
+        separator: ":",
+        telltale: Some(r"([[:alnum:]+-]{10}):"),
+        note: None,
+    },
+    own_expiry: true,
+    // The rate limiter's SHA-1 names, used login links, and remember-me tokens.
+    parts: &[Part {
+        patterns: &["{}*"],
+        except: &["{}????????????????????????????????????????", "*%3D", "*:rememberme-*"],
+        ..PART
+    }],
+    ..PLAIN
+};
+
+/// `IDistributedCache` and `HybridCache`.
+const ASPNET: Preset = Preset {
+    name: "aspnet",
+    prefix: Prefix { defaults: &[], setting: "InstanceName", ..PLAIN.prefix },
+    own_expiry: true,
+    // A session is named by a bare GUID. The others are the keys of tags, which are normally absent.
+    parts: &[Part {
+        patterns: &["{}*"],
+        except: &["{}????????-????-????-????-????????????", "*__MSFT_HCT__*", "*__MSOCT*"],
+        ..PART
+    }],
+    ..PLAIN
+};
+
+/// `name::key`. A colon before the pair means something else, such as an IPv6 address.
+const SPRING: Preset = Preset {
+    name: "spring",
+    prefix: Prefix { setting: "spring.cache.redis.key-prefix", ..PLAIN.prefix },
+    parts: &[Part { patterns: &["{}?*::*"], except: &["{}*:*::*", "*~lock"], ..PART }],
+    ..PLAIN
+};
