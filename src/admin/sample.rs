@@ -20,7 +20,7 @@ pub async fn take(caller: &Caller, milliseconds: &[u8]) -> Vec<u8> {
         ));
     };
     let began = Instant::now();
-    let Some(sampling) = caller.cache.start_sampling(began) else {
+    let Some(sampling) = caller.cache.samplers.start(began) else {
         return encode::error_reply("ERR too many samples are being taken; try again when one has ended");
     };
     if !length.is_zero() {
@@ -29,7 +29,7 @@ pub async fn take(caller: &Caller, milliseconds: &[u8]) -> Vec<u8> {
     while began.elapsed() < length && !caller.has_left.get() {
         tokio::time::sleep(TICK.min(length.saturating_sub(began.elapsed()))).await;
     }
-    match serde_json::to_vec(&sampling.finish(Instant::now())) {
+    match serde_json::to_vec(&sampling.finish(&caller.cache.rules(), Instant::now())) {
         Ok(json) => encode::bulk_reply(&json),
         Err(error) => encode::error_reply(format_args!("ERR {error}")),
     }

@@ -53,7 +53,12 @@ impl Read {
 
     fn write_substitute(&self, item: &Item, miss: &Miss, context: &Context, out: &mut Vec<u8>) {
         self.give_up_lease(miss);
-        self.caller.cache.see_read(item, context.db);
+        self.caller.cache.telemetry.see_read(
+            context.db,
+            item.key,
+            item.rule,
+            matches!(item.found, Found::Nothing),
+        );
         miss.rule.counters().origin_calls_saved.add_one();
         match (miss.outcome, item.found) {
             (Some(Outcome::Stale), Found::Stale(value, _)) => {

@@ -157,7 +157,7 @@ impl Cache {
     /// Writes a hit as its value, and anything else as nil.
     #[inline(always)]
     pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut Vec<u8>) {
-        self.see_read(item, context.db);
+        self.telemetry.see_read(context.db, item.key, item.rule, matches!(item.found, Found::Nothing));
         let lifetime = match item.found {
             Found::Plain(frame) => {
                 out.extend_from_slice(frame);

@@ -5,6 +5,7 @@ mod answer;
 mod caller;
 mod capabilities;
 mod claim;
+mod context;
 mod flight;
 mod fold;
 pub mod guard;
@@ -12,6 +13,7 @@ mod hold;
 mod loader;
 mod local;
 mod lookup;
+mod near_cache;
 mod outage;
 mod plan;
 mod planner;
@@ -33,12 +35,14 @@ use std::{
 };
 
 pub use caller::Caller;
+pub use context::{Context, TxState};
 pub use flight::Flight;
 pub use fold::Folded;
 pub use plan::{Plan, Treatment};
-pub use planner::{Context, Step, TxState};
+pub use planner::Step;
 pub use read::{PipelineBatch, Read, Settled};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
+pub use split::spans_slots;
 
 use crate::{
     config::Settings,
@@ -57,7 +61,9 @@ const UPKEEP: Duration = Duration::from_millis(200);
 pub struct Cache {
     pub upstream: Rc<Upstream>,
     pub telemetry: telemetry::Telemetry,
+    pub samplers: sampling::Samplers,
     pub guard: guard::Guard,
+    pub outage: Rc<outage::OutageStore>,
     rules: RefCell<Rc<ActiveRules>>,
     slow_fill: Cell<Option<Duration>>,
     pace: RefCell<Pace>,
@@ -67,10 +73,8 @@ pub struct Cache {
     flights: flight::Flights,
     leases: claim::LeaseHealth,
     admission: Rc<admission::Admission>,
-    outage: outage::Store,
     loader: loader::Loader,
     local: RefCell<Option<local::LocalTier>>,
-    samplers: sampling::Samplers,
     uncovered_warning: Throttle,
 }
 
@@ -94,6 +98,7 @@ impl Cache {
     pub fn start(upstream: Rc<Upstream>, settings: &Settings) -> Rc<Self> {
         let seconds = Duration::from_secs;
         let cache = Rc::new(Self {
+            outage: outage::OutageStore::new(upstream.clone()),
             upstream,
             telemetry: Default::default(),
             guard: Default::default(),
@@ -110,7 +115,6 @@ impl Cache {
             flights: Default::default(),
             leases: Default::default(),
             admission: Rc::default(),
-            outage: Default::default(),
             loader: Default::default(),
             local: RefCell::default(),
             samplers: Default::default(),
@@ -123,11 +127,11 @@ impl Cache {
 
     /// Takes on new rules and caps. A rule that keeps its name keeps what was learned about it.
     pub fn apply(&self, settings: &Settings) {
-        let rules = self.rules().succeeded_by(settings.rules.clone());
+        let rules = Rc::new(self.rules().succeeded_by(settings.rules.clone()));
         self.upstream.breaker.set(rules.rides_out_outages().then_some(settings.outage_timeout));
-        self.local.replace(local::LocalTier::new(&rules, settings.local_memory));
+        self.local.replace(local::LocalTier::new(&self.upstream, &rules, settings.local_memory));
         self.guard.apply(&settings.rules, &self.upstream);
-        self.rules.replace(rules.into());
+        self.rules.replace(rules);
         self.slow_fill.set(settings.slow_fill);
         self.admission.set_caps(settings.caps);
     }
@@ -136,6 +140,20 @@ impl Cache {
     #[inline]
     pub fn rules(&self) -> Ref<'_, Rc<ActiveRules>> {
         self.rules.borrow()
+    }
+
+    /// `None` unless a rule asks for it. Not to be kept across an `await`.
+    #[inline]
+    pub fn local(&self) -> Ref<'_, Option<local::LocalTier>> {
+        self.local.borrow()
+    }
+
+    /// What users may do has changed.
+    pub fn forget_permissions(&self) {
+        self.upstream.forget_capabilities();
+        if let Some(local) = &*self.local() {
+            local.clear();
+        }
     }
 
     #[inline]
@@ -164,7 +182,7 @@ impl Cache {
             let now = Instant::now();
             self.flights.sweep(now);
             self.guard.sweep(now);
-            self.sweep_outage_store(now);
+            self.outage.sweep(now);
             self.refresh_hot_keys(now);
             let KeyHistory { just_written, reported_ttl_ms, unheld } = &mut *self.history.borrow_mut();
             just_written.sweep(now);

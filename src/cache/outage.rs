@@ -9,12 +9,12 @@ use std::{
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::{Cache, Caller, TxState, plan::write_value};
+use super::{plan::write_value, rules::ActiveRules};
 use crate::{
     command::{Class, Command, Expiry, Set},
     protect::{rules::OnOutage, ttl},
     resp::{encode, reply},
-    upstream::{Batch, Failure, Identity, Lane, Node},
+    upstream::{Batch, Failure, Identity, Lane, Node, Upstream},
 };
 
 const LONGEST_KEPT: Duration = Duration::from_secs(5);
@@ -46,15 +46,73 @@ impl Filler {
     }
 }
 
-#[derive(Default)]
-pub(super) struct Store {
+pub struct OutageStore {
+    upstream: Rc<Upstream>,
     filled: RefCell<foldhash::HashMap<Name, Filled>>,
     name_bytes: Cell<usize>,
     value_bytes: Cell<usize>,
     is_tidying: Cell<bool>,
 }
 
-impl Store {
+impl OutageStore {
+    pub(super) fn new(upstream: Rc<Upstream>) -> Rc<Self> {
+        let (name_bytes, value_bytes) = Default::default();
+        Rc::new(Self {
+            upstream,
+            filled: RefCell::default(),
+            name_bytes,
+            value_bytes,
+            is_tidying: false.into(),
+        })
+    }
+
+    /// The reply that Redis is not there to give, if a rule allows one. A write is kept only if each of
+    /// its keys `awaits_fill`.
+    pub(super) fn answer(
+        &self,
+        rules: &ActiveRules,
+        identity: &Rc<Identity>,
+        command: &Command,
+        awaits_fill: impl Fn(&[u8]) -> bool,
+        now: Instant,
+    ) -> Option<Vec<u8>> {
+        let rule_of = |key| {
+            rules
+                .find(identity.db, key)
+                .filter(|rule| rule.on_outage == OnOutage::Miss && self.upstream.is_out(Some(key)))
+        };
+        let is_served =
+            identity.account.is_authenticated(now) && command.keys().all(|key| rule_of(key).is_some());
+        let read = |key| self.read(identity, key, now);
+        let key = command.keys().next().filter(|_| is_served)?;
+        let fills: Vec<_> = match command.class {
+            Class::Get if command.request.arity() == 2 => return Some(read(key)),
+            Class::MGet => return Some(encode::array_reply(&command.keys().map(read).collect::<Vec<_>>())),
+            Class::MSet if command.request.arity() % 2 == 1 => {
+                command.stored_values().map(|(key, value)| (key, value, LONGEST_KEPT)).collect()
+            }
+            Class::Set(form) => {
+                let set = Set::parse(form, &command.request).filter(|set| !set.depends_on_old_value())?;
+                let ttl = match set.expiry {
+                    Expiry::AfterMs(ms) => Duration::from_millis(ms),
+                    Expiry::Never if set.is_plain_overwrite() => LONGEST_KEPT,
+                    _ => return None,
+                };
+                (set.is_plain_overwrite() || rule_of(key)?.fill_nx && !ttl::is_counter(set.value))
+                    .then(|| vec![(key, set.value, ttl)])?
+            }
+            _ => return None,
+        };
+        if !fills.iter().all(|(key, ..)| awaits_fill(key)) {
+            return None;
+        }
+        for (key, value, ttl) in fills {
+            let absence = rule_of(key)?.absence.as_ref().filter(|absence| absence.marker == value);
+            self.keep(identity.clone(), key, value, absence.map_or(ttl, |absence| ttl.min(absence.ttl)), now);
+        }
+        Some(reply::OK.into())
+    }
+
     fn drop_value(&self, filled: &mut Filled) {
         let size = filled.frame.take().map_or(0, |(frame, _)| frame.len());
         self.value_bytes.update(|bytes| bytes - size);
@@ -97,7 +155,11 @@ impl Store {
         frame.map_or(encode::nil(reader.resp3), |(frame, _)| frame).to_vec()
     }
 
-    fn evict(&self, db: u32, command: &Command) {
+    /// A write ends what was filled here, whether or not Redis gets it.
+    pub fn evict(&self, db: u32, command: &Command) {
+        if !command.writes || self.is_empty() {
+            return;
+        }
         let mut all = self.filled.borrow_mut();
         if command.class == Class::Flush {
             all.values_mut().for_each(|filled| self.drop_value(filled));
@@ -108,106 +170,16 @@ impl Store {
             }
         }
     }
-}
 
-impl Caller {
-    /// What a client is told after a command got no reply.
-    pub async fn recover(
-        &self,
-        command: &Command,
-        tx_state: TxState,
-        failure: Failure,
-    ) -> Result<Vec<u8>, Failure> {
-        if command.writes {
-            self.cache.evict_copies(command, Instant::now());
-        }
-        self.cache.upstream.examine_for(command.keys().next()).await;
-        self.answer_in_outage(command, tx_state).ok_or(failure)
-    }
-
-    /// What a client is told after Redis has said that it serves no key for now.
-    pub fn note_outage_reply(&self, command: &Command, tx_state: TxState, reply: Vec<u8>) -> Vec<u8> {
-        // A script may have made the error up.
-        let key = command.keys().next().filter(|_| command.class != Class::Script);
-        if let Some(node) = key.and_then(|key| self.cache.upstream.node_for(Some(key))) {
-            node.note_outage_reply(&reply, self.session.identity(), command.key());
-        }
-        self.answer_in_outage(command, tx_state).unwrap_or(reply)
-    }
-
-    /// The reply that Redis is not there to give.
-    fn answer_in_outage(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
-        let reply = self.serve_locally(command, tx_state);
-        if reply.is_none() {
-            self.cache.evict_local_fills(self.session.identity().db, command);
-        }
-        reply
-    }
-
-    fn serve_locally(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
-        let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
-        let rules = cache.rules().clone();
-        let rule_of = |key| {
-            rules
-                .find(identity.db, key)
-                .filter(|rule| rule.on_outage == OnOutage::Miss && cache.upstream.is_out(Some(key)))
-        };
-        let is_served = tx_state == TxState::Alone
-            && identity.account.is_authenticated(now)
-            && command.keys().all(|key| rule_of(key).is_some());
-        let read = |key| cache.outage.read(&identity, key, now);
-        let (context, key) = (self.context(tx_state, now), command.keys().next().filter(|_| is_served)?);
-        let fills: Vec<_> = match command.class {
-            Class::Get if command.request.arity() == 2 => return Some(read(key)),
-            Class::MGet => return Some(encode::array_reply(&command.keys().map(read).collect::<Vec<_>>())),
-            Class::MSet if command.request.arity() % 2 == 1 => {
-                command.stored_values().map(|(key, value)| (key, value, LONGEST_KEPT)).collect()
-            }
-            Class::Set(form) => {
-                let set = Set::parse(form, &command.request).filter(|set| !set.depends_on_old_value())?;
-                let ttl = match set.expiry {
-                    Expiry::AfterMs(ms) => Duration::from_millis(ms),
-                    Expiry::Never if set.is_plain_overwrite() => LONGEST_KEPT,
-                    _ => return None,
-                };
-                (set.is_plain_overwrite() || rule_of(key)?.fill_nx && !ttl::is_counter(set.value))
-                    .then(|| vec![(key, set.value, ttl)])?
-            }
-            _ => return None,
-        };
-        if !fills
-            .iter()
-            .all(|(key, ..)| cache.flights.expect_fill(cache.key_id(identity.db, key), self.id, now))
-        {
-            return None;
-        }
-        for (key, value, ttl) in fills {
-            let absence = rule_of(key)?.absence.as_ref().filter(|absence| absence.marker == value);
-            let ttl = absence.map_or(ttl, |absence| ttl.min(absence.ttl));
-            cache.outage.keep(identity.clone(), key, value, ttl, now);
-            cache.note_stored(cache.key_id(identity.db, key), &context);
-        }
-        Some(reply::OK.into())
-    }
-}
-
-impl Cache {
     #[inline]
-    pub fn has_any_outdated(&self) -> bool {
-        !self.outage.filled.borrow().is_empty()
-    }
-
-    /// A write ends what was filled here, whether or not Redis gets it.
-    pub fn evict_local_fills(&self, db: u32, command: &Command) {
-        if command.writes && self.has_any_outdated() {
-            self.outage.evict(db, command);
-        }
+    pub fn is_empty(&self) -> bool {
+        self.filled.borrow().is_empty()
     }
 
     /// Redis may hold a value for one of the keys that is older than a fill acknowledged here.
     #[inline]
     pub fn has_outdated(&self, db: u32, command: &Command) -> bool {
-        let filled = self.outage.filled.borrow();
+        let filled = self.filled.borrow();
         !filled.is_empty() && command.keys().any(|key| filled.contains_key(&(db, key.into())))
     }
 
@@ -236,8 +208,7 @@ impl Cache {
 
     async fn delete_older(&self, name: Name) -> Result<(), Failure> {
         let fillers = |filled: &Filled| filled.by.iter().map(|it| it.identity.clone()).collect::<Vec<_>>();
-        let Some((fillers, at)) = self.outage.filled.borrow().get(&name).map(|it| (fillers(it), it.at))
-        else {
+        let Some((fillers, at)) = self.filled.borrow().get(&name).map(|it| (fillers(it), it.at)) else {
             return Ok(());
         };
         for filler in fillers {
@@ -245,34 +216,34 @@ impl Cache {
                 break;
             }
         }
-        let mut all = self.outage.filled.borrow_mut();
+        let mut all = self.filled.borrow_mut();
         if let Some(mut filled) =
             all.get(&name).is_some_and(|filled| filled.at == at).then(|| all.remove(&name)).flatten()
         {
-            self.outage.drop_value(&mut filled);
-            self.outage.name_bytes.update(|bytes| bytes - name.1.len());
+            self.drop_value(&mut filled);
+            self.name_bytes.update(|bytes| bytes - name.1.len());
         }
         Ok(())
     }
 
-    pub(super) fn sweep_outage_store(self: &Rc<Self>, now: Instant) {
-        let (store, mut recovered) = (&self.outage, Vec::new());
-        for (name, filled) in store.filled.borrow_mut().iter_mut() {
+    pub(super) fn sweep(self: &Rc<Self>, now: Instant) {
+        let mut recovered = Vec::new();
+        for (name, filled) in self.filled.borrow_mut().iter_mut() {
             let is_back = !self.upstream.is_out(Some(&name.1));
             if is_back || filled.frame.as_ref().is_some_and(|(_, until)| now >= *until) {
-                store.drop_value(filled);
+                self.drop_value(filled);
             }
-            recovered.extend((is_back && !store.is_tidying.get()).then(|| name.clone()));
+            recovered.extend((is_back && !self.is_tidying.get()).then(|| name.clone()));
         }
         if !recovered.is_empty() {
-            store.is_tidying.set(true);
-            let cache = self.clone();
+            self.is_tidying.set(true);
+            let store = self.clone();
             tokio::task::spawn_local(async move {
                 for names in recovered.chunks(500) {
-                    join_all(names.iter().map(|name| cache.delete_older(name.clone()))).await;
+                    join_all(names.iter().map(|name| store.delete_older(name.clone()))).await;
                 }
-                cache.outage.filled.borrow_mut().shrink_to_fit();
-                cache.outage.is_tidying.set(false);
+                store.filled.borrow_mut().shrink_to_fit();
+                store.is_tidying.set(false);
             });
         }
     }

@@ -1,14 +1,12 @@
 //! Chooses each command's plan.
 
-use std::{
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::{rc::Rc, time::Duration};
 
 use super::{
-    ActiveRule, ActiveRules, Cache, Plan, Treatment,
+    ActiveRule, ActiveRules, Cache, Context, Plan, Treatment, TxState,
     guard::marker,
     plan::{Expiry, Rewrite, Stamp},
+    spans_slots,
 };
 use crate::{
     command::{self, Class, Command, Condition, Inspect, Set, SetForm},
@@ -19,30 +17,8 @@ use crate::{
         rules::Stale,
         ttl::{self, Roll, Timing},
     },
-    upstream::{Capabilities, Peek, WriteCapabilities},
+    upstream::{Peek, WriteCapabilities},
 };
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum TxState {
-    Alone,
-    /// An `EXEC` of ours would clear the client's watch.
-    Watching,
-    /// Inside the client's `MULTI`, where nothing can be tried again.
-    Queued,
-}
-
-/// Who sends a command, and when.
-#[derive(Clone, Copy)]
-pub struct Context {
-    pub connection: u64,
-    pub db: u32,
-    pub resp3: bool,
-    pub tx_state: TxState,
-    pub capabilities: Capabilities,
-    /// Later commands on the same keys are waiting, so an extra script is cheaper than a round trip.
-    pub avoids_retries: bool,
-    pub now: Instant,
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -66,7 +42,7 @@ impl Cache {
     #[inline(always)]
     pub fn plan(&self, command: &Command, context: &Context, plan: &mut Plan) -> Step {
         // Redis refuses a command that spans slots, whatever its keys hold.
-        if command.is_read() || self.spans_slots(command) {
+        if command.is_read() || spans_slots(&self.upstream, command) {
             return Step::Send;
         }
         let rules = self.rules();

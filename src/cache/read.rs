@@ -228,9 +228,25 @@ impl Read {
         misses
     }
 
+    async fn screen(&self, misses: &mut [Miss]) {
+        let (cache, db) = (&self.caller.cache, self.caller.session.identity().db);
+        // A stored value always wins, and during an outage nobody knows whether there is one.
+        let mut absent: Vec<_> = misses
+            .iter_mut()
+            .filter_map(|miss| (!std::mem::replace(&mut miss.is_screened, true)).then_some(miss))
+            .filter(|miss| miss.rule.absence.is_some() && miss.stale.is_none())
+            .filter(|miss| !cache.upstream.is_out(Some(self.key(miss))))
+            .collect();
+        let keys: Vec<_> = absent.iter().map(|miss| (&*miss.rule, self.key(miss))).collect();
+        let refused = super::guard::screen(&cache.guard, db, &keys).await;
+        for (miss, _) in absent.iter_mut().zip(refused).filter(|(_, is_refused)| *is_refused) {
+            miss.outcome = Some(Outcome::Absent);
+        }
+    }
+
     /// Decides each key by its lease. Says whether one of them may have been written meanwhile.
     async fn contend(self: &Rc<Self>, misses: &mut [Miss]) -> bool {
-        if misses.iter().any(Miss::needs_screening) {
+        if misses.iter().any(|miss| miss.rule.absence.is_some() && !miss.is_screened) {
             Box::pin(self.screen(misses)).await;
         }
         let (cache, now) = (&self.caller.cache, Instant::now());

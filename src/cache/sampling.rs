@@ -2,66 +2,61 @@
 
 use std::{
     cell::{Cell, RefCell},
+    hash::BuildHasher,
     time::Instant,
 };
 
-use super::{Cache, Context};
+use super::{context::Context, rules::ActiveRules};
 use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
+    protect::recent::KeyId,
 };
 
 const MAX_CONCURRENT: usize = 4;
 
 #[derive(Default)]
-pub(super) struct Samplers {
+pub struct Samplers {
+    hasher: foldhash::quality::RandomState,
     is_any_on: Cell<bool>,
     running: RefCell<[Option<Box<Sampler>>; MAX_CONCURRENT]>,
 }
 
 /// Sampling goes on until this is finished or dropped.
 pub struct Sampling<'a> {
-    cache: &'a Cache,
+    all: &'a Samplers,
     index: usize,
 }
 
-impl Cache {
+impl Samplers {
     /// `None` if too many samples are being taken already.
-    pub fn start_sampling(&self, now: Instant) -> Option<Sampling<'_>> {
-        let mut running = self.samplers.running.borrow_mut();
+    pub fn start(&self, now: Instant) -> Option<Sampling<'_>> {
+        let mut running = self.running.borrow_mut();
         let index = running.iter().position(Option::is_none)?;
         running[index] = Some(Sampler::new(now).into());
-        self.samplers.is_any_on.set(true);
-        Some(Sampling { cache: self, index })
+        self.is_any_on.set(true);
+        Some(Sampling { all: self, index })
+    }
+
+    #[inline]
+    pub fn is_any_on(&self) -> bool {
+        self.is_any_on.get()
     }
 
     /// `reply` is what the client gets.
-    #[inline]
-    pub fn sample<'a>(&self, command: &Command, reply: impl FnOnce() -> &'a [u8], context: &Context) {
-        if self.samplers.is_any_on.get() {
-            self.show_to_samplers(command, reply(), context);
-        }
-    }
-
-    #[inline]
-    pub fn is_sampling(&self) -> bool {
-        self.samplers.is_any_on.get()
-    }
-
     #[cold]
-    fn show_to_samplers(&self, command: &Command, reply: &[u8], context: &Context) {
+    pub fn observe(&self, rules: &ActiveRules, command: &Command, reply: &[u8], context: &Context) {
         let Context { db, connection, now, .. } = *context;
         let exchange = Exchange { command, reply, db, connection, now };
-        for sampler in self.samplers.running.borrow_mut().iter_mut().flatten() {
-            sampler.observe(&exchange, &self.rules().set, |key| self.key_id(db, key));
+        for sampler in self.running.borrow_mut().iter_mut().flatten() {
+            sampler.observe(&exchange, &rules.set, |key| KeyId(self.hasher.hash_one((db, key))));
         }
     }
 }
 
 impl Sampling<'_> {
-    pub fn finish(self, now: Instant) -> Sample {
-        let sampler = self.cache.samplers.running.borrow_mut()[self.index].take();
-        let rules = self.cache.rules();
+    pub fn finish(self, rules: &ActiveRules, now: Instant) -> Sample {
+        let sampler = self.all.running.borrow_mut()[self.index].take();
         let notes = rules.iter().map(|rule| RuleNote {
             name: rule.name.clone(),
             slowest_fill_ms: rule.state.slowest_fill.get().get().map(|took| took.as_millis() as u64),
@@ -72,8 +67,8 @@ impl Sampling<'_> {
 
 impl Drop for Sampling<'_> {
     fn drop(&mut self) {
-        let mut running = self.cache.samplers.running.borrow_mut();
+        let mut running = self.all.running.borrow_mut();
         running[self.index] = None;
-        self.cache.samplers.is_any_on.set(running.iter().any(Option::is_some));
+        self.all.is_any_on.set(running.iter().any(Option::is_some));
     }
 }

@@ -2,11 +2,14 @@
 
 use std::time::Instant;
 
+use futures_util::future::join_all;
+
 use super::{
     Caller, Folded, Plan, Step, Treatment, TxState,
     fold::{cannot_unwrap, envelope_in},
     plan::{Expiry, write_peeks},
     scripts::KeysAre,
+    split::Split,
 };
 use crate::{
     command::{Class, Command},
@@ -22,20 +25,17 @@ const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong ki
 impl Caller {
     /// The command's reply; that of a `GET` or `MGET` is still to be opened.
     pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
-        match self.cache.split(command) {
-            Some(parts) => self.execute_parts(command, parts, tx_state).await,
-            None => self.execute_whole(command, tx_state).await,
-        }
+        let Some(split) = Split::of(&self.cache.upstream, command) else {
+            return self.execute_whole(command, tx_state).await;
+        };
+        let parts = split.parts().map(async |part| self.execute_whole(&part, tx_state).await);
+        Ok(split.merge(&join_all(parts).await.into_iter().collect::<Result<Vec<_>, _>>()?))
     }
 
-    pub(super) async fn execute_whole(
-        &self,
-        command: &Command,
-        tx_state: TxState,
-    ) -> Result<Vec<u8>, Failure> {
+    async fn execute_whole(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         let (cache, sent) = (&self.cache, Instant::now());
         let attempt = async {
-            cache.delete_outdated(self.session.identity().db, command).await?;
+            cache.outage.delete_outdated(self.session.identity().db, command).await?;
             self.attempt(command, tx_state).await
         };
         match attempt.await {
@@ -48,6 +48,48 @@ impl Caller {
             }
             Err(failure) => self.recover(command, tx_state, failure).await,
         }
+    }
+
+    /// What a client is told after a command got no reply.
+    pub async fn recover(
+        &self,
+        command: &Command,
+        tx_state: TxState,
+        failure: Failure,
+    ) -> Result<Vec<u8>, Failure> {
+        if let Some(local) = self.cache.local().as_ref().filter(|_| command.writes) {
+            local.evict(command, Instant::now());
+        }
+        self.cache.upstream.examine_for(command.keys().next()).await;
+        self.answer_in_outage(command, tx_state).ok_or(failure)
+    }
+
+    /// What a client is told after Redis has said that it serves no key for now.
+    pub fn note_outage_reply(&self, command: &Command, tx_state: TxState, reply: Vec<u8>) -> Vec<u8> {
+        // A script may have made the error up.
+        let key = command.keys().next().filter(|_| command.class != Class::Script);
+        if let Some(node) = key.and_then(|key| self.cache.upstream.node_for(Some(key))) {
+            node.note_outage_reply(&reply, self.session.identity(), command.key());
+        }
+        self.answer_in_outage(command, tx_state).unwrap_or(reply)
+    }
+
+    fn answer_in_outage(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
+        let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
+        let awaits_fill =
+            |key: &[u8]| cache.flights.expect_fill(cache.key_id(identity.db, key), self.id, now);
+        let reply = match tx_state {
+            TxState::Alone => cache.outage.answer(&cache.rules(), &identity, command, awaits_fill, now),
+            _ => None,
+        };
+        if reply.is_none() {
+            cache.outage.evict(identity.db, command);
+        } else if command.writes {
+            for key in command.keys() {
+                cache.note_stored(cache.key_id(identity.db, key), &self.context(tx_state, now));
+            }
+        }
+        reply
     }
 
     async fn attempt(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {

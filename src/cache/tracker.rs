@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::local::NearCache;
+use super::near_cache::NearCache;
 use crate::{
     resp::reply,
     stats::Throttle,

@@ -19,8 +19,10 @@ impl Cache {
     /// Takes in Redis's reply to a command that was sent at `sent`.
     #[inline]
     pub fn acknowledged(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
-        if command.writes {
-            self.evict_copies(command, context.now);
+        if command.writes
+            && let Some(local) = &*self.local()
+        {
+            local.evict(command, context.now);
         }
         if command.writes && (command.class == Class::Flush || self.awaits_writes()) {
             self.note_write(command, reply, context, sent);
@@ -32,12 +34,6 @@ impl Cache {
         !self.flights.is_empty()
             || self.admission.awaits_fills()
             || self.history.borrow().has_any_for_writes()
-    }
-
-    /// False if nothing would come of [`Self::acknowledged`] or a follow-up, whatever the key of a `SET`.
-    #[inline]
-    pub fn follows_writes(&self) -> bool {
-        self.awaits_writes() || self.has_local_tier() || self.guard.has_markers()
     }
 
     fn note_write(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
@@ -133,7 +129,8 @@ impl Cache {
 
     fn note_fill(&self, flight: &Flight, took: Duration, now: Instant) {
         flight.rule.counters().fills.add_one();
-        self.see_fill(flight, took, now);
+        flight.rule.state.fill_times.record(took);
+        self.telemetry.see_fill(flight.identity.db, &flight.key, &flight.rule, took, now);
         self.pace.borrow_mut().record(took, now);
         record_for_rule(flight, took, now);
     }

@@ -116,7 +116,7 @@ impl Dispatcher {
             Err(failure) => {
                 let might_write =
                     Command::with_spec(command.request.clone(), unknown::worst_case(client.session()));
-                client.cache().evict_local_fills(client.identity().db, &might_write);
+                client.cache().outage.evict(client.identity().db, &might_write);
                 return Err(client.report(&failure));
             }
         }

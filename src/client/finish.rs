@@ -5,7 +5,10 @@ use std::time::Instant;
 
 use super::{cluster, connection::Client, own_keys};
 use crate::{
-    cache::{Context, guard::FollowUp},
+    cache::{
+        Context,
+        guard::{self, FollowUp},
+    },
     command::{Class, Command},
     protect::own_keys::is_own,
     resp::{Request, encode, reply},
@@ -35,9 +38,12 @@ pub fn finish(
     } else if !cache.open(command, reply, context, out) {
         return Finished::Missed;
     }
-    cache.sample(command, || &out[start..], context);
+    if cache.samplers.is_any_on() {
+        cache.samplers.observe(&cache.rules(), command, &out[start..], context);
+    }
     if cache.guard.may_follow(command)
-        && let Some(follow_up) = client.caller.follow_up(command, reply, context)
+        && let Some(follow_up) =
+            guard::follow_up(&cache.guard, &cache.rules(), client.session(), command, reply, context)
     {
         return Finished::Pending(follow_up);
     }

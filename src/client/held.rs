@@ -69,11 +69,11 @@ impl HeldReads {
 
     fn answer(&self, read: &Read, reply: &[u8]) {
         let (client, seq, mut has_peers) = (&self.client, read.origin.seq, false);
-        client.cache().sample(
-            &read.command,
-            || reply,
-            &client.caller.context(TxState::Alone, Instant::now()),
-        );
+        let cache = client.cache();
+        if cache.samplers.is_any_on() {
+            let context = client.caller.context(TxState::Alone, Instant::now());
+            cache.samplers.observe(&cache.rules(), &read.command, reply, &context);
+        }
         self.by_seq.borrow_mut().remove(&seq);
         for key in client.key_ids(&read.command) {
             let mut by_key = self.by_key.borrow_mut();

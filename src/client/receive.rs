@@ -47,7 +47,7 @@ impl Receiver {
             cache.open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
         };
         let is_answered = !reply::is_error(frame)
-            && !cache.is_sampling()
+            && !cache.samplers.is_any_on()
             && client.replies.borrow_mut().answer_get(seq, frame.len(), now, open);
         if is_answered {
             client.order.borrow_mut().unanswered_reads -= 1;
@@ -96,8 +96,11 @@ impl Receiver {
             return self.conclude(command, pending.origin, pending.sent, &reply, &context);
         }
         self.note_accepted_credentials(now);
-        if command.is_read() && cache.has_local_tier() && !client.session().is_dedicated() {
-            cache.keep_copies(&client.session().current(), command, &reply, pending.sent);
+        if command.is_read()
+            && let Some(local) = &*cache.local()
+            && !client.session().is_dedicated()
+        {
+            local.keep(&client.session().current(), command, &reply, pending.sent);
         }
         cache.acknowledged(command, &reply, &context, pending.sent);
         self.conclude(command, pending.origin, pending.sent, &reply, &context);

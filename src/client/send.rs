@@ -12,7 +12,7 @@ use super::{
     replies::{FastGet, Pending, Setback},
 };
 use crate::{
-    cache::{Cache, Context, Plan, Step, TxState},
+    cache::{Cache, Context, Plan, Step, TxState, spans_slots},
     command::{Class, Command},
     protect::lease::Origin,
     resp::plain_get,
@@ -72,8 +72,8 @@ impl Sender {
         let client = &self.client;
         !client.session().is_dedicated()
             && !client.order.borrow().has_tentative()
-            && !client.cache().has_local_tier()
-            && !client.cache().has_any_outdated()
+            && client.cache().local().is_none()
+            && client.cache().outage.is_empty()
     }
 
     /// Gives the command back if it has to be a barrier command.
@@ -86,11 +86,11 @@ impl Sender {
         };
         if !self.is_ordinary(&command)
             || client.order.borrow().has_tentative() && self.must_wait(&command, origin, &context)
-            || cache.has_any_outdated() && cache.has_outdated(context.db, &command)
+            || cache.outage.has_outdated(context.db, &command)
         {
             return Some(command);
         } else if command.is_read()
-            && cache.has_local_tier()
+            && cache.local().is_some()
             && self.answer_from_copies(&command, origin, &context)
         {
             return None;
@@ -153,7 +153,7 @@ impl Sender {
             && protected_destination(client.cache(), command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || client.session().is_dedicated())
             && !(client.upstream().is_cluster()
-                && (client.cache().spans_slots(command) || cluster::fans_out(command)))
+                && (spans_slots(client.upstream(), command) || cluster::fans_out(command)))
     }
 
     /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
@@ -164,7 +164,11 @@ impl Sender {
         {
             return false;
         }
-        let copies = client.cache().read_copies(&client.session().current(), command, context.now);
+        let copies = client
+            .cache()
+            .local()
+            .as_ref()
+            .and_then(|local| local.read(&client.session().current(), command, context.now));
         let Some(frames) = copies else { return false };
         self.note_sending(command, origin);
         client.open_entry();

@@ -16,7 +16,7 @@ use super::{
     send::{Sender, protected_destination},
 };
 use crate::{
-    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard},
+    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard, spans_slots},
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{Request, encode, reply},
@@ -148,7 +148,7 @@ impl Transactions {
         if command.class == Class::Unknown || ends_or_skips_queue(command) {
             return false;
         }
-        self.client.cache().evict_local_fills(self.queue_context(now).db, command);
+        self.client.cache().outage.evict(self.queue_context(now).db, command);
         let false_start = self.state().transaction.as_ref().and_then(|it| it.false_start.clone());
         if let Some(failure) = false_start {
             self.client.answer_next(&failure.reply());
@@ -217,7 +217,7 @@ impl Transactions {
             None if is_refused => {
                 self.client.answer_next(&encode::error_reply("ERR WATCH inside MULTI is not allowed"))
             }
-            None if self.client.cache().spans_slots(&command) => {
+            None if spans_slots(self.client.upstream(), &command) => {
                 return self.refuse_to_queue(&encode::error_reply(CROSS_SLOT));
             }
             None if cluster::fans_out(&command) => {
@@ -308,7 +308,12 @@ impl Transactions {
             }
         }
         for Queued { command, db, .. } in queued {
-            self.client.cache().delete_outdated(*db, command).await.map_err(|failure| failure.reply())?;
+            self.client
+                .cache()
+                .outage
+                .delete_outdated(*db, command)
+                .await
+                .map_err(|failure| failure.reply())?;
         }
         let mut checks = BTreeMap::<_, Vec<_>>::new();
         for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
@@ -396,11 +401,12 @@ impl Transactions {
         let (keys, db, slot) =
             (command.keys().collect::<Vec<_>>(), self.client.identity().db, slot_of(command.key()));
         let is_elsewhere = self.state().watch.as_ref().is_some_and(|watch| watch.slot != slot);
-        if self.client.cache().spans_slots(command) || is_elsewhere && self.client.upstream().is_cluster() {
+        if spans_slots(self.client.upstream(), command) || is_elsewhere && self.client.upstream().is_cluster()
+        {
             return Ok(encode::error_reply(CROSS_SLOT));
         }
         // Later, it would look like somebody else's change.
-        self.client.cache().delete_outdated(db, command).await?;
+        self.client.cache().outage.delete_outdated(db, command).await?;
         if keys.iter().any(|key| self.client.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
             drop(self.client.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);

@@ -11,14 +11,15 @@ use futures_util::{
 use tokio::{task::spawn_local, time::timeout};
 
 use super::{
-    Filter,
+    Filter, Guard,
     marker::{self, Cap},
 };
 use crate::{
-    cache::{Caller, Context},
+    cache::{context::Context, rules::ActiveRules},
     command::{Class, Command},
-    protect::guard,
+    protect::guard::only_moves_expiry,
     resp::{encode, reply},
+    upstream::Session,
 };
 
 /// After this the client gets its reply, and the work goes on.
@@ -44,63 +45,71 @@ pub async fn amend(reply: Vec<u8>, follow_ups: Vec<(Range<usize>, FollowUp)>) ->
     amended
 }
 
-impl Caller {
-    /// The work starts now, so that it keeps the order of the client's commands.
-    pub fn follow_up(&self, command: &Command, reply: &[u8], context: &Context) -> Option<FollowUp> {
-        if command.class == Class::Bloom {
-            // The reply is to a stand-in, which asked only for permission.
-            let is_permitted = !reply::is_error(reply) || reply::has_code(reply, "WRONGTYPE");
-            let filter = self.cache.guard.addressed_by(command).filter(|_| is_permitted)?;
-            return Some(answer_for(&filter, command, context.resp3));
-        }
-        // A script that fails keeps what it had written by then.
-        if reply::is_error(reply) && !(command.class == Class::Script && reply::mentions(reply, " script: "))
-        {
-            return None;
-        }
-        let mut work: Vec<_> = self
-            .ids_shown_by(command, context)
-            .iter()
-            .map(|(filter, ids)| filter.add(ids).map(drop).boxed_local())
-            .collect();
-        let (upstream, rules) = (&self.cache.upstream, self.cache.rules());
-        let mut caps = Vec::new();
-        if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts) {
-            caps.extend(marker::caps(&rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
-        }
-        // A script that goes with the command runs in the wrong database for this key.
-        caps.extend(command.destination().and_then(|(db, key)| Some((db, Cap::of(&rules, db, key)?))));
-        for (db, cap) in caps {
-            let writer = upstream.identity(&self.session.current().account, db, context.resp3);
-            work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
-        }
-        (!work.is_empty()).then(|| timeout(TIMEOUT, join_all(work)).map(|_| None).boxed_local())
+/// The work starts now, so that it keeps the order of the client's commands.
+pub fn follow_up(
+    guard: &Guard,
+    rules: &ActiveRules,
+    session: &Session,
+    command: &Command,
+    reply: &[u8],
+    context: &Context,
+) -> Option<FollowUp> {
+    if command.class == Class::Bloom {
+        // The reply is to a stand-in, which asked only for permission.
+        let is_permitted = !reply::is_error(reply) || reply::has_code(reply, "WRONGTYPE");
+        let filter = guard.addressed_by(command).filter(|_| is_permitted)?;
+        return Some(answer_for(&filter, command, context.resp3));
     }
+    // A script that fails keeps what it had written by then.
+    if reply::is_error(reply) && !(command.class == Class::Script && reply::mentions(reply, " script: ")) {
+        return None;
+    }
+    let mut work: Vec<_> = ids_shown_by(guard, rules, command, context)
+        .iter()
+        .map(|(filter, ids)| filter.add(ids).map(drop).boxed_local())
+        .collect();
+    let upstream = &session.upstream;
+    let mut caps = Vec::new();
+    if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts) {
+        caps.extend(marker::caps(rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
+    }
+    // A script that goes with the command runs in the wrong database for this key.
+    caps.extend(command.destination().and_then(|(db, key)| Some((db, Cap::of(rules, db, key)?))));
+    for (db, cap) in caps {
+        let writer = upstream.identity(&session.current().account, db, context.resp3);
+        work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
+    }
+    (!work.is_empty()).then(|| timeout(TIMEOUT, join_all(work)).map(|_| None).boxed_local())
+}
 
-    /// The ids whose rows may exist, by filter. Counts the refusals that a value shows to be wrong.
-    fn ids_shown_by<'c>(&self, command: &'c Command, context: &Context) -> Vec<(Rc<Filter>, Vec<&'c [u8]>)> {
-        let (cache, rules, mut values) = (&self.cache, self.cache.rules(), command.stored_values());
-        let mut shown: Vec<(Rc<Filter>, Vec<_>)> = Vec::new();
-        let keys = command.keys().map(|key| (context.db, key)).chain(command.destination());
-        for (db, key) in keys.filter(|_| !guard::only_moves_expiry(command)) {
-            let value = values.next().map(|(_, value)| value);
-            let Some(rule) = rules.find(db, key).filter(|rule| rule.absence.is_some()) else {
-                continue;
-            };
-            let spared = cache.guard.spared.borrow_mut().take(cache.key_id(db, key), context.now);
-            if value.is_some_and(|value| rule.is_marker(value)) {
-                continue;
-            } else if let Some(times) = value.and(spared) {
-                (0..times).for_each(|_| rule.counters().refusals_wrong.add_one());
-            }
-            let Some((filter, id)) = cache.guard.place_of(rule, key) else { continue };
-            match shown.iter_mut().find(|(known, _)| Rc::ptr_eq(known, &filter)) {
-                Some((_, ids)) => ids.push(id),
-                None => shown.push((filter, vec![id])),
-            }
+/// The ids whose rows may exist, by filter. Counts the refusals that a value shows to be wrong.
+fn ids_shown_by<'c>(
+    guard: &Guard,
+    rules: &ActiveRules,
+    command: &'c Command,
+    context: &Context,
+) -> Vec<(Rc<Filter>, Vec<&'c [u8]>)> {
+    let mut values = command.stored_values();
+    let mut shown: Vec<(Rc<Filter>, Vec<_>)> = Vec::new();
+    let keys = command.keys().map(|key| (context.db, key)).chain(command.destination());
+    for (db, key) in keys.filter(|_| !only_moves_expiry(command)) {
+        let value = values.next().map(|(_, value)| value);
+        let Some(rule) = rules.find(db, key).filter(|rule| rule.absence.is_some()) else {
+            continue;
+        };
+        let spared = guard.spared.borrow_mut().take(guard.key_id(db, key), context.now);
+        if value.is_some_and(|value| rule.is_marker(value)) {
+            continue;
+        } else if let Some(times) = value.and(spared) {
+            (0..times).for_each(|_| rule.counters().refusals_wrong.add_one());
         }
-        shown
+        let Some((filter, id)) = guard.place_of(rule, key) else { continue };
+        match shown.iter_mut().find(|(known, _)| Rc::ptr_eq(known, &filter)) {
+            Some((_, ids)) => ids.push(id),
+            None => shown.push((filter, vec![id])),
+        }
     }
+    shown
 }
 
 /// Replies to `BF.ADD`, `BF.MADD`, `BF.EXISTS` and `BF.MEXISTS` as RedisBloom does.

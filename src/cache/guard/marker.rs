@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use crate::{
     cache::{
-        ActiveRule, ActiveRules,
+        rules::{ActiveRule, ActiveRules},
         scripts::{self, KeysAre},
     },
     command::{Class, Command},

@@ -9,17 +9,19 @@ mod watch;
 
 use std::{
     cell::{Cell, RefCell},
+    hash::BuildHasher,
     rc::Rc,
     time::{Duration, Instant},
 };
 
 pub use filter::Filter;
-pub use follow_up::{FollowUp, amend};
+pub use follow_up::{FollowUp, amend, follow_up};
+pub(super) use screen::screen;
 
 use crate::{
     command::{Class, Command},
     protect::{
-        recent::Recent,
+        recent::{KeyId, Recent},
         rules::{Rule, RuleSet},
     },
     upstream::Upstream,
@@ -33,6 +35,7 @@ pub struct Guard {
     has_markers: Cell<bool>,
     /// Keys that got nil in place of a refusal, and how often. A fill shows that their row exists.
     spared: RefCell<Recent<u32>>,
+    hasher: foldhash::quality::RandomState,
 }
 
 impl Default for Guard {
@@ -41,6 +44,7 @@ impl Default for Guard {
             filters: RefCell::default(),
             has_markers: false.into(),
             spared: Recent::new(SLOWEST_FILL).into(),
+            hasher: Default::default(),
         }
     }
 }
@@ -67,11 +71,6 @@ impl Guard {
         self.filters.borrow().iter().filter(|filter| filter.doubt().is_some()).count()
     }
 
-    #[inline]
-    pub fn has_markers(&self) -> bool {
-        self.has_markers.get()
-    }
-
     /// False if the command surely needs no [`FollowUp`].
     #[inline]
     pub fn may_follow(&self, command: &Command) -> bool {
@@ -81,6 +80,10 @@ impl Guard {
     /// The filter that a `BF.*` command names, if it is one of snowshed's.
     pub(super) fn addressed_by(&self, command: &Command) -> Option<Rc<Filter>> {
         self.named(command.key())
+    }
+
+    fn key_id(&self, db: u32, key: &[u8]) -> KeyId {
+        KeyId(self.hasher.hash_one((db, key)))
     }
 
     fn named(&self, name: &[u8]) -> Option<Rc<Filter>> {
