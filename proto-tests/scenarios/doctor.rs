@@ -1,6 +1,6 @@
 //! `snowshed doctor`, against real servers.
 
-use std::fs;
+use std::{fs, thread};
 
 use crate::support::{Cluster, Origin, Port, Redis, Sentinel, Sidecar, rule, snowshed};
 
@@ -173,4 +173,71 @@ fn the_running_sidecar_tells_of_fills_slower_than_wait() {
         .says("warning", "slower than the `wait` of 20 ms")
         .says("ok", "within the `wait`")
         .says("warning", "does not have this rule");
+}
+
+/// Repeats `traffic` for as long as `doctor` runs.
+fn during(doctor: impl FnOnce() -> Chart + Send, mut traffic: impl FnMut()) -> Chart {
+    thread::scope(|scope| {
+        let doctor = scope.spawn(doctor);
+        while !doctor.is_finished() {
+            traffic();
+            thread::sleep(std::time::Duration::from_millis(10));
+        }
+        doctor.join().unwrap()
+    })
+}
+
+#[test]
+fn a_client_that_reads_envelopes_straight_from_redis_is_a_fault() {
+    let redis = Redis::with(SOUND);
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let url = redis.url();
+    let examine = || doctor(&url, &["cache:*"]);
+    let (mut relayed, mut direct) = (sidecar.client(), redis.client());
+    relayed.pipeline(["CLIENT SETNAME web", "SETEX cache:1 600 row"]);
+
+    // Sidecars, and clients that keep to other keys, are in order.
+    let in_order = || {
+        relayed.pipeline(["GET cache:1", "WATCH cache:2", "GET cache:2", "UNWATCH"]);
+        direct.call("GET session:1");
+    };
+    during(examine, in_order).says("ok", "no client was seen to bypass");
+    // Once it is idle, nothing tells which key it read.
+    examine().says("warning", "at 127.0.0.1 seem to bypass");
+    // With a connection for each request, it is never in `CLIENT LIST`.
+    during(examine, || drop(redis.client().call("MGET other cache:1"))).says("FAULT", "at 127.0.0.1 bypass");
+}
+
+#[test]
+fn clients_may_bypass_a_redis_with_no_envelopes() {
+    let redis = Redis::with(SOUND);
+    let mut direct = redis.client();
+    direct.pipeline(["SETEX cache:1 600 row", "HSET cache:2 f v", "GET cache:1"]);
+    doctor(&redis.url(), &["cache:*"]).says("Faults: 0", "Warnings: 0");
+}
+
+#[test]
+fn a_rule_whose_reads_are_not_protected_is_pointed_out() {
+    let (redis, rules) = (Redis::with(SOUND), ["scripted:*", "unread:*", "read:*"]);
+    let sidecar = rules.iter().fold(Sidecar::to(redis.url()), |launch, rule| launch.rule(rule)).start();
+    let (mut client, url, port) = (sidecar.client(), redis.url(), &sidecar.port);
+    client.pipeline(["SET unread:1 row", "SET read:1 row", "GET read:1"]);
+    let by_script = || drop(client.call(["EVAL", "return redis.call('get', KEYS[1])", "1", "scripted:1"]));
+    during(|| doctor_beside(port, &url, &rules), by_script)
+        .says("warning", "scripts in 2 s, against 0 protected reads")
+        .says("warning", "has protected no read")
+        .says("ok", "has protected 1 reads");
+}
+
+#[test]
+fn a_rule_for_every_key_gets_a_warning_wherever_it_is_loaded() {
+    const WARNING: &str = "`*` matches every key";
+    let redis = Redis::with(SOUND);
+    doctor(&redis.url(), &["*"]).says("warning", WARNING);
+    assert!(Sidecar::start(&redis, "*").log().contains(WARNING));
+    for (pattern, is_warned) in [("*", true), ("**", true), ("*:post:*", false)] {
+        let check = snowshed().args(["check", "--protect", pattern]).output().unwrap();
+        assert!(check.status.success());
+        assert_eq!(String::from_utf8(check.stderr).unwrap().contains(WARNING), is_warned, "{pattern}");
+    }
 }

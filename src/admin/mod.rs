@@ -52,6 +52,7 @@ pub struct Sidecar {
 
 impl Sidecar {
     pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
+        warn_of_cautions(&settings);
         let operations = Operations::start(cache.clone(), &settings);
         let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
         Rc::new(Self {
@@ -107,9 +108,14 @@ impl Sidecar {
         self.cache.apply(&new);
         self.operations.apply(&new);
         tracing::info!("reloaded; {}", coverage(&new));
+        warn_of_cautions(&new);
         self.settings.replace(new.into());
         Ok(())
     }
+}
+
+fn warn_of_cautions(settings: &Settings) {
+    config::cautions(settings).for_each(|text| tracing::warn!("{text}"));
 }
 
 /// What is protected, for the log.

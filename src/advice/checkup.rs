@@ -4,6 +4,7 @@ use std::{collections::HashMap, fmt, time::Duration};
 
 use bytesize::ByteSize;
 
+use super::{RuleNote, Sample};
 use crate::protect::rules::{Rule, Span};
 
 const NEARLY_FULL: f64 = 0.9;
@@ -232,6 +233,35 @@ pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
         Level::Warning.of(format!("{size} is too large: {harm}; set jitter = \"{sign}15%\""))
     } else {
         Level::Ok.of(size)
+    }
+}
+
+/// Whether the rule's keys are read in a way that it can protect.
+pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding {
+    let Some(protected) = running.reads else {
+        return Level::Skipped.of("reads: the running sidecar is too old to tell");
+    };
+    let shapes = sample.shapes.iter().filter(|shape| shape.rule.as_ref() == Some(&running.name));
+    let kinds = shapes.flat_map(|shape| {
+        let counts = &shape.counts;
+        [
+            (counts.script_calls, "scripts"),
+            (counts.structure_commands + counts.queue_commands, "commands for other types than strings"),
+            (counts.takes, "GETDEL and GETSET"),
+        ]
+    });
+    match kinds.max().filter(|(count, _)| *count > protected) {
+        Some((count, kind)) => Level::Warning.of(format!(
+            "its keys are read in ways that are not protected: {count} {kind} in {} s, against {protected} \
+             protected reads since the sidecar started; the rule saves those callers no query",
+            sample.length_ms / 1000,
+        )),
+        None if protected > 0 => Level::Ok.of(format!("the sidecar has protected {protected} reads")),
+        None if matches.keys > 0 => Level::Warning.of(
+            "the sidecar has protected no read of its keys yet: if the application is running, it bypasses the \
+             sidecar or reads them in ways that are not protected",
+        ),
+        None => Level::Skipped.of("reads: the sidecar has seen none yet"),
     }
 }
 

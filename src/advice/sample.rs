@@ -28,6 +28,8 @@ pub struct RuleNote {
     pub name: String,
     /// Of late, and not only during the sample.
     pub slowest_fill_ms: Option<u64>,
+    /// Those that it could protect, since the sidecar started. Version 0.1 does not tell.
+    pub reads: Option<u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

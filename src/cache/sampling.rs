@@ -11,6 +11,7 @@ use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
     protect::recent::KeyId,
+    stats::Tally,
 };
 
 const MAX_CONCURRENT: usize = 4;
@@ -60,6 +61,7 @@ impl Sampling<'_> {
         let notes = rules.iter().map(|rule| RuleNote {
             name: rule.name.clone(),
             slowest_fill_ms: rule.state.slowest_fill.get().get().map(|took| took.as_millis() as u64),
+            reads: Some(Tally::of(rule.counters()).reads()),
         });
         Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }
     }

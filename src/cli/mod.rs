@@ -83,7 +83,9 @@ fn run(flags: Flags, command: Option<Command>) -> Outcome {
             Ok(server::run(flags.clone(), settings).await?)
         }),
         Some(Command::Check(flags)) => {
-            Ok(write!(io::stdout(), "{}", config::describe(&config::load(&flags)?))?)
+            let settings = config::load(&flags)?;
+            write!(io::stdout(), "{}", config::describe(&settings))?;
+            Ok(config::cautions(&settings).try_for_each(|text| writeln!(io::stderr(), "warning: {text}"))?)
         }
         Some(Command::Advise(advise::Options { length, flags })) => {
             with_settings(&flags, async |settings| advise::run(settings, length).await)

@@ -16,7 +16,7 @@ use crate::{
     command::{Connection, Hello},
     config::{Credentials, Secret},
     resp::{self, Request, encode, reply},
-    upstream::{Account, Batch, Failure, Identity, Lane, Link},
+    upstream::{Account, Batch, CONNECTION_NAME, Failure, Identity, Lane, Link},
 };
 
 const DENIED: &str = "DENIED snowshed is in protected mode: Redis asks for no password, so only clients on this host \
@@ -275,11 +275,11 @@ impl Login {
         self.adopt_if_granted(request, Connection::Select, reply)
     }
 
-    /// Redis checks the command on a shared connection, which is left without the name.
+    /// Redis checks the command on a shared connection, which then gets its own name back.
     pub async fn label(&self, request: &Request, kind: Connection) -> Outcome {
         let own = if self.client.session().is_pinned() { self.on_own_links(request).await? } else { None };
         let question = if kind == Connection::SetName {
-            Batch::from(request).and(&[b"CLIENT", b"SETNAME", b""])
+            Batch::from(request).and(&[b"CLIENT", b"SETNAME", CONNECTION_NAME.as_bytes()])
         } else {
             request.into()
         };

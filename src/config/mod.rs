@@ -1,6 +1,7 @@
 //! Flags, variables and a TOML file become checked settings, or an error that says how to mend them.
 
 mod address;
+mod caution;
 mod describe;
 mod error;
 mod file;
@@ -14,6 +15,7 @@ mod table;
 mod upstream;
 mod values;
 
+pub use caution::{caution, cautions};
 pub use describe::{describe, describe_rule};
 pub use error::ConfigError;
 pub use flags::Flags;

@@ -1,7 +1,7 @@
 //! The wire format. Frames are scanned in place and keep the bytes that they arrived in.
 
 pub mod encode;
-mod inline;
+pub mod inline;
 pub mod reply;
 mod request;
 mod scanner;

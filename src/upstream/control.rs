@@ -11,9 +11,13 @@ use redis::{
     AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult,
     aio::MultiplexedConnection,
 };
+use tokio::io::AsyncWriteExt;
 
-use super::{CONNECTION_NAME, Dialer, Layout};
-use crate::config::{self, Address, Credentials};
+use super::{CONNECTION_NAME, Dialer, Layout, Stream};
+use crate::{
+    config::{self, Address, Credentials},
+    resp::encode,
+};
 
 const MAX_IDLE: usize = 256;
 const IDLE: Duration = Duration::from_secs(30);
@@ -134,6 +138,18 @@ impl ControlClient {
         commands: &Pipeline,
     ) -> RedisResult<T> {
         self.with_connection(node, db, async |link| commands.query_async(link).await).await
+    }
+
+    /// A connection that has been sent `MONITOR`. Its replies are lines, and so is any refusal.
+    pub async fn monitor(&self, node: &Address) -> io::Result<Stream> {
+        let mut request = Vec::new();
+        if let Some(credentials) = self.credentials() {
+            encode::command(&mut request, &credentials.auth_command());
+        }
+        encode::command(&mut request, &[b"MONITOR"]);
+        let mut stream = self.shared.dialer.dial(node).await?;
+        stream.write_all(&request).await?;
+        stream.flush().await.map(|()| stream)
     }
 
     async fn with_connection<T>(

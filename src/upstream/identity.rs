@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Batch, Link, Listener, Node, Upstream, link::Opening, pool};
+use super::{Batch, CONNECTION_NAME, Link, Listener, Node, Upstream, link::Opening, pool};
 use crate::config::Credentials;
 
 const CAPABILITIES_TTL: Duration = Duration::from_secs(10);
@@ -186,7 +186,10 @@ impl Identity {
         if self.db != 0 {
             handshake = handshake.and(&[b"SELECT", self.db.to_string().as_bytes()]);
         }
-        Opening { handshake, asks_time: !node.clock.is_set(), ..Opening::default() }
+        // Unlike `CLIENT SETNAME`, this needs no permission.
+        let protocol = if self.resp3 { b"3" } else { b"2" };
+        let naming = Some([&b"HELLO"[..], protocol, b"SETNAME", CONNECTION_NAME.as_bytes()]);
+        Opening { handshake, naming, asks_time: !node.clock.is_set(), ..Opening::default() }
     }
 }
 

@@ -103,6 +103,8 @@ impl Pipe {
 pub(super) struct Opening {
     /// Must succeed before anything else is sent, or commands could run as the wrong user.
     pub handshake: Batch,
+    /// Sent last, and may fail.
+    pub naming: Option<[&'static [u8]; 4]>,
     pub asks_time: bool,
     pub pool: Option<Pool>,
     pub listener: Option<Weak<dyn Listener>>,

@@ -88,13 +88,18 @@ async fn connect(pipe: &Pipe, opening: Opening) -> io::Result<Result<Stream, Fai
     pipe.node.counters.upstream_connections_opened.add_one();
     let required = opening.handshake.frames;
     let handshake = if opening.asks_time { opening.handshake.and(&[b"TIME"]) } else { opening.handshake };
+    let (judged, handshake) =
+        (handshake.frames, opening.naming.iter().fold(handshake, |all, it| all.and(it)));
     let asked = Instant::now();
     stream.write_all(&handshake.bytes).await?;
     stream.flush().await?;
     let mut input = Vec::new();
     for position in 0..handshake.frames {
         let frame = next_frame(&mut stream, &mut input).await?;
-        if reply::is_error(&frame) && (position < required || Failure::turns_away(&frame)) {
+        // A client that has not logged in must get `NOAUTH` in the words for its own command.
+        let is_about_naming = position >= judged && reply::has_code(&frame, "NOAUTH");
+        if reply::is_error(&frame) && (position < required || Failure::turns_away(&frame) && !is_about_naming)
+        {
             return Ok(Err(Failure::Refused(frame.into())));
         } else if let Some(told) = clock::told_by_time(&frame).filter(|_| position == required) {
             pipe.node.clock.set(told, asked, Instant::now());

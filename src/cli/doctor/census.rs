@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use redis::{RedisResult, cmd};
+use redis::{RedisResult, Value, cmd};
 
 use crate::{
     advice::checkup::{Finding, Level, Matches},
     config::Address,
     protect::{
+        envelope::{self, Stored},
         own_keys,
         rules::{Rule, RuleSet},
     },
@@ -27,11 +28,19 @@ pub struct Census<'a> {
     found: Vec<(Matches, Option<Vec<u8>>)>,
     pub scanned: u64,
     pub is_complete: bool,
+    pub has_envelopes: bool,
 }
 
 impl<'a> Census<'a> {
     pub fn new(rules: &'a RuleSet, primaries: usize) -> Self {
-        Self { rules, primaries, found: vec![Default::default(); rules.len()], scanned: 0, is_complete: true }
+        Self {
+            rules,
+            primaries,
+            found: vec![Default::default(); rules.len()],
+            scanned: 0,
+            is_complete: true,
+            has_envelopes: false,
+        }
     }
 
     pub fn matches(&self, rule: &Rule) -> &Matches {
@@ -80,14 +89,20 @@ impl<'a> Census<'a> {
             let keys: Vec<Vec<u8>>;
             (cursor, keys) =
                 control.query_on(node, db, cmd("SCAN").arg(cursor).arg("COUNT").arg(PAGE)).await?;
-            let (mut questions, mut askers) = (redis::pipe(), Vec::new());
+            let (mut questions, mut starts, mut askers) = (redis::pipe(), redis::pipe(), Vec::new());
             for key in keys.iter().filter(|key| !own_keys::is_own(key)) {
                 if let Some(rule) =
                     self.count(db, key).filter(|&rule| self.found[rule].0.keys <= TTLS_PER_RULE)
                 {
                     questions.cmd("PTTL").arg(key);
+                    starts.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
                     askers.push(rule);
                 }
+            }
+            if !askers.is_empty() && !self.has_envelopes {
+                let starts: Vec<Value> =
+                    control.pipeline_on(node, db, starts.ignore_errors()).await.unwrap_or_default();
+                self.has_envelopes = starts.iter().any(is_envelope);
             }
             if !askers.is_empty() {
                 // Keys that this user may not read, or that have just moved, only leave a TTL unknown.
@@ -119,4 +134,8 @@ impl<'a> Census<'a> {
         }
         protector
     }
+}
+
+fn is_envelope(start: &Value) -> bool {
+    matches!(start, Value::BulkString(start) if !matches!(envelope::open(start), Stored::Plain(_)))
 }

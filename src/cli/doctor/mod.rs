@@ -1,5 +1,6 @@
 //! `snowshed doctor`: checks the settings against the live Redis. It only reads.
 
+mod bypass;
 mod census;
 mod server;
 
@@ -15,14 +16,15 @@ use super::{Outcome, remote::Remote};
 use crate::{
     advice::{
         Sample,
-        checkup::{self, Finding, Level},
+        checkup::{self, Finding, Level, Matches},
     },
-    config::{Settings, Topology},
+    config::{self, Settings, Topology},
     protect::rules::Rule,
     upstream::{ControlClient, Layout},
 };
 
 const SLOTS: usize = 1 << 14;
+const SAMPLE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 struct Chart {
@@ -80,13 +82,19 @@ async fn examine(
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
+    if census.has_envelopes {
+        let findings =
+            join_all(layout.primaries.iter().map(|node| bypass::check(control, node, &settings.rules))).await;
+        for (node, finding) in layout.primaries.iter().zip(findings) {
+            chart.print(&format!("Clients of {node}"), &[finding])?;
+        }
+    }
     for name in settings.rules.filter_names() {
         chart.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
     }
-    let sample =
-        async { Remote::connect(settings).await?.sample(Duration::ZERO, pending::<()>()).await }.await;
+    let sample = async { Remote::connect(settings).await?.sample(SAMPLE, pending::<()>()).await }.await;
     if let Err(error) = &sample {
-        chart.print("Sidecar", &[Level::Skipped.of(format!("fill times: {error}"))])?;
+        chart.print("Sidecar", &[Level::Skipped.of(format!("reads and fill times: {error}"))])?;
     }
     for rule in settings.rules.iter() {
         let matches = census.matches(rule);
@@ -94,16 +102,23 @@ async fn examine(
             (census.is_complete || census.scanned > 0)
                 .then(|| checkup::coverage(rule, matches, census.scanned, census.is_complete)),
             Some(checkup::jitter(rule, matches.longest_ttl)),
-            sample.as_ref().ok().map(|sample| fill_time(rule, sample)),
+            config::caution(rule).map(|text| Level::Warning.of(text)),
         ];
-        chart.print(&format!("Rule {:?}", rule.name), &findings.into_iter().flatten().collect::<Vec<_>>())?;
+        let running = sample.iter().flat_map(|sample| as_it_runs(rule, matches, sample));
+        chart.print(
+            &format!("Rule {:?}", rule.name),
+            &findings.into_iter().flatten().chain(running).collect::<Vec<_>>(),
+        )?;
     }
     Ok(())
 }
 
-fn fill_time(rule: &Rule, sample: &Sample) -> Finding {
-    match sample.rules.iter().find(|running| running.name == rule.name) {
-        Some(running) => checkup::fill_time(rule, running.slowest_fill_ms.map(Duration::from_millis)),
-        None => Level::Warning.of("the running sidecar does not have this rule: reload or restart it"),
-    }
+fn as_it_runs(rule: &Rule, matches: &Matches, sample: &Sample) -> Vec<Finding> {
+    let Some(running) = sample.rules.iter().find(|running| running.name == rule.name) else {
+        return vec![Level::Warning.of("the running sidecar does not have this rule: reload or restart it")];
+    };
+    vec![
+        checkup::reads(running, sample, matches),
+        checkup::fill_time(rule, running.slowest_fill_ms.map(Duration::from_millis)),
+    ]
 }
