@@ -31,7 +31,7 @@ tests:
   - name: an avalanche that one scrape saw
     interval: 1m
     input_series:
-      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="avalanche"}', values: 0 1 0 }
+      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="flush"}', values: 0 1 0 }
       - { series: 'snowshed_diagnosis{job="web", rule="feeds", state="avalanche"}', values: 0 0 0 }
     alert_rule_test:
       - alertname: SnowshedAvalanche
@@ -40,6 +40,19 @@ tests:
           - exp_labels: { severity: critical, job: web, rule: posts }
             exp_annotations:
               summary: Most reads of posts have begun to miss. Cap the queries with max_fills.
+
+  - name: a full Redis, once for all rules
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", rule="posts", state="redis_full"}', values: 0 1 1 }
+      - { series: 'snowshed_diagnosis{job="web", rule="feeds", state="redis_full"}', values: 0 1 1 }
+    alert_rule_test:
+      - alertname: SnowshedRedisFull
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web }
+            exp_annotations:
+              summary: Redis refuses fills. Raise maxmemory, or set a maxmemory-policy that evicts.
 
   - name: penetration that lasts
     interval: 1m
@@ -65,7 +78,7 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, job: web, rule: posts }
             exp_annotations:
-              summary: Reads of posts keep piling up on single keys. Set stale or loader.
+              summary: Reads of posts keep piling up on single keys. SNOWSHED RULES names the key and the cure.
 
   - name: a low hit rate, where stale values count and a trickle does not
     interval: 1m

@@ -20,11 +20,18 @@ groups:
           summary: The sidecar {{ $labels.instance }} cannot reach Redis.
 
       - alert: SnowshedAvalanche
-        expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state="avalanche"}[2m])) == 1
+        expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state=~"avalanche|flush|restart"}[2m])) == 1
         labels:
           severity: critical
         annotations:
           summary: Most reads of {{ $labels.rule }} have begun to miss. Cap the queries with max_fills.
+
+      - alert: SnowshedRedisFull
+        expr: max by (job) (max_over_time(snowshed_diagnosis{state="redis_full"}[1m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: Redis refuses fills. Raise maxmemory, or set a maxmemory-policy that evicts.
 
       - alert: SnowshedPenetration
         expr: max by (job, rule) (max_over_time(snowshed_diagnosis{state="penetration"}[1m])) == 1
@@ -40,7 +47,7 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: Reads of {{ $labels.rule }} keep piling up on single keys. Set stale or loader.
+          summary: Reads of {{ $labels.rule }} keep piling up on single keys. SNOWSHED RULES names the key and the cure.
 
       - alert: SnowshedLowHitRate
         expr: |

@@ -147,7 +147,7 @@ test("trouble is named: a breakdown, an outage, and a sidecar that is gone", asy
   await shows(page, "#facts", "BreakerClosed");
   await stage.client().get("page:home");
   times(30, () => stage.client().get("page:home")).catch(() => {});
-  await shows(page, "#notices", /Breakdown.*page:home.*stale/);
+  await shows(page, "#notices", /Breakdown.*page:home.*no old value/);
   await stage.stopRedis();
   await shows(page, "#notices", "Redis is down");
   await shows(page, "#facts", "BreakerOpen");

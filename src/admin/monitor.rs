@@ -10,7 +10,7 @@ use tokio::time::{MissedTickBehavior, interval_at};
 
 use crate::{
     cache::{ActiveRule, Cache},
-    stats::{Point, Tally, Throttle, Timeline, Trouble},
+    stats::{Point, Tally, Throttle, Timeline, Trouble, Upsets},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -36,16 +36,17 @@ impl Monitor {
             ticks.tick().await;
             let (now, time) = (Instant::now(), unix_seconds());
             let seconds = (now - std::mem::replace(&mut last, now)).as_secs_f64();
+            let tally =
+                cache.rules().iter().map(|rule| self.examine(rule, &cache.telemetry.upsets, now)).sum();
             cache.telemetry.end_second(now);
-            let tally = cache.rules().iter().map(|rule| self.examine(rule, now)).sum();
             self.timeline.borrow_mut().add(Point { at: time.saturating_sub(1), seconds, tally }, time);
         }
     }
 
-    fn examine(&self, rule: &ActiveRule, now: Instant) -> Tally {
+    fn examine(&self, rule: &ActiveRule, upsets: &Upsets, now: Instant) -> Tally {
         let mut trend = rule.state.trend.borrow_mut();
-        let second = trend.end_second(Tally::of(rule.counters()), rule.lease);
-        if let Some(finding) = trend.finding.as_mut().filter(|finding| !finding.is_logged)
+        let second = trend.end_second(Tally::of(rule.counters()), rule, upsets);
+        if let Some(finding) = trend.finding.as_mut().filter(|finding| !finding.is_logged && !finding.is_new)
             && self.warnings[finding.trouble as usize].allows(now)
         {
             finding.is_logged = true;

@@ -151,7 +151,7 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("settings", Field::text(may_see_keys.then(|| config::describe_rule(rule)))),
             ("diagnosis", Field::Text(Trouble::name_or_healthy(trend.trouble()).into())),
             ("evidence", Field::text(evidence.filter(|_| may_see_keys))),
-            ("remedy", Field::text(trend.trouble().map(Trouble::remedy))),
+            ("remedy", Field::text(trend.finding.as_ref().map(|finding| finding.remedy))),
             ("degraded", Field::Count(cache.is_degraded(rule, now).into())),
             ("degraded_by_order", Field::Count(rule.state.is_degraded.get().into())),
             ("reads_per_second", Field::decimal(Some(recent.reads() as f64 / seconds.max(1) as f64))),

@@ -12,6 +12,7 @@ use crate::{
         self, encode,
         reply::{self, Frames},
     },
+    stats::Upset,
     upstream::Peek,
 };
 
@@ -83,6 +84,9 @@ impl Cache {
             replies = Replies::split(results.0, plan.position() - 1);
         }
         let own = replies.own;
+        if reply::has_code(own, "OOM") {
+            self.telemetry.upsets.note(Upset::Full);
+        }
         if let Some(refusal) = plan
             .treatment
             .and(replies.before.last())

@@ -185,6 +185,7 @@ impl Planner<'_> {
         match rule {
             Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
             Some(rule) if !set.depends_on_old_value() && !ttl::is_counter(set.value) => {
+                self.note_overwrite(set.key, rule);
                 self.protect(&set, rule)?
             }
             _ => {}
@@ -269,6 +270,13 @@ impl Planner<'_> {
     #[inline]
     fn is_state(&self, id: KeyId, rule: &ActiveRule) -> bool {
         rule.jitter.early && self.cache.hits.has(self.context.connection, id) && !self.is_fill(id)
+    }
+
+    #[inline]
+    fn note_overwrite(&self, key: &[u8], rule: &ActiveRule) {
+        if self.is_state(self.id(key), rule) {
+            self.cache.telemetry.see_overwrite(rule, key, self.context);
+        }
     }
 
     #[inline]

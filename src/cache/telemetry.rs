@@ -7,20 +7,39 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::rules::ActiveRule;
+use super::{context::Context, rules::ActiveRule};
 use crate::{
-    protect::{recent::KeyId, shape::shape_of, ttl::Roll, words::Words},
-    stats::{Name, Popular, Sampler, SlowFills, Subject},
+    protect::{
+        recent::{KeyId, Recent},
+        shape::shape_of,
+        ttl::Roll,
+        words::Words,
+    },
+    stats::{Name, Popular, Sampler, SlowFills, Subject, Upsets},
 };
+
+/// Queries that began together end within about this long of each other.
+const OVERWRITE_GAP: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Telemetry {
     pub keys: RefCell<Popular>,
     pub shapes: RefCell<Popular>,
     pub slow_fills: RefCell<SlowFills>,
+    pub upsets: Upsets,
+    overwriters: Overwriters,
     sampler: Sampler,
     hasher: foldhash::quality::RandomState,
     scratch: RefCell<Vec<u8>>,
+}
+
+/// For each key, how many callers in a row have overwritten a hit, and the connection of the last.
+struct Overwriters(RefCell<Recent<(usize, u64)>>);
+
+impl Default for Overwriters {
+    fn default() -> Self {
+        Self(Recent::new(OVERWRITE_GAP).into())
+    }
 }
 
 impl Telemetry {
@@ -29,6 +48,8 @@ impl Telemetry {
         self.keys.borrow_mut().end_second();
         self.shapes.borrow_mut().end_second();
         self.slow_fills.borrow_mut().sweep(now);
+        self.overwriters.0.borrow_mut().sweep(now);
+        self.upsets.end_second();
     }
 
     /// Called for each key that a `GET` or `MGET` answers, protected or not.
@@ -57,6 +78,22 @@ impl Telemetry {
         shape_of(key, shape);
         let id = KeyId(self.hasher.hash_one((rule.map(|rule| &rule.name), &shape)));
         self.shapes.borrow_mut().add(id, subject(Name::new(shape)), reads, is_miss);
+    }
+
+    /// A connection writes a key that was a hit for it. If many do, the value was outdated for them all.
+    pub(super) fn see_overwrite(&self, rule: &ActiveRule, key: &[u8], context: &Context) {
+        let (id, mut recent) =
+            (KeyId(self.hasher.hash_one((context.db, key))), self.overwriters.0.borrow_mut());
+        let writers = match recent.get(id, context.now) {
+            Some((_, last)) if last == context.connection => return,
+            Some((earlier, _)) => earlier + 1,
+            None => 1,
+        };
+        recent.note(id, (writers, context.connection), context.now);
+        if writers > 1 {
+            rule.counters().hits_overwritten.add_one();
+            rule.state.trend.borrow_mut().note_overwriters(writers, key);
+        }
     }
 
     pub(super) fn see_fill(&self, db: u32, key: &[u8], rule: &ActiveRule, took: Duration, now: Instant) {

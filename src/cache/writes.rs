@@ -13,6 +13,7 @@ use crate::{
         recent::KeyId,
     },
     resp::reply,
+    stats::Upset,
 };
 
 impl Cache {
@@ -87,6 +88,7 @@ impl Cache {
 
     fn note_flush(&self, command: &Command, db: u32, sent: Instant) {
         self.upstream.counters.flushes.add_one();
+        self.telemetry.upsets.note(Upset::Flush);
         tracing::warn!(
             "a client ran {}; `SNOWSHED EXPIRE pattern OVER seconds` refreshes keys without emptying the cache",
             command.request.arg(0).to_ascii_uppercase().escape_ascii()

@@ -1,4 +1,4 @@
-//! Notices that Redis has restarted or been flushed, whoever did it, and starts the refilling.
+//! Notices that Redis has lost keys or refused them, whoever caused it, and starts the refilling.
 
 use std::{
     collections::BTreeMap,
@@ -13,54 +13,66 @@ use tokio::{task::spawn_local, time::sleep};
 use super::Operations;
 use crate::{
     protect::own_keys,
-    stats::Throttle,
+    stats::{Tally, Throttle, Upset},
     upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
+/// With nothing to refill, only the diagnosis needs to know, and only when reads miss.
+const POLL_WHEN_CALM: Duration = Duration::from_secs(10);
+const MANY_MISSES: u64 = 10;
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// How long a sidecar that notices late can still see that another has warmed.
 const CLAIM_SECONDS: u64 = 600;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default)]
 struct History {
     run_id: String,
     flushes: u64,
+    evictions: u64,
+    refused_writes: u64,
 }
 
 /// By the primary's address.
 type Histories = BTreeMap<String, History>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Loss {
-    Flush,
-    Restart,
-}
-
 /// A primary that is new has taken over its keys from another, and lost none.
-fn loss_between(before: &Histories, after: &Histories) -> Option<Loss> {
-    let loss = |(node, after): (&String, &History)| match before.get(node)? {
-        before if before.run_id != after.run_id => Some(Loss::Restart),
-        before => (after.flushes > before.flushes).then_some(Loss::Flush),
-    };
-    after.iter().filter_map(loss).max()
+fn upsets_between(before: &Histories, after: &Histories) -> Vec<Upset> {
+    let pairs = after.iter().filter_map(|(node, after)| Some((before.get(node)?, after)));
+    let signs = pairs.flat_map(|(before, after)| {
+        [
+            (after.run_id != before.run_id, Upset::Restart),
+            (after.flushes > before.flushes, Upset::Flush),
+            (after.evictions > before.evictions, Upset::Evictions),
+            (after.refused_writes > before.refused_writes, Upset::Full),
+        ]
+    });
+    signs.filter_map(|(has_happened, upset)| has_happened.then_some(upset)).collect()
 }
 
 impl Operations {
     pub(super) async fn watch_for_losses(self: Rc<Self>) {
         let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
         let (mut known, mut pending, warning) = (Histories::new(), None, Throttle::default());
+        let (mut asked, mut total) = (Instant::now(), Tally::default());
         loop {
-            let has_loader = self.cache.rules().iter().any(|rule| rule.loader.is_some());
-            let outcome = if has_loader || self.warm.borrow().is_some() {
+            let rules = self.cache.rules().clone();
+            let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.warm.borrow().is_some();
+            let before =
+                std::mem::replace(&mut total, rules.iter().map(|rule| Tally::of(rule.counters())).sum());
+            let lately = total.since(before);
+            let is_missing = lately.misses >= MANY_MISSES && lately.misses_often();
+            let is_due = known.is_empty() || is_missing || asked.elapsed() >= POLL_WHEN_CALM;
+            let outcome = if refills || is_due && !rules.set.is_empty() {
+                asked = Instant::now();
                 self.follow_histories(&reader, &writer, &mut known, &mut pending).await
             } else {
-                (known, pending) = Default::default();
                 Ok(())
             };
             let refusal = outcome.err().filter(is_refusal);
             if let Some(error) = refusal.as_ref().filter(|error| error.code() == Some("NOPERM"))
+                && refills
                 && warning.allows(Instant::now())
             {
                 tracing::warn!(
@@ -76,14 +88,16 @@ impl Operations {
         reader: &BorrowedCredentials,
         writer: &BorrowedCredentials,
         known: &mut Histories,
-        pending: &mut Option<Loss>,
+        pending: &mut Option<Upset>,
     ) -> RedisResult<()> {
         let upstream = &self.cache.upstream;
         let latest = reader.run(upstream, async |control| self.read_histories(control).await).await?;
         if known.is_empty() {
             tracing::info!("watching Redis for restarts and flushes");
         }
-        let news = loss_between(known, &latest);
+        let upsets = upsets_between(known, &latest);
+        upsets.iter().for_each(|upset| self.cache.telemetry.upsets.note(*upset));
+        let news = upsets.into_iter().filter(|upset| matches!(upset, Upset::Flush | Upset::Restart)).max();
         (*known, *pending) = (latest, news.max(*pending));
         if news.is_some() {
             self.stop_warming();
@@ -92,9 +106,9 @@ impl Operations {
         if pending.is_none() || news.is_some() || !self.is_redis_serving().await {
             return Ok(());
         }
-        if *pending == Some(Loss::Restart) {
+        if *pending == Some(Upset::Restart) {
             // Only once, however often the claim below has to be tried.
-            *pending = Some(Loss::Flush);
+            *pending = Some(Upset::Flush);
             spawn_local(self.cache.clone().reload_hot_keys());
         }
         let warm = self.warm.borrow().clone().filter(|_| !self.is_leaving.get());
@@ -130,19 +144,25 @@ impl Operations {
             return Err(io::Error::other("the primaries are not known yet").into());
         }
         let mut question = redis::cmd("INFO");
-        question.arg(&["server", "persistence", "commandstats"]);
+        question.arg(&["server", "persistence", "stats", "commandstats", "errorstats"]);
         for node in &routes.primaries {
             let info: InfoDict = control.hurried().query_on(&node.address, 0, &question).await?;
             if info.get("loading") == Some(1) {
                 return Err(io::Error::other("Redis is loading").into());
             }
+            // Such as `calls=3,usec=20` or `count=3`.
             let calls = |field| {
                 let figures: String = info.get(field)?;
-                figures.strip_prefix("calls=")?.split(',').next()?.parse::<u64>().ok()
+                figures.split_once('=')?.1.split(',').next()?.parse::<u64>().ok()
             };
             let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(calls).sum();
-            let run_id = info.get("run_id").unwrap_or_default();
-            histories.insert(node.address.to_string(), History { run_id, flushes });
+            let history = History {
+                run_id: info.get("run_id").unwrap_or_default(),
+                flushes,
+                evictions: info.get("evicted_keys").unwrap_or_default(),
+                refused_writes: calls("errorstat_OOM").unwrap_or_default(),
+            };
+            histories.insert(node.address.to_string(), history);
         }
         Ok(histories)
     }
@@ -166,15 +186,15 @@ mod tests {
     use super::*;
 
     fn one(node: &str, run_id: &str, flushes: u64) -> Histories {
-        [(node.into(), History { run_id: run_id.into(), flushes })].into()
+        [(node.into(), History { run_id: run_id.into(), flushes, ..History::default() })].into()
     }
 
     #[test]
     fn a_failover_or_a_reset_of_statistics_is_no_loss() {
         let after = [one("a", "x", 3), one("a", "y", 0), one("a", "x", 0), one("b", "y", 7)];
         assert_eq!(
-            after.map(|after| loss_between(&one("a", "x", 2), &after)),
-            [Some(Loss::Flush), Some(Loss::Restart), None, None]
+            after.map(|after| upsets_between(&one("a", "x", 2), &after)),
+            [vec![Upset::Flush], vec![Upset::Restart], vec![], vec![]]
         );
     }
 }

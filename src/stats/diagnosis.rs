@@ -2,7 +2,8 @@
 
 use std::{collections::VecDeque, fmt, time::Duration};
 
-use super::{Name, Tally};
+use super::{Name, Tally, Trouble, Upset, Upsets};
+use crate::protect::rules::Rule;
 
 const KEPT_SECONDS: usize = 20;
 const RECENT_SECONDS: usize = 10;
@@ -13,49 +14,21 @@ const LEAST_BASELINE_SECONDS: f64 = 2.0;
 const LEAST_READS: u64 = 100;
 /// Telling 75% from 85% takes more reads than telling 10% from 90%.
 const LEAST_READS_FOR_A_RATE: u64 = 200;
+const LEAST_READS_AFTER_A_LOSS: u64 = 20;
 const MANY_WAITERS: usize = 20;
+const MANY_OVERWRITERS: usize = 10;
 const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
-/// The mildest first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
-    LowHitRate,
-    Breakdown,
-    Penetration,
-    Avalanche,
-}
+/// The most callers that did the same to one key at once.
+#[derive(Clone, Copy, Debug, Default)]
+struct Crowd(Option<(usize, Name)>);
 
-impl Trouble {
-    pub const ALL: [Self; 4] = [Self::LowHitRate, Self::Breakdown, Self::Penetration, Self::Avalanche];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::LowHitRate => "low_hit_rate",
-            Self::Breakdown => "breakdown",
-            Self::Penetration => "penetration",
-            Self::Avalanche => "avalanche",
+impl Crowd {
+    fn note(&mut self, callers: usize, key: &[u8]) {
+        if self.0.is_none_or(|(most, _)| callers > most) {
+            self.0 = Some((callers, Name::new(key)));
         }
     }
-
-    pub fn name_or_healthy(trouble: Option<Self>) -> &'static str {
-        trouble.map_or("healthy", Self::name)
-    }
-
-    pub fn remedy(self) -> &'static str {
-        match self {
-            Self::LowHitRate => "Longer TTLs, a `stale` window or more `maxmemory` would raise it.",
-            Self::Breakdown => "Set `stale` or `loader`, so that readers get the old value at once.",
-            Self::Penetration => "Cache \"not found\" and set `absent`, with `valid`, `range` or `bloom`.",
-            Self::Avalanche => "Set `max_fills` to cap the queries, and more `jitter` to spread expiries.",
-        }
-    }
-}
-
-/// The most reads that were held on one key at once.
-#[derive(Clone, Copy, Debug)]
-pub struct Crowd {
-    pub waiters: usize,
-    pub key: Name,
 }
 
 #[derive(Clone, Debug)]
@@ -63,13 +36,16 @@ pub struct Finding {
     pub trouble: Trouble,
     /// It may name a key.
     pub evidence: String,
+    pub remedy: &'static str,
     pub is_logged: bool,
+    /// In its first second, Redis may not have been asked for the cause yet.
+    pub is_new: bool,
     seconds_left: u32,
 }
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}. {}", self.evidence, self.trouble.remedy())
+        write!(f, "{}. {}", self.evidence, self.remedy)
     }
 }
 
@@ -102,33 +78,48 @@ pub struct Trend {
     total: Tally,
     /// The latest first.
     seconds: VecDeque<Tally>,
-    crowd: Option<Crowd>,
+    waiters: Crowd,
+    overwriters: Crowd,
 }
 
 impl Trend {
     pub fn note_waiters(&mut self, waiters: usize, key: &[u8]) {
-        if waiters >= MANY_WAITERS && self.crowd.is_none_or(|crowd| waiters > crowd.waiters) {
-            self.crowd = Some(Crowd { waiters, key: Name::new(key) });
+        if waiters >= MANY_WAITERS {
+            self.waiters.note(waiters, key);
         }
     }
 
-    /// Takes the rule's counts since the start and its `lease`. Returns what the second added.
-    pub fn end_second(&mut self, total: Tally, lease: Option<Duration>) -> Tally {
+    pub fn note_overwriters(&mut self, writers: usize, key: &[u8]) {
+        if writers >= MANY_OVERWRITERS {
+            self.overwriters.note(writers, key);
+        }
+    }
+
+    /// Takes the rule's counts since the start. Returns what the second added.
+    pub fn end_second(&mut self, total: Tally, rule: &Rule, upsets: &Upsets) -> Tally {
         let second = total.since(std::mem::replace(&mut self.total, total));
         self.seconds.truncate(KEPT_SECONDS - 1);
         self.seconds.push_front(second);
-        let found = self.avalanche().or_else(|| self.penetration(lease));
-        let found = found.or_else(|| self.breakdown()).or_else(|| self.low_hit_rate());
-        self.crowd = None;
+        let found = self.redis_full(upsets).or_else(|| self.emptied(upsets)).or_else(|| self.avalanche());
+        let found = found.or_else(|| self.penetration(rule.lease)).or_else(|| self.breakdown());
+        let found = found.or_else(|| self.overwrites()).or_else(|| self.low_hit_rate());
+        (self.waiters, self.overwriters) = Default::default();
         self.baseline.add(second.misses, 1.0);
 
         let standing = self.finding.take().filter(|finding| finding.seconds_left > 1);
         self.finding = match (found, standing) {
             (Some((trouble, evidence)), old) if old.as_ref().is_none_or(|old| old.trouble <= trouble) => {
-                let is_logged = old.is_some_and(|old| old.trouble == trouble && old.is_logged);
-                Some(Finding { trouble, evidence, is_logged, seconds_left: LINGER_SECONDS })
+                let same = old.filter(|old| old.trouble == trouble);
+                Some(Finding {
+                    trouble,
+                    evidence,
+                    remedy: trouble.remedy(rule, upsets),
+                    is_new: same.is_none(),
+                    is_logged: same.is_some_and(|old| old.is_logged),
+                    seconds_left: LINGER_SECONDS,
+                })
             }
-            (_, old) => old.map(|old| Finding { seconds_left: old.seconds_left - 1, ..old }),
+            (_, old) => old.map(|old| Finding { seconds_left: old.seconds_left - 1, is_new: false, ..old }),
         };
         second
     }
@@ -146,10 +137,33 @@ impl Trend {
         self.seconds.iter().take(seconds).copied().sum()
     }
 
-    /// Judged on as few seconds as make a sample: the hits before it would hide its start.
-    fn avalanche(&self) -> Option<(Trouble, String)> {
+    /// As few seconds as have that many reads: the hits before them would hide a sudden change.
+    fn latest(&self, reads: u64) -> Option<(Tally, usize)> {
         let mut windows = (1..=RECENT_SECONDS).map(|seconds| (self.last(seconds), seconds));
-        let (tally, seconds) = windows.find(|(tally, _)| tally.reads() >= LEAST_READS)?;
+        windows.find(|(tally, _)| tally.reads() >= reads)
+    }
+
+    fn redis_full(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
+        let (tally, _) = self.latest(LEAST_READS).unwrap_or_else(|| self.recent());
+        let is_unfilled = tally.answers() * 2 < tally.misses;
+        (upsets.has(Upset::Full) && is_unfilled).then(|| {
+            (Trouble::RedisFull, "Redis is full and refuses writes, so misses are not filled".into())
+        })
+    }
+
+    fn emptied(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
+        let causes = [
+            (Upset::Flush, Trouble::Flush, "was flushed"),
+            (Upset::Restart, Trouble::Restart, "has restarted"),
+        ];
+        let (_, trouble, what) = causes.into_iter().find(|(upset, ..)| upsets.has(*upset))?;
+        let (tally, _) = self.latest(LEAST_READS_AFTER_A_LOSS)?;
+        let rate = tally.hit_rate().filter(|_| tally.misses_often())?;
+        Some((trouble, format!("Redis {what}, and the hit rate fell to {}%", percent(rate))))
+    }
+
+    fn avalanche(&self) -> Option<(Trouble, String)> {
+        let (tally, seconds) = self.latest(LEAST_READS)?;
         let (hit_rate, usual) = (tally.hit_rate()?, self.baseline.get()?);
         let rate = tally.misses as f64 / seconds as f64;
         // A scanner makes as many misses, but nothing is written after them.
@@ -173,13 +187,21 @@ impl Trend {
     }
 
     fn breakdown(&self) -> Option<(Trouble, String)> {
-        let Crowd { waiters, key } = self.crowd?;
+        let (waiters, key) = self.waiters.0?;
         Some((Trouble::Breakdown, format!("{waiters} reads waited at once for the key {key}")))
+    }
+
+    fn overwrites(&self) -> Option<(Trouble, String)> {
+        let (writers, key) = self.overwriters.0?;
+        let evidence = format!(
+            "many hits, then many overwrites: {writers} callers read the key {key} and wrote it again"
+        );
+        Some((Trouble::Overwrites, evidence))
     }
 
     fn low_hit_rate(&self) -> Option<(Trouble, String)> {
         let tally = self.last(RECENT_SECONDS);
-        let rate = tally.hit_rate().filter(|_| tally.misses * 5 > tally.reads())?;
+        let rate = tally.hit_rate().filter(|_| tally.misses_often())?;
         (tally.reads() >= LEAST_READS_FOR_A_RATE).then(|| {
             (Trouble::LowHitRate, format!("the hit rate is {}% over {} reads", percent(rate), tally.reads()))
         })

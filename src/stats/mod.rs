@@ -8,10 +8,11 @@ mod slow_fills;
 mod tally;
 mod throttle;
 mod timeline;
+mod trouble;
 
 use std::cell::Cell;
 
-pub use diagnosis::{Baseline, Trend, Trouble};
+pub use diagnosis::{Baseline, Trend};
 pub use histogram::Histogram;
 pub use name::Name;
 pub use popular::{Entry, Popular, Sampler, Subject};
@@ -19,6 +20,7 @@ pub use slow_fills::SlowFills;
 pub use tally::Tally;
 pub use throttle::Throttle;
 pub use timeline::{DAY, Point, Series, Timeline};
+pub use trouble::{Trouble, Upset, Upsets};
 
 #[derive(Debug, Default)]
 pub struct Counter(Cell<u64>);
@@ -65,6 +67,7 @@ counters!(RuleCounters {
     fills_awaited: "Nils whose key was then watched for a fill",
     fills: "Misses answered by a write",
     duplicate_fills: "Further writes in answer to one miss",
+    hits_overwritten: "Writes over a hit that another caller had just read and overwritten too",
     leases_unfilled: "Leases that lapsed with no write",
     reads_held: "Reads that waited for another caller's fill",
     holds_timed_out: "Holds that ended with nil at their deadline",

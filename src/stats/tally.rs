@@ -41,6 +41,11 @@ impl Tally {
         (self.reads() > 0).then(|| 1.0 - self.misses as f64 / self.reads() as f64)
     }
 
+    /// More than a fifth of the reads missed.
+    pub fn misses_often(&self) -> bool {
+        self.misses > self.reads() / 5
+    }
+
     pub fn answers(&self) -> u64 {
         self.fills.saturating_add(self.duplicate_fills)
     }

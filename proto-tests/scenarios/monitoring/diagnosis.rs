@@ -15,6 +15,8 @@ fn diagnose(watched: &Watched, state: &str, mut traffic: impl FnMut(&mut Client,
     assert!(client.info("snowshed", "snowshed_rule0").unwrap().contains(&format!("diagnosis={state}")));
     assert_eq!(watched.metric(&format!("diagnosis{{rule=\"pages\",state=\"{state}\"}}")), 1.0);
     assert!(format!("{:?}", client.call("SNOWSHED RULES")).contains(state));
+    let state = &format!("diagnosis=\"{state}\"");
+    watched.sidecar.await_log(state);
     let log = watched.sidecar.log();
     let warnings: Vec<_> = log.lines().filter(|line| line.contains("WARN") && line.contains(state)).collect();
     assert_eq!(warnings.len(), 1, "{log}");
@@ -47,7 +49,10 @@ fn breakdown() {
     waiters.iter_mut().for_each(|waiter| waiter.send(read));
     await_held([&watched.sidecar], 20);
     let warning = diagnose(&watched, "breakdown", |_, _| {});
-    assert!(warning.contains(r"20 reads waited at once for the key cache:home\nforged line. Set `stale`"));
+    assert!(
+        warning.contains(r"20 reads waited at once for the key cache:home\nforged line. The key was new")
+    );
+    assert!(!warning.contains("`stale`"));
     assert!(!watched.sidecar.client().call("INFO").text().contains("cache:home"));
     assert!(!watched.get("/api/state").body.contains("cache:home"));
 }
@@ -72,5 +77,69 @@ fn low_hit_rate() {
         client.pipeline(["GET cache:home"; 20]);
         miss_and_fill(client, round);
     };
-    assert!(diagnose(&watched, "low_hit_rate", half_and_half).contains("`stale`"));
+    assert!(diagnose(&watched, "low_hit_rate", half_and_half).contains("Longer TTLs"));
+}
+
+#[test]
+fn a_full_redis_is_not_taken_for_penetration() {
+    // This user may not run `INFO`, and a transaction's writes are refused before they run.
+    for (user, fill) in [("+@all -info", "SETEX {} 60 row"), ("+@all", "MULTI;SETEX {} 60 row;EXEC")] {
+        let redis = Redis::with("--maxmemory 1 --maxmemory-policy noeviction");
+        redis.client().ok(format!("ACL SETUSER default {user}"));
+        let watched = Watched::pages(&redis);
+        let mut client = watched.sidecar.client();
+        until("the diagnosis", || {
+            for key in (0..20).map(|_| format!("cache:{}", rand::random::<u32>())) {
+                assert!(client.call(["GET", &key]).is_nil());
+                client.pipeline(fill.replace("{}", &key).split(';'));
+            }
+            watched.json("/api/state")["rules"][0]["diagnosis"] == "redis_full"
+        });
+        watched
+            .sidecar
+            .await_log("Redis is full and refuses writes, so misses are not filled. Raise its `maxmemory`");
+    }
+}
+
+#[test]
+fn a_flush_is_named_whoever_sends_it() {
+    for is_direct in [true, false] {
+        let redis = Redis::start();
+        if !is_direct {
+            redis.client().ok("ACL SETUSER default -info");
+        }
+        let watched = Watched::pages(&redis);
+        let mut client = watched.sidecar.client();
+        if is_direct {
+            watched.sidecar.await_log("watching Redis");
+        }
+        if is_direct { redis.client() } else { watched.sidecar.client() }.ok("FLUSHALL");
+        let mut round = 0;
+        until("the warning", || {
+            round += 1;
+            miss_and_fill(&mut client, round);
+            watched.sidecar.log().contains("Redis was flushed, and the hit rate fell to 0%")
+        });
+        assert_eq!(watched.metric("diagnosis{rule=\"pages\",state=\"flush\"}"), 1.0);
+        assert!(!watched.json("/api/state")["rules"][0]["remedy"].as_str().unwrap().contains("jitter"));
+    }
+}
+
+#[test]
+fn many_hits_and_then_many_overwrites() {
+    let redis = Redis::start();
+    let watched = Watched::pages(&redis);
+    let mut callers: Vec<_> = (0..12).map(|_| watched.sidecar.client()).collect();
+    // State that one caller reads and writes back is no stampede.
+    callers[0].pipeline(["SETEX cache:cart 600 items", "GET cache:cart"].repeat(20));
+    callers[0].pipeline(["SETEX cache:cart 600 items"; 20]);
+    assert_eq!(watched.metric("hits_overwritten_total{rule=\"pages\"}"), 0.0);
+
+    callers[0].ok("SETEX cache:menu 600 v1");
+    let warning = diagnose(&watched, "overwrites", |_, _| {
+        callers.iter_mut().for_each(|caller| drop(caller.call("GET cache:menu")));
+        callers.iter_mut().for_each(|caller| caller.ok("SETEX cache:menu 600 v2"));
+    });
+    assert!(warning.contains("callers read the key cache:menu and wrote it again"));
+    assert!(watched.metric("hits_overwritten_total{rule=\"pages\"}") >= 9.0);
 }

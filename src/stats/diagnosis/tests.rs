@@ -1,10 +1,22 @@
 use super::{Trouble::*, *};
 
 /// Runs `seconds` of the same traffic, and returns what stands at the end.
-fn run(trend: &mut Trend, seconds: u32, [hits, misses, fills]: [u64; 3]) -> Option<Trouble> {
-    let second = Tally { hits, misses, fills, fills_awaited: misses, ..Tally::default() };
+fn run(trend: &mut Trend, seconds: u32, traffic: [u64; 3]) -> Option<Trouble> {
+    run_after(&[], trend, seconds, traffic)
+}
+
+fn run_after(
+    causes: &[Upset],
+    trend: &mut Trend,
+    seconds: u32,
+    [hits, misses, fills]: [u64; 3],
+) -> Option<Trouble> {
+    let (second, upsets) =
+        (Tally { hits, misses, fills, fills_awaited: misses, ..Tally::default() }, Upsets::default());
+    causes.iter().for_each(|upset| upsets.note(*upset));
     for _ in 0..seconds {
-        trend.end_second(trend.total.plus(second), None);
+        trend.end_second(trend.total.plus(second), &Rule::with_defaults("*"), &upsets);
+        upsets.end_second();
     }
     trend.trouble()
 }
@@ -73,4 +85,22 @@ fn breakdown_names_the_most_crowded_key() {
     trend.note_waiters(30, b"about");
     assert_eq!(run(&mut trend, 1, [950, 50, 50]), Some(Breakdown));
     assert_eq!(trend.finding.unwrap().evidence, r"70 reads waited at once for the key home\n");
+}
+
+#[test]
+fn an_upset_is_the_cause_only_of_misses_that_soon_follow_it() {
+    for (upset, trouble) in [(Upset::Flush, Flush), (Upset::Restart, Restart), (Upset::Full, RedisFull)] {
+        assert_eq!(run_after(&[upset], &mut healthy(), 5, [950, 50, 50]), None);
+        assert_eq!(run_after(&[upset], &mut healthy(), 1, [30, 120, 0]), Some(trouble));
+        assert_eq!(run_after(&[upset], &mut healthy(), 200, [30, 120, 0]), Some(Penetration));
+    }
+}
+
+#[test]
+fn memory_is_the_cure_only_while_redis_evicts() {
+    for (causes, cure) in [(&[Upset::Evictions][..], "`maxmemory`"), (&[], "Longer TTLs")] {
+        let mut trend = healthy();
+        assert_eq!(run_after(causes, &mut trend, 10, [500, 500, 500]), Some(LowHitRate));
+        assert!(trend.finding.unwrap().remedy.contains(cure));
+    }
 }

@@ -4,7 +4,8 @@
  * @typedef {Record<"at" | "seconds" | Count, number>} Point
  * @typedef {"hits" | "misses" | "stale_served" | "reads_held" | "origin_calls_saved"} Count
  * @typedef {{span: number, step: number, points: Point[]}} Timeline
- * @typedef {"healthy" | "low_hit_rate" | "breakdown" | "penetration" | "avalanche"} Diagnosis
+ * @typedef {"healthy" | "low_hit_rate" | "overwrites" | "breakdown" | "penetration" | "avalanche"
+ *   | "restart" | "flush" | "redis_full"} Diagnosis
  * @typedef {{key: string, db: number, rule: string | null}} Key
  * @typedef {Key & {reads_per_second: number, hit_rate: number}} HotKey
  * @typedef {Key & {fill_ms: number, seconds_ago: number}} SlowFill

@@ -14,9 +14,13 @@ const MAX_NOTICES = 4;
  * @type {Record<Diagnosis, [tone: string, name: string]>}
  */
 const DIAGNOSES = {
+  redis_full: ["red", "Redis is full"],
+  flush: ["red", "Flushed"],
+  restart: ["red", "Restarted"],
   avalanche: ["red", "Avalanche"],
   penetration: ["red", "Penetration"],
   breakdown: ["orange", "Breakdown"],
+  overwrites: ["orange", "Overwrites"],
   low_hit_rate: ["orange", "Low hit rate"],
   healthy: ["green", "Healthy"],
 };

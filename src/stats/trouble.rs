@@ -1,0 +1,121 @@
+//! What can be wrong under a rule, and what cures it.
+
+use std::cell::Cell;
+
+use crate::protect::rules::{Rule, Stale};
+
+/// The mildest first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trouble {
+    LowHitRate,
+    Overwrites,
+    Breakdown,
+    Penetration,
+    Avalanche,
+    Restart,
+    Flush,
+    RedisFull,
+}
+
+impl Trouble {
+    pub const ALL: [Self; 8] = [
+        Self::LowHitRate,
+        Self::Overwrites,
+        Self::Breakdown,
+        Self::Penetration,
+        Self::Avalanche,
+        Self::Restart,
+        Self::Flush,
+        Self::RedisFull,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LowHitRate => "low_hit_rate",
+            Self::Overwrites => "overwrites",
+            Self::Breakdown => "breakdown",
+            Self::Penetration => "penetration",
+            Self::Avalanche => "avalanche",
+            Self::Restart => "restart",
+            Self::Flush => "flush",
+            Self::RedisFull => "redis_full",
+        }
+    }
+
+    pub fn name_or_healthy(trouble: Option<Self>) -> &'static str {
+        trouble.map_or("healthy", Self::name)
+    }
+
+    pub(super) fn remedy(self, rule: &Rule, upsets: &Upsets) -> &'static str {
+        let refreshes_early = match rule.stale {
+            Stale::Off => false,
+            Stale::Auto => rule.jitter.early,
+            Stale::Window(_) => true,
+        };
+        match self {
+            Self::LowHitRate | Self::Avalanche if upsets.has(Upset::Evictions) => {
+                "Redis is evicting keys: raise its `maxmemory`, or cache less."
+            }
+            Self::LowHitRate => "Longer TTLs would raise it, unless most keys are read only once.",
+            Self::Overwrites => {
+                "If the value carries a version or tags, each of them found it outdated and ran the query, \
+                 and hits cannot be merged. Delete the key when it changes, or put the version in its name."
+            }
+            Self::Breakdown if refreshes_early => {
+                "The key was new, deleted or long unread, so there was no old value to give them. \
+                 Write it ahead of its readers, and overwrite it instead of deleting it."
+            }
+            Self::Breakdown => {
+                "This rule keeps no old value. If the key had expired, a `stale` span would spare them the wait."
+            }
+            Self::Penetration if rule.absence.is_some() => {
+                "Have the application cache its `absent` marker, and refuse ids with `valid`, `range` or `bloom`."
+            }
+            Self::Penetration => "Cache \"not found\" and set `absent`, with `valid`, `range` or `bloom`.",
+            Self::Avalanche => {
+                "`max_fills` caps the queries. Keys that expired together need more `jitter`; \
+                 for keys that were deleted together, use `SNOWSHED EXPIRE` instead."
+            }
+            Self::Restart => {
+                "`max_fills` caps the queries meanwhile. Persistence or a replica would keep the keys, \
+                 and `[warm]` would refill them."
+            }
+            Self::Flush => {
+                "`max_fills` caps the queries meanwhile. Next time, `SNOWSHED EXPIRE pattern OVER seconds` \
+                 renews the keys without emptying the cache."
+            }
+            Self::RedisFull => "Raise its `maxmemory`, or set a `maxmemory-policy` that evicts.",
+        }
+    }
+}
+
+/// Something that has happened to Redis, and explains misses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Upset {
+    Evictions,
+    /// It has refused a write for want of memory.
+    Full,
+    Flush,
+    Restart,
+}
+
+/// For how many more seconds each [`Upset`] is taken for the cause.
+#[derive(Debug, Default)]
+pub struct Upsets([Cell<u32>; 4]);
+
+impl Upsets {
+    pub fn note(&self, upset: Upset) {
+        self.0[upset as usize].set(match upset {
+            Upset::Evictions | Upset::Full => 15,
+            Upset::Flush | Upset::Restart => 120,
+        });
+    }
+
+    pub fn has(&self, upset: Upset) -> bool {
+        self.0[upset as usize].get() > 0
+    }
+
+    pub fn end_second(&self) {
+        self.0.iter().for_each(|seconds| seconds.set(seconds.get().saturating_sub(1)));
+    }
+}
