@@ -1,9 +1,11 @@
 // The dashboard in headless Chromium, against a real sidecar and Redis.
 
 import assert from "node:assert/strict";
+import { execFile } from "node:child_process";
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { after, test } from "node:test";
+import { promisify } from "node:util";
 import { launchBrowser, Stage, until } from "./stage.js";
 
 /**
@@ -16,14 +18,14 @@ const RULE = "[[rule]]\nname = 'pages'\nmatch = 'page:*'\nwait = '60s'\nlease = 
 const browser = await launchBrowser();
 after(() => browser.close());
 
-/** @type {(t: TestContext, settings?: string, files?: Record<string, string>) => Promise<Stage>} */
-function start(t, settings = RULE, files = {}) {
+/** @type {(t: TestContext, settings?: string, files?: Record<string, string>, isCluster?: boolean) => Promise<Stage>} */
+function start(t, settings = RULE, files = {}, isCluster = false) {
   const stage = new Stage();
   t.after(async () => {
     await stage.stop();
     assert.deepEqual(stage.faults, []);
   });
-  return stage.start(settings, files);
+  return stage.start(settings, files, isCluster);
 }
 
 /** @type {(page: Page, selector: string, text: string | RegExp) => Promise<void>} */
@@ -70,7 +72,7 @@ test("without the token there are figures, but no key names or buttons", async (
   assert.doesNotMatch(await page.content(), /page:private/);
   assert.deepEqual(await page.locator("button:enabled:visible").allInnerTexts(), ["Unlock"]);
   for (const [token, selector, text] of [
-    ["wrong", "#unlock", "not this sidecar's"],
+    ["wrong", "#unlock.red", "Wrong token"],
     ["open-sesame", "#hot-keys", "page:private"],
   ]) {
     await page.locator("#token").fill(token);
@@ -82,14 +84,21 @@ test("without the token there are figures, but no key names or buttons", async (
 test("degrading waits for its confirmation, and can be undone", async (t) => {
   const stage = await start(t);
   const [client, page] = [stage.client(), await stage.open(browser)];
+  await client.setex("page:0", 600, "row");
   await press(page, "Degrade…");
+  await shows(page, "#outcome.red", "will get errors");
   await press(page, "Cancel");
   assert.equal(await client.get("page:1"), null);
   await press(page, "Degrade…");
   await press(page, "Degrade");
-  await press(page, "Close");
-  await shows(page, "#notices", "Degraded");
-  await assert.rejects(client.get("page:2"), /degraded/);
+  await shows(page, "#notices", /Degraded.*errors/);
+  await page.keyboard.press("Enter");
+  await shows(page, ":focus", "Restore…");
+  await times(8, () => assert.rejects(client.get("page:2"), /degraded/));
+  await client.get("page:0");
+  await shows(page, "#hit-rate .figures", "over 5 min10%");
+  await shows(page, "#shielded .figures", "errors/s");
+  await shows(page, "#hot-keys tr", /page:2pages0%/);
   await press(page, "Restore…");
   await press(page, "Restore");
   await shows(page, "#outcome", "restored");
@@ -101,13 +110,13 @@ test("a wave of expiries is forecast, and a soft expiry spreads it", async (t) =
   const client = stage.client();
   await times(500, (number) => client.setex(`page:${number}`, 45 * 60 + 50, "row"));
   const page = await stage.open(browser);
-  await shows(page, "#forecast-note", "Avalanche risk in 45 min");
+  await shows(page, "#notices", "Avalanche risk in 45 min");
   await press(page, "Soft expiry…");
   await page.getByLabel("Pattern").fill("page:*");
   await page.getByLabel("Over (seconds)").fill("1800");
   assert.ok((await client.ttl("page:7")) > 1800);
   await press(page, "Expire keys");
-  await shows(page, "#outcome", "Keys changed: 500");
+  await shows(page, "#outcome", "500 changed");
   assert.ok((await client.ttl("page:7")) <= 1800);
   await until("the bars to spread", async () => (await page.locator("#forecast .bar").count()) > 20);
 });
@@ -121,7 +130,7 @@ test("warm-up requests the pages once it is confirmed", async (t) => {
   await press(page, "Warm up…");
   assert.equal(paths.length, 0);
   await press(page, "Start warm-up");
-  await shows(page, "#outcome", "Pages requested: 2");
+  await shows(page, "#notices .green", /Warm-up finished 2 of 2/);
   assert.deepEqual(paths, ["/", "/about"]);
 });
 
@@ -148,10 +157,10 @@ test("trouble is named: a breakdown, an outage, and a sidecar that is gone", asy
   await stage.client().get("page:home");
   times(30, () => stage.client().get("page:home")).catch(() => {});
   await shows(page, "#notices", /Breakdown.*page:home.*no old value/);
-  await stage.stopRedis();
+  await stage.servers[0].stop();
   await shows(page, "#notices", "Redis is down");
   await shows(page, "#facts", "BreakerOpen");
-  await stage.stopSidecar();
+  await stage.sidecars[0].stop();
   await shows(page, "#notices", "No answer");
 });
 
@@ -161,7 +170,9 @@ test("history from before the start is drawn", async (t) => {
   const stage = await start(t, `history = "history.jsonl"\n${RULE}`, { "history.jsonl": `${line}\n` });
   const page = await stage.open(browser);
   await page.getByText("24 h", { exact: true }).click();
-  await shows(page, "#hit-rate .figures", "over 24 h75%");
+  await shows(page, "#hit-rate .figures", "now–over 24 h75%");
+  await stage.client().get("page:1");
+  await shows(page, "#hit-rate .figures", "now0%over 24 h74.2%");
 });
 
 test("it fits a phone, and follows the colour scheme", async (t) => {
@@ -179,4 +190,152 @@ test("it fits a phone, and follows the colour scheme", async (t) => {
     lightness.push(Number(/\d+/.exec(background)) > 128);
   }
   assert.deepEqual(lightness, [true, false]);
+});
+
+test("keys from before a roll-out are spread once their risk is accepted", async (t) => {
+  const stage = await start(t);
+  const direct = stage.direct();
+  await times(2000, (number) => direct.setex(`page:${number}`, 630, "row"));
+  const page = await stage.open(browser);
+  await shows(page, "#notices", /Avalanche risk in \d+ min/);
+  await press(page, "Soft expiry…");
+  await page.getByLabel("Pattern").fill("page:*");
+  await press(page, "Expire keys");
+  await shows(page, "#outcome.orange", /0 changed, 2000 skipped.*might be locks/);
+  await page.getByLabel("Also plain strings").check();
+  await press(page, "Expire keys");
+  await shows(page, "#outcome.green", "2000 changed");
+  await shows(page, "#notices", "Healthy");
+});
+
+test("a wave in the coming minute is a risk, and short TTLs are not", async (t) => {
+  const stage = await start(t);
+  const direct = stage.direct();
+  // They are written again for each look, or on a slow machine they would be gone.
+  const write = (/** @type {(number: number) => number} */ ttl) =>
+    times(300, (number) => direct.setex(`page:${number}`, ttl(number), "row"));
+  const page = await stage.open(browser);
+  for (const [ttl, expected] of /** @type {const} */ ([
+    [(/** @type {number} */ number) => 1 + (number % 40), "Healthy"],
+    [() => 55, "Avalanche risk within a minute"],
+  ])) {
+    await until(expected, async () => {
+      await write(ttl);
+      await page.reload();
+      await shows(page, "#forecast-note", "counted");
+      const hasKeys = (await page.locator("#forecast .bar").count()) > 0;
+      return hasKeys && (await page.locator("#notices").innerText()).includes(expected);
+    });
+  }
+});
+
+test("a frozen or stopped Redis shows with no traffic, and degrading still works", async (t) => {
+  const stage = await start(t);
+  const page = await stage.open(browser);
+  await shows(page, "#memory", "of 64 MiB");
+  stage.servers[0].signal("SIGSTOP");
+  await shows(page, "#notices .red", "Redis is down");
+  stage.servers[0].signal("SIGCONT");
+  await shows(page, "#notices", "Healthy");
+  await stage.servers[0].stop();
+  await shows(page, "#facts", /StateDown.*Keys–/);
+  await press(page, "Degrade…");
+  await press(page, "Degrade");
+  await shows(page, "#outcome.orange", "degraded on this sidecar");
+});
+
+test("a restart leaves no old figures, and a failure is put in words", async (t) => {
+  const stage = await start(t);
+  await stage.client().set("page:1", "row");
+  const page = await stage.open(browser);
+  await shows(page, "#facts", "Keys1");
+  await stage.sidecars[0].stop();
+  await shows(page, "#notices", /No answer.*The figures are from/);
+  await press(page, "Degrade…");
+  await press(page, "Degrade");
+  await shows(page, "#outcome.red", "The sidecar did not answer");
+  await stage.startSidecar(0, new URL(stage.link).host);
+  await shows(page, "#unlock", "Wrong token");
+  await shows(page, "#facts", "Keys–");
+});
+
+test("with no rule, the traffic shows, with a command that works", async (t) => {
+  const stage = await start(t, "");
+  const client = stage.client();
+  await client.set("page:1", "row");
+  await times(100, (number) => client.get(`page:${number % 4}`));
+  const page = await stage.open(browser);
+  await shows(page, "#hit-rate .figures", "over 5 min25%");
+  const [, ...words] = (await page.locator("#notices code").first().innerText()).split(" ");
+  const { stdout } = await promisify(execFile)(process.env.SNOWSHED ?? "", [...words, "--for", "1s"]);
+  assert.notEqual(stdout, "");
+});
+
+test("a key that gets nil for a stale value has missed", async (t) => {
+  const stage = await start(t, `${RULE}stale = "60s"\n`);
+  const client = stage.client();
+  await client.psetex("page:1", 1, "row");
+  await until("its expiry", async () => (await client.pttl("page:1")) === -2);
+  assert.equal(await client.get("page:1"), null);
+  await shows(await stage.open(browser), "#hot-keys tr", /page:1pages0%/);
+});
+
+test("an automatic warm-up shows its progress, and that it was cut short", async (t) => {
+  const urls = Array.from({ length: 2000 }, (_, number) => `/${number}\n`).join("");
+  const stage = await start(t, `${RULE}[warm]\nbase = "${await site(t, "")}"\nurls = "urls"\n`, { urls });
+  const [direct, page] = [stage.direct(), await stage.open(browser)];
+  await direct.flushall();
+  await shows(page, "#notices", /Automatic warm-up under way \d+ of 2000/);
+  // With no sidecar able to claim the next one, this one stays the last.
+  await direct.acl("SETUSER", "default", "-set");
+  await direct.flushall();
+  await shows(page, "#notices .orange", /cut short \d+ of 2000/);
+});
+
+test("in a Cluster, one sidecar's page acts on another, and shows every primary", async (t) => {
+  const stage = await start(t, RULE, {}, true);
+  const [first, second] = [await stage.open(browser), await stage.open(browser, {}, await stage.startSidecar(1))];
+  const client = stage.client(1);
+  await times(300, (number) => client.setex(`page:${number}`, 86_400, "row"));
+  await press(first, "Soft expiry…");
+  await first.getByLabel("Pattern").fill("page:*");
+  await first.getByLabel("Over (seconds)").fill("3000");
+  await press(first, "Expire keys");
+  await shows(first, "#outcome.green", "300 changed");
+  await press(first, "Close");
+  await until("three primaries", async () => (await first.locator("#memory progress").count()) === 3);
+
+  await press(first, "Degrade…");
+  await press(first, "Degrade");
+  await shows(second, "#notices", "Degraded");
+  await assert.rejects(client.get("page:new"), /degraded/);
+  stage.servers[1].signal("SIGSTOP");
+  for (const page of [first, second]) await shows(page, "#notices .red", "Redis is down");
+});
+
+test("no figure is cut off at any width, and every tone can be read", async (t) => {
+  const stage = await start(t);
+  for (const colorScheme of /** @type {const} */ (["light", "dark"])) {
+    const page = await stage.open(browser, { colorScheme });
+    for (const width of [320, 700, 980, 1120]) {
+      await page.setViewportSize({ width, height: 800 });
+      const isCut = (/** @type {Element[]} */ all) => all.some((box) => box.scrollHeight > box.clientHeight);
+      assert.equal(await page.$$eval(".figures", isCut), false);
+    }
+    const contrasts = await page.evaluate(() => {
+      const canvas = /** @type {CanvasRenderingContext2D} */ (document.createElement("canvas").getContext("2d"));
+      const luminance = (/** @type {string} */ colour) => {
+        canvas.fillStyle = colour;
+        canvas.fillRect(0, 0, 1, 1);
+        const [r, g, b] = [...canvas.getImageData(0, 0, 1, 1).data].map((v) => ((v / 255 + 0.055) / 1.055) ** 2.4);
+        return 0.2126 * r + 0.7152 * g + 0.0722 * b + 0.05;
+      };
+      return ["blue", "green", "orange", "violet", "red"].map((tone) => {
+        const pill = Object.assign(document.createElement("span"), { className: `pill ${tone}` });
+        const { color, backgroundColor } = getComputedStyle(document.body.appendChild(pill));
+        return Math.exp(Math.abs(Math.log(luminance(color) / luminance(backgroundColor))));
+      });
+    });
+    assert.ok(Math.min(...contrasts) >= 4.5, `${contrasts}`);
+  }
 });

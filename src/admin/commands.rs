@@ -11,7 +11,10 @@ use crate::{
 const HELP: &[(&str, &str)] = &[
     ("INSPECT <key>", "Show the key's rule or why it has none, its logical and real TTL, and its lease."),
     ("DEGRADE <rule> ON|OFF", "Keep the rule's misses from the database on every sidecar, or stop doing so."),
-    ("EXPIRE <pattern> OVER <seconds>", "Let matching protected keys expire at random moments in that time."),
+    (
+        "EXPIRE <pattern> OVER <seconds> [PLAIN]",
+        "Let matching protected keys expire at random moments in that time. PLAIN adds strings that have a TTL and no envelope, which might be locks.",
+    ),
     (
         "SAMPLE <milliseconds>",
         "Watch all keys for that long, and reply with the JSON that `snowshed advise` reads.",
@@ -32,7 +35,11 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
         (b"degrade", 4) if request.arg_is(3, "on") || request.arg_is(3, "off") => {
             incidents::degrade(sidecar, request).await
         }
-        (b"expire", 5) if request.arg_is(3, "over") => incidents::expire(sidecar, caller, request).await,
+        (b"expire", arity @ (5 | 6))
+            if request.arg_is(3, "over") && (arity == 5 || request.arg_is(5, "plain")) =>
+        {
+            incidents::expire(sidecar, caller, request).await
+        }
         (b"sample", 3) => sample::take(caller, request.arg(2)).await,
         (b"rules", 2) => tables::reply(&tables::rules(&sidecar.cache, true), caller.session.identity().resp3),
         (b"hotkeys", 2 | 3) => list(tables::hot_keys, caller, request),

@@ -5,15 +5,15 @@ use std::{num::NonZeroU32, time::Duration};
 use super::Sidecar;
 use crate::{
     cache::Caller,
-    operations::Expired,
+    operations::{Expiry, Reach},
     resp::{Request, encode, reply},
 };
 
 pub async fn degrade(sidecar: &Sidecar, request: &Request) -> Vec<u8> {
     let rule = String::from_utf8_lossy(request.arg(2));
     match sidecar.operations.degrade(&rule, request.arg_is(3, "on")).await {
-        Ok(()) => reply::OK.into(),
-        Err(problem) => encode::error_reply(format_args!("ERR {problem}")),
+        Ok(Reach::Fleet) => reply::OK.into(),
+        Ok(Reach::Here(problem)) | Err(problem) => encode::error_reply(format_args!("ERR {problem}")),
     }
 }
 
@@ -24,10 +24,16 @@ pub async fn expire(sidecar: &Sidecar, caller: &Caller, request: &Request) -> Ve
     };
     let identity = caller.session.identity();
     let control = sidecar.cache.upstream.control.acting_as(identity.account.credentials.clone());
-    match sidecar.operations.expire(control, request.arg(2), window).await {
-        Ok(Expired { changed, skipped }) => {
-            let start = if identity.resp3 { "%2" } else { "*4" };
-            format!("{start}\r\n$7\r\nchanged\r\n:{changed}\r\n$7\r\nskipped\r\n:{skipped}\r\n").into_bytes()
+    let expiry =
+        Expiry { pattern: request.arg(2).into(), window, includes_plain: request.arg_is(5, "plain") };
+    match sidecar.operations.expire(control, expiry).await {
+        Ok(tally) => {
+            let counts = [("changed", tally.changed()), ("skipped", tally.skipped())]
+                .into_iter()
+                .chain(tally.reasons());
+            let fields: Vec<_> =
+                counts.map(|(name, keys)| (name, encode::integer_reply(keys as i64))).collect();
+            encode::map_reply(&fields, identity.resp3)
         }
         Err(problem) => encode::error_reply(format_args!("ERR {problem}")),
     }

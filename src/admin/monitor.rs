@@ -36,8 +36,13 @@ impl Monitor {
             ticks.tick().await;
             let (now, time) = (Instant::now(), unix_seconds());
             let seconds = (now - std::mem::replace(&mut last, now)).as_secs_f64();
-            let tally =
-                cache.rules().iter().map(|rule| self.examine(rule, &cache.telemetry.upsets, now)).sum();
+            let protected = cache
+                .rules()
+                .iter()
+                .map(|rule| self.examine(rule, &cache.telemetry.upsets, now))
+                .reduce(Tally::plus);
+            // With no rule, the charts show the traffic that one could protect.
+            let tally = protected.unwrap_or(cache.telemetry.unprotected.take());
             cache.telemetry.end_second(now);
             self.timeline.borrow_mut().add(Point { at: time.saturating_sub(1), seconds, tally }, time);
         }

@@ -30,6 +30,8 @@ pub struct Survey {
     sampled: u64,
     protected: Vec<f64>,
     unprotected: Vec<f64>,
+    /// How many of the first minute's expire in its first sixth.
+    imminent: f64,
     /// Why it is incomplete.
     problem: Option<String>,
 }
@@ -83,6 +85,9 @@ impl Survey {
             let (sample, weight) = database.sample((SAMPLE * database.keys).div_ceil(self.keys)).await?;
             self.sampled += sample.len() as u64;
             for Expiry { is_protected, in_ms } in sample.into_iter().flatten() {
+                if in_ms < 10_000 {
+                    self.imminent += weight;
+                }
                 let minutes = if is_protected { &mut self.protected } else { &mut self.unprotected };
                 if let Some(count) = minutes.get_mut((in_ms / 60_000) as usize) {
                     *count += weight;

@@ -154,6 +154,7 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("remedy", Field::text(trend.finding.as_ref().map(|finding| finding.remedy))),
             ("degraded", Field::Count(cache.is_degraded(rule, now).into())),
             ("degraded_by_order", Field::Count(rule.state.is_degraded.get().into())),
+            ("has_fallback", Field::Count(rule.fallback.is_some().into())),
             ("reads_per_second", Field::decimal(Some(recent.reads() as f64 / seconds.max(1) as f64))),
             ("recent_hit_rate", Field::decimal(recent.hit_rate())),
             ("hit_rate", Field::decimal(Tally::of(rule.counters()).hit_rate())),

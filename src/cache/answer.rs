@@ -28,6 +28,7 @@ impl Read {
             misses.iter().for_each(|miss| self.give_up_lease(miss));
         }
         if let Some(error) = error {
+            items.iter().for_each(|item| cache.telemetry.see_failed_read(context.db, item.key, item.rule));
             return error;
         }
         let (mut out, mut remaining) = (Vec::new(), misses.iter().peekable());
@@ -57,7 +58,7 @@ impl Read {
             context.db,
             item.key,
             item.rule,
-            matches!(item.found, Found::Nothing),
+            miss.outcome == Some(Outcome::Fallback),
         );
         miss.rule.counters().origin_calls_saved.add_one();
         match (miss.outcome, item.found) {
@@ -69,7 +70,10 @@ impl Read {
                 miss.rule.counters().refusals.add_one();
                 encode::bulk(out, miss.rule.marker());
             }
-            _ => encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default()),
+            _ => {
+                miss.rule.counters().fallbacks_served.add_one();
+                encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default());
+            }
         }
     }
 

@@ -157,7 +157,7 @@ impl Cache {
     /// Writes a hit as its value, and anything else as nil.
     #[inline(always)]
     pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut Vec<u8>) {
-        self.telemetry.see_read(context.db, item.key, item.rule, matches!(item.found, Found::Nothing));
+        let see = |is_miss| self.telemetry.see_read(context.db, item.key, item.rule, is_miss);
         let lifetime = match item.found {
             Found::Plain(frame) => {
                 out.extend_from_slice(frame);
@@ -172,13 +172,16 @@ impl Cache {
                 if let Some(rule) = item.rule {
                     rule.counters().hits.add_one();
                 }
+                see(false);
                 return encode::bulk(out, value);
             }
             Found::Stale(..) | Found::Nothing => {
                 item.rule.inspect(|rule| rule.counters().misses.add_one());
+                see(true);
                 return out.extend_from_slice(encode::nil(context.resp3));
             }
         };
+        see(false);
         if let Some(rule) = item.rule {
             self.note_hit(rule, item.key, lifetime, context);
         }

@@ -1,7 +1,7 @@
 //! What the cache notes for operators as it works. No reply depends on it.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     hash::BuildHasher,
     rc::Rc,
     time::{Duration, Instant},
@@ -15,7 +15,7 @@ use crate::{
         ttl::Roll,
         words::Words,
     },
-    stats::{Name, Popular, Sampler, SlowFills, Subject, Upsets},
+    stats::{Name, Popular, Sampler, SlowFills, Subject, Tally, Upsets},
 };
 
 /// Queries that began together end within about this long of each other.
@@ -26,6 +26,8 @@ pub struct Telemetry {
     pub keys: RefCell<Popular>,
     pub shapes: RefCell<Popular>,
     pub slow_fills: RefCell<SlowFills>,
+    /// The hits and misses of keys under no rule, from the sample, until they are taken.
+    pub unprotected: Cell<Tally>,
     pub upsets: Upsets,
     overwriters: Overwriters,
     sampler: Sampler,
@@ -60,9 +62,20 @@ impl Telemetry {
         }
     }
 
+    pub(super) fn see_failed_read(&self, db: u32, key: &[u8], rule: Option<&Rc<ActiveRule>>) {
+        if let Some(rule) = rule {
+            rule.counters().reads_failed.add_one();
+        }
+        self.see_read(db, key, rule, true);
+    }
+
     #[cold]
     fn sample_read(&self, db: u32, key: &[u8], rule: Option<&Rc<ActiveRule>>, is_miss: bool) {
         let (reads, key_start) = (self.sampler.take(Roll(rand::random())), Name::new(key));
+        if rule.is_none() {
+            let (hits, misses) = if is_miss { (0, reads) } else { (reads, 0) };
+            self.unprotected.update(|tally| tally.plus(Tally { hits, misses, ..Tally::default() }));
+        }
         // The name of a session's key is enough to take the session over.
         if rule.is_none() && !Words::found_in(key_start.as_bytes()).is_empty() {
             return;

@@ -75,10 +75,17 @@ impl Default for Orders {
     }
 }
 
+/// Where an order is in force.
+pub enum Reach {
+    Fleet,
+    /// With a sentence on why it has gone no further yet.
+    Here(String),
+}
+
 impl Operations {
     /// Stops a rule's misses from reaching the database on every sidecar, or lets them again.
     /// If Redis cannot be told, the order still holds here, and is passed on when it can be.
-    pub async fn degrade(&self, rule: &str, is_on: bool) -> Result<(), String> {
+    pub async fn degrade(&self, rule: &str, is_on: bool) -> Result<Reach, String> {
         if self.cache.rules().named(rule).is_none() {
             return Err(format!("no rule is named {rule:?}; INFO snowshed lists the names"));
         }
@@ -91,8 +98,12 @@ impl Operations {
         let order = Order { given: self.fleet_time().max(latest.unwrap_or_default().plus(1)), is_on };
         orders.known.borrow_mut().insert(rule.into(), order);
         self.obey_orders();
-        self.write_order("HSET", rule.as_bytes(), order).await.map_err(|error| {
-            format!("the order holds on this sidecar only, until Redis takes {}: {error}", orders.key)
+        Ok(match self.write_order("HSET", rule.as_bytes(), order).await {
+            Ok(()) => Reach::Fleet,
+            Err(error) => Reach::Here(format!(
+                "the order holds on this sidecar only, until Redis takes {}: {error}",
+                orders.key
+            )),
         })
     }
 

@@ -1,6 +1,8 @@
 //! A flush that does not hurt: keys expire one by one, behind their stale values.
 
 use std::{
+    collections::BTreeMap,
+    fmt,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -25,42 +27,88 @@ const LONGEST_REST: Duration = Duration::from_millis(50);
 /// For a rule whose stale window depends on the TTL.
 const ASSUMED_TTL_MS: u64 = 60_000;
 
-/// Counts of the keys that matched the pattern.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Expired {
-    pub changed: u64,
-    pub skipped: u64,
+/// Why a key is left as it is: the word that clients get, and what people are told.
+const REASONS: [(&str, &str); 6] = [
+    (PLAIN_WITH_TTL, "plain strings with a TTL, which might be locks"),
+    ("due_sooner", "due sooner anyway"),
+    ("counters", "counters"),
+    ("other_types", "not strings"),
+    (UNPROTECTED, "under no rule"),
+    (INACCESSIBLE, "closed to this user, or written by a later snowshed"),
+];
+const PLAIN_WITH_TTL: &str = "plain_with_ttl";
+const UNPROTECTED: &str = "unprotected";
+const INACCESSIBLE: &str = "inaccessible";
+
+pub struct Expiry {
+    pub pattern: Vec<u8>,
+    pub window: Duration,
+    /// Strings that have a TTL and no envelope are changed too, though they might be locks.
+    pub includes_plain: bool,
+}
+
+/// What became of the keys that matched the pattern, by the word for it.
+#[derive(Debug, Default)]
+pub struct Expired(BTreeMap<String, u64>);
+
+impl Expired {
+    fn add(&mut self, word: &str, keys: usize) {
+        *self.0.entry(word.into()).or_default() += keys as u64;
+    }
+
+    fn count(&self, word: &str) -> u64 {
+        self.0.get(word).copied().unwrap_or(0)
+    }
+
+    pub fn changed(&self) -> u64 {
+        self.count("changed")
+    }
+
+    pub fn skipped(&self) -> u64 {
+        self.reasons().map(|(_, keys)| keys).sum()
+    }
+
+    pub fn reasons(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        REASONS.iter().map(|(word, _)| (*word, self.count(word))).filter(|(_, keys)| *keys > 0)
+    }
+
+    pub fn has_left_plain_keys(&self) -> bool {
+        self.count(PLAIN_WITH_TTL) > 0
+    }
+}
+
+impl fmt::Display for Expired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} changed, {} skipped", self.changed(), self.skipped())?;
+        let reasons = REASONS.iter().filter(|(word, _)| self.count(word) > 0);
+        let reasons: Vec<_> = reasons.map(|(word, why)| format!("{why}: {}", self.count(word))).collect();
+        if reasons.is_empty() { Ok(()) } else { write!(f, " ({})", reasons.join("; ")) }
+    }
 }
 
 impl Operations {
-    /// Brings the expiry of matching protected keys, in every database, forward to within `window`.
+    /// Brings the expiry of matching protected keys, in every database, forward to within the window.
     /// It runs to its end even if the caller stops waiting.
-    pub async fn expire(
-        self: &Rc<Self>,
-        control: ControlClient,
-        pattern: &[u8],
-        window: Duration,
-    ) -> Result<Expired, String> {
+    pub async fn expire(self: &Rc<Self>, control: ControlClient, expiry: Expiry) -> Result<Expired, String> {
         if self.expiries_running.get() >= MAX_CONCURRENT {
             return Err(format!("{MAX_CONCURRENT} soft expiries are already running on this sidecar"));
         }
         self.expiries_running.update(|count| count + 1);
-        let (operations, pattern) = (self.clone(), pattern.to_vec());
+        let operations = self.clone();
         let work = spawn_local(async move {
-            let (mut tally, shown) = (Expired::default(), pattern.escape_ascii());
-            let outcome = operations.sweep_and_expire(&control, &pattern, window, &mut tally).await;
+            let mut tally = Expired::default();
+            let outcome = operations.sweep_and_expire(&control, &expiry, &mut tally).await;
             operations.expiries_running.update(|count| count - 1);
-            let Expired { changed, skipped } = tally;
-            outcome
-                .map(|()| tally)
-                .map_err(|error| format!("the soft expiry stopped after changing {changed} keys: {error}"))
-                .inspect_err(|problem| tracing::warn!("{problem}"))
-                .inspect(|_| {
-                    let window = humantime::format_duration(window);
-                    tracing::info!(
-                        "expiring \"{shown}\" over {window}: {changed} changed, {skipped} skipped"
-                    );
-                })
+            if let Err(error) = outcome {
+                let problem =
+                    format!("the soft expiry stopped after changing {} keys: {error}", tally.changed());
+                tracing::warn!("{problem}");
+                return Err(problem);
+            }
+            let (pattern, window) =
+                (expiry.pattern.escape_ascii(), humantime::format_duration(expiry.window));
+            tracing::info!("expiring \"{pattern}\" over {window}: {tally}");
+            Ok(tally)
         });
         work.await.map_err(|error| error.to_string())?
     }
@@ -68,25 +116,26 @@ impl Operations {
     async fn sweep_and_expire(
         &self,
         control: &ControlClient,
-        pattern: &[u8],
-        window: Duration,
+        expiry: &Expiry,
         tally: &mut Expired,
     ) -> RedisResult<()> {
         let (script, began) = (with_envelope_functions(include_str!("expire.lua")), Instant::now());
-        let mut sweep = Sweep::begin(control, pattern).await?;
+        let mut sweep = Sweep::begin(control, &expiry.pattern).await?;
         loop {
             let step_began = Instant::now();
             let Some(step) = sweep.step().await? else { return Ok(()) };
-            let (rules, left) = (self.cache.rules().clone(), window.saturating_sub(began.elapsed()));
+            let (rules, left) = (self.cache.rules().clone(), expiry.window.saturating_sub(began.elapsed()));
             let protected = step.keys.iter().filter_map(|key| Some((&key[..], rules.find(step.db, key)?)));
-            let calls: Vec<_> = protected.map(|(key, rule)| (key, call(&script, key, rule, left))).collect();
-            tally.skipped += (step.keys.len() - calls.len()) as u64;
+            let calls: Vec<_> = protected
+                .map(|(key, rule)| (key, call(&script, key, rule, left, expiry.includes_plain)))
+                .collect();
+            tally.add(UNPROTECTED, step.keys.len() - calls.len());
             for outcome in sweep.run(&step, &calls).await? {
                 match outcome {
-                    Ok(word) if word == "changed" => tally.changed += 1,
+                    Ok(word) => tally.add(&word, 1),
                     // SCAN also lists the keys that are outside the user's ACL patterns.
-                    Err(error) if !is_about_one_key(&error) => return Err(error),
-                    _ => tally.skipped += 1,
+                    Err(error) if is_about_one_key(&error) => tally.add(INACCESSIBLE, 1),
+                    Err(error) => return Err(error),
                 }
             }
             sleep(LONGEST_REST.min(step_began.elapsed() * REST)).await;
@@ -94,10 +143,10 @@ impl Operations {
     }
 }
 
-fn call(script: &str, key: &[u8], rule: &Rule, window: Duration) -> Cmd {
+fn call(script: &str, key: &[u8], rule: &Rule, window: Duration, includes_plain: bool) -> Cmd {
     let mut call = sweep::eval(script, key);
     call.arg(rand::random_range(0..=window.as_millis() as u64));
-    call.arg(ttl::stale_window(rule, ASSUMED_TTL_MS)).arg(NO_TTL_MS);
+    call.arg(ttl::stale_window(rule, ASSUMED_TTL_MS)).arg(NO_TTL_MS).arg(includes_plain);
     call
 }
 

@@ -117,8 +117,10 @@ impl Operations {
                 writer.run(upstream, async |it| claim(it, warm.host.as_deref(), known).await).await?;
             let who = if is_first { "this" } else { "another" };
             tracing::info!("Redis has restarted or been flushed, and {who} sidecar warms it");
-            let operations = self.clone();
-            is_first.then(|| spawn_local(async move { operations.warm().await }));
+            if is_first {
+                // It fails only if a reload has just removed `[warm]`.
+                self.warm(true).ok();
+            }
         }
         *pending = None;
         Ok(())

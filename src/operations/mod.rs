@@ -12,7 +12,8 @@ use std::{
     rc::Rc,
 };
 
-pub use expire::Expired;
+pub use degrade::Reach;
+pub use expire::Expiry;
 use tokio::task::spawn_local;
 
 use crate::{
@@ -26,8 +27,8 @@ pub struct Operations {
     orders: degrade::Orders,
     expiries_running: Cell<usize>,
     warm: RefCell<Option<Rc<Warm>>>,
-    /// Counts up to stop the warm-up that is under way.
-    warm_up: Cell<u64>,
+    /// The latest that this sidecar began.
+    warm_up: RefCell<Option<Rc<RefCell<warm::WarmUp>>>>,
     is_leaving: Cell<bool>,
 }
 
@@ -38,7 +39,7 @@ impl Operations {
             orders: Default::default(),
             expiries_running: Cell::new(0),
             warm: RefCell::default(),
-            warm_up: Cell::new(0),
+            warm_up: RefCell::default(),
             is_leaving: Cell::new(false),
         });
         operations.apply(settings);

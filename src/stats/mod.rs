@@ -79,6 +79,8 @@ counters!(RuleCounters {
     loads_failed: "Requests to the loader that gave no value to store",
     loads_discarded: "Loaded values dropped because their key changed meanwhile",
     degraded_reads: "Misses kept from the database because their rule is degraded",
+    fallbacks_served: "Reads answered with their rule's fallback",
+    reads_failed: "Reads that got an error from their rule instead of a nil",
     refusals: "Misses answered with the not-found marker",
     refusals_lifted: "Ids that a filter had refused and that got nil when asked for again",
     refusals_shadowed: "Misses that got nil only because their rule's guard is in shadow mode",

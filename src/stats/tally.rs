@@ -29,16 +29,34 @@ macro_rules! tally {
     };
 }
 
-tally!(hits, misses, stale_served, reads_held, origin_calls_saved, fills, duplicate_fills, fills_awaited);
+tally!(
+    hits,
+    misses,
+    stale_served,
+    refusals,
+    fallbacks_served,
+    reads_failed,
+    reads_held,
+    origin_calls_saved,
+    fills,
+    duplicate_fills,
+    fills_awaited
+);
 
 impl Tally {
     pub fn reads(&self) -> u64 {
-        self.hits.saturating_add(self.stale_served).saturating_add(self.misses)
+        [self.misses, self.fallbacks_served, self.reads_failed]
+            .into_iter()
+            .fold(self.served(), u64::saturating_add)
     }
 
-    /// A stale value spares the database as much as a fresh one.
+    /// A stale value or a marker spares the database as much as a fresh value.
+    fn served(&self) -> u64 {
+        self.hits.saturating_add(self.stale_served).saturating_add(self.refusals)
+    }
+
     pub fn hit_rate(&self) -> Option<f64> {
-        (self.reads() > 0).then(|| 1.0 - self.misses as f64 / self.reads() as f64)
+        (self.reads() > 0).then(|| self.served() as f64 / self.reads() as f64)
     }
 
     /// More than a fifth of the reads missed.

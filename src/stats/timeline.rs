@@ -25,6 +25,8 @@ pub struct Series {
     pub span: u64,
     pub step: u64,
     pub points: Vec<Point>,
+    /// The last two steps of the finest scale, so that "now" is the same on every scale.
+    pub latest: Vec<Point>,
 }
 
 #[derive(Default)]
@@ -52,7 +54,8 @@ impl Timeline {
     pub fn series(&self, wanted: u64) -> Series {
         let scale = SCALES.partition_point(|(span, _)| *span < wanted).min(SCALES.len() - 1);
         let (span, step) = SCALES[scale];
-        Series { span, step, points: self.0[scale].values().copied().collect() }
+        let latest = self.0[0].values().rev().take(2).copied().collect();
+        Series { span, step, points: self.0[scale].values().copied().collect(), latest }
     }
 }
 

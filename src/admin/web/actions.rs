@@ -8,7 +8,7 @@ use serde::Deserialize;
 use tokio::{task::spawn_local, time::timeout};
 
 use super::{Api, REQUEST_TIMEOUT, Request, Response, TEXT, refuse, respond};
-use crate::operations::{Expired, warm::Warmed};
+use crate::operations::{Expiry, Reach};
 
 const LARGEST_ORDER: usize = 16 * 1024;
 const DEGRADE: &str = "/api/degrade";
@@ -27,6 +27,8 @@ struct Degrade {
 struct Expire {
     pattern: String,
     seconds: NonZeroU32,
+    #[serde(default)]
+    plain: bool,
 }
 
 enum Order {
@@ -45,7 +47,7 @@ pub async fn perform(api: &Rc<Api>, request: Request) -> Response {
     };
     // A task of its own, so that closing the page does not leave it half done.
     match spawn_local(order.carry_out(api.clone())).await {
-        Ok(Ok(report)) => respond(StatusCode::OK, TEXT, report + "\n"),
+        Ok(Ok((status, report))) => respond(status, TEXT, report + "\n"),
         Ok(Err(why)) => refuse(StatusCode::CONFLICT, why),
         Err(error) => refuse(StatusCode::INTERNAL_SERVER_ERROR, error),
     }
@@ -62,26 +64,38 @@ impl Order {
         })
     }
 
-    async fn carry_out(self, api: Rc<Api>) -> Result<String, String> {
+    /// `202 Accepted` is for an order that has not had its whole effect.
+    async fn carry_out(self, api: Rc<Api>) -> Result<(StatusCode, String), String> {
         let operations = &api.sidecar.operations;
-        match self {
+        Ok(match self {
             Self::Degrade(Degrade { rule, on }) => {
-                operations.degrade(&rule, on).await?;
-                Ok(format!("The rule is {} on every sidecar.", if on { "degraded" } else { "restored" }))
-            }
-            Self::Expire(Expire { pattern, seconds }) => {
-                let (control, window) = (api.sidecar.cache.upstream.control.clone(), seconds.get().into());
-                let Expired { changed, skipped } =
-                    operations.expire(control, pattern.as_bytes(), Duration::from_secs(window)).await?;
-                api.survey.lock().await.take();
-                Ok(format!("Keys changed: {changed}. Skipped: {skipped}."))
-            }
-            Self::Warm => match operations.warm().await? {
-                Warmed { requested, failed: 0 } => Ok(format!("Pages requested: {requested}.")),
-                Warmed { requested, failed } => {
-                    Err(format!("{failed} of {requested} pages failed; the log says why"))
+                let state = if on { "degraded" } else { "restored" };
+                match operations.degrade(&rule, on).await? {
+                    Reach::Fleet => (StatusCode::OK, format!("The rule is {state} on every sidecar.")),
+                    Reach::Here(problem) => {
+                        tracing::warn!("{problem}");
+                        let report = format!(
+                            "The rule is {state} on this sidecar. The others follow once Redis takes the order; the log says why it has not."
+                        );
+                        (StatusCode::ACCEPTED, report)
+                    }
                 }
-            },
-        }
+            }
+            Self::Expire(Expire { pattern, seconds, plain }) => {
+                let window = Duration::from_secs(seconds.get().into());
+                let expiry = Expiry { pattern: pattern.into(), window, includes_plain: plain };
+                let tally = operations.expire(api.sidecar.cache.upstream.control.clone(), expiry).await?;
+                api.survey.forget().await;
+                let is_whole = tally.changed() > 0 && !tally.has_left_plain_keys();
+                (
+                    if is_whole { StatusCode::OK } else { StatusCode::ACCEPTED },
+                    format!("Matching keys: {tally}."),
+                )
+            }
+            Self::Warm => {
+                operations.warm(false)?;
+                (StatusCode::OK, "The warm-up has begun. Its progress is at the top of the page.".into())
+            }
+        })
     }
 }

@@ -5,9 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use hyper::StatusCode;
 use serde::Serialize;
-use tokio::{sync::Mutex, task::spawn_blocking};
+use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
 
 use super::{Request, Response, Token, refuse, respond};
 use crate::{
@@ -17,17 +18,42 @@ use crate::{
         survey::Survey,
         tables::{self, Row},
     },
+    operations::warm::WarmUp,
     stats::Series,
+    upstream::{Upstream, past_a_dead_connection},
 };
 
 const HOT_KEYS: usize = 10;
 /// However many dashboards are open, Redis is surveyed no more often than this.
 const SURVEY_LIFE: Duration = Duration::from_secs(5);
+const PING_LIFE: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Api {
     pub sidecar: Rc<Sidecar>,
     pub token: Token,
-    pub survey: Mutex<Option<(Instant, Survey)>>,
+    pub survey: Memo<Survey>,
+    pub is_redis_answering: Memo<bool>,
+}
+
+/// An answer from Redis that all open dashboards share.
+#[derive(Default)]
+pub struct Memo<T>(Mutex<Option<(Instant, T)>>);
+
+impl<T: Clone> Memo<T> {
+    async fn get(&self, life: Duration, ask: impl Future<Output = T>) -> T {
+        let mut last = self.0.lock().await;
+        if let Some((_, answer)) = last.as_ref().filter(|(taken, _)| taken.elapsed() < life) {
+            return answer.clone();
+        }
+        let answer = ask.await;
+        *last = Some((Instant::now(), answer.clone()));
+        answer
+    }
+
+    pub async fn forget(&self) {
+        self.0.lock().await.take();
+    }
 }
 
 /// Without the token, it tells no more than `/metrics` does.
@@ -43,6 +69,8 @@ struct State {
     breaker: &'static str,
     is_unlocked: bool,
     can_warm: bool,
+    warm_up: Option<WarmUp>,
+    listen: Option<String>,
     timeline: Series,
     rules: Vec<Row>,
     hot_keys: Vec<Row>,
@@ -53,6 +81,7 @@ impl Api {
     pub async fn state(&self, request: &Request) -> Response {
         let (sidecar, cache, is_unlocked) = (&self.sidecar, &self.sidecar.cache, self.token.is_in(request));
         let span = request.uri().query().and_then(|query| query.strip_prefix("span=")?.parse().ok());
+        let is_answering = self.is_redis_answering.get(PING_LIFE, is_answering(&cache.upstream)).await;
         let state = State {
             version: env!("CARGO_PKG_VERSION"),
             now: unix_seconds(),
@@ -60,10 +89,12 @@ impl Api {
             stage: sidecar.stage.get(),
             clients: sidecar.clients.get(),
             upstream_connections: cache.upstream.connections(),
-            is_redis_up: !cache.upstream.is_any_down(),
+            is_redis_up: is_answering && !cache.upstream.is_any_down(),
             breaker: sidecar.breaker(),
             is_unlocked,
             can_warm: sidecar.settings().warm.is_some(),
+            warm_up: sidecar.operations.warm_up().filter(|_| is_unlocked),
+            listen: is_unlocked.then(|| sidecar.settings().listen.as_seen_from_here().to_string()),
             timeline: sidecar.monitor.timeline.borrow().series(span.unwrap_or(0)),
             rules: tables::rules(cache, is_unlocked),
             hot_keys: if is_unlocked { tables::hot_keys(cache, HOT_KEYS) } else { Vec::new() },
@@ -76,17 +107,22 @@ impl Api {
         if let Some(refusal) = self.token.refusal(request) {
             return refusal;
         }
-        let mut last = self.survey.lock().await;
-        let (taken, survey) = match last.take().filter(|(taken, _)| taken.elapsed() < SURVEY_LIFE) {
-            Some(recent) => recent,
-            None => {
-                let survey = Survey::take(&self.sidecar.cache).await;
-                (Instant::now(), survey)
-            }
-        };
-        *last = Some((taken, survey.clone()));
-        json(survey).await
+        json(self.survey.get(SURVEY_LIFE, Survey::take(&self.sidecar.cache)).await).await
     }
+}
+
+/// The sidecar itself notices no outage while it is idle, and waits for a frozen Redis as a direct client would.
+async fn is_answering(upstream: &Upstream) -> bool {
+    let (routes, ping) = (upstream.routes(), redis::cmd("PING"));
+    let pings = routes
+        .primaries
+        .iter()
+        .map(|node| past_a_dead_connection(|| upstream.control.query_on::<()>(&node.address, 0, &ping)));
+    // A refusal is an answer too.
+    let are_answers = |outcomes: Vec<redis::RedisResult<()>>| {
+        !outcomes.iter().any(|it| it.as_ref().is_err_and(|error| error.is_io_error()))
+    };
+    timeout(PING_TIMEOUT, join_all(pings)).await.is_ok_and(are_answers)
 }
 
 async fn json(value: impl Serialize + Send + 'static) -> Response {

@@ -39,6 +39,7 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/api.js", SCRIPT, include_str!("page/api.js")),
     ("/chart.js", SCRIPT, include_str!("page/chart.js")),
     ("/main.js", SCRIPT, include_str!("page/main.js")),
+    ("/notices.js", SCRIPT, include_str!("page/notices.js")),
     ("/redis.js", SCRIPT, include_str!("page/redis.js")),
     ("/tables.js", SCRIPT, include_str!("page/tables.js")),
     ("/text.js", SCRIPT, include_str!("page/text.js")),
@@ -63,7 +64,10 @@ type Response = hyper::Response<Full<Bytes>>;
 pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
     let listener = Listener::bind(address).await?;
     let token = Token::announce(sidecar.settings().admin_token.as_ref(), &listener.address);
-    spawn_local(accept(listener, Rc::new(Api { sidecar, token, survey: Default::default() })));
+    spawn_local(accept(
+        listener,
+        Rc::new(Api { sidecar, token, survey: Default::default(), is_redis_answering: Default::default() }),
+    ));
     Ok(())
 }
 

@@ -5,11 +5,15 @@ mod list;
 mod sitemap;
 
 use std::{
+    cell::RefCell,
     fs::File,
     ops::ControlFlow,
-    time::{Duration, SystemTime},
+    rc::Rc,
+    time::{Duration, Instant, SystemTime},
 };
 
+use serde::{Serialize, Serializer};
+use tokio::task::spawn_local;
 use url::{Position, Url};
 
 use super::Operations;
@@ -23,38 +27,85 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 
 pub const NOT_SET_UP: &str = "the settings have no [warm] section, which names the pages to request";
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Warmed {
     pub requested: usize,
     pub failed: usize,
 }
 
+impl Warmed {
+    fn add(&mut self, has_failed: bool) {
+        self.requested += 1;
+        self.failed += usize::from(has_failed);
+    }
+}
+
+/// How far a sidecar's warm-up has come.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct WarmUp {
+    is_automatic: bool,
+    pages: usize,
+    #[serde(flatten)]
+    warmed: Warmed,
+    /// Why the list could not be read, or why the first page failed.
+    problem: Option<String>,
+    #[serde(rename = "seconds_since_end", serialize_with = "as_age")]
+    ended: Option<Instant>,
+}
+
+fn as_age<S: Serializer>(moment: &Option<Instant>, serializer: S) -> Result<S::Ok, S::Error> {
+    moment.map(|moment| moment.elapsed().as_secs()).serialize(serializer)
+}
+
 impl Operations {
-    /// Warms from this sidecar now, in place of any warm-up that it has under way.
-    pub async fn warm(&self) -> Result<Warmed, String> {
+    /// Begins to warm from this sidecar, in place of any warm-up that it has under way.
+    pub fn warm(self: &Rc<Self>, is_automatic: bool) -> Result<(), &'static str> {
         let warm = self.warm.borrow().clone().ok_or(NOT_SET_UP)?;
         self.stop_warming();
-        let (this_one, counters) = (self.warm_up.get(), &self.cache.upstream.counters);
-        let targets =
-            targets(&warm).await.inspect_err(|problem| tracing::error!("cannot warm: {problem}"))?;
-        let mut first_failure = None;
-        let warmed = request_all(&warm, &targets, |_, failure| {
-            counters.warm_requests.add_one();
-            first_failure = first_failure.take().or(failure);
-            if self.warm_up.get() == this_one { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        let (operations, progress) =
+            (self.clone(), Rc::new(RefCell::new(WarmUp { is_automatic, ..WarmUp::default() })));
+        self.warm_up.replace(Some(progress.clone()));
+        spawn_local(async move {
+            if let Err(problem) = operations.run_warm_up(&warm, &progress).await {
+                tracing::error!("cannot warm: {problem}");
+                progress.borrow_mut().problem = Some(problem);
+            }
+            progress.borrow_mut().ended = Some(Instant::now());
         });
-        let warmed @ Warmed { requested, failed } = warmed.await;
-        match first_failure {
+        Ok(())
+    }
+
+    async fn run_warm_up(&self, warm: &Warm, progress: &RefCell<WarmUp>) -> Result<(), String> {
+        let targets = targets(warm).await?;
+        progress.borrow_mut().pages = targets.len();
+        let report = |_: &str, failure: Option<String>| {
+            self.cache.upstream.counters.warm_requests.add_one();
+            let WarmUp { warmed, problem, ended, .. } = &mut *progress.borrow_mut();
+            warmed.add(failure.is_some());
+            *problem = problem.take().or(failure);
+            if ended.is_none() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        };
+        let Warmed { requested, failed } = request_all(warm, &targets, report).await;
+        match &progress.borrow().problem {
+            _ if requested < targets.len() => {
+                tracing::warn!("the warm-up was cut short at {requested} of {} pages", targets.len())
+            }
             Some(why) => {
                 tracing::warn!("warmed {requested} pages, of which {failed} failed; the first: {why}")
             }
             None => tracing::info!("warmed {requested} pages"),
         }
-        Ok(warmed)
+        Ok(())
+    }
+
+    pub fn warm_up(&self) -> Option<WarmUp> {
+        self.warm_up.borrow().as_ref().map(|progress| progress.borrow().clone())
     }
 
     pub(super) fn stop_warming(&self) {
-        self.warm_up.update(|count| count + 1);
+        if let Some(progress) = &*self.warm_up.borrow() {
+            progress.borrow_mut().ended.get_or_insert_with(Instant::now);
+        }
     }
 }
 
@@ -88,8 +139,7 @@ pub async fn request_all(
             Ok((status, _)) => (!status.is_success()).then(|| status.to_string()),
             Err(why) => Some(why),
         };
-        warmed.requested += 1;
-        warmed.failed += usize::from(failure.is_some());
+        warmed.add(failure.is_some());
         if report(target, failure).is_break() {
             break;
         }

@@ -2,18 +2,22 @@
 
 /**
  * @typedef {Record<"at" | "seconds" | Count, number>} Point
- * @typedef {"hits" | "misses" | "stale_served" | "reads_held" | "origin_calls_saved"} Count
- * @typedef {{span: number, step: number, points: Point[]}} Timeline
+ * @typedef {"hits" | "misses" | "stale_served" | "refusals" | "fallbacks_served" | "reads_failed"
+ *   | "reads_held" | "origin_calls_saved"} Count
+ * @typedef {{span: number, step: number, points: Point[], latest: Point[]}} Timeline
  * @typedef {"healthy" | "low_hit_rate" | "overwrites" | "breakdown" | "penetration" | "avalanche"
  *   | "restart" | "flush" | "redis_full"} Diagnosis
  * @typedef {{key: string, db: number, rule: string | null}} Key
  * @typedef {Key & {reads_per_second: number, hit_rate: number}} HotKey
  * @typedef {Key & {fill_ms: number, seconds_ago: number}} SlowFill
  *
- * @typedef {Record<Count | "degraded" | "degraded_by_order" | "reads_per_second", number>
- *   & Record<"hit_rate" | "mean_fill_ms", number | null>
+ * @typedef {Record<Count | "degraded" | "degraded_by_order" | "has_fallback" | "reads_per_second", number>
+ *   & Record<"recent_hit_rate" | "mean_fill_ms", number | null>
  *   & Record<"settings" | "evidence" | "remedy", string | null>
  *   & {name: string, diagnosis: Diagnosis}} Rule
+ *
+ * @typedef {Record<"pages" | "requested" | "failed", number>
+ *   & {is_automatic: boolean, problem: string | null, seconds_since_end: number | null}} WarmUp
  *
  * @typedef {object} State
  * @property {string} version
@@ -26,6 +30,8 @@
  * @property {boolean} can_warm
  * @property {"starting" | "ready" | "draining"} stage
  * @property {"off" | "closed" | "open"} breaker
+ * @property {WarmUp | null} warm_up
+ * @property {string | null} listen
  * @property {Timeline} timeline
  * @property {Rule[]} rules
  * @property {HotKey[]} hot_keys
@@ -40,6 +46,7 @@
  * @property {number} sampled
  * @property {number[]} protected Keys that expire in each coming minute.
  * @property {number[]} unprotected
+ * @property {number} imminent Keys that expire within 10 s.
  * @property {string | null} problem
  */
 
@@ -65,7 +72,9 @@ export function adoptTokenFromLink() {
  */
 async function call(path, options) {
   const headers = new Headers(hasToken() ? { Authorization: `Bearer ${sessionStorage.getItem(TOKEN)}` } : {});
-  const response = await fetch(`api/${path}`, { ...options, headers });
+  const response = await fetch(`api/${path}`, { ...options, headers }).catch(() => {
+    throw new Error("the sidecar did not answer, so this may not have been done");
+  });
   if (!response.ok) throw new Error((await response.text()).trim());
   return response;
 }
@@ -77,6 +86,8 @@ export const fetchState = async (span) =>
 /** @type {() => Promise<Survey>} */
 export const fetchSurvey = async () => (await call("redis", { signal: AbortSignal.timeout(30_000) })).json();
 
-/** @type {(action: string, order: object) => Promise<string>} */
-export const act = async (action, order) =>
-  (await call(action, { method: "POST", body: JSON.stringify(order) })).text();
+/** @type {(action: string, order: object) => Promise<{report: string, isWhole: boolean}>} */
+export async function act(action, order) {
+  const response = await call(action, { method: "POST", body: JSON.stringify(order) });
+  return { report: await response.text(), isWhole: response.status === 200 };
+}

@@ -2,12 +2,16 @@
 
 import { wireButtons } from "./actions.js";
 import { adoptTokenFromLink, fetchState, fetchSurvey, hasToken, setToken } from "./api.js";
-import { showForecast, showRedis } from "./redis.js";
-import { notice, showNotices, showTables } from "./tables.js";
-import { age, find, update } from "./text.js";
+import { showNotices, showSilence } from "./notices.js";
+import { findWave, hideForecast, showForecast, showRedis } from "./redis.js";
+import { showTables } from "./tables.js";
+import { age, find } from "./text.js";
 import { showTraffic } from "./traffic.js";
 
-/** @import {State, Survey} from "./api.js" */
+/**
+ * @import {State, Survey} from "./api.js"
+ * @import {Wave} from "./redis.js"
+ */
 
 const STATE_EVERY_MS = 2000;
 const SURVEY_EVERY_MS = 15_000;
@@ -16,29 +20,38 @@ const SURVEY_EVERY_MS = 15_000;
 let state;
 /** @type {Survey | undefined} */
 let survey;
+/** @type {Wave | undefined} */
+let wave;
+let isReachable = true;
 let surveyDue = 0;
 let latestRequest = 0;
 let timer = 0;
 
 function show() {
-  if (!state) return;
+  document.body.classList.toggle("is-unreachable", !isReachable);
+  if (!state || !isReachable) return showSilence(state);
   const isLocked = !state.is_unlocked;
   document.body.classList.toggle("is-locked", isLocked);
   find("#about").textContent = `${location.host} · v${state.version} · up ${age(state.uptime)}`;
   find("#unlock").hidden = !isLocked;
+  find("#unlock").classList.toggle("red", hasToken());
+  find("#token").ariaInvalid = String(hasToken());
   find("#unlock-why").textContent = hasToken()
-    ? "That token is not this sidecar's. Unless admin_token is set, each start logs a new one."
+    ? "Wrong token: it is not this sidecar's. Unless admin_token is set, each start logs a new one."
     : "Key names and buttons need the admin token: admin_token, or the one logged at the start.";
   for (const button of ["#expire", "#warm"]) find(button).toggleAttribute("disabled", isLocked);
+  showNotices(state, wave);
   showTraffic(state);
   showTables(state);
   showRedis(state, survey);
-  if (survey) showForecast(survey);
+  if (survey) showForecast(survey, wave);
+  else hideForecast();
 }
 
 async function refreshSurvey() {
   surveyDue = Date.now() + SURVEY_EVERY_MS;
-  survey = await fetchSurvey().catch(() => survey);
+  survey = await fetchSurvey().catch(() => undefined);
+  wave = survey && findWave(survey, wave);
   show();
 }
 
@@ -50,15 +63,14 @@ async function refresh() {
   const answer = await fetchState(span).catch(() => undefined);
   if (request !== latestRequest) return;
   timer = window.setTimeout(refresh, STATE_EVERY_MS);
-  document.body.classList.toggle("is-unreachable", !answer);
-  if (!answer) {
-    return update(find("#notices"), [notice("red", "No answer", "The sidecar cannot be reached. Still trying.")]);
-  }
-  if (answer.is_redis_up !== state?.is_redis_up) surveyDue = 0;
-  state = answer;
-  showNotices(state);
+  isReachable = answer !== undefined;
+  const maySurvey = answer?.is_unlocked && answer.is_redis_up;
+  // What Redis held before an outage or a restart may be gone.
+  if (answer && (!maySurvey || answer.uptime < (state?.uptime ?? 0)))
+    [survey, wave, surveyDue] = [undefined, undefined, 0];
+  state = answer ?? state;
   show();
-  if (state.is_unlocked && Date.now() >= surveyDue) await refreshSurvey();
+  if (maySurvey && Date.now() >= surveyDue) await refreshSurvey();
 }
 
 function refreshAll() {
@@ -75,8 +87,8 @@ find("#unlock").onsubmit = (event) => {
   return refreshAll();
 };
 find("#span").onchange = refresh;
-wireButtons(() => state?.can_warm ?? false, refreshAll);
+wireButtons(() => state, refreshAll);
 document.addEventListener("visibilitychange", refresh);
 addEventListener("hashchange", refreshAll);
-addEventListener("resize", show);
+addEventListener("resize", () => state && show());
 await refreshAll();

@@ -1,34 +1,62 @@
 // The expiry forecast, and Redis's memory and state.
 
 import { draw } from "./chart.js";
-import { amount, element, find, pill, size, term, update } from "./text.js";
+import { amount, element, find, meter, pill, size, term, update } from "./text.js";
 
-/** @import {Memory, State, Survey} from "./api.js" */
+/**
+ * @import {Memory, State, Survey} from "./api.js"
+ *
+ * @typedef {object} Wave
+ * @property {number} minute
+ * @property {number} keys
+ * @property {boolean} isProtected
+ * @property {number} endsBy On the clock of `Date.now()`.
+ */
 
 const LEAST_WAVE = 100;
 const WAVE_OVER_NEIGHBOURS = 4;
 
+/** @param {Survey} survey */
+const totalsOf = (survey) => survey.protected.map((count, minute) => count + survey.unprotected[minute]);
+
+/** @param {number} minute */
+const when = (minute) => (minute === 0 ? "within a minute" : `in ${minute} min`);
+
 /**
- * Whether the minute towers over those around it. Keys with short TTLs always crowd the first one.
- * @type {(totals: number[], minute: number) => boolean}
+ * The highest of the minutes that tower over those around them.
+ * @type {(survey: Survey, earlier: Wave | undefined) => Wave | undefined}
  */
-function isWave(totals, minute) {
-  const around = [-3, -2, 2, 3].map((offset) => totals[minute + offset] ?? 0);
-  return minute > 0 && totals[minute] >= Math.max(LEAST_WAVE, WAVE_OVER_NEIGHBOURS * Math.max(...around));
+export function findWave(survey, earlier) {
+  const [totals, now] = [totalsOf(survey), Date.now()];
+  const isExpected = earlier !== undefined && earlier.minute <= 1 && now < earlier.endsBy;
+  // Short TTLs always crowd the first minute, but then at least a sixth of it is in its first 10 s.
+  const isRising = survey.imminent * 6 * WAVE_OVER_NEIGHBOURS < totals[0];
+  const waves = [...totals.keys()].filter((minute) => {
+    const around = [-3, -2, 2, 3].map((offset) => totals[minute + offset] ?? 0);
+    const towers = totals[minute] >= Math.max(LEAST_WAVE, WAVE_OVER_NEIGHBOURS * Math.max(...around));
+    return towers && (minute > 0 || isExpected || isRising);
+  });
+  const minute = waves.sort((a, b) => totals[b] - totals[a]).at(0);
+  if (minute === undefined) return undefined;
+  const endsBy = minute === 0 && isExpected ? earlier.endsBy : now + (minute + 1) * 60_000;
+  return { minute, keys: totals[minute], isProtected: survey.protected[minute] >= survey.unprotected[minute], endsBy };
 }
 
-/** @param {Survey} survey */
-export function showForecast(survey) {
-  const totals = survey.protected.map((count, minute) => count + survey.unprotected[minute]);
+/** @type {(wave: Wave) => [title: string, text: string]} */
+export function describeWave({ minute, keys, isProtected }) {
+  const cure = isProtected ? "A soft expiry would spread them." : "Under a rule, a soft expiry could spread them.";
+  return [`Avalanche risk ${when(minute)}`, `About ${amount(keys)} keys expire together. ${cure}`];
+}
+
+/** @type {(survey: Survey, wave: Wave | undefined) => void} */
+export function showForecast(survey, wave) {
+  const totals = totalsOf(survey);
   const total = (/** @type {number[]} */ counts) => amount(Math.round(counts.reduce((a, b) => a + b, 0)));
-  const waves = totals.flatMap((_, minute) => (isWave(totals, minute) ? [minute] : []));
-  const wave = waves.sort((a, b) => totals[b] - totals[a]).at(0);
-  const peak = wave ?? totals.indexOf(Math.max(...totals));
-  const when = peak === 0 ? "within a minute" : `in ${peak} min`;
+  const peak = wave?.minute ?? totals.indexOf(Math.max(...totals));
   update(find("#forecast .figures"), [
     term("protected keys", total(survey.protected), "keyed blue"),
     term("unprotected keys", total(survey.unprotected), "keyed orange"),
-    ...(totals[peak] ? [term(`peak, ${when}`, total([totals[peak]]))] : []),
+    ...(totals[peak] ? [term(`peak, ${when(peak)}`, total([totals[peak]]))] : []),
   ]);
   draw(find("#forecast .plot"), {
     kind: "bars",
@@ -42,31 +70,29 @@ export function showForecast(survey) {
     readout: (minute) => `in ${minute}–${minute + 1} min  ·  ${total([totals[minute]])} keys`,
   });
 
-  const note = find("#forecast-note");
-  if (survey.problem) return note.replaceChildren(pill("red", "Redis could not be asked"), ` ${survey.problem}`);
   const method =
     survey.sampled < survey.keys
       ? `Estimated from ${amount(survey.sampled)} of ${amount(survey.keys)} keys.`
       : "Every key was counted.";
-  const cure =
-    survey.unprotected[peak] > survey.protected[peak]
-      ? "A rule would spread such TTLs."
-      : "A soft expiry would spread them now, and more jitter next time.";
-  note.replaceChildren(...(wave ? [pill("orange", `Avalanche risk ${when}`), ` ${cure} `] : []), method);
+  const problem = [pill("red", "Incomplete"), ` Redis could not be surveyed: ${survey.problem}`];
+  find("#forecast-note").replaceChildren(...(survey.problem ? problem : [method]));
+}
+
+export function hideForecast() {
+  for (const part of [".figures", ".plot"]) find(`#forecast ${part}`).replaceChildren();
+  find("#forecast-note").textContent = "Waiting for Redis.";
 }
 
 /** @type {(node: Memory, isAlone: boolean) => HTMLElement} */
 function memory(node, isAlone) {
   const { address, used_memory: used, maxmemory: limit, maxmemory_policy: policy, evicted_keys: evicted } = node;
   const share = used && limit ? Math.min(1, used / limit) : 0;
-  const level = element("div", "");
-  level.style.width = `${share * 100}%`;
   return element(
     "div",
     "",
     element("strong", "", used === null ? "Unknown memory" : size(used)),
     limit ? ` of ${size(limit)}` : ", with no limit",
-    element("div", `meter ${share > 0.9 && policy === "noeviction" ? "red" : "blue"}`, level),
+    meter(share > 0.9 && policy === "noeviction" ? "red" : "blue", share, 1, "Memory in use"),
     element("small", "", [!isAlone && address, policy, `${amount(evicted)} evicted`].filter(Boolean).join(" · ")),
   );
 }

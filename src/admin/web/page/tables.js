@@ -1,59 +1,12 @@
-// The notices at the top, and the tables.
+// The tables.
 
-import { age, amount, element, find, millis, percent, pill, update, withCode } from "./text.js";
+import { DIAGNOSES } from "./notices.js";
+import { age, amount, element, find, millis, percent, pill, update } from "./text.js";
 
 /**
- * @import {Diagnosis, Key, Rule, State} from "./api.js"
+ * @import {Key, Rule, State} from "./api.js"
  * @import {Content} from "./text.js"
  */
-
-const MAX_NOTICES = 4;
-
-/**
- * The gravest first.
- * @type {Record<Diagnosis, [tone: string, name: string]>}
- */
-const DIAGNOSES = {
-  redis_full: ["red", "Redis is full"],
-  flush: ["red", "Flushed"],
-  restart: ["red", "Restarted"],
-  avalanche: ["red", "Avalanche"],
-  penetration: ["red", "Penetration"],
-  breakdown: ["orange", "Breakdown"],
-  overwrites: ["orange", "Overwrites"],
-  low_hit_rate: ["orange", "Low hit rate"],
-  healthy: ["green", "Healthy"],
-};
-
-/** @type {(tone: string, title: string, ...content: Content[]) => HTMLElement} */
-export const notice = (tone, title, ...content) =>
-  element("p", `notice ${tone}`, element("strong", "", title), " ", ...content);
-
-/** @param {Rule} rule */
-function trouble({ name, diagnosis, evidence, remedy }) {
-  const [tone, title] = DIAGNOSES[diagnosis];
-  const why = evidence ? `: ${evidence}. ` : ". ";
-  return notice(tone, title, "Under the rule ", element("code", "", name), why, ...withCode(remedy ?? ""));
-}
-
-/** @param {State} state */
-export function showNotices({ rules, stage, is_redis_up, breaker }) {
-  const gravity = (/** @type {Rule} */ rule) => Object.keys(DIAGNOSES).indexOf(rule.diagnosis);
-  const troubled = rules.filter((rule) => rule.diagnosis !== "healthy").sort((a, b) => gravity(a) - gravity(b));
-  const degraded = rules.filter((rule) => rule.degraded).map((rule) => rule.name);
-  const outage =
-    breaker === "open" ? 'Rules with `on_outage = "miss"` are giving rationed misses.' : "Commands get errors.";
-  const notices = [
-    !is_redis_up && notice("red", "Redis is down", ...withCode(outage)),
-    stage === "draining" && notice("orange", "Shutting down", "This sidecar is draining its clients."),
-    ...troubled.slice(0, MAX_NOTICES).map(trouble),
-    degraded.length > 0 && notice("violet", "Degraded", `Misses are kept from the database: ${degraded.join(", ")}.`),
-    rules.length === 0 && notice("orange", "Nothing is protected", ...withCode("`snowshed advise` suggests rules.")),
-  ].filter((made) => made !== false);
-  const calm = notice("green", "Healthy", "No avalanche, breakdown or penetration is under way.");
-  update(find("#notices"), notices.length ? notices : [calm]);
-  document.title = troubled.length ? `${DIAGNOSES[troubled[0].diagnosis][1]} · snowshed` : "snowshed";
-}
 
 /**
  * Each cell takes the class of its heading.
@@ -85,7 +38,7 @@ function ruleName({ name, settings }, unfolded) {
 /** @type {(rule: Rule, isUnlocked: boolean) => HTMLElement} */
 function degradeButton({ name, degraded_by_order: isDegraded }, isUnlocked) {
   const button = element("button", "", isDegraded ? "Restore…" : "Degrade…");
-  Object.assign(button.dataset, { rule: name, to: isDegraded ? "off" : "on" });
+  button.dataset.rule = name;
   button.toggleAttribute("disabled", !isUnlocked);
   return element("div", "number", button);
 }
@@ -97,8 +50,8 @@ export function showTables({ rules, hot_keys, slow_fills, is_unlocked }) {
     ruleName(rule, unfolded),
     rule.degraded ? pill("violet", "Degraded") : pill(...DIAGNOSES[rule.diagnosis]),
     amount(rule.reads_per_second),
-    percent(rule.hit_rate),
-    ...[rule.misses, rule.origin_calls_saved, rule.reads_held, rule.stale_served].map(amount),
+    percent(rule.recent_hit_rate),
+    ...[rule.misses, rule.origin_calls_saved, rule.reads_failed, rule.reads_held, rule.stale_served].map(amount),
     millis(rule.mean_fill_ms),
     degradeButton(rule, is_unlocked),
   ];

@@ -20,19 +20,34 @@ export const pill = (tone, text) => element("span", `pill ${tone}`, text);
 export const term = (name, value, className = "") =>
   element("div", className, element("dt", "", name), element("dd", "", value));
 
+/** @type {(tone: string, value: number, max: number, label: string) => HTMLElement} */
+export const meter = (tone, value, max, label) =>
+  Object.assign(element("progress", tone), { max, value, ariaLabel: label });
+
 /**
- * Replaces only what has changed, so that focus and selected text survive a refresh.
- * @type {(parent: Element, children: Element[]) => void}
+ * Changes elements in place, so that focus and selected text survive a refresh.
+ * @type {(parent: Node, children: Node[]) => void}
  */
 export function update(parent, children) {
-  for (const extra of [...parent.children].slice(children.length)) extra.remove();
+  for (const extra of [...parent.childNodes].slice(children.length)) extra.remove();
   children.forEach((child, position) => {
-    const old = parent.children[position];
-    if (!old) parent.append(child);
-    else if (old.tagName === "TR") update(old, [...child.children]);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
+    const old = parent.childNodes[position];
+    if (!old) parent.appendChild(child);
+    else if (old.isEqualNode(child)) return;
+    else if (old instanceof Element && child instanceof Element && old.tagName === child.tagName) patch(old, child);
+    else old.replaceWith(child);
   });
 }
+
+/** @type {(old: Element, model: Element) => void} */
+function patch(old, model) {
+  for (const name of old.getAttributeNames()) if (!model.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of model.attributes) old.setAttribute(name, value);
+  update(old, [...model.childNodes]);
+}
+
+/** @param {string} text */
+export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 
 const NONE = "–";
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });

@@ -9,10 +9,13 @@ import { age, amount, find, percent, term, update } from "./text.js";
  */
 
 /** @param {Point} point */
-const reads = (point) => point.hits + point.stale_served + point.misses;
+const served = (point) => point.hits + point.stale_served + point.refusals;
 
 /** @param {Point} point */
-const hitRate = (point) => (reads(point) ? 1 - point.misses / reads(point) : null);
+const reads = (point) => served(point) + point.misses + point.fallbacks_served + point.reads_failed;
+
+/** @param {Point} point */
+const hitRate = (point) => (reads(point) ? served(point) / reads(point) : null);
 
 /** @type {(name: string, tone: string, count: Count) => Line} */
 const rate = (name, tone, count) => ({ name, tone, of: (point) => point[count] / point.seconds });
@@ -25,12 +28,13 @@ function sum(points) {
 }
 
 /** @param {State} state */
-export function showTraffic({ now, timeline: { span, step, points } }) {
+export function showTraffic({ now, timeline: { span, step, points, latest: lastSteps } }) {
   const byTime = new Map(points.map((point) => [point.at, point]));
-  const last = points.at(-1)?.at ?? now;
+  // The current step has no point until its first second is over.
+  const last = Math.max(points.at(-1)?.at ?? 0, now - (now % step) - step);
   const times = Array.from({ length: span / step }, (_, position) => last - span + (position + 1) * step);
   const slots = times.map((at) => byTime.get(at));
-  const [latest, whole] = [sum(points.slice(step < 60 ? -2 : -1)), sum(points)];
+  const [latest, whole] = [sum(lastSteps), sum(points)];
   const timeStyle = step < 60 ? "medium" : "short";
   const ticks = [`${age(span)} ago`, "now"];
 
@@ -62,5 +66,6 @@ export function showTraffic({ now, timeline: { span, step, points } }) {
   const calls = [rate("origin calls/s", "orange", "misses"), rate("calls saved/s", "green", "origin_calls_saved")];
   show("#origin", calls, amount, [term(`saved in ${age(span)}`, amount(whole?.origin_calls_saved ?? null))]);
   const shielded = [rate("held/s", "violet", "reads_held"), rate("stale/s", "blue", "stale_served")];
+  if (whole?.reads_failed) shielded.push(rate("errors/s", "red", "reads_failed"));
   show("#shielded", shielded, amount, [term(`held in ${age(span)}`, amount(whole?.reads_held ?? null))]);
 }
