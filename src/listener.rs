@@ -1,11 +1,16 @@
 //! A listening socket, TCP or Unix.
 
-use std::{io, os::unix::fs::FileTypeExt, path::PathBuf, rc::Rc, time::Duration};
+use std::{cell::Cell, fs::File, io, os::unix::fs::FileTypeExt, path::PathBuf, rc::Rc, time::Duration};
 
+use futures_util::FutureExt;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, UnixStream, lookup_host};
 
-use crate::{config::Address, stats::Throttle, upstream::Stream};
+use crate::{
+    config::Address,
+    stats::Throttle,
+    upstream::{Stream, lacks_descriptors},
+};
 
 const BACKLOG: u32 = 4096;
 /// As Redis does, so that a client whose host has vanished is let go.
@@ -20,6 +25,8 @@ pub struct Listener {
     /// With the port that was chosen, if 0 was asked for.
     pub address: Rc<Address>,
     socket: Socket,
+    /// Given up when there is no other descriptor, so that a client is refused and not left waiting.
+    reserve: Cell<Option<File>>,
     warning: Throttle,
 }
 
@@ -27,6 +34,8 @@ pub struct Accepted {
     pub stream: Stream,
     pub reached: Rc<Address>,
     pub is_from_this_host: bool,
+    /// It has the last descriptor, and should be let go at once.
+    pub is_surplus: bool,
 }
 
 impl Listener {
@@ -34,7 +43,7 @@ impl Listener {
         let in_context =
             |error: io::Error| io::Error::new(error.kind(), format!("cannot listen on {address}: {error}"));
         let (socket, address) = Self::open(address).await.map_err(in_context)?;
-        Ok(Self { address: address.into(), socket, warning: Throttle::default() })
+        Ok(Self { address: address.into(), socket, reserve: Cell::new(None), warning: Throttle::default() })
     }
 
     async fn open(address: &Address) -> io::Result<(Socket, Address)> {
@@ -73,12 +82,20 @@ impl Listener {
     /// Waits out errors: running out of file descriptors passes.
     pub async fn accept(&self) -> Accepted {
         loop {
-            match self.try_accept().await {
+            self.reserve.set(self.reserve.take().or_else(|| File::open("/dev/null").ok()));
+            let error = match self.try_accept().await {
                 Ok(accepted) => return accepted,
-                Err(error) if self.warning.allows(std::time::Instant::now()) => {
-                    tracing::warn!("cannot accept a client: {error}")
+                Err(error) => error,
+            };
+            if self.warning.allows(std::time::Instant::now()) {
+                tracing::warn!("cannot accept a client: {error}");
+            }
+            if lacks_descriptors(&error) && self.reserve.take().is_some() {
+                match self.try_accept().now_or_never() {
+                    Some(Ok(accepted)) => return Accepted { is_surplus: true, ..accepted },
+                    Some(Err(_)) => {}
+                    None => continue,
                 }
-                Err(_) => {}
             }
             tokio::time::sleep(Duration::from_millis(20)).await;
         }
@@ -91,6 +108,7 @@ impl Listener {
                 stream: Box::new(listener.accept().await?.0),
                 reached,
                 is_from_this_host: true,
+                is_surplus: false,
             }),
             Socket::Tcp(listener) => {
                 let (stream, peer) = listener.accept().await?;
@@ -107,6 +125,7 @@ impl Listener {
                     stream: Box::new(stream),
                     reached,
                     is_from_this_host: peer.ip().to_canonical().is_loopback(),
+                    is_surplus: false,
                 })
             }
         }

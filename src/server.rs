@@ -34,8 +34,6 @@ const TICK: Duration = Duration::from_millis(20);
 pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     let (mut hangup, mut terminate, mut interrupt) =
         (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Each client may need a second descriptor, for a dedicated connection.
-    drop(rlimit::increase_nofile_limit(settings.max_clients as u64 * 2 + 1024));
     let tls = settings.listen_tls.as_ref().map(upstream::tls::acceptor).transpose()?;
     let listener = Listener::bind(&settings.listen).await?;
     tracing::info!(
@@ -139,13 +137,12 @@ async fn accept_clients(
 ) {
     let counters = &sidecar.cache.upstream.counters;
     loop {
-        let Accepted { mut stream, reached, is_from_this_host } = listener.accept().await;
+        let Accepted { mut stream, reached, is_from_this_host, is_surplus } = listener.accept().await;
         let settings = sidecar.settings();
-        if sidecar.clients.get() >= settings.max_clients && !service.make_room() {
+        if is_surplus || sidecar.clients.get() >= sidecar.max_clients() && !service.make_room() {
             counters.connections_rejected.add_one();
-            spawn_local(async move {
-                timeout(TICK * 50, stream.write_all(b"-ERR max number of clients reached\r\n")).await
-            });
+            // One at a time, since each takes a descriptor.
+            drop(timeout(TICK * 5, stream.write_all(b"-ERR max number of clients reached\r\n")).await);
             continue;
         }
         counters.connections_received.add_one();

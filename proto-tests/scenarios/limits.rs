@@ -1,6 +1,6 @@
 //! Too many clients, too much data, and clients that do not read.
 
-use crate::support::{Client, Command, Redis, Sidecar, eventually, snowshed, until};
+use crate::support::{Client, Command, Redis, Relay, Sidecar, eventually, snowshed, until};
 
 #[test]
 fn clients_past_max_clients_are_refused_until_one_leaves() {
@@ -18,21 +18,52 @@ fn clients_past_max_clients_are_refused_until_one_leaves() {
 }
 
 #[test]
-fn running_out_of_file_descriptors_stops_nothing() {
+fn max_clients_is_cut_to_the_limit_on_open_files() {
     let redis = Redis::start();
     let sidecar = Sidecar::to(redis.url()).rule("cache:*").open_files(64).start();
+    sidecar.await_log("`max_clients` is cut to 24");
+    let mut early = admitted(&sidecar);
+    let mut crowd: Vec<_> = (0..100).map(|_| sidecar.client()).collect();
+    assert!(crowd[99].read().fails_with("ERR max number of clients reached"));
+    assert_eq!(early.pipeline(["MULTI", "SETEX cache:k 600 row", "EXEC"])[2].items()[0], "OK");
+    drop(crowd);
+    assert_eq!(admitted(&sidecar).call("GET cache:k"), "row");
+}
+
+#[test]
+fn running_out_of_descriptors_is_no_outage_and_leaves_nobody_waiting() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::to(redis.url()).rule("cache:* on_outage=miss").open_files(400).start();
     let mut early = admitted(&sidecar);
     early.ok("SETEX cache:k 600 row");
-    let mut crowd: Vec<_> = (0..100).map(|_| sidecar.client()).collect();
-    let last = crowd.last_mut().unwrap();
-    assert!(
-        last.try_write(b"PING\r\n").is_err()
-            || last.is_quiet()
-            || last.try_read().is_ok_and(|r| r.is_error())
-    );
+    // Each takes a second descriptor, for a connection of its own.
+    let mut crowd: Vec<_> = (0..300).map(|_| admitted(&sidecar)).collect();
+    let replies: Vec<_> = crowd.iter_mut().map(|client| client.call("SUBSCRIBE news")).collect();
+    assert!(!replies[0].is_error() && replies[299].is_error());
+    crowd.extend((0..20).map(|_| sidecar.client()));
+    assert!(crowd[319].read().fails_with("ERR max number of clients reached"));
     assert_eq!(early.call("GET cache:k"), "row");
     drop(crowd);
     assert_eq!(admitted(&sidecar).call("GET cache:k"), "row");
+    assert!(!sidecar.log().contains("is unavailable"));
+}
+
+#[test]
+fn a_large_reply_that_is_slow_to_come_holds_up_nobody_else() {
+    let redis = Redis::start();
+    let relay = Relay::to(&redis);
+    let sidecar = Sidecar::to(relay.url()).start();
+    let [mut slow, mut other] = [(); 2].map(|()| admitted(&sidecar));
+    let value = ["x".repeat(8_000_000), "late".repeat(100)].concat();
+    redis.client().ok(["SET", "big", &value]);
+    relay.delay_replies_with("latelate");
+    slow.send("GET big");
+    until("the read", || redis.calls("GET") == 1);
+    assert!(other.call("GET k").is_nil());
+    other.ok("SET k v");
+    assert!(slow.is_quiet());
+    relay.release();
+    assert!(slow.read() == value);
 }
 
 fn admitted(sidecar: &Sidecar) -> Client {

@@ -16,6 +16,8 @@ mod hosted;
 mod libraries;
 mod lifecycle;
 mod limits;
+#[cfg(target_os = "linux")]
+mod memory;
 mod monitoring;
 mod operations;
 mod overload;

@@ -84,6 +84,13 @@ impl Process {
         until(&format!("{text:?} in the log"), || self.log().contains(text));
     }
 
+    /// Only Linux keeps this figure.
+    pub fn peak_mib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).expect("a status");
+        let kib = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+        kib.expect("a peak").trim().parse::<u64>().expect("a size in KiB") / 1024
+    }
+
     pub fn resident_mib(&self) -> u64 {
         let pid = self.child.id().to_string();
         let ps = Command::new("ps").args(["-o", "rss=", "-p", &pid]).output().expect("ps runs");

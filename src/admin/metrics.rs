@@ -88,7 +88,7 @@ impl Snapshot {
         add("uptime_seconds", "Time since the start", Value::gauge(sidecar.started.elapsed().as_secs()));
         add("ready", "1 while /readyz answers 200", Value::gauge(sidecar.stage.get() == Stage::Ready));
         add("connected_clients", "Clients connected now", Value::gauge(sidecar.clients.get()));
-        add("max_clients", "The most clients allowed", Value::gauge(sidecar.settings().max_clients));
+        add("max_clients", "The most clients allowed", Value::gauge(sidecar.max_clients()));
         add("upstream_connections", "Connections to Redis now", Value::gauge(upstream.connections()));
         add("upstream_up", "0 while any primary is down", Value::gauge(!upstream.is_any_down()));
         add("breaker_open", "1 while on_outage applies", Value::gauge(sidecar.breaker() == "open"));

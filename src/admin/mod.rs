@@ -45,6 +45,8 @@ pub struct Sidecar {
     pub started: Instant,
     pub stage: Cell<Stage>,
     pub clients: Cell<usize>,
+    /// How many clients the limit on open files has room for.
+    file_room: usize,
     monitor: Rc<monitor::Monitor>,
     flags: Flags,
     settings: RefCell<Rc<Settings>>,
@@ -53,7 +55,7 @@ pub struct Sidecar {
 impl Sidecar {
     pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
         warn_of_cautions(&settings);
-        let operations = Operations::start(cache.clone(), &settings);
+        let (operations, file_room) = (Operations::start(cache.clone(), &settings), room_in_files(&settings));
         let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
         Rc::new(Self {
             monitor: monitor::Monitor::start(cache.clone()),
@@ -62,6 +64,7 @@ impl Sidecar {
             started: Instant::now(),
             stage,
             clients: Cell::new(0),
+            file_room,
             flags,
             settings,
         })
@@ -69,6 +72,10 @@ impl Sidecar {
 
     pub fn settings(&self) -> Rc<Settings> {
         self.settings.borrow().clone()
+    }
+
+    pub fn max_clients(&self) -> usize {
+        self.settings.borrow().max_clients.min(self.file_room)
     }
 
     /// "off" unless a rule sets `on_outage`.
@@ -118,6 +125,18 @@ fn warn_of_cautions(settings: &Settings) {
     config::cautions(settings).for_each(|text| tracing::warn!("{text}"));
 }
 
+/// Raises the limit on open files as far as it goes, and sets some aside for connections to Redis.
+fn room_in_files(settings: &Settings) -> usize {
+    let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    let room = files.saturating_sub((files / 8).max(40)).max(1).try_into().unwrap_or(usize::MAX);
+    if room < settings.max_clients {
+        tracing::warn!(
+            "`max_clients` is cut to {room}, since only {files} files may be open; raise `ulimit -n`"
+        );
+    }
+    room
+}
+
 /// What is protected, for the log.
 pub fn coverage(settings: &Settings) -> String {
     const MAX_NAMED: usize = 8;
@@ -136,6 +155,10 @@ pub fn coverage(settings: &Settings) -> String {
 impl Console for Sidecar {
     fn info(&self) -> String {
         info::section(self)
+    }
+
+    fn max_memory(&self) -> Option<u64> {
+        self.settings().max_memory
     }
 
     fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>> {

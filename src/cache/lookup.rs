@@ -11,7 +11,7 @@ use crate::{
         envelope::{self, Lifetime, Stored},
         ttl,
     },
-    resp::{encode, reply},
+    resp::{Sink, encode, reply},
 };
 
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ impl Refusal<'_> {
 impl Cache {
     /// Appends the client's reply, unless a protected key has missed and needs a [`super::Read`].
     #[inline]
-    pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
+    pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut impl Sink) -> bool {
         if command.class == Class::Get {
             return self.open_one(command.key(), frames, context, out);
         }
@@ -71,17 +71,17 @@ impl Cache {
                 encode::array(out, items.len());
                 items.iter().for_each(|item| self.write_item(item, context, out));
             }
-            Err(refusal) => out.extend(refusal.reply()),
+            Err(refusal) => out.extend_from_slice(&refusal.reply()),
         }
         true
     }
 
     #[inline(always)]
-    pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut Vec<u8>) -> bool {
+    pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut impl Sink) -> bool {
         match self.look_at(&self.rules(), key, frame, context) {
             Ok(item) if item.is_rationed(context) => return false,
             Ok(item) => self.write_item(&item, context, out),
-            Err(refusal) => out.extend(refusal.reply()),
+            Err(refusal) => out.extend_from_slice(&refusal.reply()),
         }
         true
     }
@@ -156,7 +156,7 @@ impl Cache {
 
     /// Writes a hit as its value, and anything else as nil.
     #[inline(always)]
-    pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut Vec<u8>) {
+    pub(super) fn write_item(&self, item: &Item, context: &Context, out: &mut impl Sink) {
         let see = |is_miss| self.telemetry.see_read(context.db, item.key, item.rule, is_miss);
         let lifetime = match item.found {
             Found::Plain(frame) => {

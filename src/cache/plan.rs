@@ -15,7 +15,7 @@ use crate::{
         own_keys,
         ttl::Timing,
     },
-    resp::encode,
+    resp::{Sink, encode},
     upstream::{Batch, Peek},
 };
 
@@ -117,12 +117,6 @@ impl Plan {
         self.is_atomic || self.fallback.is_some()
     }
 
-    /// It is one `SET` or the like, whose `OK` needs no folding.
-    #[inline]
-    pub fn is_lone_set(&self, command: &Command) -> bool {
-        matches!(command.class, Class::Set(_)) && self.around == (0, 0) && !self.is_tentative()
-    }
-
     /// The position of the command's own frame.
     pub fn position(&self) -> u32 {
         self.around.0
@@ -150,7 +144,7 @@ impl Plan {
 
     /// Says how many frames it appended.
     #[inline(always)]
-    pub fn write(&mut self, command: &Command, out: &mut Vec<u8>) -> u32 {
+    pub fn write(&mut self, command: &Command, out: &mut impl Sink) -> u32 {
         if command.is_read() {
             out.extend_from_slice(command.request.bytes());
             return 1;
@@ -158,14 +152,14 @@ impl Plan {
         self.write_in_full(command, out)
     }
 
-    fn write_in_full(&mut self, command: &Command, out: &mut Vec<u8>) -> u32 {
-        let before = self.write_before(command, out);
+    fn write_in_full(&mut self, command: &Command, out: &mut impl Sink) -> u32 {
+        let before = self.write_before(command, out.buffer());
         match (&self.expiry, command.class) {
             (Expiry::Rewritten(rewrite), _) => rewrite.write(out, command),
-            (_, Class::Bloom) if self.only_asks_permission => write_harmless_twin(out, command),
+            (_, Class::Bloom) if self.only_asks_permission => write_harmless_twin(out.buffer(), command),
             _ => self.write_as_it_came(command, out),
         }
-        self.around = (before, self.write_after(command, out));
+        self.around = (before, self.write_after(command, out.buffer()));
         self.frames()
     }
 
@@ -207,7 +201,7 @@ impl Plan {
     }
 
     #[inline]
-    fn write_as_it_came(&self, command: &Command, out: &mut Vec<u8>) {
+    fn write_as_it_came(&self, command: &Command, out: &mut impl Sink) {
         let needs_wrapping =
             |value: &[u8]| envelope::looks_wrapped(value) && self.treatment != Some(Treatment::Lift);
         if !command.writes || !command.value_positions().any(|at| needs_wrapping(command.request.arg(at))) {
@@ -286,7 +280,7 @@ pub(super) fn write_peeks<'k>(
 }
 
 #[inline]
-pub(super) fn write_value(out: &mut Vec<u8>, value: &[u8], lifetime: Option<Lifetime>) {
+pub(super) fn write_value(out: &mut impl Sink, value: &[u8], lifetime: Option<Lifetime>) {
     if lifetime.is_some() || envelope::looks_wrapped(value) {
         encode::prefixed_bulk(out, &Header::for_value(value, lifetime).encode(), value);
     } else {
@@ -297,7 +291,7 @@ pub(super) fn write_value(out: &mut Vec<u8>, value: &[u8], lifetime: Option<Life
 impl Rewrite {
     /// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
     #[inline]
-    fn write(&self, out: &mut Vec<u8>, command: &Command) {
+    fn write(&self, out: &mut impl Sink, command: &Command) {
         let request = &command.request;
         if command.class != Class::Set(SetForm::Set) {
             let (name, ttl): (&[u8], _) = match self.whole_seconds {

@@ -14,8 +14,6 @@ use crate::{
     upstream::{Batch, Failure, Lane, Node},
 };
 
-/// A `SCAN` cursor is a node's own cursor times this, plus the node's position.
-const MAX_NODES: u64 = 1024;
 const NODE_ID: &str = "736e6f7773686564000000000000000000000000";
 
 const ON_EVERY_NODE: &[(&str, &[&str])] = &[
@@ -75,20 +73,17 @@ pub async fn fan_out(client: &Client, command: &Command) -> Outcome {
 
 async fn scan(client: &Client, request: &Request, nodes: &[Rc<Node>]) -> Outcome {
     let cursor = str::from_utf8(request.arg(1)).ok().and_then(|cursor| cursor.parse::<u64>().ok());
-    let Some(cursor) = cursor else { return client.ask(&request.into()).await };
-    let (position, inner) =
-        ((cursor % MAX_NODES).min(nodes.len() as u64 - 1), (cursor / MAX_NODES).to_string());
+    let Some(cursor) = cursor.filter(|_| nodes.len() > 1) else { return client.ask(&request.into()).await };
+    let Some((position, inner)) = client.shared.cursors.split(cursor) else {
+        return Ok(encode::error_reply("ERR snowshed: this cursor is unknown here; start the scan again"));
+    };
+    let (position, inner) = (position.min(nodes.len() - 1), inner.to_string());
     let arguments: Vec<_> = [inner.as_bytes()].into_iter().chain(request.args_from(2)).collect();
-    let page =
-        call(client, &nodes[position as usize], &Request::new(request.arg(0), arguments), false).await?;
+    let page = call(client, &nodes[position], &Request::new(request.arg(0), arguments), false).await?;
     let mut parts = reply::elements(&page).into_iter().flatten();
     let next = parts.next().and_then(|cursor| str::from_utf8(reply::bulk(cursor)?).ok()?.parse::<u64>().ok());
     let Some((next, keys)) = next.zip(parts.next()) else { return Ok(page.clone()) };
-    let cursor = match next {
-        0 => Some((position + 1) % nodes.len() as u64),
-        next => next.checked_mul(MAX_NODES).map(|cursor| cursor + position),
-    };
-    let cursor = cursor.ok_or_else(|| Failure::not_sent("a node's cursor is too large"))?;
+    let cursor = client.shared.cursors.join((position + usize::from(next == 0)) % nodes.len(), next);
     Ok(encode::array_reply(&[&encode::bulk_reply(cursor.to_string().as_bytes())[..], keys]))
 }
 

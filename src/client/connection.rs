@@ -8,6 +8,8 @@ use std::{
     time::Instant,
 };
 
+use bytesize::ByteSize;
+
 use super::{order::Order, replies::Replies, shared::Shared, socket::Socket};
 use crate::{
     cache::{Cache, Caller},
@@ -19,11 +21,48 @@ use crate::{
 
 pub type Outcome = Result<Vec<u8>, Failure>;
 
+/// Closing a client that holds less would gain nothing.
+const LEAST_EVICTED: usize = 32 << 10;
+const EVICTED: &[u8] =
+    b"-OOM snowshed is near its memory limit, and is closing this connection, which holds the most\r\n";
+
 /// Those that are connected, by id.
-pub type Clients = RefCell<foldhash::HashMap<u64, Rc<Client>>>;
+#[derive(Default)]
+pub struct Clients(pub RefCell<foldhash::HashMap<u64, Rc<Client>>>);
+
+impl Clients {
+    /// The last resort: closes those that hold the most, so that the process is not killed.
+    #[cold]
+    pub fn keep_within_memory(&self, shared: &Shared) {
+        let mut excess = shared.memory.measure_excess(shared.console.max_memory());
+        if excess == 0 {
+            return;
+        }
+        let mut largest: Vec<_> = self.0.borrow().values().map(|it| (it.bytes_held(), it.clone())).collect();
+        // Those that were closed a moment ago have yet to let go.
+        largest.sort_unstable_by_key(|(size, client)| (client.is_evicted.get(), *size));
+        while let Some((size, client)) = largest.pop().filter(|_| excess > 0) {
+            excess = excess.saturating_sub(size);
+            if size >= LEAST_EVICTED && !client.is_evicted.get() {
+                client.evict(size);
+            }
+        }
+    }
+}
+
+/// What a client holds apart from its replies and its commands on the wire, in bytes.
+#[derive(Default)]
+pub struct Holdings {
+    pub input: Cell<usize>,
+    pub barrier: Cell<usize>,
+    pub transaction: Cell<usize>,
+    /// A reply that has only partly come.
+    pub arriving: Cell<usize>,
+}
 
 pub struct Client {
     pub shared: Rc<Shared>,
+    pub all: Rc<Clients>,
     pub caller: Rc<Caller>,
     pub reached: Rc<Address>,
     /// `None` once its task has ended.
@@ -37,11 +76,15 @@ pub struct Client {
     pub is_resting: Cell<bool>,
     /// No more of its commands are run.
     pub is_closing: Cell<bool>,
+    /// Its task ends at once.
+    pub is_evicted: Cell<bool>,
+    pub holdings: Holdings,
 }
 
 impl Client {
     pub fn new(
         shared: Rc<Shared>,
+        all: Rc<Clients>,
         id: u64,
         stream: Stream,
         reached: Rc<Address>,
@@ -52,6 +95,7 @@ impl Client {
         Rc::new(Self {
             caller: Rc::new(Caller::new(shared.cache.clone(), session, id)),
             shared,
+            all,
             reached,
             socket: Some(Socket::new(stream)).into(),
             replies: RefCell::default(),
@@ -60,6 +104,8 @@ impl Client {
             is_blocked: Cell::new(false),
             is_resting: Cell::new(false),
             is_closing: Cell::new(false),
+            is_evicted: Cell::new(false),
+            holdings: Holdings::default(),
         })
     }
 
@@ -129,13 +175,16 @@ impl Client {
     pub fn write(&self, cx: &mut Context<'_>) -> bool {
         let (mut replies, mut socket, mut has_written) =
             (self.replies.borrow_mut(), self.socket.borrow_mut(), false);
-        let Some(socket) = &mut *socket else { return false };
+        let Some(socket) = &mut *socket else {
+            replies.discard_unwritten();
+            return false;
+        };
         if replies.unwritten().is_empty() && !socket.needs_flush {
             return false;
         }
         self.caller.set_congested(replies.is_congested());
         while !replies.unwritten().is_empty()
-            && let Poll::Ready(size) = socket.poll_write(cx, replies.unwritten())
+            && let Poll::Ready(size) = socket.poll_write(cx, replies.unwritten().front())
         {
             replies.mark_written(size, &self.shared.spares);
             has_written = true;
@@ -186,11 +235,43 @@ impl Client {
         self.stop_reading();
     }
 
+    /// Its memory has grown by `size`. Nothing of any client's may be borrowed.
+    #[inline]
+    pub fn note_intake(&self, size: usize) {
+        if self.shared.memory.note_intake(size) {
+            self.all.keep_within_memory(&self.shared);
+        }
+    }
+
+    fn bytes_held(&self) -> usize {
+        let (Holdings { input, barrier, transaction, arriving }, replies) =
+            (&self.holdings, self.replies.borrow());
+        [input, barrier, transaction, arriving].map(Cell::get).iter().sum::<usize>()
+            + replies.unwritten().len()
+            + replies.parked_bytes()
+            + replies.window.bytes()
+    }
+
+    fn evict(&self, size: usize) {
+        self.upstream().counters.clients_evicted.add_one();
+        if self.shared.eviction_warning.allows(Instant::now()) {
+            tracing::warn!("near the memory limit; closing a client that holds {}", ByteSize(size as u64));
+        }
+        // In the middle of a reply, the error would pass for data.
+        if let Some(mut socket) = self.socket.take().filter(|_| self.replies.borrow().unwritten().is_empty())
+        {
+            let _ = socket.poll_write(&mut Context::from_waker(Waker::noop()), EVICTED);
+        }
+        self.is_evicted.set(true);
+        self.close();
+    }
+
     /// Its task has ended. The cache still hears of the writes that are on the wire.
     pub fn leave(&self) {
         self.is_closing.set(true);
         self.caller.has_left.set(true);
         self.socket.take();
+        self.replies.borrow_mut().discard_unwritten();
         self.session().close();
         self.caller.set_congested(false);
     }

@@ -73,13 +73,29 @@ impl Dispatcher {
         if tx_state != TxState::Queued {
             self.sender.quiet().await;
         }
-        if let Err(refusal) = self.prepare(&mut command).await {
+        if let Err(refusal) = Box::pin(self.prepare(&mut command)).await {
             return client.answer_next(&refusal);
         }
         if client.is_closing.get() {
             return;
         }
-        let Some(command) = self.pipeline(command, origin, Instant::now()) else { return };
+        let is_large = tx_state == TxState::Alone
+            && command.request.bytes().len() >= LARGEST_SHARED
+            && !matches!(command.class, Class::Connection(_));
+        if is_large {
+            client.session().dedicate();
+            // With any probe done, it can be sent from where it lies. A failure shows in the command too.
+            drop(
+                Box::pin(client.caller.plan(&command, client.caller.context(tx_state, Instant::now()))).await,
+            );
+        }
+        let Some(command) = self.pipeline(command, origin, Instant::now()) else {
+            if is_large {
+                self.sender.quiet().await;
+                client.session().share();
+            }
+            return;
+        };
         if tx_state == TxState::Queued && !transaction::ends_or_skips_queue(&command) {
             return Box::pin(self.transactions.queue_after_probe(&self.sender, command, origin)).await;
         }
@@ -136,7 +152,6 @@ impl Dispatcher {
             _ if client.upstream().is_cluster() && cluster::fans_out(command) => {
                 return cluster::fan_out(client, command).await;
             }
-            _ if command.request.bytes().len() >= LARGEST_SHARED => client.session().dedicate(),
             _ => {}
         }
         if let Some((db, key)) = protected_destination(client.cache(), command) {
@@ -186,10 +201,11 @@ impl Dispatcher {
             ))),
             Some(Connection::Multi) => transactions.multi(request).await,
             Some(Connection::Exec) => {
-                transactions.exec(sender, command, seq, |command, reply| self.adopt(command, reply)).await
+                Box::pin(transactions.exec(sender, command, seq, |command, reply| self.adopt(command, reply)))
+                    .await
             }
             Some(Connection::Discard) => transactions.discard(command).await,
-            Some(Connection::Watch) => transactions.watch(command).await,
+            Some(Connection::Watch) => Box::pin(transactions.watch(command)).await,
             Some(Connection::Unwatch) => transactions.unwatch(command).await,
             Some(Connection::Wait) => {
                 // A client that waits once will do so again, and then needs nobody else's connection.

@@ -233,7 +233,9 @@ impl Login {
             }
             None => {
                 let identity = upstream.identity(&account, current.db, hello.resp3.unwrap_or(current.resp3));
-                self.ask_as(&identity, &Batch::of(&[b"HELLO"]), || self.own_greeting(identity.resp3)).await?
+                // To Dragonfly, a bare one means RESP2.
+                let question = Batch::of(&[b"HELLO", if identity.resp3 { b"3" } else { b"2" }]);
+                self.ask_as(&identity, &question, || self.own_greeting(identity.resp3)).await?
             }
         };
         self.adopt_if_granted(request, Connection::Hello, reply)

@@ -5,11 +5,13 @@
 
 mod cluster;
 mod connection;
+mod cursors;
 mod departure;
 mod dispatch;
 mod finish;
 mod held;
 mod login;
+mod memory;
 mod order;
 mod own_keys;
 mod pump;
@@ -22,16 +24,20 @@ mod subscriptions;
 mod transaction;
 mod unknown;
 mod wait;
+mod window;
 
 use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
     rc::Rc,
+    time::Duration,
 };
 
 pub use shared::Console;
 
 use crate::{cache::Cache, config::Address, upstream::Stream};
+
+const UPKEEP: Duration = Duration::from_secs(1);
 
 pub struct Service {
     /// As last seen, for the `HELLO`s that are answered while Redis is down.
@@ -52,16 +58,33 @@ impl Service {
     pub fn new(cache: Rc<Cache>, console: Rc<dyn Console>) -> Rc<Self> {
         let shared = Rc::new(shared::Shared::new(cache, console));
         let redis_version = shared.redis_version.clone();
-        Rc::new(Self { redis_version, shared, clients: Rc::default(), next_id: Cell::new(1) })
+        let service = Rc::new(Self { redis_version, shared, clients: Rc::default(), next_id: Cell::new(1) });
+        tokio::task::spawn_local(service.clone().keep_up());
+        service
+    }
+
+    async fn keep_up(self: Rc<Self>) {
+        loop {
+            tokio::time::sleep(UPKEEP).await;
+            memory::release_free_pages();
+            self.clients.keep_within_memory(&self.shared);
+        }
     }
 
     /// Serves one client until it is done.
     pub fn serve(&self, stream: Stream, peer: Peer) -> impl Future<Output = ()> + use<> {
         let id = self.next_id.replace(self.next_id.get() + 1);
         let dispatcher = dispatch::Dispatcher::new(peer.is_remote, |listener| {
-            connection::Client::new(self.shared.clone(), id, stream, peer.reached, listener)
+            connection::Client::new(
+                self.shared.clone(),
+                self.clients.clone(),
+                id,
+                stream,
+                peer.reached,
+                listener,
+            )
         });
-        let mut pump = pump::Pump::new(dispatcher, self.clients.clone());
+        let mut pump = pump::Pump::new(dispatcher);
         poll_fn(move |cx| pump.poll(cx))
     }
 
@@ -72,6 +95,6 @@ impl Service {
 
     /// Takes no more commands; each client is closed once it has its replies.
     pub fn wind_down(&self) {
-        self.clients.borrow().values().for_each(|client| client.stop_reading());
+        self.clients.0.borrow().values().for_each(|client| client.stop_reading());
     }
 }

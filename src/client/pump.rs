@@ -9,11 +9,7 @@ use std::{
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
-use super::{
-    connection::{Client, Clients},
-    departure::Departure,
-    dispatch::Dispatcher,
-};
+use super::{connection::Client, departure::Departure, dispatch::Dispatcher};
 use crate::{
     command::{Class, Command},
     protect::lease::Origin,
@@ -22,7 +18,8 @@ use crate::{
 };
 
 const INBOX_STEP: usize = 64 << 10;
-const BACKLOG_STEP: usize = 16 << 10;
+/// With this much waiting to be run, the socket is left unread, which slows the client down.
+const MAX_BACKLOG: usize = 128 << 10;
 
 /// A command that takes more than one step. No later one starts until it is done.
 type Barrier = LocalBoxFuture<'static, ()>;
@@ -30,7 +27,6 @@ type Barrier = LocalBoxFuture<'static, ()>;
 pub struct Pump {
     client: Rc<Client>,
     dispatcher: Rc<Dispatcher>,
-    clients: Rc<Clients>,
     input: BytesMut,
     scanner: RequestScanner,
     barrier: Option<Barrier>,
@@ -45,13 +41,12 @@ pub struct Pump {
 }
 
 impl Pump {
-    pub fn new(dispatcher: Rc<Dispatcher>, clients: Rc<Clients>) -> Self {
+    pub fn new(dispatcher: Rc<Dispatcher>) -> Self {
         let client = dispatcher.client.clone();
-        clients.borrow_mut().insert(client.caller.id, client.clone());
+        client.all.0.borrow_mut().insert(client.caller.id, client.clone());
         Self {
             client,
             dispatcher,
-            clients,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
             barrier: None,
@@ -67,15 +62,19 @@ impl Pump {
         self.client.waker.get_or_init(|| cx.waker().clone());
         self.dispatcher.subscriptions.has_fresh_reply.set(false);
         loop {
-            let has_read = self.read(cx);
-            self.run_commands(cx);
-            while has_read && self.read(cx) {
+            if !self.is_starved || self.barrier.is_some() || self.client.replies.borrow().has_unfinished() {
+                self.run_commands(cx);
+            }
+            while self.read(cx) {
                 self.run_commands(cx);
             }
             let has_written = self.client.write(cx);
             if self.is_done() || self.is_abandoned(cx) {
                 return Poll::Ready(());
-            } else if !has_written || self.is_starved {
+            }
+            let may_go_on = has_written && (!self.is_starved || self.barrier.is_some());
+            if !may_go_on && !self.has_found_deadlock(cx) {
+                self.client.holdings.input.set(self.input.len());
                 self.watch_holds(cx);
                 self.client.is_resting.set(self.is_starved && self.barrier.is_none());
                 return Poll::Pending;
@@ -99,7 +98,7 @@ impl Pump {
                 && client.replies.borrow().is_idle()
                 && client.socket.borrow().as_ref().is_none_or(|socket| !socket.needs_flush)
         };
-        client.caller.has_left.get() && (client.is_blocked.get() || is_finished())
+        client.caller.has_left.get() && (client.is_blocked.get() || client.is_evicted.get() || is_finished())
     }
 
     fn is_abandoned(&mut self, cx: &mut Context<'_>) -> bool {
@@ -110,20 +109,63 @@ impl Pump {
         departure.poll_abandoned(self.client.replies.borrow().sent(), cx).is_ready()
     }
 
-    /// Keeps reading while commands back up: a pipelining client may write everything before it reads.
+    /// A blocked client is still read, or its hanging up would go unseen.
+    #[inline]
+    fn is_backed_up(&self) -> bool {
+        let is_unread = || self.client.socket.borrow().as_ref().is_some_and(|socket| socket.is_unread());
+        let must_read_on = || self.client.is_blocked.get() || self.waits_for_client() && is_unread();
+        !self.is_starved && self.input.len() >= MAX_BACKLOG && !must_read_on()
+    }
+
+    /// Nothing will move until it takes its replies.
+    fn waits_for_client(&self) -> bool {
+        let replies = self.client.replies.borrow();
+        replies.is_congested() && (replies.on_the_wire() == 0 || self.client.session().is_dedicated())
+    }
+
+    /// A pipelining client may write everything before it reads, and then has to be read on.
+    #[inline]
+    fn has_found_deadlock(&self, cx: &mut Context<'_>) -> bool {
+        self.is_backed_up()
+            && self.waits_for_client()
+            && self
+                .client
+                .socket
+                .borrow_mut()
+                .as_mut()
+                .is_some_and(|socket| socket.poll_unread(cx).is_ready())
+    }
+
+    /// For such a client, either its commands or their replies must be kept. This picks the smaller.
+    fn allowance(&self) -> usize {
+        let (client, socket) = (&self.client, self.client.socket.borrow());
+        let Some(socket) = socket.as_ref().filter(|socket| socket.is_unread()) else { return 0 };
+        let replied = socket.written + client.replies.borrow().unwritten().len() as u64;
+        if replied * 2 < client.caller.received.get() - self.input.len() as u64 {
+            self.input.len()
+        } else {
+            0
+        }
+    }
+
     fn read(&mut self, cx: &mut Context<'_>) -> bool {
         let client = &self.client;
-        let mut socket = client.socket.borrow_mut();
-        let Some(socket) = socket.as_mut().filter(|_| !client.caller.has_left.get()) else { return false };
-        let read = if self.input.is_empty() {
-            let mut inbox = client.shared.inbox.borrow_mut();
-            let read = poll_fill(&mut socket.stream, &mut inbox, INBOX_STEP, cx);
-            if !inbox.is_empty() {
-                self.input = inbox.split();
+        if client.caller.has_left.get() || self.is_backed_up() {
+            return false;
+        }
+        let read = match client.socket.borrow_mut().as_mut() {
+            None => return false,
+            Some(socket) if self.input.len() >= INBOX_STEP => {
+                poll_fill(&mut socket.stream, &mut self.input, INBOX_STEP, cx)
             }
-            read
-        } else {
-            poll_fill(&mut socket.stream, &mut self.input, BACKLOG_STEP, cx)
+            Some(socket) => {
+                let mut inbox = client.shared.inbox.borrow_mut();
+                let read = poll_fill(&mut socket.stream, &mut inbox, INBOX_STEP, cx);
+                if !inbox.is_empty() {
+                    self.input.unsplit(inbox.split());
+                }
+                read
+            }
         };
         match read {
             Poll::Pending => return false,
@@ -137,12 +179,18 @@ impl Pump {
             }
             Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {
                 tracing::warn!("closing a client that has sent over 1 GiB without reading its replies");
-                (self.input, socket.is_unwritable) = (BytesMut::new(), true);
+                self.input = BytesMut::new();
+                client.socket.take();
+                client.is_evicted.set(true);
                 client.close();
             }
             Poll::Ready(Ok(size)) => {
                 client.caller.received.update(|received| received + size as u64);
                 (self.batch, self.is_starved) = (self.batch + 1, false);
+                let allowance = if self.input.len() > MAX_BACKLOG { self.allowance() } else { 0 };
+                client.replies.borrow_mut().allowance = allowance;
+                client.holdings.input.set(self.input.len());
+                client.note_intake(size);
             }
         }
         true
@@ -156,6 +204,7 @@ impl Pump {
                     return;
                 }
                 (self.barrier, self.barrier_write, now) = (None, None, None);
+                self.client.holdings.barrier.set(0);
             }
             let (client, dispatcher) = (&self.client, &self.dispatcher);
             let (has_unfinished, has_room, seq) = {
@@ -208,6 +257,7 @@ impl Pump {
         if command.writes || command.class == Class::Unknown {
             self.barrier_write = Some(command.clone().into());
         }
+        client.holdings.barrier.set(command.request.bytes().len());
         let dispatcher = self.dispatcher.clone();
         self.barrier = Some(Box::pin(async move {
             if let Some(ahead) = ahead {
@@ -244,7 +294,7 @@ impl Pump {
 
 impl Drop for Pump {
     fn drop(&mut self) {
-        self.clients.borrow_mut().remove(&self.client.caller.id);
+        self.client.all.0.borrow_mut().remove(&self.client.caller.id);
         self.client.leave();
         if let Some(held) = self.dispatcher.sender.receiver.held() {
             held.overtake_all();

@@ -3,8 +3,11 @@
 use std::{
     cell::{Cell, OnceCell},
     rc::Rc,
+    task,
     time::Instant,
 };
+
+use bytes::Bytes;
 
 use super::{
     connection::Client,
@@ -16,9 +19,12 @@ use crate::{
     cache::{Context, Folded, TxState},
     command::Command,
     protect::lease::Origin,
-    resp::reply,
+    resp::{LARGE, Output, Sink, reply},
     upstream::{Failure, Node, Recipient, Redirect},
 };
+
+/// Past this much that a client has not taken, its reads are put off.
+const MAX_BUFFERED: usize = 16 << 20;
 
 pub struct Receiver {
     client: Rc<Client>,
@@ -43,7 +49,7 @@ impl Receiver {
     #[inline(always)]
     fn answer_get(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
         let (client, cache) = (&self.client, self.client.cache());
-        let open = |key: &[u8], out: &mut Vec<u8>| {
+        let open = |key: &[u8], out: &mut Output| {
             cache.open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
         };
         let is_answered = !reply::is_error(frame)
@@ -56,9 +62,40 @@ impl Receiver {
         is_answered
     }
 
+    /// A shared connection cannot wait for a client that is behind with its reading. So the reply is
+    /// dropped, and asked for again when there is room. False if it has to be kept.
+    #[cold]
+    fn put_off(&self, seq: u64, size: usize) -> bool {
+        let client = &self.client;
+        if let Some(waker) = client.waker.get() {
+            client.write(&mut task::Context::from_waker(waker));
+        }
+        client.note_intake(size);
+        let replies = client.replies.borrow();
+        let is_overfull = replies.unwritten().len()
+            >= if client.shared.memory.is_tight() { LARGE } else { MAX_BUFFERED }
+            || replies.parked_bytes() >= MAX_BUFFERED && seq > replies.sent();
+        // A later read must not show an older value.
+        let is_put_off = (is_overfull || replies.follows_a_recall(seq))
+            && replies.window.can_repeat_from(seq)
+            && !client.session().is_dedicated();
+        drop(replies);
+        if is_put_off {
+            self.set_aside(seq, size);
+        }
+        is_put_off
+    }
+
+    fn set_aside(&self, seq: u64, reply_size: usize) {
+        if let Some(pending) = self.take_off_the_wire(seq, reply_size) {
+            self.client.replies.borrow_mut().set_back(pending, Setback::Recalled);
+        }
+    }
+
     #[inline(never)]
     fn receive_in_full(&self, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         let client = &self.client;
+        client.holdings.arriving.set(0);
         let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
         match frames {
             Ok(frames) if pending.tx_state == TxState::Queued => {
@@ -126,6 +163,7 @@ impl Receiver {
         client.order.borrow_mut().unanswered_reads -= usize::from(command.is_read());
         let mut withheld = Vec::new();
         client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
+            let out = out.buffer();
             let start = out.len();
             finished = finish(client, command, reply, context, out);
             if let Finished::Pending(_) = finished {
@@ -152,21 +190,38 @@ impl Receiver {
 
 impl Recipient for Receiver {
     fn receive(self: Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
-        self.client.replies.borrow_mut().prepare(&self.client.shared.spares);
-        if !frames.is_ok_and(|frame| self.answer_get(seq, frame, now)) {
+        let is_backed_up = {
+            let mut replies = self.client.replies.borrow_mut();
+            replies.prepare(&self.client.shared.spares);
+            replies.unwritten().len() + replies.parked_bytes() >= LARGE || replies.has_unfinished()
+        };
+        if !frames.is_ok_and(|frames| {
+            is_backed_up && self.put_off(seq, frames.len()) || self.answer_get(seq, frames, now)
+        }) {
             self.receive_in_full(seq, frames, now);
         }
         self.client.write_or_wake();
     }
 
+    fn receive_large(self: Rc<Self>, seq: u64, frames: Bytes, now: Instant) {
+        self.client.holdings.arriving.set(0);
+        self.client.replies.borrow_mut().share_with(frames.clone());
+        self.clone().receive(seq, Ok(&frames), now);
+        self.client.replies.borrow_mut().share_with(Bytes::new());
+    }
+
+    fn can_take(&self, size: usize) -> bool {
+        let client = &self.client;
+        client.note_intake(size.saturating_sub(client.holdings.arriving.replace(size)));
+        !client.is_evicted.get()
+    }
+
     fn can_recall(&self) -> bool {
-        !self.is_retrying.get() && self.client.replies.borrow().only_reads_are_on_the_wire()
+        !self.is_retrying.get() && self.client.replies.borrow().window.has_only_reads()
     }
 
     fn recall(&self, seq: u64) {
-        if let Some(pending) = self.take_off_the_wire(seq, 0) {
-            self.client.replies.borrow_mut().set_back(pending, Setback::Recalled);
-            self.client.wake();
-        }
+        self.set_aside(seq, 0);
+        self.client.wake();
     }
 }

@@ -8,19 +8,20 @@ use std::{
 
 use bytes::Bytes;
 
+use super::window::Window;
 use crate::{
     cache::{Plan, TxState},
     command::Command,
     protect::lease::Origin,
-    resp::Request,
+    resp::{Output, Request, Sink},
     upstream::Failure,
 };
 
-/// With this much unread, or waiting its turn, no more of the client's commands are sent.
-const MAX_BUFFERED: usize = 1 << 20;
 const MAX_ENTRIES: usize = 1 << 16;
-const FIRST_WINDOW: usize = 16;
-const WIDEST_WINDOW: usize = 512;
+/// With this much that its socket has not taken, no more of the client's commands are sent.
+const MAX_UNWRITTEN: usize = 32 << 10;
+/// Nor with this much waiting behind an earlier reply.
+const MAX_PARKED: usize = 1 << 20;
 const MAX_SPARES: usize = 128;
 const LARGEST_SPARE_BYTES: usize = 64 << 10;
 const LARGEST_SPARE_ENTRIES: usize = 128;
@@ -79,7 +80,7 @@ enum Progress {
     FastGet(FastGet),
     /// A barrier command, a retry or a held read will fill it.
     InHand,
-    Ready(Vec<u8>),
+    Ready(Output),
 }
 
 struct Entry {
@@ -97,18 +98,15 @@ pub struct Spares {
 #[derive(Default)]
 pub struct Replies {
     entries: VecDeque<Entry>,
-    out: Vec<u8>,
+    out: Output,
     /// The number of the first entry, which is also how many replies have gone out.
     first: u64,
-    written: usize,
     parked_bytes: usize,
-    on_the_wire: usize,
-    /// Of those, the ones that must not be sent twice.
-    unrepeatable: usize,
+    pub window: Window,
+    /// A client that does not read may have this much unwritten, where that is less than its commands take.
+    pub allowance: usize,
     unfinished: BTreeMap<u64, (Box<Pending>, Setback)>,
     mode: ReplyMode,
-    /// How much wider than at first the window of commands in flight has become. May be negative.
-    widened: isize,
     /// Pushes, each with the entry that it follows.
     pushes: VecDeque<(u64, Vec<u8>)>,
     /// Replies that wait behind an earlier one, and since when.
@@ -128,11 +126,7 @@ impl Replies {
 
     #[inline]
     pub fn on_the_wire(&self) -> usize {
-        self.on_the_wire
-    }
-
-    pub fn only_reads_are_on_the_wire(&self) -> bool {
-        self.unrepeatable == 0
+        self.window.commands()
     }
 
     #[inline]
@@ -142,17 +136,23 @@ impl Replies {
 
     /// Nothing is on the wire, and there is room for the reply to anything that has to be sent again.
     pub fn is_quiet(&self) -> bool {
-        self.on_the_wire == 0 && !(self.has_unfinished() && self.is_congested())
+        self.on_the_wire() == 0 && !(self.has_unfinished() && self.is_congested())
     }
 
     #[inline]
-    pub fn unwritten(&self) -> &[u8] {
-        &self.out[self.written..]
+    pub fn unwritten(&self) -> &Output {
+        &self.out
     }
 
     #[inline]
     pub fn is_congested(&self) -> bool {
-        self.unwritten().len() >= MAX_BUFFERED
+        self.out.len() >= MAX_UNWRITTEN
+    }
+
+    /// The size of the replies that wait behind an earlier one.
+    #[inline]
+    pub fn parked_bytes(&self) -> usize {
+        self.parked_bytes
     }
 
     #[inline]
@@ -163,14 +163,10 @@ impl Replies {
     /// A shared connection cannot be left unread, so what a client may ask of it is bounded in advance.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.is_window_open()
-            && self.unwritten().len() + self.parked_bytes < MAX_BUFFERED
+        self.window.is_open()
+            && self.out.len() < MAX_UNWRITTEN + self.allowance
+            && self.parked_bytes < MAX_PARKED
             && self.entries.len() < MAX_ENTRIES
-    }
-
-    #[inline]
-    fn is_window_open(&self) -> bool {
-        self.on_the_wire < FIRST_WINDOW.saturating_add_signed(self.widened)
     }
 
     #[inline]
@@ -186,8 +182,8 @@ impl Replies {
     /// For a new command, or one that is sent again.
     #[inline(always)]
     pub fn put_on_the_wire(&mut self, pending: Box<Pending>, spares: &Spares) {
-        self.on_the_wire += 1;
-        self.unrepeatable += usize::from(!pending.command.is_repeatable());
+        let Pending { command, origin, .. } = &*pending;
+        self.window.note_sent(origin.seq, command.request.bytes().len(), command.is_repeatable());
         match self.entry(pending.origin.seq) {
             Some(entry) => entry.progress = Progress::OnTheWire(pending),
             None => self.append(Progress::OnTheWire(pending), spares),
@@ -196,7 +192,7 @@ impl Replies {
 
     #[inline(always)]
     pub fn open_get(&mut self, get: FastGet, spares: &Spares) {
-        self.on_the_wire += 1;
+        self.window.note_sent(self.next_seq(), get.request.len(), true);
         self.append(Progress::FastGet(get), spares);
     }
 
@@ -214,8 +210,8 @@ impl Replies {
     /// A reply is about to be written.
     #[inline(always)]
     pub fn prepare(&mut self, spares: &Spares) {
-        if self.out.capacity() == 0 {
-            self.out = spares.out.borrow_mut().pop().unwrap_or_default();
+        if self.out.buffer().capacity() == 0 {
+            *self.out.buffer() = spares.out.borrow_mut().pop().unwrap_or_default();
         }
     }
 
@@ -241,17 +237,8 @@ impl Replies {
             Progress::FastGet(get) => get.in_full(connection, seq)?,
             _ => return None,
         };
-        self.note_arrival(pending.command.is_repeatable(), size);
+        self.window.note_reply(pending.command.request.bytes().len(), pending.command.is_repeatable(), size);
         Some(pending)
-    }
-
-    #[inline(always)]
-    fn note_arrival(&mut self, is_repeatable: bool, size: usize) {
-        self.on_the_wire -= 1;
-        self.unrepeatable -= usize::from(!is_repeatable);
-        let affordable =
-            if size <= MAX_BUFFERED / WIDEST_WINDOW { WIDEST_WINDOW } else { (MAX_BUFFERED / size).max(1) };
-        self.widened = (self.widened + 1).min(affordable as isize - FIRST_WINDOW as isize);
     }
 
     /// If the command is a [`FastGet`], lets `open` append the reply for its key, or decline to.
@@ -261,9 +248,9 @@ impl Replies {
         seq: u64,
         size: usize,
         now: Instant,
-        open: impl FnOnce(&[u8], &mut Vec<u8>) -> bool,
+        open: impl FnOnce(&[u8], &mut Output) -> bool,
     ) -> bool {
-        let (position, mut parked) = (seq.wrapping_sub(self.first) as usize, Vec::new());
+        let (position, mut parked) = (seq.wrapping_sub(self.first) as usize, Output::default());
         let Some(Entry { progress: Progress::FastGet(get), is_muted: false }) = self.entries.get(position)
         else {
             return false;
@@ -271,7 +258,7 @@ impl Replies {
         if !open(get.key(), if position == 0 { &mut self.out } else { &mut parked }) {
             return false;
         }
-        self.note_arrival(true, size);
+        self.window.note_reply(get.request.len(), true, size);
         if position == 0 {
             self.advance();
             self.release_parked();
@@ -290,10 +277,15 @@ impl Replies {
         self.unfinished.pop_first().map(|(_, unfinished)| unfinished)
     }
 
+    /// A read before this command has to be sent again.
+    pub fn follows_a_recall(&self, seq: u64) -> bool {
+        matches!(self.unfinished.range(..seq).next_back(), Some((_, (_, Setback::Recalled))))
+    }
+
     /// That same command, if it was recalled and there is room to send it.
     pub fn next_recalled(&self) -> Option<&Command> {
         let (_, (pending, setback)) = self.unfinished.first_key_value()?;
-        (matches!(setback, Setback::Recalled) && self.is_window_open()).then_some(&pending.command)
+        (matches!(setback, Setback::Recalled) && self.window.is_open()).then_some(&pending.command)
     }
 
     /// `write` appends the reply and returns true, or appends nothing and leaves the entry in hand.
@@ -303,7 +295,7 @@ impl Replies {
         &mut self,
         seq: u64,
         ready_at: Option<Instant>,
-        write: impl FnOnce(&mut Vec<u8>) -> bool,
+        write: impl FnOnce(&mut Output) -> bool,
     ) -> bool {
         let Some(is_muted) = self.entry(seq).map(|entry| entry.is_muted) else { return true };
         if seq == self.first && !is_muted {
@@ -312,11 +304,11 @@ impl Replies {
             }
             self.advance();
         } else {
-            let mut reply = Vec::new();
+            let mut reply = Output::default();
             if !write(&mut reply) {
                 return false;
             }
-            self.park(seq, if is_muted { Vec::new() } else { reply }, ready_at);
+            self.park(seq, if is_muted { Output::default() } else { reply }, ready_at);
         }
         self.release_parked();
         true
@@ -324,14 +316,14 @@ impl Replies {
 
     #[inline(always)]
     fn release_parked(&mut self) {
-        while let Some(Entry { progress: Progress::Ready(reply), .. }) = self.entries.front() {
+        while let Some(Entry { progress: Progress::Ready(reply), .. }) = self.entries.front_mut() {
             self.parked_bytes -= reply.len();
-            self.out.extend_from_slice(reply);
+            self.out.append(std::mem::take(reply));
             self.advance();
         }
     }
 
-    fn park(&mut self, seq: u64, reply: Vec<u8>, ready_at: Option<Instant>) {
+    fn park(&mut self, seq: u64, reply: Output, ready_at: Option<Instant>) {
         self.parked_bytes += reply.len();
         if let Some(now) = ready_at.filter(|_| !reply.is_empty()) {
             self.note_blocked(seq, now);
@@ -384,16 +376,21 @@ impl Replies {
         }
     }
 
+    /// The reply that is being received, or nothing once that is done.
+    pub fn share_with(&mut self, source: Bytes) {
+        self.out.share_with(source);
+    }
+
+    /// Nobody will read them.
+    pub fn discard_unwritten(&mut self) {
+        self.out = Output::default();
+    }
+
     #[inline]
     pub fn mark_written(&mut self, size: usize, spares: &Spares) {
-        self.written += size;
-        let out = &mut self.out;
-        if self.written == out.len() || self.written > MAX_BUFFERED.max(out.len() / 2) {
-            out.drain(..std::mem::take(&mut self.written));
-            out.shrink_to(MAX_BUFFERED * 2);
-        }
+        self.out.advance(size);
         if self.is_idle() {
-            let (out, entries) = (std::mem::take(&mut self.out), std::mem::take(&mut self.entries));
+            let (out, entries) = (std::mem::take(self.out.buffer()), std::mem::take(&mut self.entries));
             hand_back(&spares.out, (1..=LARGEST_SPARE_BYTES).contains(&out.capacity()).then_some(out));
             hand_back(
                 &spares.entries,

@@ -2,7 +2,7 @@
 
 use std::{cell::Cell, rc::Rc, time::Instant};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 
 use super::{
     cluster,
@@ -15,7 +15,7 @@ use crate::{
     cache::{Cache, Context, Plan, Step, TxState, spans_slots},
     command::{Class, Command},
     protect::lease::Origin,
-    resp::plain_get,
+    resp::{LARGE, plain_get},
     upstream::{Lane, Link},
 };
 
@@ -85,6 +85,7 @@ impl Sender {
             ..client.caller.context(tx_state, now)
         };
         if !self.is_ordinary(&command)
+            || !client.replies.borrow().window.is_open_to_writes() && !command.is_repeatable()
             || client.order.borrow().has_tentative() && self.must_wait(&command, origin, &context)
             || cache.outage.has_outdated(context.db, &command)
         {
@@ -116,18 +117,32 @@ impl Sender {
 
     /// Sends a command of a transaction. Gives its plan as it was written, to fold `EXEC`'s reply by.
     pub fn queue(&self, link: &Link, mut pending: Pending) -> Plan {
-        let Pending { command, plan, origin, sent, .. } = &mut pending;
-        link.send(Some(self.receiver.clone()), origin.seq, *sent, |out| plan.write(command, out));
-        let plan = plan.clone();
+        let now = pending.sent;
+        self.write(link, &mut pending, now);
+        let plan = pending.plan.clone();
         self.client.replies.borrow_mut().put_on_the_wire(pending.into(), &self.client.shared.spares);
         plan
     }
 
     #[inline(always)]
     fn put_on_the_wire(&self, link: &Link, mut pending: Box<Pending>, now: Instant) {
-        let Pending { command, plan, origin, .. } = &mut *pending;
-        link.send(Some(self.receiver.clone()), origin.seq, now, |out| plan.write(command, out));
+        self.write(link, &mut pending, now);
         self.client.replies.borrow_mut().put_on_the_wire(pending, &self.client.shared.spares);
+    }
+
+    #[inline(always)]
+    fn write(&self, link: &Link, Pending { command, plan, origin, .. }: &mut Pending, now: Instant) {
+        link.send(Some(self.receiver.clone()), origin.seq, now, |out| {
+            let is_large = command.request.bytes().len() >= LARGE;
+            if is_large {
+                out.share_with(command.request.shared_bytes());
+            }
+            let frames = plan.write(command, out);
+            if is_large {
+                out.share_with(Bytes::new());
+            }
+            frames
+        });
     }
 
     /// Whether an earlier command on one of its keys may yet have to be sent again.
@@ -182,12 +197,13 @@ impl Sender {
         let (upstream, session) = (self.client.upstream(), self.client.session());
         let node =
             session.node_for(key).filter(|node| !node.is_down() || upstream.breaker.get().is_none())?;
+        let best_lane = || session.current().lane_for(&node, writes, now);
         if self.client.replies.borrow().on_the_wire() == 0 {
-            let lane = if writes { Lane::Main } else { session.current().lane_for_reads(&node, now) };
-            self.route.set((upstream.epoch(), lane));
+            self.route.set((upstream.epoch(), best_lane()));
         }
         let (epoch, lane) = self.route.get();
-        (epoch == upstream.epoch() && (lane == Lane::Main || !writes)).then(|| session.link(&node, lane))
+        let is_usable = epoch == upstream.epoch() && (lane == Lane::Main || !writes || lane == best_lane());
+        is_usable.then(|| session.link(&node, lane))
     }
 
     /// A read must not see what a later command on its connection does, unless that is its fill.

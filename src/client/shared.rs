@@ -8,7 +8,9 @@ use std::{
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
-use super::{departure::Departures, replies::Spares, unknown::UnknownCommands};
+use super::{
+    cursors::Cursors, departure::Departures, memory::Memory, replies::Spares, unknown::UnknownCommands,
+};
 use crate::{
     cache::{Cache, Caller},
     resp::Request,
@@ -21,6 +23,8 @@ pub trait Console {
     fn info(&self) -> String;
     /// The reply to a `SNOWSHED` command from a caller who may use it.
     fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>>;
+    /// The setting, which a reload may change.
+    fn max_memory(&self) -> Option<u64>;
 }
 
 pub struct Shared {
@@ -29,11 +33,14 @@ pub struct Shared {
     pub redis_version: Rc<RefCell<String>>,
     /// Every client reads into this, so that an idle one has no buffer.
     pub inbox: RefCell<BytesMut>,
+    pub memory: Memory,
     pub spares: Spares,
     pub unknown_commands: UnknownCommands,
+    pub cursors: Cursors,
     pub held_reads: Cell<usize>,
     pub departures: Rc<Departures>,
     pub cluster_warning: Throttle,
+    pub eviction_warning: Throttle,
 }
 
 impl Shared {
@@ -43,11 +50,14 @@ impl Shared {
             console,
             redis_version: Rc::new(RefCell::new("7.0.0".into())),
             inbox: RefCell::default(),
+            memory: Memory::new(),
             spares: Spares::default(),
             unknown_commands: UnknownCommands::default(),
+            cursors: Cursors::default(),
             held_reads: Cell::new(0),
             departures: Rc::default(),
             cluster_warning: Throttle::default(),
+            eviction_warning: Throttle::default(),
         }
     }
 }

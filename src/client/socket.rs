@@ -3,22 +3,41 @@
 use std::{
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
-use tokio::io::AsyncWrite;
+use tokio::{
+    io::AsyncWrite,
+    time::{Sleep, sleep},
+};
 
 use crate::upstream::Stream;
+
+/// A client that takes no byte for this long is not reading at all.
+const UNREAD: Duration = Duration::from_millis(250);
 
 pub struct Socket {
     pub stream: Stream,
     pub needs_flush: bool,
     /// Its replies are thrown away, and the commands that have arrived still run.
-    pub is_unwritable: bool,
+    is_unwritable: bool,
+    /// How many bytes it has taken.
+    pub written: u64,
+    unread: Option<Pin<Box<Sleep>>>,
 }
 
 impl Socket {
     pub fn new(stream: Stream) -> Self {
-        Self { stream, needs_flush: false, is_unwritable: false }
+        Self { stream, needs_flush: false, is_unwritable: false, written: 0, unread: None }
+    }
+
+    /// For a socket that is full. Ready once it has stayed so for a while.
+    pub fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.unread.get_or_insert_with(|| Box::pin(sleep(UNREAD))).as_mut().poll(cx)
+    }
+
+    pub fn is_unread(&self) -> bool {
+        self.unread.as_ref().is_some_and(|timer| timer.is_elapsed())
     }
 
     /// How much of `bytes` it is rid of.
@@ -27,7 +46,10 @@ impl Socket {
         if !self.is_unwritable {
             self.needs_flush = true;
             match std::task::ready!(Pin::new(&mut self.stream).poll_write(cx, bytes)) {
-                Ok(size @ 1..) => return Poll::Ready(size),
+                Ok(size @ 1..) => {
+                    (self.written, self.unread) = (self.written + size as u64, None);
+                    return Poll::Ready(size);
+                }
                 _ => self.is_unwritable = true,
             }
         }

@@ -231,6 +231,8 @@ impl Transactions {
             if command.class == Class::Connection(Connection::Select) {
                 transaction.db = database_in(&command.request).unwrap_or(db);
             }
+            let size = command.request.bytes().len() + size_of::<Queued>();
+            self.client.holdings.transaction.update(|held| held + size);
             transaction.queued.push(Queued { command, plan, db, check });
         }
     }
@@ -250,6 +252,7 @@ impl Transactions {
 
     pub fn end(&self) {
         self.state.take();
+        self.client.holdings.transaction.set(0);
     }
 
     /// `adopt` sees each reply first, and may replace it.

@@ -26,6 +26,7 @@ pub fn describe(settings: &Settings) -> String {
     page.upstream(&settings.upstream);
     page.set("protected_mode", settings.protected_mode);
     page.set("max_clients", settings.max_clients as i64);
+    page.maybe("max_memory", settings.max_memory.map(size));
     page.set("drain", duration(settings.drain));
     page.caps(settings.caps);
     page.maybe("slow_fill", settings.slow_fill.map(duration));

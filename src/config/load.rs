@@ -31,6 +31,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         upstream: upstream::parse(&table)?,
         protected_mode: table.scalar("protected_mode", values::boolean)?.unwrap_or(true),
         max_clients: table.scalar("max_clients", integer(1..=1_000_000))?.unwrap_or(10_000),
+        max_memory: table.scalar("max_memory", values::size)?,
         drain: table.scalar("drain", duration(Duration::ZERO..=HOUR))?.unwrap_or(5 * SECOND),
         rules: Rc::new(RuleSet::new(rules(&table, &presets)?)),
         notes: presets.iter().filter_map(Choice::note).collect(),

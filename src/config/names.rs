@@ -8,7 +8,7 @@ pub(super) enum Section {
     Warm,
 }
 
-const TOP: &str = "listen listen_cert listen_key protected_mode max_clients drain \
+const TOP: &str = "listen listen_cert listen_key protected_mode max_clients max_memory drain \
     upstream upstream_user upstream_password_file upstream_ca upstream_tls_name upstream_cert upstream_key \
     sentinel_user sentinel_password_file preset max_fills max_miss_rate slow_fill outage_timeout local_memory \
     admin admin_token admin_token_file history log_format rule warm";

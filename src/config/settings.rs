@@ -10,6 +10,8 @@ pub struct Settings {
     pub upstream: Upstream,
     pub protected_mode: bool,
     pub max_clients: usize,
+    /// In bytes. `None` goes by the container's limit.
+    pub max_memory: Option<u64>,
     pub drain: Duration,
     pub rules: Rc<RuleSet>,
     /// What the user should know about the rules, though nothing is wrong.

@@ -1,5 +1,7 @@
 //! Appends frames straight to an outgoing buffer.
 
+use super::{LARGE, Sink};
+
 fn line(out: &mut Vec<u8>, kind: u8, number: impl itoa::Integer) {
     out.push(kind);
     out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
@@ -19,19 +21,19 @@ fn header(out: &mut Vec<u8>, kind: u8, length: usize) {
 }
 
 #[inline]
-pub fn array(out: &mut Vec<u8>, length: usize) {
-    header(out, b'*', length);
+pub fn array(out: &mut impl Sink, length: usize) {
+    header(out.buffer(), b'*', length);
 }
 
 #[inline]
-pub fn bulk(out: &mut Vec<u8>, value: &[u8]) {
+pub fn bulk(out: &mut impl Sink, value: &[u8]) {
     prefixed_bulk(out, &[], value);
 }
 
 #[inline(always)]
-pub fn prefixed_bulk<const N: usize>(out: &mut Vec<u8>, prefix: &[u8; N], value: &[u8]) {
-    out.reserve(N + value.len() + 16);
-    header(out, b'$', N + value.len());
+pub fn prefixed_bulk<const N: usize>(out: &mut impl Sink, prefix: &[u8; N], value: &[u8]) {
+    out.buffer().reserve(N + value.len().min(LARGE) + 16);
+    header(out.buffer(), b'$', N + value.len());
     out.extend_from_slice(prefix);
     out.extend_from_slice(value);
     out.extend_from_slice(b"\r\n");
@@ -39,7 +41,7 @@ pub fn prefixed_bulk<const N: usize>(out: &mut Vec<u8>, prefix: &[u8; N], value:
 
 /// A number as a command's argument.
 #[inline]
-pub fn number(out: &mut Vec<u8>, value: u64) {
+pub fn number(out: &mut impl Sink, value: u64) {
     bulk(out, itoa::Buffer::new().format(value).as_bytes());
 }
 

@@ -2,10 +2,12 @@
 
 pub mod encode;
 pub mod inline;
+mod output;
 pub mod reply;
 mod request;
 mod scanner;
 
+pub use output::{LARGE, Output, Sink};
 pub use request::{Limits, MAX_BULK, MAX_REQUEST, ProtocolError, Request, RequestScanner, plain_get};
 pub use scanner::{Malformed, ReplyScanner};
 

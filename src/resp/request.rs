@@ -41,19 +41,12 @@ impl Request {
         Self { bytes: bytes.into(), spans }
     }
 
-    /// Whether [`Self::short`] can make it again from its bytes.
-    #[inline]
-    pub fn is_short(&self) -> bool {
-        self.arity() <= FEW && self.bytes.len() < 1 << 20
-    }
-
     pub fn short(bytes: Bytes) -> Option<Self> {
         short_and_whole(&bytes).map(|(_, spans)| Self { bytes, spans })
     }
 
-    #[inline]
-    pub fn into_bytes(self) -> Bytes {
-        self.bytes
+    pub fn shared_bytes(&self) -> Bytes {
+        self.bytes.clone()
     }
 
     #[inline]

@@ -91,6 +91,7 @@ counters!(SidecarCounters {
     commands: "Commands received",
     connections_received: "Client connections accepted",
     connections_rejected: "Client connections refused",
+    clients_evicted: "Clients closed to stay under the memory limit",
     protocol_errors: "Clients closed for a malformed frame",
     upstream_connections_opened: "Connections opened to Redis",
     upstream_failures: "Connections to Redis that failed or broke",

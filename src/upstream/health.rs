@@ -57,6 +57,8 @@ impl Upstream {
         match timeout(patience, link.call(&question)).await {
             Ok(Ok(frame)) if Node::is_outage_reply(&frame) => node.mark_down(Failure::Refused(frame.into())),
             Ok(Ok(_) | Err(Failure::Refused(_))) => node.mark_up(),
+            // Whoever dialled has judged whether that was the server's fault.
+            Ok(Err(Failure::NotSent(_))) => {}
             Ok(Err(failure)) => node.mark_down(failure),
             Err(_) => {
                 let reason = "it does not answer";

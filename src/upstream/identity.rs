@@ -130,7 +130,7 @@ impl Identity {
     #[inline]
     pub fn link(&self, node: &Rc<Node>, lane: Lane) -> Rc<Link> {
         let index = match lane {
-            Lane::Reads => return self.link(node, self.lane_for_reads(node, Instant::now())),
+            Lane::Reads => return self.link(node, self.lane_for(node, false, Instant::now())),
             Lane::Main => 0,
             Lane::Spare => 1,
             Lane::Leases => 2,
@@ -145,12 +145,16 @@ impl Identity {
         })
     }
 
+    /// The main lane, unless a large reply is coming in on it or, for a read, it has stalled.
     #[inline]
-    pub fn lane_for_reads(&self, node: &Rc<Node>, now: Instant) -> Lane {
-        let is_stalled = |lanes: &mut Lanes| {
-            lanes.links[0].as_ref().is_some_and(|link| link.is_open() && link.is_stalled(now))
-        };
-        if self.with_lanes(node, is_stalled) { Lane::Spare } else { Lane::Main }
+    pub fn lane_for(&self, node: &Rc<Node>, writes: bool, now: Instant) -> Lane {
+        let is_held_up =
+            |link: &Rc<Link>| (link.is_clogged() || !writes && link.is_stalled(now)) && link.is_open();
+        if self.with_lanes(node, |lanes| lanes.links[0].as_ref().is_some_and(is_held_up)) {
+            Lane::Spare
+        } else {
+            Lane::Main
+        }
     }
 
     /// A link for one user alone, closed when it is dropped.
@@ -275,7 +279,7 @@ impl Upstream {
     pub fn withdraw(&self, link: &Rc<Link>) {
         for identity in self.identities.identities.borrow().values() {
             for lanes in identity.lanes.borrow_mut().iter_mut() {
-                if lanes.links[0].take_if(|main| Rc::ptr_eq(main, link)).is_some() {
+                if lanes.links.iter_mut().any(|lane| lane.take_if(|it| Rc::ptr_eq(it, link)).is_some()) {
                     self.begin_epoch();
                 }
             }

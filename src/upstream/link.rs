@@ -9,13 +9,26 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bytes::Bytes;
+
 use super::{Batch, Failure, Node, pool::Pool, pump};
+use crate::resp::Output;
 
 pub(super) const STALL: Duration = Duration::from_millis(50);
 
 /// Gets the replies to what it sent.
 pub trait Recipient {
     fn receive(self: Rc<Self>, tag: u64, frames: Result<&[u8], &Failure>, now: Instant);
+
+    /// For a reply so large that it should not be copied.
+    fn receive_large(self: Rc<Self>, tag: u64, frames: Bytes, now: Instant) {
+        self.receive(tag, Ok(&frames), now);
+    }
+
+    /// `size` bytes of such a reply have come. False closes the link, since there is no memory for the rest.
+    fn can_take(&self, _size: usize) -> bool {
+        true
+    }
 
     /// Whether it could ask again on another connection.
     fn can_recall(&self) -> bool {
@@ -48,12 +61,20 @@ pub(super) struct Awaited {
     pub frames: u32,
 }
 
+impl Awaited {
+    fn can_recall(&self) -> bool {
+        self.recipient.as_ref().is_some_and(|it| it.can_recall())
+    }
+}
+
 /// What a link's handle and its task share.
 pub(super) struct Pipe {
     pub node: Rc<Node>,
-    pub out: RefCell<Vec<u8>>,
+    pub out: RefCell<Output>,
     pub awaited: RefCell<VecDeque<Awaited>>,
     pub silent_since: Cell<Option<Instant>>,
+    /// A large reply is coming in, and all others wait behind it.
+    pub clogged_since: Cell<Option<Instant>>,
     pub waker: Cell<Option<Waker>>,
     /// Set once, by whoever ends the link.
     pub failure: OnceCell<Failure>,
@@ -91,9 +112,21 @@ impl Pipe {
 
     /// Redis may have paused a write, so those who only read behind one are sent elsewhere.
     pub fn recall_reads(&self) {
-        let can_recall =
-            |awaited: &&mut Awaited| awaited.recipient.as_ref().is_some_and(|it| it.can_recall());
-        for awaited in self.awaited.borrow_mut().iter_mut().skip_while(can_recall).filter(can_recall) {
+        let first_write = self.awaited.borrow().iter().position(|awaited| !awaited.can_recall());
+        self.recall_from(first_write.unwrap_or(usize::MAX));
+    }
+
+    /// Sends elsewhere the reads of others that are behind the large reply.
+    pub fn recall_clogged_reads(&self) {
+        let recipient = |awaited: &Awaited| awaited.recipient.as_ref().map(|it| Rc::as_ptr(it).addr());
+        let awaited = self.awaited.borrow();
+        let first_other = awaited.iter().position(|other| recipient(other) != recipient(&awaited[0]));
+        drop(awaited);
+        self.recall_from(first_other.unwrap_or(usize::MAX));
+    }
+
+    fn recall_from(&self, position: usize) {
+        for awaited in self.awaited.borrow_mut().iter_mut().skip(position).filter(|it| it.can_recall()) {
             awaited.recipient.take().inspect(|recipient| recipient.recall(awaited.tag));
         }
     }
@@ -120,6 +153,7 @@ impl Link {
             out: RefCell::default(),
             awaited: RefCell::default(),
             silent_since: Cell::new(None),
+            clogged_since: Cell::new(None),
             waker: Cell::new(None),
             failure: OnceCell::new(),
             has_sent: Cell::new(false),
@@ -151,6 +185,11 @@ impl Link {
         self.0.is_stalled(now)
     }
 
+    #[inline]
+    pub(super) fn is_clogged(&self) -> bool {
+        self.0.clogged_since.get().is_some()
+    }
+
     /// Its state no longer matches its pool's.
     pub fn mark_dirty(&self) {
         self.0.is_reusable.set(false);
@@ -168,7 +207,7 @@ impl Link {
         recipient: Option<Rc<dyn Recipient>>,
         tag: u64,
         now: Instant,
-        write: impl FnOnce(&mut Vec<u8>) -> u32,
+        write: impl FnOnce(&mut Output) -> u32,
     ) {
         let pipe = &self.0;
         let frames = write(&mut pipe.out.borrow_mut());

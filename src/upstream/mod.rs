@@ -42,7 +42,7 @@ pub use node::Node;
 pub use redirect::{Redirect, slot_of};
 pub use routes::Routes;
 pub use session::Session;
-pub use stream::{Stream, poll_fill};
+pub use stream::{Stream, lacks_descriptors, poll_fill};
 
 use crate::{
     config::{self, Address, Topology},

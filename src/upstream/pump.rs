@@ -16,7 +16,7 @@ use tokio::{
 };
 
 use super::{
-    Failure, Listener, Stream, clock,
+    Failure, Listener, Recipient, Stream, clock,
     link::{Opening, Pipe, STALL},
     poll_fill,
 };
@@ -76,7 +76,10 @@ async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Stream> 
         Ok(Err(refusal)) => drop(pipe.failure.set(refusal)),
         Err(error) => {
             pipe.node.counters.upstream_failures.add_one();
-            pipe.node.mark_down(&error);
+            // The sidecar's own lack of descriptors says nothing about Redis.
+            if !super::lacks_descriptors(&error) {
+                pipe.node.mark_down(&error);
+            }
             pipe.close(error);
         }
     }
@@ -135,9 +138,6 @@ fn hung_up() -> io::Error {
 struct Pump<'a> {
     pipe: &'a Pipe,
     stream: Stream,
-    /// Swapped with the pipe's buffer, so that a backlog is never shifted.
-    writing: Vec<u8>,
-    written: usize,
     input: BytesMut,
     has_grown: bool,
     scanner: ReplyScanner,
@@ -154,8 +154,6 @@ impl<'a> Pump<'a> {
         Self {
             pipe,
             stream,
-            writing: Vec::new(),
-            written: 0,
             input: BytesMut::new(),
             has_grown: false,
             scanner: ReplyScanner::default(),
@@ -201,19 +199,13 @@ impl<'a> Pump<'a> {
     }
 
     fn poll_requests(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        loop {
-            if self.written == self.writing.len() {
-                self.written = 0;
-                self.writing.clear();
-                self.writing.shrink_to(LARGEST_KEPT);
-                std::mem::swap(&mut self.writing, &mut self.pipe.out.borrow_mut());
-                if self.writing.is_empty() {
-                    return Pin::new(&mut self.stream).poll_flush(cx);
-                }
-            }
+        let mut out = self.pipe.out.borrow_mut();
+        while !out.is_empty() {
             self.pipe.has_sent.set(true);
-            self.written += ready!(Pin::new(&mut self.stream).poll_write(cx, &self.writing[self.written..]))?;
+            let written = ready!(Pin::new(&mut self.stream).poll_write(cx, out.front()))?;
+            out.advance(written);
         }
+        Pin::new(&mut self.stream).poll_flush(cx)
     }
 
     fn poll_replies(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
@@ -234,6 +226,11 @@ impl<'a> Pump<'a> {
                 return Poll::Ready(not_redis(malformed));
             }
             self.pipe.silent_since.set((!self.pipe.awaited.borrow().is_empty()).then_some(now));
+            if self.input.len() <= LARGEST_KEPT {
+                self.pipe.clogged_since.set(None);
+            } else if !self.note_large_reply(now) {
+                return Poll::Ready(io::Error::other("a reply is too large for snowshed's memory"));
+            }
             if self.input.is_empty() && std::mem::take(&mut self.has_grown) {
                 self.input = BytesMut::new();
             }
@@ -245,11 +242,35 @@ impl<'a> Pump<'a> {
         self.pipe.awaited.borrow().front().map(|awaited| awaited.frames)
     }
 
-    fn hand_over(&self, frames: &[u8], now: Instant) {
-        let awaited = self.pipe.awaited.borrow_mut().pop_front();
-        if let Some((recipient, tag)) = awaited.and_then(|awaited| Some((awaited.recipient?, awaited.tag))) {
-            recipient.receive(tag, Ok(frames), now);
+    /// False if its recipient has no memory for it.
+    #[cold]
+    fn note_large_reply(&self, now: Instant) -> bool {
+        let pipe = self.pipe;
+        let since = pipe.clogged_since.get().unwrap_or(now);
+        pipe.clogged_since.set(Some(since));
+        if now >= since + STALL && pipe.listener.is_none() {
+            pipe.recall_clogged_reads();
         }
+        let recipient = pipe.awaited.borrow().front().and_then(|awaited| awaited.recipient.clone());
+        recipient.is_none_or(|recipient| recipient.can_take(self.input.len()))
+    }
+
+    fn next_recipient(&self) -> Option<(Rc<dyn Recipient>, u64)> {
+        let awaited = self.pipe.awaited.borrow_mut().pop_front()?;
+        Some((awaited.recipient?, awaited.tag))
+    }
+
+    /// Takes a whole reply off the input.
+    #[inline(always)]
+    fn hand_over(&mut self, size: usize, now: Instant) {
+        match self.next_recipient() {
+            Some((recipient, tag)) if size > LARGEST_KEPT => {
+                return recipient.receive_large(tag, self.input.split_to(size).freeze(), now);
+            }
+            Some((recipient, tag)) => recipient.receive(tag, Ok(&self.input[..size]), now),
+            None => {}
+        }
+        self.input.advance(size);
     }
 
     fn deliver(&mut self, now: Instant) -> Result<(), Malformed> {
@@ -263,8 +284,7 @@ impl<'a> Pump<'a> {
                 self.scanned = (start + size, frames + 1);
             } else {
                 self.scanned = (0, 0);
-                self.hand_over(&self.input[..start + size], now);
-                self.input.advance(start + size);
+                self.hand_over(start + size, now);
             }
         }
         Ok(())
@@ -277,11 +297,17 @@ impl<'a> Pump<'a> {
         while let Some(size) = self.scanner.scan(&self.input, 1)? {
             let (frame, wanted) = (&self.input[..size], self.next_awaited());
             if !listener.intercept(frame, wanted.is_some()) {
+                if wanted == Some(1) {
+                    self.hand_over(size, now);
+                    continue;
+                }
                 self.gathered.0.extend_from_slice(frame);
                 self.gathered.1 += 1;
                 if Some(self.gathered.1) == wanted {
                     let (frames, _) = std::mem::take(&mut self.gathered);
-                    self.hand_over(&frames, now);
+                    if let Some((recipient, tag)) = self.next_recipient() {
+                        recipient.receive(tag, Ok(&frames), now);
+                    }
                 }
             }
             self.input.advance(size);
