@@ -12,7 +12,7 @@ test:
 test-servers:
 	@scripts/test-servers.sh $(ONLY)
 
-# Real Django, Flask, dogpile, Laravel, Symfony, Rails, ioredis and Keyv. ONLY=django picks by name.
+# The real frameworks and libraries of docs/frameworks.md. ONLY=django picks by name.
 test-clients:
 	@scripts/test-clients.sh $(ONLY)
 

@@ -1,6 +1,7 @@
 //! A small application in another language, which answers each line of input with one line.
 
 use std::{
+    ffi::OsStr,
     io::{BufRead, BufReader, Write},
     path::Path,
     process::{Child, Command, Stdio},
@@ -10,6 +11,14 @@ use std::{
 
 use crate::support::{Port, TIMEOUT};
 
+#[derive(Clone, Copy, Debug)]
+pub struct Storm {
+    /// The callers who got the row.
+    pub rows: usize,
+    /// To the origin.
+    pub calls: usize,
+}
+
 pub struct App {
     child: Child,
     answers: Receiver<String>,
@@ -18,17 +27,17 @@ pub struct App {
 impl App {
     /// `script` is a path under this folder, which `make test-clients` copies beside its libraries.
     pub fn start(script: &str, port: &Port) -> Self {
+        Self::with_arguments(script, &[port.to_string().as_ref()])
+    }
+
+    pub fn with_arguments(script: &str, arguments: &[&OsStr]) -> Self {
         let installed = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/clients");
         let mut command = match script.split_once('/') {
             Some(("python", _)) => Command::new(installed.join("python/.venv/bin/python")),
             Some((language, _)) => Command::new(language),
             None => panic!("{script} is in no language's folder"),
         };
-        command
-            .arg(installed.join(script))
-            .arg(port.to_string())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped());
+        command.arg(installed.join(script)).args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().expect("an interpreter, which `make test-clients` installs");
         let output = BufReader::new(child.stdout.take().expect("a pipe"));
         let (sender, answers) = channel();
@@ -36,11 +45,13 @@ impl App {
         Self { child, answers }
     }
 
-    /// Has 50 callers read one key at once, in the named way, and counts their calls to the origin.
-    pub fn storm(&mut self, read: &str) -> usize {
+    /// Has all callers read one key, in the named way.
+    pub fn storm(&mut self, read: &str) -> Storm {
         let answer = self.ask(read);
-        let calls = answer.strip_prefix("50 ").and_then(|calls| calls.parse().ok());
-        calls.unwrap_or_else(|| panic!("not every caller got the row: {answer}"))
+        let counts =
+            answer.split_once(' ').and_then(|(rows, calls)| rows.parse().ok().zip(calls.parse().ok()));
+        let (rows, calls) = counts.unwrap_or_else(|| panic!("expected two counts: {answer}"));
+        Storm { rows, calls }
     }
 
     /// Uses the library's counters, locks and sessions, and tells what came of it.
@@ -48,7 +59,7 @@ impl App {
         self.ask("state")
     }
 
-    fn ask(&mut self, question: &str) -> String {
+    pub fn ask(&mut self, question: &str) -> String {
         writeln!(self.child.stdin.as_ref().expect("a pipe"), "{question}").expect("a running application");
         self.answers.recv_timeout(TIMEOUT).expect("an answer")
     }

@@ -4,14 +4,17 @@
 pub mod support;
 
 mod app;
+mod wordpress;
 
 use std::{thread, time::Duration};
 
 use app::App;
 use support::{Launch, Redis, Sidecar};
 
-/// The applications cache for 2 s, so their values are gone by then.
+/// The applications cache for 2 s, and some count it in whole seconds.
 const UNTIL_EXPIRED: Duration = Duration::from_millis(2400);
+const BETWEEN_STORMS: Duration = Duration::from_millis(50);
+const CALLERS: usize = 50;
 const FULL_STATE: &str = "counter=50 holders=1 user=ada after_logout=nobody";
 
 #[derive(Clone, Copy)]
@@ -21,26 +24,24 @@ struct Library {
     state: &'static str,
     /// The setup that docs/frameworks.md advises.
     advised: fn(Launch) -> Launch,
-    /// What someone who has not read that would try.
-    bare: fn(Launch) -> Launch,
 }
 
 impl Library {
     fn new(script: &'static str, read: &'static str, advised: fn(Launch) -> Launch) -> Self {
-        let bare = |sidecar: Launch| sidecar.flags("--protect *");
-        Self { script, read, state: FULL_STATE, advised, bare }
+        Self { script, read, state: FULL_STATE, advised }
     }
 
     fn check(self) {
         let plain = self.run(None);
         let advised = self.run(Some(self.advised));
-        let bare = self.run(Some(self.bare));
-        println!("plain {:?}, advised {:?}, bare {:?}", plain.calls, advised.calls, bare.calls);
+        let bare = self.run(Some(|sidecar| sidecar.flags("--protect *")));
+        let calls = |it: &Outcome| [&it.calls[..], &[it.while_hot]].concat();
+        println!("plain {:?}, advised {:?}, bare {:?}", calls(&plain), calls(&advised), calls(&bare));
 
         let spared = |calls: &usize| (1..=2).contains(calls);
         assert!(plain.calls.iter().all(|&calls| calls > 10), "there was no stampede to prevent");
         assert!(advised.calls.iter().all(spared), "the advised setup let callers through");
-        assert!(bare.calls.iter().all(spared), "the bare rule let callers through");
+        assert!(calls(&bare).iter().all(spared), "the bare rule let callers through");
 
         assert_eq!([&plain.state, &advised.state, &bare.state], [self.state; 3]);
         assert_eq!(advised.stored.len(), plain.stored.len());
@@ -54,17 +55,23 @@ impl Library {
         let sidecar = setup.map(|setup| setup(Sidecar::to(redis.url())).start());
         let mut app = App::start(self.script, sidecar.as_ref().map_or(&redis.port, |sidecar| &sidecar.port));
         let (state, stored) = (app.state(), Stored::all(&redis));
-        let calls = [Duration::ZERO, UNTIL_EXPIRED, UNTIL_EXPIRED, UNTIL_EXPIRED].map(|pause| {
+        let mut calls_after = |pause| {
             thread::sleep(pause);
-            app.storm(self.read)
-        });
-        Outcome { calls, state, stored }
+            let storm = app.storm(self.read);
+            assert_eq!(storm.rows, CALLERS, "not every caller got the row");
+            storm.calls
+        };
+        let calls = [Duration::ZERO, UNTIL_EXPIRED, UNTIL_EXPIRED].map(&mut calls_after);
+        let while_hot = (0..200).map(|_| calls_after(BETWEEN_STORMS)).find(|&calls| calls > 0);
+        Outcome { calls, while_hot: while_hot.expect("a value that expires"), state, stored }
     }
 }
 
 struct Outcome {
-    /// Origin calls on a cold key, then at three expiries.
-    calls: [usize; 4],
+    /// Origin calls on a cold key, then after two expiries.
+    calls: [usize; 3],
+    /// And at an expiry while the key is being read.
+    while_hot: usize,
     state: String,
     stored: Vec<Stored>,
 }
@@ -120,14 +127,27 @@ fn django_fragment() {
 
 #[test]
 fn django_get_or_set() {
-    let django =
-        Library::new("python/django_app.py", "get_or_set", |sidecar| sidecar.rule(":1:post:* fill_nx=true"));
-    Library { bare: |sidecar| sidecar.rule("* fill_nx=true"), ..django }.check();
+    Library::new("python/django_app.py", "get_or_set", |sidecar| sidecar.rule(":1:post:* fill_nx=true"))
+        .check();
+}
+
+#[test]
+fn cacheops() {
+    let cacheops =
+        Library::new("python/cacheops_app.py", "queryset", |sidecar| sidecar.flags("--protect q:*"));
+    Library { state: "after_edit=edited", ..cacheops }.check();
 }
 
 #[test]
 fn flask() {
     Library::new("python/flask_app.py", "view", |sidecar| sidecar.flags("--preset flask")).check();
+}
+
+#[test]
+fn cashews() {
+    let cashews =
+        Library::new("python/cashews_app.py", "decorator", |sidecar| sidecar.flags("--protect post:*"));
+    Library { state: "counter=50 holders=1 after_delete_tags=0", ..cashews }.check();
 }
 
 #[test]
@@ -139,12 +159,15 @@ fn dogpile() {
 
 #[test]
 fn laravel() {
-    Library::new("php/laravel.php", "remember", |sidecar| sidecar.flags("--preset laravel")).check();
+    let laravel = Library::new("php/laravel.php", "remember", |sidecar| sidecar.flags("--preset laravel"));
+    Library { state: "counter=50 holders=1 user=ada after_logout=nobody after_tag_flush=0", ..laravel }
+        .check();
 }
 
 #[test]
 fn symfony() {
-    Library::new("php/symfony.php", "get", |sidecar| sidecar.flags("--preset symfony")).check();
+    Library::new("php/symfony.php", "get", |sidecar| sidecar.flags("--preset symfony:prefix=6sRSSA29zM"))
+        .check();
 }
 
 #[test]
@@ -159,6 +182,6 @@ fn ioredis() {
 
 #[test]
 fn keyv() {
-    let keyv = Library::new("node/keyv.mjs", "get", |sidecar| sidecar.flags("--preset keyv"));
+    let keyv = Library::new("node/keyv.mjs", "get", |sidecar| sidecar.flags("--preset keyv:prefix=posts"));
     Library { state: "user=ada after_logout=nobody", ..keyv }.check();
 }

@@ -9,30 +9,30 @@ export const url = `redis://127.0.0.1:${process.argv[2]}`;
 
 let originCalls = 0;
 
-export async function origin() {
+export async function origin(ms = 100) {
   originCalls += 1;
-  return sleep(100, "row");
+  return sleep(ms, "row");
 }
 
 /**
  * @template T
- * @param {() => Promise<T>} job
+ * @param {(caller: number) => Promise<T>} job
  */
 export function together(job) {
-  return Promise.all(Array.from({ length: 50 }, job));
+  return Promise.all(Array.from({ length: 50 }, (_, caller) => job(caller)));
 }
 
 /**
  * @param {() => Promise<Record<string, unknown>>} state
- * @param {() => Promise<string>} read
+ * @param {Record<string, (caller: number) => Promise<string>>} reads
  */
-export async function serve(state, read) {
+export async function serve(state, reads) {
   for await (const line of createInterface({ input: process.stdin })) {
     if (line === "state") {
       console.log(...Object.entries(await state()).map(([name, value]) => `${name}=${value}`));
     } else {
       originCalls = 0;
-      const rows = (await together(read)).filter((row) => row === "row");
+      const rows = (await together(reads[line])).filter((row) => row === "row");
       console.log(`${rows.length} ${originCalls}`);
     }
   }

@@ -1,17 +1,29 @@
 // Cache-aside written by hand. Every caller, and the fill, shares one connection.
 
+import { setTimeout as sleep } from "node:timers/promises";
 import { Redis } from "ioredis";
 import { LONG_TTL, origin, serve, TTL, together, url } from "./callers.mjs";
 
 const RELEASE = "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end return 0";
 const redis = new Redis(url);
 
-async function read() {
+/** @param {number} fillMs */
+async function read(fillMs) {
   const cached = await redis.get("app:post:1");
   if (cached !== null) return cached;
-  const row = await origin();
+  const row = await origin(fillMs);
   await redis.set("app:post:1", row, "EX", TTL);
   return row;
+}
+
+/**
+ * Callers arrive over 300 ms, and each first needs an unprotected key, which a held read keeps waiting.
+ * @param {number} caller
+ */
+async function readAmongOtherWork(caller) {
+  await sleep(caller * 6);
+  await redis.get("settings");
+  return read(350);
 }
 
 async function state() {
@@ -29,4 +41,4 @@ async function state() {
   };
 }
 
-await serve(state, read);
+await serve(state, { get: () => read(100), slow: readAmongOtherWork });

@@ -1,11 +1,10 @@
 // Keyv on node-redis, which has neither counters nor locks. Logins get a namespace of their own.
 
-import KeyvRedis from "@keyv/redis";
-import { Keyv } from "keyv";
+import { createKeyv } from "@keyv/redis";
 import { LONG_TTL, origin, serve, TTL, url } from "./callers.mjs";
 
-const cache = new Keyv(new KeyvRedis(url));
-const logins = new Keyv(new KeyvRedis(url), { namespace: "logins" });
+const cache = createKeyv(url, { namespace: "posts" });
+const logins = createKeyv(url, { namespace: "logins" });
 
 /** @returns {Promise<string>} */
 async function read() {
@@ -23,4 +22,4 @@ async function state() {
   return { user: await cache.get("session:kept"), after_logout: (await logins.get("ended")) ?? "nobody" };
 }
 
-await serve(state, read);
+await serve(state, { get: read });

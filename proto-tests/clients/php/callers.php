@@ -13,15 +13,15 @@ function port(): int
 }
 
 /**
- * Runs a job in 50 processes, each with connections of its own, as under PHP-FPM.
+ * Runs a job in many processes, each with connections of its own, as under PHP-FPM.
  *
  * @param callable(): string $job
  * @return array<string, int> how often each word was returned
  */
-function together(callable $job): array
+function together(callable $job, int $callers = 50): array
 {
     [$ours, $theirs] = stream_socket_pair(STREAM_PF_UNIX, STREAM_SOCK_STREAM, 0);
-    for ($caller = 0; $caller < 50; $caller++) {
+    for ($caller = 0; $caller < $callers; $caller++) {
         if (pcntl_fork() === 0) {
             fclose($ours);
             fread($theirs, 1);

@@ -1,6 +1,6 @@
 <?php
 
-// Laravel's cache, limiter, locks and sessions, with the settings of a new application.
+// Laravel's cache, tags, limiter, locks and sessions, with the settings of a new application.
 
 declare(strict_types=1);
 
@@ -57,6 +57,15 @@ function logIn(): string
     return $session->getId();
 }
 
+function leftByTagFlush(): int
+{
+    $keys = array_map(fn (int $id) => "tagged:$id", range(1, 100));
+    $posts = boot()['cache']->tags(['posts', 'public']);
+    array_map(fn (string $key) => $posts->put($key, 'row', LONG_TTL), $keys);
+    boot()['cache']->tags('posts')->flush();
+    return count(array_filter($posts->many($keys)));
+}
+
 function state(): array
 {
     $visitor = sha1('|192.0.2.1');
@@ -71,6 +80,7 @@ function state(): array
         'holders' => $attempts['won'],
         'user' => visit($kept)->get('user'),
         'after_logout' => visit($ended)->get('user', 'nobody'),
+        'after_tag_flush' => leftByTagFlush(),
     ];
 }
 

@@ -1,13 +1,16 @@
-"""Django's own Redis backend: cached pages, template fragments and get_or_set."""
+"""Django's own Redis backend: pages, template fragments, get_or_set, and pages that are never stored."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import django
 from django.conf import settings
 from django.contrib.sessions.backends.cache import SessionStore
 from django.core.cache import cache
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseNotFound, HttpResponseRedirect
 from django.template import Context, Engine
 from django.test import RequestFactory
-from django.views.decorators.cache import cache_page
+from django.views.decorators.cache import cache_page, never_cache
 
 from callers import LONG_TTL, TTL, URL, origin, serve, together
 
@@ -27,6 +30,26 @@ MENU = Engine(libraries={"cache": "django.templatetags.cache"}).from_string(
 @cache_page(TTL)
 def posts(_: HttpRequest) -> HttpResponse:
     return HttpResponse(origin())
+
+
+@cache_page(TTL)
+def uncacheable(request: HttpRequest) -> HttpResponse:
+    """Django looks each of these up, and stores none."""
+    body = origin(0.02)
+    if request.path == "/moved":
+        return HttpResponseRedirect("/posts", content=body)
+    if request.path == "/private":
+        return never_cache(lambda _: HttpResponse(body))(request)
+    return HttpResponseNotFound(body)
+
+
+workers = ThreadPoolExecutor(4)
+dead_links = itertools.cycle(["/gone/1", "/gone/1", "/gone/2", "/moved", "/private"])
+
+
+def follow_dead_link() -> str:
+    """Each held read takes a quarter of the site's workers from every other page."""
+    return workers.submit(uncacheable, RequestFactory().get(next(dead_links))).result().content.decode()
 
 
 def state() -> dict[str, object]:
@@ -54,4 +77,5 @@ serve(
     page=lambda: posts(RequestFactory().get("/posts")).content.decode(),
     fragment=lambda: MENU.render(Context({"ttl": TTL, "origin": origin})),
     get_or_set=lambda: cache.get_or_set("post:1", origin, TTL),
+    dead_link=follow_dead_link,
 )
