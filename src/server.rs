@@ -25,6 +25,7 @@ use crate::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+const FIRST_CONTACT: Duration = Duration::from_secs(2);
 /// The drain ends early once no client has been connected for this long.
 const DESERTED: Duration = Duration::from_secs(1);
 /// For commands in flight when the drain ends.
@@ -96,13 +97,20 @@ async fn until_deserted(sidecar: &Sidecar, for_how_long: Duration) {
     }
 }
 
-/// The sidecar is ready once Redis has answered at all, even to ask for a password.
+/// The sidecar is ready once Redis has answered at all, even to ask for a password, or has had time to.
+/// An outage must not keep new pods out of service.
 async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     let upstream = &sidecar.cache.upstream;
-    while upstream.check_account(&upstream.account(None)).await.is_err() {
-        sleep(TICK * 5).await;
-    }
+    let contact = async || {
+        while upstream.check_account(&upstream.account(None)).await.is_err() {
+            sleep(TICK * 10).await;
+        }
+    };
+    let is_late = timeout(FIRST_CONTACT, contact()).await.is_err();
     sidecar.stage.update(|stage| if stage == Stage::Starting { Stage::Ready } else { stage });
+    if is_late {
+        contact().await;
+    }
     let identity = upstream.own_identity(0);
     if identity.account.credentials.is_some() {
         drop(upstream.check_account(&identity.account).await);

@@ -234,7 +234,7 @@ fn a_rule_for_every_key_gets_a_warning_wherever_it_is_loaded() {
     const WARNING: &str = "`*` matches every key";
     let redis = Redis::with(SOUND);
     doctor(&redis.url(), &["*"]).says("warning", WARNING);
-    assert!(Sidecar::start(&redis, "*").log().contains(WARNING));
+    Sidecar::start(&redis, "*").await_log(WARNING);
     for (pattern, is_warned) in [("*", true), ("**", true), ("*:post:*", false)] {
         let check = snowshed().args(["check", "--protect", pattern]).output().unwrap();
         assert!(check.status.success());

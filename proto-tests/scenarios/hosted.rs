@@ -45,3 +45,42 @@ fn a_server_with_a_password_is_asked_as_the_first_client() {
     client.ok("AUTH pw");
     assert!(client.info("snowshed", "snowshed_upstream_lacks").unwrap().starts_with("slowlog"));
 }
+
+#[test]
+fn without_reset_each_new_client_is_still_judged_by_itself() {
+    let redis = Redis::with("--rename-command RESET \"\"");
+    let (sidecar, mut direct) = (Sidecar::start(&redis, RULE), redis.client());
+    sidecar.client().ok("SET k v");
+    direct.ok("CONFIG RESETSTAT");
+    (0..50).for_each(|_| assert_eq!(sidecar.client().call("GET k"), "v"));
+    assert!(direct.count("stats", "total_connections_received") < 10);
+    direct.ok("CONFIG SET requirepass pw");
+    for _ in 0..5 {
+        let replies = sidecar.client().pipeline(["GET k", "AUTH pw", "GET k"]);
+        assert!(replies[0].fails_with("NOAUTH") && replies[1..] == ["OK", "v"], "{replies:?}");
+    }
+}
+
+#[test]
+fn without_slowlog_only_administrators_may_run_snowshed() {
+    let users = "--user app on >pw ~* +@all -@admin --rename-command SLOWLOG \"\"";
+    for (missing, is_open) in [("", true), ("ACL", true), ("ACL LATENCY", false)] {
+        let renamed: String =
+            missing.split_whitespace().map(|it| format!(" --rename-command {it} \"\"")).collect();
+        let redis = Redis::with(&format!("{users}{renamed}"));
+        let sidecar = Sidecar::start(&redis, RULE);
+        let replies = sidecar.client().pipeline(["SNOWSHED RULES", "AUTH app pw", "SNOWSHED RULES"]);
+        assert!(replies[0].is_error() != is_open && replies[2].is_error(), "{missing}: {replies:?}");
+    }
+}
+
+#[test]
+fn resp3_survives_a_server_to_which_a_bare_hello_means_resp2() {
+    let redis = Redis::start();
+    let gateway = Gateway::new(&redis, Profile::Dragonfly);
+    let sidecar = Sidecar::to(gateway.url()).rule(RULE).start();
+    let mut client = sidecar.client();
+    client.pipeline(["HELLO 3", "HELLO"]);
+    client.send("GET absent");
+    assert_eq!(client.read_exactly().1, b"_\r\n");
+}

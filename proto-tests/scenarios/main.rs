@@ -19,8 +19,10 @@ mod limits;
 #[cfg(target_os = "linux")]
 mod memory;
 mod monitoring;
+mod networks;
 mod operations;
 mod overload;
+mod rotation;
 mod sentinel;
 mod startup;
 mod storms;

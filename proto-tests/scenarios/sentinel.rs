@@ -81,3 +81,17 @@ fn an_unknown_name_is_logged() {
     assert!(sidecar.client().call("GET k").is_error());
     sidecar.await_log("mistyped");
 }
+
+#[test]
+fn of_two_primaries_that_are_named_the_one_that_is_a_replica_loses() {
+    let servers = [Redis::start(), Redis::start()];
+    let sentinels = servers.each_ref().map(Sentinel::watching);
+    let url = Sentinel::url_of(&sentinels[0]).replace("//", &format!("//{},", sentinels[1].port.address()));
+    let sidecar = Sidecar::to(url).start();
+    let mut client = sidecar.client();
+    for [old, new] in [[0, 1], [1, 0]].map(|pair| pair.map(|at| &servers[at])) {
+        new.client().ok("REPLICAOF NO ONE");
+        old.client().ok(format!("REPLICAOF 127.0.0.1 {}", new.port));
+        until("a write to the primary", || client.call("SET k v") == "OK");
+    }
+}

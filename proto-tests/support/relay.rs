@@ -3,7 +3,10 @@
 use std::{
     io::{Read, Write},
     net::{Ipv4Addr, Shutdown, TcpStream},
-    sync::{Arc, Condvar, Mutex},
+    sync::{
+        Arc, Condvar, Mutex,
+        atomic::{AtomicU16, AtomicU64, Ordering::SeqCst},
+    },
     thread,
 };
 
@@ -16,6 +19,10 @@ pub struct Relay {
 
 #[derive(Default)]
 struct Shared {
+    port: AtomicU16,
+    accepted: AtomicU64,
+    /// The first so many connections carry nothing any more.
+    forgotten: AtomicU64,
     sockets: Mutex<Vec<Arc<TcpStream>>>,
     /// Replies that contain these bytes wait, with everything behind them on their connection.
     delayed: Mutex<Option<Vec<u8>>>,
@@ -24,15 +31,20 @@ struct Shared {
 
 impl Relay {
     pub fn to(redis: &Redis) -> Self {
-        let (port, shared) = (redis.port.number, Arc::new(Shared::default()));
+        let shared = Arc::new(Shared { port: redis.port.number.into(), ..Shared::default() });
         let state = Arc::clone(&shared);
         let acceptor = Acceptor::start(move |near| {
+            let (number, port) = (state.accepted.fetch_add(1, SeqCst), state.port.load(SeqCst));
+            let is_known = || number >= state.forgotten.load(SeqCst);
             let Ok(far) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) else { return };
             let (near, far) = (Arc::new(near), Arc::new(far));
             state.sockets.lock().unwrap().extend([Arc::clone(&near), Arc::clone(&far)]);
             thread::scope(|scope| {
-                scope.spawn(|| pump(&near, &far, |_| {}));
-                pump(&far, &near, |reply| state.await_release(reply));
+                scope.spawn(|| pump(&near, &far, |_| is_known()));
+                pump(&far, &near, |reply| {
+                    state.await_release(reply);
+                    is_known()
+                });
             });
         });
         Self { acceptor, shared }
@@ -40,6 +52,20 @@ impl Relay {
 
     pub fn url(&self) -> String {
         format!("redis://{}", self.acceptor.address)
+    }
+
+    pub fn accepted(&self) -> u64 {
+        self.shared.accepted.load(SeqCst)
+    }
+
+    /// Only new connections go there.
+    pub fn repoint(&self, redis: &Redis) {
+        self.shared.port.store(redis.port.number, SeqCst);
+    }
+
+    /// Open connections go silent, and nobody is told.
+    pub fn forget(&self) {
+        self.shared.forgotten.store(self.accepted(), SeqCst);
     }
 
     /// Breaks every open connection. New ones are accepted.
@@ -69,12 +95,11 @@ impl Shared {
     }
 }
 
-fn pump(mut from: &TcpStream, mut to: &TcpStream, before_write: impl Fn(&[u8])) {
+fn pump(mut from: &TcpStream, mut to: &TcpStream, passes: impl Fn(&[u8]) -> bool) {
     drop(to.set_nodelay(true));
     let mut buffer = [0; 16 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
-        before_write(&buffer[..length]);
-        if to.write_all(&buffer[..length]).is_err() {
+        if passes(&buffer[..length]) && to.write_all(&buffer[..length]).is_err() {
             break;
         }
     }

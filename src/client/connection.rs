@@ -148,6 +148,11 @@ impl Client {
     pub fn report(&self, failure: &Failure) -> Vec<u8> {
         if failure.locks_out() {
             self.identity().account.note_refused();
+            // Libraries take an error for a wrong password, but log in again when they are hung up on.
+            self.write(&mut Context::from_waker(self.waker.get().unwrap_or(Waker::noop())));
+            if let Some(socket) = &mut *self.socket.borrow_mut() {
+                socket.is_unwritable = true;
+            }
             self.close();
         }
         failure.reply()

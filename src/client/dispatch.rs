@@ -22,7 +22,7 @@ use crate::{
     command::{Class, Command, Connection},
     protect::lease::Origin,
     resp::{encode, reply},
-    upstream::{Batch, Failure, Listener},
+    upstream::{Batch, Failure, Feature, Listener},
 };
 
 pub struct Dispatcher {
@@ -307,14 +307,30 @@ async fn interrupt(client: &Client, command: &Command) -> Outcome {
     outcome
 }
 
+/// Tries harmless commands of Redis's `@admin` category, until it finds one that the server has.
+async fn ask_as_administrator(client: &Client) -> (&'static str, Outcome) {
+    const QUESTIONS: [&str; 3] = ["SLOWLOG LEN", "ACL USERS", "LATENCY LATEST"];
+    for question in &QUESTIONS[usize::from(client.upstream().lacks(Feature::SlowLog))..] {
+        let words: Vec<_> = question.split(' ').map(str::as_bytes).collect();
+        match client.ask(&Batch::of(&words)).await {
+            Ok(unknown) if reply::has_code(&unknown, "ERR") => {}
+            outcome => return (question, outcome),
+        }
+    }
+    let names = QUESTIONS.join(", ");
+    let refusal = format!("ERR SNOWSHED is for users who may run one of {names}, and Redis has none of them");
+    (QUESTIONS[0], Ok(encode::error_reply(refusal)))
+}
+
 async fn administer(client: &Client, command: &Command) -> Outcome {
     let account = client.identity().account.clone();
-    match client.ask(&Batch::of(&[b"SLOWLOG", b"LEN"])).await {
+    let (question, outcome) = ask_as_administrator(client).await;
+    match outcome {
         Ok(refusal) if reply::has_code(&refusal, "NOPERM") => {
             account.may_administer.set(false);
-            return Ok(encode::error_reply(
-                "NOPERM SNOWSHED needs a user who may run admin commands, such as SLOWLOG LEN",
-            ));
+            return Ok(encode::error_reply(format_args!(
+                "NOPERM SNOWSHED needs a user who may run admin commands, such as {question}"
+            )));
         }
         Ok(answer) if !reply::is_error(&answer) => account.may_administer.set(true),
         Err(failure) if failure.locks_out() => return Err(failure),

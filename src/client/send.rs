@@ -298,6 +298,9 @@ impl Sender {
     async fn retry(&self, pending: &Pending, setback: Setback) {
         let (caller, &Pending { ref command, origin, tx_state, sent, .. }) = (&self.client.caller, pending);
         let outcome = match setback {
+            Setback::Failed(_) if self.client.upstream().is_cluster() && command.is("ping") => {
+                caller.execute(command, tx_state).await
+            }
             Setback::Failed(failure)
                 if !self.client.upstream().can_try_elsewhere(command.keys().next(), &failure) =>
             {

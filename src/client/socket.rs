@@ -20,7 +20,7 @@ pub struct Socket {
     pub stream: Stream,
     pub needs_flush: bool,
     /// Its replies are thrown away, and the commands that have arrived still run.
-    is_unwritable: bool,
+    pub is_unwritable: bool,
     /// How many bytes it has taken.
     pub written: u64,
     unread: Option<Pin<Box<Sleep>>>,

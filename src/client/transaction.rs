@@ -293,8 +293,9 @@ impl Transactions {
             if queued.iter().any(|queued| matches!(queued.command.class, Class::Connection(kind) if kind != Connection::Unwatch)) {
                 link.mark_dirty();
             }
-            if queued.iter().any(|queued| queued.command.writes) {
-                self.client.session().note_write(&link);
+            let mut writes = queued.iter().filter(|queued| queued.command.writes).peekable();
+            if writes.peek().is_some() {
+                self.client.session().note_own_write(&link, writes.find_map(|it| it.command.keys().next()));
             }
         }
         let Some(results) = reply::elements(&reply) else { return Ok(reply) };

@@ -15,7 +15,7 @@ use crate::{
 const TURN: Duration = Duration::from_millis(50);
 
 pub async fn for_replicas(client: &Client, command: &Command) -> Outcome {
-    let (links, request) = (client.session().links_to_wait_on(), &command.request);
+    let (links, request) = (client.session().links_to_wait_on().await, &command.request);
     client.is_blocked.set(true);
     let numbers: Option<Vec<_>> =
         request.args_from(1).map(|number| u64::try_from(resp::integer(number)?).ok()).collect();

@@ -43,7 +43,7 @@ impl Address {
     /// A Cluster node that this one names. An empty host means its own.
     pub fn neighbour(&self, host: &str, port: u16) -> Self {
         match self {
-            Self::Tcp { host: own, .. } if matches!(host, "" | "?") => Self::Tcp { host: own.clone(), port },
+            Self::Tcp { host: own, .. } if host.is_empty() => Self::Tcp { host: own.clone(), port },
             _ => Self::Tcp { host: host.into(), port },
         }
     }
@@ -82,6 +82,12 @@ pub struct Upstream {
     /// For snowshed's own work. Never lent to a client.
     pub credentials: Option<Credentials>,
     pub tls: Option<UpstreamTls>,
+}
+
+impl Upstream {
+    pub fn sentinel_credentials(&self) -> Option<&Credentials> {
+        if let Topology::Sentinel { credentials, .. } = &self.topology { credentials.as_ref() } else { None }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

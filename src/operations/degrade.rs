@@ -7,13 +7,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use redis::{Cmd, RedisResult};
+use redis::{Cmd, RedisError, RedisResult};
 use tokio::time::sleep;
 
 use super::Operations;
 use crate::{
     protect::{envelope::UnixMillis, own_keys},
-    upstream::{BorrowedCredentials, ControlClient, is_refusal},
+    upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -22,6 +22,8 @@ const AWAITING_LOGIN: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// By then every sidecar has heard of an `OFF`, and an emptied Redis can stay empty.
 const OFF_IS_NEWS_FOR_MS: u64 = 3_600_000;
+/// So long may a sidecar that missed an `OFF` take to put the `ON` back.
+const OFF_IS_WATCHED_FOR_MS: u64 = 60_000;
 const MAX_ORDERS: usize = 4096;
 /// An incident may well have filled Redis.
 const WRITE_WHEN_FULL: &str = "#!lua flags=allow-oom\nreturn redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
@@ -108,10 +110,13 @@ impl Operations {
     }
 
     pub(super) async fn follow_orders(self: Rc<Self>) {
-        let mut has_warned = false;
+        let upstream = &self.cache.upstream;
+        let (mut has_warned, mut activity) = (false, Activity::of(upstream));
         loop {
             let has_rules = !self.cache.rules().set.is_empty();
-            let outcome = if has_rules { self.share_orders().await } else { Ok(()) };
+            let is_down = upstream.node_for(Some(self.orders.key.as_bytes())).is_some_and(|it| it.is_down());
+            let outcome = if has_rules && !is_down { self.share_orders().await } else { Ok(()) };
+            let is_owed = is_down || outcome.as_ref().is_err_and(RedisError::is_io_error);
             let refusal = outcome.err().filter(is_refusal);
             if let Some(error) = refusal.as_ref().filter(|error| error.code() == Some("NOPERM"))
                 && !std::mem::replace(&mut has_warned, true)
@@ -122,7 +127,17 @@ impl Operations {
                 );
             }
             sleep(if refusal.is_some() { AWAITING_LOGIN } else { POLL }).await;
+            if !is_owed && !self.has_live_order() {
+                activity.next().await;
+            }
         }
+    }
+
+    /// Even an idle sidecar keeps such an order in Redis, and hears of its end.
+    fn has_live_order(&self) -> bool {
+        let is_live =
+            |order: &Order| order.is_on || self.fleet_time().since(order.given) < OFF_IS_WATCHED_FOR_MS;
+        self.orders.known.borrow().values().any(is_live)
     }
 
     async fn share_orders(&self) -> RedisResult<()> {

@@ -14,11 +14,12 @@ use super::Operations;
 use crate::{
     protect::own_keys,
     stats::{Tally, Throttle, Upset},
-    upstream::{BorrowedCredentials, ControlClient, is_refusal},
+    upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
 /// With nothing to refill, only the diagnosis needs to know, and only when reads miss.
+/// After so long with no traffic, refilling is in no hurry either.
 const POLL_WHEN_CALM: Duration = Duration::from_secs(10);
 const MANY_MISSES: u64 = 10;
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
@@ -56,22 +57,31 @@ impl Operations {
         let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
         let (mut known, mut pending, warning) = (Histories::new(), None, Throttle::default());
         let (mut asked, mut total) = (Instant::now(), Tally::default());
+        let (mut activity, mut last_active) = (Activity::of(&self.cache.upstream), Instant::now());
+        let mut outcome: RedisResult<()> = Err(io::Error::other("Redis has not been asked").into());
         loop {
             let rules = self.cache.rules().clone();
             let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.warm.borrow().is_some();
             let before =
                 std::mem::replace(&mut total, rules.iter().map(|rule| Tally::of(rule.counters())).sum());
             let lately = total.since(before);
-            let is_missing = lately.misses >= MANY_MISSES && lately.misses_often();
-            let is_due = known.is_empty() || is_missing || asked.elapsed() >= POLL_WHEN_CALM;
-            let outcome = if refills || is_due && !rules.set.is_empty() {
-                asked = Instant::now();
-                self.follow_histories(&reader, &writer, &mut known, &mut pending).await
-            } else {
-                Ok(())
+            if activity.take() {
+                last_active = Instant::now();
+            }
+            let is_due = match &outcome {
+                // Another user may have logged in.
+                Err(error) if is_refusal(error) => last_active.elapsed() < POLL,
+                Err(error) if refills || error.is_io_error() => !self.cache.upstream.is_any_down(),
+                _ if refills && (pending.is_some() || last_active.elapsed() < POLL_WHEN_CALM) => true,
+                _ => {
+                    lately.misses >= MANY_MISSES && lately.misses_often() || asked.elapsed() >= POLL_WHEN_CALM
+                }
             };
-            let refusal = outcome.err().filter(is_refusal);
-            if let Some(error) = refusal.as_ref().filter(|error| error.code() == Some("NOPERM"))
+            if is_due && (refills || !rules.set.is_empty()) {
+                asked = Instant::now();
+                outcome = self.follow_histories(&reader, &writer, &mut known, &mut pending).await;
+            }
+            if let Some(error) = outcome.as_ref().err().filter(|error| error.code() == Some("NOPERM"))
                 && refills
                 && warning.allows(Instant::now())
             {
@@ -79,7 +89,8 @@ impl Operations {
                     "nothing is refilled after a restart or flush without this permission: {error}"
                 );
             }
-            sleep(if refusal.is_some() && known.is_empty() { AWAITING_LOGIN } else { POLL }).await;
+            let awaits_login = known.is_empty() && outcome.as_ref().is_err_and(is_refusal);
+            sleep(if awaits_login { AWAITING_LOGIN } else { POLL }).await;
         }
     }
 
@@ -149,6 +160,7 @@ impl Operations {
         question.arg(&["server", "persistence", "stats", "commandstats", "errorstats"]);
         for node in &routes.primaries {
             let info: InfoDict = control.hurried().query_on(&node.address, 0, &question).await?;
+            node.note_heard(Instant::now());
             if info.get("loading") == Some(1) {
                 return Err(io::Error::other("Redis is loading").into());
             }

@@ -1,25 +1,37 @@
 //! Lets Redis judge every new client, without opening a connection for each.
+//!
+//! Redis 8 gives no reply at all to a wrong password that is pipelined behind another command. So a
+//! link serves one check at a time, and `AUTH` comes first in it.
 
 use std::{
+    cell::RefCell,
     iter,
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use futures_util::future::join;
 use tokio::{sync::Semaphore, time::timeout};
 
-use super::{Account, Batch, Failure, Link, Upstream, link::Opening};
+use super::{
+    Account, Batch, Failure, Feature, Link, Node, Upstream,
+    connect::naming,
+    link::{Opening, Purpose},
+    pool::Mode,
+};
 use crate::{
     config::Credentials,
-    resp::{Request, reply},
+    resp::{
+        Request,
+        reply::{self, Frames},
+    },
 };
 
-/// The most connections that are kept for this.
-const AT_ONCE: usize = 8;
-/// Redis drops a connection that is not logged in for a longer command.
-const LONGEST: (usize, usize) = (10, 16 << 10);
+const AT_ONCE: usize = 128;
+const AT_ONCE_PER_ACCOUNT: usize = 8;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
+const IDLE: Duration = Duration::from_secs(10);
+
+type Answer = Result<Vec<u8>, Failure>;
 
 pub struct AuthChecks(Semaphore);
 
@@ -29,14 +41,55 @@ impl Default for AuthChecks {
     }
 }
 
+/// One answer does for every client of an account that had arrived when it was asked for.
+pub struct SharedCheck {
+    turns: Semaphore,
+    latest: RefCell<Option<(Instant, Answer)>>,
+}
+
+impl Default for SharedCheck {
+    fn default() -> Self {
+        Self { turns: Semaphore::new(AT_ONCE_PER_ACCOUNT), latest: RefCell::default() }
+    }
+}
+
+impl SharedCheck {
+    async fn answer(&self, ask: impl Future<Output = Answer>) -> Answer {
+        let arrived = Instant::now();
+        let _turn = self.turns.acquire().await;
+        if let Some((_, answer)) = self.latest.borrow().as_ref().filter(|(asked, _)| *asked > arrived) {
+            return answer.clone();
+        }
+        let (asked, answer) = (Instant::now(), ask.await);
+        self.latest.replace(Some((asked, answer.clone())));
+        answer
+    }
+}
+
+pub struct AnonymousLink {
+    link: Rc<Link>,
+    /// Redis asked it for no password, and would not if it had one now.
+    is_let_in: bool,
+    last_used: Instant,
+}
+
+impl AnonymousLink {
+    pub fn has_idled(&self, now: Instant) -> bool {
+        now >= self.last_used + IDLE
+    }
+}
+
 impl Upstream {
     /// Whether a new connection may use this account. If not, Redis's reply.
     pub async fn check_account(self: &Rc<Self>, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
-        let question = account.credentials.as_ref().map_or(vec![&b"PING"[..]], Credentials::auth_command);
-        let answer = match self.check_auth(&Request::new(question[0], &question[1..])).await {
+        let ask = self.check(async |node| match &account.credentials {
+            Some(credentials) => ask_with_password(node, account, credentials).await,
+            None => self.ask_with_none(node).await,
+        });
+        let answer = match account.check.answer(ask).await {
             Ok(answer) => answer,
             Err(failure) => {
-                self.examine_for(None).await;
+                Box::pin(self.examine_for(None)).await;
                 return Err(failure);
             }
         };
@@ -52,54 +105,82 @@ impl Upstream {
     }
 
     /// What Redis replies to this as the first command of a new connection.
-    pub async fn check_auth(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
+    pub async fn check_auth(self: &Rc<Self>, request: &Request) -> Answer {
+        self.check(async |node| {
+            Link::open(node, Opening::bare(Purpose::AuthCheck)).call(&request.into()).await
+        })
+        .await
+    }
+
+    async fn check(self: &Rc<Self>, ask: impl AsyncFn(&Rc<Node>) -> Answer) -> Answer {
         let _turn = self.auth_checks.0.acquire().await;
         // The second try finds another server, or replaces a connection that died idle.
-        match self.check_auth_once(request).await {
-            Err(_) => self.check_auth_once(request).await,
-            answer => answer,
+        let mut answer = Err(Failure::not_sent("no primary is known"));
+        for _ in 0..2 {
+            let node = self.reachable_node(None).await?;
+            // One silent node of a Cluster must not keep new clients from the others.
+            let has_alternative = self.breaker.get().is_none()
+                && self.routes().primaries.iter().any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
+            let patience = if has_alternative { CHECK_TIMEOUT } else { Duration::MAX };
+            answer = timeout(patience, ask(&node)).await.unwrap_or_else(|_| {
+                node.mark_down("it does not answer");
+                Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
+            });
+            if answer.is_ok() {
+                break;
+            }
+            node.auth_links.take();
+        }
+        answer
+    }
+
+    async fn ask_with_none(&self, node: &Rc<Node>) -> Answer {
+        let mut idle = iter::from_fn(|| node.auth_links.borrow_mut().pop()).find(|it| it.link.is_open());
+        loop {
+            let (link, is_let_in) = match idle.take() {
+                Some(idle) => (idle.link, Some(idle.is_let_in)),
+                None => (Link::open(node, Opening::bare(Purpose::AuthCheck)), None),
+            };
+            let mut batch = if is_let_in == Some(true) { self.renewal() } else { Batch::default() };
+            let (renewals, is_named) = (batch.frames, is_let_in == Some(false));
+            batch = batch.and(&[b"PING"]);
+            let frames = link.call(&if is_named { batch } else { batch.and(&naming(false)) }).await?;
+            let mut frames = Frames(&frames);
+            if !reply::is_error(frames.take_frames(renewals)) {
+                let answer = frames.take_frames(1);
+                if link.0.is_current() {
+                    let is_let_in = !reply::has_code(answer, "NOAUTH");
+                    node.auth_links.borrow_mut().push(AnonymousLink {
+                        link,
+                        is_let_in,
+                        last_used: Instant::now(),
+                    });
+                }
+                return Ok(answer.into());
+            }
         }
     }
 
-    async fn check_auth_once(self: &Rc<Self>, request: &Request) -> Result<Vec<u8>, Failure> {
-        let node = self.reachable_node(None).await?;
-        let is_long = request.arity() > LONGEST.0 || request.bytes().len() > LONGEST.1;
-        let idle = || iter::from_fn(|| node.auth_links.borrow_mut().pop()).find(|link| link.is_open());
-        let link = (!is_long).then(idle).flatten().unwrap_or_else(|| Link::open(&node, Opening::default()));
-        // One silent node of a Cluster must not keep new clients from the others.
-        let has_alternative = self.breaker.get().is_none()
-            && self.routes().primaries.iter().any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
-        let outcome = timeout(
-            if has_alternative { CHECK_TIMEOUT } else { Duration::MAX },
-            ask_as_new_client(&link, request),
-        );
-        let outcome = outcome.await.unwrap_or_else(|_| {
-            node.mark_down("it does not answer");
-            link.0.close("it does not answer");
-            Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
-        });
-        let (answer, is_reusable) = outcome.inspect_err(|_| drop(node.auth_links.take()))?;
-        if is_reusable && !is_long {
-            node.auth_links.borrow_mut().push(link);
+    /// Applies today's rules for the default user to a connection that was let in earlier, or fails.
+    fn renewal(&self) -> Batch {
+        if !self.lacks(Feature::Reset) {
+            return Batch::of(&[b"RESET"]);
         }
-        Ok(answer)
+        // Only a user who needs no password is let in with any.
+        Batch::of(&[b"AUTH", b"default", hex::encode(rand::random::<[u8; 16]>()).as_bytes()])
     }
 }
 
-/// Also says whether the link will do for the next caller.
-///
-/// Redis 8 gives no reply at all to a wrong password that is pipelined behind another
-/// command. So a link serves one caller at a time, and anything that may log in is sent alone.
-async fn ask_as_new_client(link: &Link, request: &Request) -> Result<(Vec<u8>, bool), Failure> {
-    if request.arg_is(0, "auth") {
-        return Ok((link.call(&request.into()).await?, true));
-    }
-    // RESET drops the last caller's login, and applies today's rules for the default user.
-    let reset = link.call(&Batch::of(&[b"RESET"]));
-    let (reset, answer) = if request.arg_is(0, "ping") {
-        join(reset, link.call(&request.into())).await
-    } else {
-        (reset.await, link.call(&request.into()).await)
-    };
-    Ok((answer?, reset? == b"+RESET\r\n"))
+/// On one of the account's own connections, which stays logged in whatever the answer.
+async fn ask_with_password(node: &Rc<Node>, account: &Account, credentials: &Credentials) -> Answer {
+    let (pool, question) = (account.pool(node), Batch::of(&credentials.auth_command()));
+    let connection = pool.take_even_the_reserve(Mode::default());
+    let is_new = connection.is_none();
+    let link =
+        Link::open(node, Opening { pool: Some(pool), connection, ..Opening::bare(Purpose::AuthCheck) });
+    link.mark_dirty();
+    let frames = link.call(&if is_new { question.and(&naming(false)) } else { question }).await?;
+    let answer = Frames(&frames).take_frames(1);
+    link.0.is_reusable.set(!is_new || !reply::is_error(answer));
+    Ok(answer.into())
 }

@@ -1,7 +1,7 @@
 //! Finds credentials for snowshed's own work when it was given none.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     io,
     time::{Duration, Instant},
 };
@@ -16,8 +16,9 @@ const MAX_TRIED: usize = 8;
 /// Does one kind of work as whichever known user Redis allows it to.
 #[derive(Default)]
 pub struct BorrowedCredentials {
-    /// How long a refused user is left alone, since each refusal lands in Redis's `ACL LOG`.
+    /// One of the refused users is tried again this often, since each refusal lands in Redis's `ACL LOG`.
     rest: Duration,
+    last_retry: Cell<Option<Instant>>,
     last_allowed: RefCell<Option<Option<Credentials>>>,
     refused: RefCell<foldhash::HashMap<Option<Credentials>, (Instant, RedisError)>>,
 }
@@ -38,14 +39,19 @@ impl BorrowedCredentials {
         upstream: &Upstream,
         work: impl AsyncFn(ControlClient) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        let now = Instant::now();
-        self.refused.borrow_mut().retain(|_, (at, _)| now < *at + self.rest);
+        if self.rest.is_zero() {
+            self.forget_refusals();
+        }
         for user in self.candidates(upstream) {
             match past_a_dead_connection(|| work(upstream.control.acting_as(user.clone()))).await {
                 Err(error) if is_refusal(&error) => {
+                    if self.rest > Duration::ZERO {
+                        upstream.control.close_all_of(user.as_ref());
+                    }
                     self.refused.borrow_mut().insert(user, (Instant::now(), error));
                 }
                 outcome => {
+                    self.refused.borrow_mut().remove(&user);
                     if outcome.is_ok() {
                         self.last_allowed.replace(Some(user));
                     }
@@ -59,15 +65,26 @@ impl BorrowedCredentials {
 
     fn candidates(&self, upstream: &Upstream) -> Vec<Option<Credentials>> {
         let mut known = vec![upstream.control.credentials()];
-        if upstream.control.shared.settings.credentials.is_none() {
+        if !upstream.control.has_own_credentials() {
             known.splice(..0, self.last_allowed.borrow().clone());
             known.extend(upstream.accepted_credentials());
         }
+        let (mut refused, now) = (self.refused.borrow_mut(), Instant::now());
+        let still_known: foldhash::HashSet<_> = known.iter().collect();
+        refused.retain(|user, _| still_known.contains(user));
         let mut chosen = Vec::new();
-        for user in known.into_iter().filter(|user| !self.refused.borrow().contains_key(user)) {
-            if chosen.len() < MAX_TRIED && !chosen.contains(&user) {
-                chosen.push(user);
+        for user in known.iter().filter(|user| !refused.contains_key(*user)) {
+            if chosen.len() < MAX_TRIED && !chosen.contains(user) {
+                chosen.push(user.clone());
             }
+        }
+        let has_rested = |since: Instant| now >= since + self.rest;
+        if let Some((user, (at, _))) = refused.iter().min_by_key(|(_, (at, _))| *at)
+            && has_rested(*at)
+            && self.last_retry.get().is_none_or(has_rested)
+        {
+            self.last_retry.set(Some(now));
+            chosen.push(user.clone());
         }
         chosen
     }

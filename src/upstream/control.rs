@@ -13,9 +13,9 @@ use redis::{
 };
 use tokio::io::AsyncWriteExt;
 
-use super::{CONNECTION_NAME, Dialer, Layout, Stream};
+use super::{CONNECTION_NAME, Dialer, Layout, Stream, redirect::is_unnamed};
 use crate::{
-    config::{self, Address, Credentials},
+    config::{self, Address, Credentials, Topology},
     resp::encode,
 };
 
@@ -27,7 +27,11 @@ const MAX_REDIRECTS: usize = 8;
 type Place = (Address, u32, Option<Credentials>);
 
 pub(super) struct Shared {
-    pub settings: config::Upstream,
+    pub topology: Topology,
+    pub credentials: RefCell<Option<Credentials>>,
+    pub sentinel_credentials: RefCell<Option<Credentials>>,
+    /// The primary that the Sentinels were last believed about, and its epoch.
+    pub followed: RefCell<Option<(u64, Address)>>,
     pub dialer: Rc<Dialer>,
     pub layout: RefCell<Option<Layout>>,
     pub members: RefCell<Vec<Address>>,
@@ -48,7 +52,10 @@ impl ControlClient {
         let dialer = Rc::new(Dialer::default());
         dialer.load(settings.tls.as_ref())?;
         let shared = Shared {
-            settings: settings.clone(),
+            topology: settings.topology.clone(),
+            credentials: settings.credentials.clone().into(),
+            sentinel_credentials: settings.sentinel_credentials().cloned().into(),
+            followed: RefCell::default(),
             layout: RefCell::default(),
             members: RefCell::default(),
             dialer,
@@ -71,12 +78,12 @@ impl ControlClient {
     /// Those in the settings or, lacking any, those of the client that logged in last.
     pub fn credentials(&self) -> Option<Credentials> {
         let own =
-            || self.shared.settings.credentials.clone().or_else(|| self.shared.borrowed.borrow().clone());
+            || self.shared.credentials.borrow().clone().or_else(|| self.shared.borrowed.borrow().clone());
         self.acting_as.clone().unwrap_or_else(own)
     }
 
     pub fn has_own_credentials(&self) -> bool {
-        self.shared.settings.credentials.is_some()
+        self.shared.credentials.borrow().is_some()
     }
 
     pub fn offer_credentials(&self, credentials: Option<&Credentials>) {
@@ -100,13 +107,12 @@ impl ControlClient {
             {
                 self.shared.layout.take();
             }
-            let is_cluster = matches!(self.shared.settings.topology, config::Topology::Cluster(_));
-            let Some(next) =
-                error.redirect_node().filter(|_| is_cluster).and_then(|(to, _)| node.redirected_to(to))
-            else {
-                break;
+            let is_cluster = matches!(self.shared.topology, Topology::Cluster(_));
+            let Some((to, _)) = error.redirect_node().filter(|_| is_cluster) else { break };
+            node = match node.redirected_to(to).filter(|_| !is_unnamed(to)) {
+                Some(next) => next,
+                None => self.layout().await?.owner(key).clone(),
             };
-            node = next;
             let asking = async |link: &mut MultiplexedConnection| {
                 redis::cmd("ASKING").exec_async(link).await?;
                 command.query_async(link).await
@@ -194,6 +200,14 @@ impl ControlClient {
             Err(error) if error.is_io_error() => Err(error),
             _ => Ok(connection),
         }
+    }
+
+    pub(super) fn close_all_to(&self, node: &Address) {
+        self.shared.idle.borrow_mut().retain(|((known, ..), ..)| known != node);
+    }
+
+    pub(super) fn close_all_of(&self, user: Option<&Credentials>) {
+        self.shared.idle.borrow_mut().retain(|((.., known), ..)| known.as_ref() != user);
     }
 
     pub(super) fn close_idle(&self, now: Instant) {

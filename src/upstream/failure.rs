@@ -20,7 +20,11 @@ impl Failure {
 
     /// The reply refuses the connection, whatever the command was.
     pub fn turns_away(frame: &[u8]) -> bool {
-        ["NOAUTH", "DENIED", "max number of clients"].iter().any(|words| reply::mentions(frame, words))
+        Self::is_full(frame) || ["NOAUTH", "DENIED"].iter().any(|words| reply::mentions(frame, words))
+    }
+
+    pub fn is_full(frame: &[u8]) -> bool {
+        reply::mentions(frame, "max number of clients")
     }
 
     pub fn reply(&self) -> Vec<u8> {

@@ -145,6 +145,9 @@ fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
         .and_then(|it: &String| it.split('.').next()?.parse::<u32>().ok())
         .is_some_and(|major| major < 7);
     let is_cluster = greeting("mode").as_deref() == Some("cluster");
+    let has_every_slot = |it: InfoDict| {
+        ["cluster_size", "cluster_slots_assigned"].map(|name| it.get(name)) == [Some(1), Some(16384)]
+    };
     let findings = [
         (Feature::Reset, is_missing(&reset)),
         (Feature::SlowLog, is_missing(&slow_log)),
@@ -158,7 +161,7 @@ fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
     Features {
         version,
         lacking: findings.into_iter().filter(|(_, is_lacking)| *is_lacking).map(|(it, _)| it).collect(),
-        has_other_nodes: is_cluster && cluster.and_then(|it| it.get("cluster_size")) != Some(1),
+        has_other_nodes: is_cluster && !cluster.is_some_and(has_every_slot),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Finds out whether a server is down, and when it is back. A healthy one is not asked.
+//! Finds out whether a server is down, when it is back, and whether its connections still lead to it.
 
 use std::{
     rc::Rc,
@@ -7,69 +7,173 @@ use std::{
 
 use tokio::time::{sleep, timeout};
 
-use super::{Batch, Failure, Link, Node, Upstream, link::Opening};
+use super::{
+    Batch, Failure, Node, Upstream,
+    link::{Pipe, Purpose, STALL},
+    probe::Probe,
+};
+use crate::stats::Throttle;
 
 const TICK: Duration = Duration::from_millis(50);
-const PING_TIMEOUT: Duration = Duration::from_secs(3);
+/// A server that has said nothing for this long is asked.
+const HEARTBEAT: Duration = Duration::from_secs(11);
+/// A reply that takes longer is looked into. Looks are this far apart, too.
+const SILENT: Duration = Duration::from_secs(1);
+const PING_TIMEOUT: Duration = Duration::from_secs(2);
+/// Until then, a connection that has been replaced may only be running a slow command.
+const GIVE_UP: Duration = Duration::from_secs(6);
+const GIVE_UP_IF_MAYBE_PAUSED: Duration = Duration::from_secs(30);
+const NO_ANSWER: &str = "it does not answer";
 
-pub async fn watch(upstream: Rc<Upstream>, node: Rc<Node>) {
-    let mut probe = None;
-    while !node.is_retired.get() {
-        sleep(if upstream.breaker.get().is_some() { TICK } else { TICK * 4 }).await;
-        // Without a breaker, a slow Redis is waited for, as a direct client would.
-        if node.is_down() || upstream.breaker.get().is_some() && node.has_stalled_link(Instant::now()) {
-            upstream.examine_on(&node, &mut probe).await;
-        } else {
-            probe = None;
-        }
-    }
+pub struct Watcher {
+    upstream: Rc<Upstream>,
+    node: Rc<Node>,
+    /// Stays open, so that a server which stops is noticed at once.
+    probe: Option<Probe>,
+    next_look: Instant,
+    replica_warning: Throttle,
 }
 
-impl Upstream {
-    /// Settles whether a failure on the key's server was an outage, if that makes any difference.
-    pub async fn examine_for(&self, key: Option<&[u8]>) {
-        // With the breaker open, a queue for the lock could outlast the outage and end in errors.
-        let is_in_doubt = |node: &Rc<Node>| self.breaker.get().is_some() && !node.is_down();
-        let Some(node) = self.node_for(key).filter(is_in_doubt) else { return };
-        let asked = Instant::now();
-        // A broken connection fails many commands at once, and one answer does for them all.
-        let mut examined = node.examined.lock().await;
-        if !node.is_down() && examined.is_none_or(|at| at < asked) {
-            self.examine_on(&node, &mut None).await;
-            *examined = Some(Instant::now());
+impl Watcher {
+    pub fn new(upstream: Rc<Upstream>, node: Rc<Node>) -> Self {
+        Self { upstream, node, probe: None, next_look: Instant::now(), replica_warning: Throttle::default() }
+    }
+
+    pub async fn run(mut self) {
+        while !self.node.is_retired.get() {
+            let breaker = self.upstream.breaker.get();
+            sleep(if breaker.is_some() { TICK } else { TICK * 4 }).await;
+            // A new connection may cost several round trips, which a distant server must be allowed.
+            if self.node.is_down() {
+                self.examine(PING_TIMEOUT * 2).await;
+            } else if let Some(patience) = breaker.filter(|_| self.node.silence(Instant::now()) >= STALL) {
+                self.examine(patience).await;
+            }
+            if !self.node.is_down() && Instant::now() >= self.next_look && self.look().await {
+                self.next_look = Instant::now() + SILENT;
+            }
         }
     }
 
-    async fn examine_on(&self, node: &Rc<Node>, probe: &mut Option<Rc<Link>>) {
-        let canary = node.canary.borrow().clone();
-        let (link, question) = match &canary {
-            Some((identity, key)) => (identity.private_link(node), Batch::of(&[b"EXISTS", key])),
-            None => {
-                let link = probe.take().filter(|link| link.is_open());
-                (
-                    probe.insert(link.unwrap_or_else(|| Link::open(node, Opening::default()))).clone(),
-                    Batch::of(&[b"PING"]),
-                )
+    /// False if there was nothing to look into.
+    async fn look(&mut self) -> bool {
+        let node = self.node.clone();
+        if node.silence(Instant::now()) >= SILENT {
+            self.look_into_silence().await;
+        } else if node.has_said_readonly.take() && !self.upstream.is_cluster() {
+            self.leave_replica().await;
+        } else if node.has_lost_link.take() {
+            self.examine(PING_TIMEOUT).await;
+        } else if node.last_heard.get().elapsed() >= HEARTBEAT {
+            match timeout(SILENT, self.probe().greet()).await {
+                Ok(Ok(_)) => {}
+                Ok(Err(_)) => self.examine(PING_TIMEOUT).await,
+                Err(_) => self.look_into_silence().await,
             }
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn probe(&mut self) -> &mut Probe {
+        self.probe.take_if(|probe| !probe.is_open());
+        self.probe.get_or_insert_with(|| Probe::open(&self.node, &self.upstream.control))
+    }
+
+    async fn examine(&mut self, patience: Duration) {
+        let (node, canary) = (self.node.clone(), self.node.canary.borrow().clone());
+        let answer = match &canary {
+            Some((identity, key)) => {
+                let link = identity.private_link(&node);
+                let answer = timeout(patience, link.call(&Batch::of(&[b"EXISTS", key]))).await;
+                link.0.close("closed");
+                answer
+            }
+            None => timeout(patience, self.probe().ping()).await,
         };
-        // A new connection may cost several round trips, which a distant server must be allowed.
-        let patience = self.breaker.get().filter(|_| !node.is_down()).unwrap_or(PING_TIMEOUT);
-        match timeout(patience, link.call(&question)).await {
+        match answer {
             Ok(Ok(frame)) if Node::is_outage_reply(&frame) => node.mark_down(Failure::Refused(frame.into())),
             Ok(Ok(_) | Err(Failure::Refused(_))) => node.mark_up(),
             // Whoever dialled has judged whether that was the server's fault.
             Ok(Err(Failure::NotSent(_))) => {}
             Ok(Err(failure)) => node.mark_down(failure),
             Err(_) => {
-                let reason = "it does not answer";
-                node.mark_down(reason);
-                link.0.close(reason);
-                let given_up = node
-                    .pipes()
-                    .into_iter()
-                    .filter(|pipe| pipe.listener.is_none() || pipe.is_awaited_promptly());
-                given_up.filter(|_| self.breaker.get().is_some()).for_each(|pipe| pipe.close(reason));
+                node.mark_down(NO_ANSWER);
+                self.probe = None;
+                // Without a breaker, a slow Redis is waited for, as a direct client would.
+                if self.upstream.breaker.get().is_some() {
+                    let is_given_up = |pipe: &Rc<Pipe>| pipe.listener.is_none() || pipe.is_awaited_promptly();
+                    node.pipes().into_iter().filter(is_given_up).for_each(|pipe| pipe.close(NO_ANSWER));
+                }
             }
+        }
+    }
+
+    /// A NAT or balancer may have forgotten the old connections, and tells nobody.
+    async fn look_into_silence(&mut self) {
+        let (_perhaps_silent, began) = (self.probe.take(), Instant::now());
+        self.examine(PING_TIMEOUT).await;
+        // A client with a connection to itself can reconnect, as it would to Redis.
+        let is_silent = |pipe: &Rc<Pipe>| {
+            pipe.listener.is_none()
+                && pipe.silent_since.get().is_some_and(|since| since + SILENT - TICK <= began)
+        };
+        if self.node.is_down() || !self.node.pipes().iter().any(is_silent) {
+            return;
+        }
+        let limit = match timeout(SILENT, self.probe().write()).await {
+            Ok(Ok(true)) => GIVE_UP,
+            Ok(Ok(false)) => GIVE_UP_IF_MAYBE_PAUSED,
+            _ => return self.probe = None,
+        };
+        // A server that has just woken up needs a moment to get round to everybody.
+        sleep(TICK * 2).await;
+        let silent: Vec<_> = self.node.pipes().into_iter().filter(is_silent).collect();
+        if silent.iter().any(|pipe| pipe.is_current()) {
+            tracing::warn!(
+                "Redis at {} answers new connections but not old ones; reconnecting",
+                self.node.address
+            );
+            self.upstream.reconnect(&self.node);
+        }
+        for pipe in silent {
+            pipe.recall_from(0);
+            let is_overdue = pipe.silent_since.get().is_some_and(|since| since.elapsed() >= limit);
+            if is_overdue || matches!(pipe.purpose, Purpose::AuthCheck | Purpose::Probe) {
+                pipe.close("the connection has gone silent");
+            }
+        }
+    }
+
+    /// After a failover, the same address often leads new connections to the new primary.
+    async fn leave_replica(&mut self) {
+        self.probe = None;
+        let Ok(Ok(is_replica)) = timeout(PING_TIMEOUT, self.probe().greet()).await else {
+            return self.probe = None;
+        };
+        let address = &self.node.address;
+        if !is_replica {
+            tracing::warn!("Redis at {address} has answered READONLY; reconnecting to reach the primary");
+            self.upstream.reconnect(&self.node);
+        } else if self.replica_warning.allows(Instant::now()) {
+            tracing::warn!("Redis at {address} is a replica, and refuses writes");
+        }
+    }
+}
+
+impl Upstream {
+    /// Settles whether a failure on the key's server was an outage, if that makes any difference.
+    pub async fn examine_for(self: &Rc<Self>, key: Option<&[u8]>) {
+        // With the breaker open, a queue for the lock could outlast the outage and end in errors.
+        let node = self.node_for(key).filter(|node| !node.is_down());
+        let Some((node, patience)) = node.zip(self.breaker.get()) else { return };
+        let asked = Instant::now();
+        // A broken connection fails many commands at once, and one answer does for them all.
+        let mut examined = node.examined.lock().await;
+        if !node.is_down() && examined.is_none_or(|at| at < asked) {
+            Watcher::new(self.clone(), node.clone()).examine(patience).await;
+            *examined = Some(Instant::now());
         }
     }
 }

@@ -1,105 +1,23 @@
 //! Clients with the same credentials, database and protocol share connections.
 
 use std::{
-    cell::{Cell, OnceCell, RefCell},
+    cell::{Cell, RefCell},
     rc::{Rc, Weak},
     time::{Duration, Instant},
 };
 
-use super::{Batch, CONNECTION_NAME, Link, Listener, Node, Upstream, link::Opening, pool};
+use super::{
+    Account, Link, Listener, Node, Upstream,
+    link::{Opening, Purpose},
+    pool::{Mode, Pool},
+};
 use crate::config::Credentials;
 
-const CAPABILITIES_TTL: Duration = Duration::from_secs(10);
-const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
-const IDLE: Duration = Duration::from_secs(60);
+const IDLE: Duration = Duration::from_secs(10);
+/// For credentials whose user has since logged in with others.
+const IDLE_IF_OUTDATED: Duration = Duration::from_secs(1);
 /// A user with `nopass` accepts any number of passwords.
 const MAX_IDLE: usize = 256;
-
-/// A way to see whether a string is an envelope.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peek {
-    /// `GETRANGE`, of the header.
-    Header,
-    /// `GETRANGE`, of everything.
-    Range,
-    Get,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct WriteCapabilities {
-    /// And every command that snowshed's scripts use.
-    pub scripts: bool,
-    pub leases: bool,
-    pub psetex: bool,
-}
-
-/// What Redis lets a user do, as far as it has been asked.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Capabilities {
-    /// `Some(None)`: it may not read strings at all.
-    pub peek: Option<Option<Peek>>,
-    pub write: Option<WriteCapabilities>,
-}
-
-pub struct Account {
-    pub credentials: Option<Credentials>,
-    /// As Redis last said, for when it cannot be asked.
-    pub may_see_info: Cell<bool>,
-    pub may_administer: Cell<bool>,
-    /// Shared by the two spellings of one login.
-    accepted: Rc<Cell<Option<Instant>>>,
-    capabilities: Cell<Option<(Instant, Capabilities)>>,
-}
-
-impl Account {
-    pub fn is_same_login(&self, other: &Self) -> bool {
-        Rc::ptr_eq(&self.accepted, &other.accepted)
-    }
-
-    #[inline]
-    pub fn capabilities(&self, now: Instant) -> Capabilities {
-        self.capabilities
-            .get()
-            .filter(|(until, _)| now < *until)
-            .map(|(_, capabilities)| capabilities)
-            .unwrap_or_default()
-    }
-
-    pub fn learn(&self, news: Capabilities, now: Instant) {
-        let (until, known) = self
-            .capabilities
-            .get()
-            .filter(|(until, _)| now < *until)
-            .unwrap_or((now + CAPABILITIES_TTL, news));
-        self.capabilities.set(Some((
-            until,
-            Capabilities { peek: news.peek.or(known.peek), write: news.write.or(known.write) },
-        )));
-    }
-
-    pub fn forget_capabilities(&self) {
-        self.capabilities.set(None);
-    }
-
-    /// An open connection outlives its password, so this cannot undo a refusal.
-    #[inline]
-    pub fn note_in_use(&self, now: Instant) {
-        self.accepted.update(|accepted| accepted.and(Some(now)));
-    }
-
-    pub(super) fn note_accepted(&self, now: Instant) {
-        self.accepted.set(Some(now));
-    }
-
-    pub fn note_refused(&self) {
-        self.accepted.set(None);
-    }
-
-    /// Redis took these credentials recently enough to honour them while it is down.
-    pub fn is_authenticated(&self, now: Instant) -> bool {
-        self.accepted.get().is_some_and(|at| now < at + AUTHENTICATED_FOR)
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
@@ -114,7 +32,7 @@ pub enum Lane {
 struct Lanes {
     node: Rc<Node>,
     links: [Option<Rc<Link>>; 3],
-    pool: OnceCell<pool::Pool>,
+    pool: Rc<Pool>,
 }
 
 pub struct Identity {
@@ -135,14 +53,23 @@ impl Identity {
             Lane::Spare => 1,
             Lane::Leases => 2,
         };
-        self.with_lanes(node, |lanes| match &mut lanes.links[index] {
+        self.with_lanes(node, |lanes| match &lanes.links[index] {
             Some(link) if link.is_open() => link.clone(),
-            place => {
-                let opening = self.opening(node);
-                let asks_time = opening.asks_time || lane == Lane::Main;
-                place.insert(Link::open(node, Opening { asks_time, ..opening })).clone()
-            }
+            _ => self.open_lane(lanes, index),
         })
+    }
+
+    /// While Redis lets no new connection in, the main one serves for the others.
+    #[cold]
+    fn open_lane(&self, lanes: &mut Lanes, index: usize) -> Rc<Link> {
+        let main = lanes.links[0].clone().filter(|main| main.is_open());
+        if let Some(main) = main.clone().filter(|_| lanes.pool.is_locked_out()) {
+            return main;
+        }
+        let mut opening = self.opening(&lanes.node, Purpose::Shared);
+        opening.asks_time |= index == 0;
+        opening.fallback = main.as_ref().map(Rc::downgrade).unwrap_or_default();
+        lanes.links[index].insert(Link::open(&lanes.node, opening)).clone()
     }
 
     /// The main lane, unless a large reply is coming in on it or, for a read, it has stalled.
@@ -159,13 +86,12 @@ impl Identity {
 
     /// A link for one user alone, closed when it is dropped.
     pub fn private_link(&self, node: &Rc<Node>) -> Rc<Link> {
-        Link::open(node, self.opening(node))
+        Link::open(node, self.opening(node, Purpose::Private))
     }
 
     /// A link from the pool, to which it returns if it is dropped clean.
     pub fn dedicated_link(&self, node: &Rc<Node>, listener: Weak<dyn Listener>) -> Rc<Link> {
-        let pool = self.with_lanes(node, |lanes| lanes.pool.get_or_init(pool::new).clone());
-        Link::open(node, Opening { pool: Some(pool), listener: Some(listener), ..self.opening(node) })
+        Link::open(node, Opening { listener: Some(listener), ..self.opening(node, Purpose::Dedicated) })
     }
 
     #[inline]
@@ -173,27 +99,20 @@ impl Identity {
         let mut all = self.lanes.borrow_mut();
         let index = all.iter().position(|lanes| Rc::ptr_eq(&lanes.node, node)).unwrap_or_else(|| {
             all.retain(|lanes| !lanes.node.is_retired.get());
-            all.push(Lanes { node: node.clone(), links: Default::default(), pool: OnceCell::new() });
+            all.push(Lanes { node: node.clone(), links: Default::default(), pool: self.account.pool(node) });
             all.len() - 1
         });
         act(&mut all[index])
     }
 
-    fn opening(&self, node: &Node) -> Opening {
-        let mut handshake = Batch::default();
-        if let Some(credentials) = &self.account.credentials {
-            handshake = handshake.and(&credentials.auth_command());
+    fn opening(&self, node: &Rc<Node>, purpose: Purpose) -> Opening {
+        Opening {
+            credentials: self.account.credentials.clone(),
+            mode: Mode { db: self.db, resp3: self.resp3 },
+            asks_time: !node.clock.is_set(),
+            pool: Some(self.account.pool(node)),
+            ..Opening::bare(purpose)
         }
-        if self.resp3 {
-            handshake = handshake.and(&[b"HELLO", b"3"]);
-        }
-        if self.db != 0 {
-            handshake = handshake.and(&[b"SELECT", self.db.to_string().as_bytes()]);
-        }
-        // Unlike `CLIENT SETNAME`, this needs no permission.
-        let protocol = if self.resp3 { b"3" } else { b"2" };
-        let naming = Some([&b"HELLO"[..], protocol, b"SETNAME", CONNECTION_NAME.as_bytes()]);
-        Opening { handshake, naming, asks_time: !node.clock.is_set(), ..Opening::default() }
     }
 }
 
@@ -225,13 +144,7 @@ impl Upstream {
             return known.clone();
         }
         let twin = credentials.as_ref().and_then(other_spelling).and_then(|twin| accounts.get(&Some(twin)));
-        let account = Rc::new(Account {
-            credentials: credentials.clone(),
-            may_see_info: false.into(),
-            may_administer: false.into(),
-            accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
-            capabilities: None.into(),
-        });
+        let account = Rc::new(Account::new(credentials.clone(), twin));
         accounts.insert(credentials, account.clone());
         account
     }
@@ -266,8 +179,8 @@ impl Upstream {
     /// Those that Redis has taken lately, the latest first.
     pub(super) fn accepted_credentials(&self) -> Vec<Option<Credentials>> {
         let accounts = self.identities.accounts.borrow();
-        let mut accepted: Vec<_> = accounts.values().filter(|it| it.accepted.get().is_some()).collect();
-        accepted.sort_by_key(|account| std::cmp::Reverse(account.accepted.get()));
+        let mut accepted: Vec<_> = accounts.values().filter(|it| it.last_accepted().is_some()).collect();
+        accepted.sort_by_key(|account| std::cmp::Reverse(account.last_accepted()));
         accepted.iter().map(|account| account.credentials.clone()).collect()
     }
 
@@ -286,6 +199,19 @@ impl Upstream {
         }
     }
 
+    /// Later commands take new connections to this server. The old ones finish what they were sent.
+    pub(super) fn reconnect(&self, node: &Rc<Node>) {
+        node.generation.update(|generation| generation + 1);
+        node.auth_links.take();
+        for identity in self.identities.identities.borrow().values() {
+            identity.lanes.borrow_mut().retain(|lanes| !Rc::ptr_eq(&lanes.node, node));
+        }
+        self.identities.accounts.borrow().values().for_each(|account| account.pool(node).close_all());
+        self.control.close_all_to(&node.address);
+        self.begin_epoch();
+        self.doubt_features();
+    }
+
     /// Those that are open.
     pub(super) fn main_links(&self) -> Vec<Rc<Link>> {
         let mut links = Vec::new();
@@ -300,13 +226,27 @@ impl Upstream {
     pub(super) fn sweep_identities(&self, now: Instant) {
         let Registry { accounts, identities, sweep_at } = &self.identities;
         let (mut accounts, mut identities) = (accounts.borrow_mut(), identities.borrow_mut());
+        let mut latest_logins = foldhash::HashMap::<_, Option<Instant>>::default();
+        for account in accounts.values() {
+            let latest = latest_logins.entry(account.user()).or_default();
+            *latest = account.last_accepted().max(*latest);
+        }
         let mut kept = 0..MAX_IDLE;
         identities.retain(|_, identity| {
-            Rc::strong_count(identity) > 1 || now < identity.last_wanted.get() + IDLE && kept.next().is_some()
+            let (account, is_in_use) = (&identity.account, Rc::strong_count(identity) > 1);
+            if is_in_use {
+                identity.last_wanted.set(now);
+            }
+            let is_outdated = account.last_accepted() < latest_logins.get(&account.user()).copied().flatten();
+            let idle = if is_outdated { IDLE_IF_OUTDATED } else { IDLE };
+            is_in_use || now < identity.last_wanted.get() + idle && kept.next().is_some()
         });
+        drop(latest_logins);
         let mut kept = 0..MAX_IDLE;
         accounts.retain(|_, account| {
-            Rc::strong_count(account) > 1 || account.is_authenticated(now) && kept.next().is_some()
+            let is_in_use = Rc::strong_count(account) > 1;
+            account.close_idle(is_in_use, now);
+            is_in_use || account.is_authenticated(now) && kept.next().is_some()
         });
         sweep_at.set((accounts.len() + identities.len()) * 2);
     }

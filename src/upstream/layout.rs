@@ -1,16 +1,14 @@
 //! Asks the Sentinels or the Cluster where the primaries are.
 
-use std::{ops::RangeInclusive, time::Duration};
+use std::{collections::HashMap, ops::RangeInclusive};
 
-use futures_util::{StreamExt, stream::FuturesUnordered};
 use redis::{FromRedisValue, RedisError, RedisResult, Value};
-use tokio::time::sleep;
 
 use super::{ControlClient, is_refusal, slot_of};
-use crate::config::{Address, Credentials, Topology};
+use crate::config::{Address, Topology};
 
-/// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
-const STRAGGLERS: Duration = Duration::from_millis(400);
+/// What a Cluster that prefers host names calls a node that has none.
+pub(super) const UNKNOWN_HOST: &str = "?";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
@@ -31,17 +29,17 @@ impl Layout {
     }
 }
 
-fn problem(text: String) -> RedisError {
+pub(super) fn problem(text: String) -> RedisError {
     std::io::Error::other(text).into()
 }
 
 impl ControlClient {
     /// Asks afresh. The layout has at least one primary.
     pub async fn layout(&self) -> RedisResult<Layout> {
-        let layout = match &self.shared.settings.topology {
+        let layout = match &self.shared.topology {
             Topology::Single(address) => Layout::one(address.clone()),
-            Topology::Sentinel { sentinels, name, credentials } => {
-                self.ask_sentinels(sentinels, name, credentials).await?
+            Topology::Sentinel { sentinels, name, .. } => {
+                Layout::one(self.ask_sentinels(sentinels, name).await?)
             }
             Topology::Cluster(seeds) => self.ask_cluster(seeds).await?,
         };
@@ -49,45 +47,16 @@ impl ControlClient {
         Ok(layout)
     }
 
-    /// A Sentinel that has not heard of a failover yet has an older epoch.
-    async fn ask_sentinels(
-        &self,
-        sentinels: &[Address],
-        name: &str,
-        credentials: &Option<Credentials>,
-    ) -> RedisResult<Layout> {
-        let control = self.acting_as(credentials.clone()).hurried();
-        let mut question = redis::pipe();
-        question
-            .cmd("SENTINEL")
-            .arg("MASTER")
-            .arg(name)
-            .cmd("SENTINEL")
-            .arg("GET-MASTER-ADDR-BY-NAME")
-            .arg(name);
-        let ask = async |sentinel| {
-            let (state, (host, port)): (std::collections::HashMap<String, String>, _) =
-                control.pipeline_on(sentinel, 0, &question).await?;
-            let epoch: Option<u64> = state.get("config-epoch").and_then(|epoch| epoch.parse().ok());
-            RedisResult::Ok((epoch, Address::Tcp { host, port }))
+    /// One slot of each primary that the Cluster has declared failed, by the node that answered last.
+    pub(super) async fn failed_slots(&self) -> RedisResult<Vec<u16>> {
+        let Some(witness) = self.shared.members.borrow().first().cloned() else { return Ok(Vec::new()) };
+        let table: String = self.hurried().query_on(&witness, 0, redis::cmd("CLUSTER").arg("NODES")).await?;
+        let first_slot = |line: &str| {
+            let mut fields = line.split(' ');
+            fields.nth(2)?.split(',').find(|flag| *flag == "fail")?;
+            fields.nth(5)?.split('-').next()?.parse().ok()
         };
-        let (mut asking, mut heard) =
-            (sentinels.iter().map(ask).collect::<FuturesUnordered<_>>(), Vec::new());
-        while !heard.iter().any(Result::is_ok)
-            && let Some(answer) = asking.next().await
-        {
-            heard.push(answer);
-        }
-        let rest = asking.take_until(sleep(STRAGGLERS));
-        heard.extend(rest.collect::<Vec<_>>().await);
-        let (answers, errors): (Vec<_>, Vec<_>) = heard.into_iter().partition(Result::is_ok);
-        // The order of arrival must not decide a tie, or the primary could change with every round.
-        let latest =
-            answers.into_iter().flatten().max_by_key(|(epoch, primary)| (*epoch, primary.to_string()));
-        latest.map(|(_, primary)| Layout::one(primary)).ok_or_else(|| {
-            let why = errors.into_iter().find_map(Result::err).map(|error| error.to_string());
-            problem(format!("no Sentinel names a primary for {name:?}: {}", why.unwrap_or_default()))
-        })
+        Ok(table.lines().filter_map(first_slot).collect())
     }
 
     async fn ask_cluster(&self, seeds: &[Address]) -> RedisResult<Layout> {
@@ -117,8 +86,13 @@ impl ControlClient {
 fn read_slots(ranges: Vec<Vec<Value>>, asked: &Address) -> RedisResult<(Layout, Vec<Address>)> {
     let address = |node: &Value| {
         let fields = node.as_sequence()?;
-        let host = Option::<String>::from_redis_value_ref(fields.first()?).ok()?;
-        Some(asked.neighbour(&host.unwrap_or_default(), u16::from_redis_value_ref(fields.get(1)?).ok()?))
+        let mut host = Option::<String>::from_redis_value_ref(fields.first()?).ok()?.unwrap_or_default();
+        if host == UNKNOWN_HOST {
+            let details =
+                fields.get(3).and_then(|it| HashMap::<String, String>::from_redis_value_ref(it).ok());
+            host = details.and_then(|mut details| details.remove("ip")).unwrap_or_default();
+        }
+        Some(asked.neighbour(&host, u16::from_redis_value_ref(fields.get(1)?).ok()?))
     };
     let (mut layout, mut members) = (Layout::default(), Vec::new());
     for range in ranges {

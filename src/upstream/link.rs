@@ -11,8 +11,12 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{Batch, Failure, Node, pool::Pool, pump};
-use crate::resp::Output;
+use super::{
+    Batch, Failure, Node,
+    pool::{Connection, Mode, Pool},
+    pump,
+};
+use crate::{config::Credentials, resp::Output};
 
 pub(super) const STALL: Duration = Duration::from_millis(50);
 
@@ -67,9 +71,31 @@ impl Awaited {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Shared,
+    /// For one piece of work, and closed after it.
+    Private,
+    /// For one client at a time. It goes back to the pool, as an auth check's does.
+    Dedicated,
+    AuthCheck,
+    /// Asks whether the server is there.
+    Probe,
+}
+
 /// What a link's handle and its task share.
 pub(super) struct Pipe {
     pub node: Rc<Node>,
+    pub purpose: Purpose,
+    pub pool: Option<Rc<Pool>>,
+    /// The node's, when it was opened.
+    generation: u64,
+    fallback: Weak<Link>,
+    pub is_connected: Cell<bool>,
+    /// It has been dialled, and the other side has yet to say anything.
+    pub is_unproven: Cell<bool>,
+    /// Its client keeps it only in case a `WAIT` follows.
+    pub parked_since: Cell<Option<Instant>>,
     pub out: RefCell<Output>,
     pub awaited: RefCell<VecDeque<Awaited>>,
     pub silent_since: Cell<Option<Instant>>,
@@ -99,6 +125,36 @@ impl Pipe {
         self.wake();
     }
 
+    pub fn release(&self) {
+        self.is_released.set(true);
+        self.wake();
+    }
+
+    /// The node's connections have not been replaced since it was opened.
+    pub fn is_current(&self) -> bool {
+        self.generation == self.node.generation.get()
+    }
+
+    pub fn fallback(&self) -> Option<Rc<Link>> {
+        self.fallback.upgrade().filter(|link| link.is_open())
+    }
+
+    #[inline]
+    pub fn note_heard(&self, now: Instant) {
+        self.node.note_heard(now);
+        if self.is_unproven.take() {
+            self.node.end_backoff();
+        }
+    }
+
+    /// Gives another link the commands that it has not sent.
+    pub fn pass_to(&self, link: &Link) {
+        link.0.out.borrow_mut().append(self.out.take());
+        link.0.awaited.borrow_mut().append(&mut self.awaited.borrow_mut());
+        link.0.silent_since.update(|since| since.or(self.silent_since.get()));
+        link.0.wake();
+    }
+
     pub fn is_stalled(&self, now: Instant) -> bool {
         self.silent_since.get().is_some_and(|since| now >= since + STALL)
     }
@@ -125,22 +181,40 @@ impl Pipe {
         self.recall_from(first_other.unwrap_or(usize::MAX));
     }
 
-    fn recall_from(&self, position: usize) {
+    pub fn recall_from(&self, position: usize) {
         for awaited in self.awaited.borrow_mut().iter_mut().skip(position).filter(|it| it.can_recall()) {
             awaited.recipient.take().inspect(|recipient| recipient.recall(awaited.tag));
         }
     }
 }
 
-#[derive(Default)]
 pub(super) struct Opening {
-    /// Must succeed before anything else is sent, or commands could run as the wrong user.
-    pub handshake: Batch,
-    /// Sent last, and may fail.
-    pub naming: Option<[&'static [u8]; 4]>,
+    pub purpose: Purpose,
+    /// With none, the connection is not logged in or told anything.
+    pub pool: Option<Rc<Pool>>,
+    pub credentials: Option<Credentials>,
+    pub mode: Mode,
     pub asks_time: bool,
-    pub pool: Option<Pool>,
+    /// To be used as it is.
+    pub connection: Option<Connection>,
+    /// Takes the commands if Redis refuses the credentials.
+    pub fallback: Weak<Link>,
     pub listener: Option<Weak<dyn Listener>>,
+}
+
+impl Opening {
+    pub fn bare(purpose: Purpose) -> Self {
+        Self {
+            purpose,
+            pool: None,
+            credentials: None,
+            mode: Mode::default(),
+            asks_time: false,
+            connection: None,
+            fallback: Weak::new(),
+            listener: None,
+        }
+    }
 }
 
 /// Once dropped, a shared link finishes what is in flight, and a dedicated one abandons it.
@@ -150,6 +224,13 @@ impl Link {
     pub(super) fn open(node: &Rc<Node>, mut opening: Opening) -> Rc<Self> {
         let pipe = Rc::new(Pipe {
             node: node.clone(),
+            purpose: opening.purpose,
+            pool: opening.pool.take(),
+            generation: node.generation.get(),
+            fallback: opening.fallback.clone(),
+            is_connected: Cell::new(false),
+            is_unproven: Cell::new(false),
+            parked_since: Cell::new(None),
             out: RefCell::default(),
             awaited: RefCell::default(),
             silent_since: Cell::new(None),
@@ -158,7 +239,7 @@ impl Link {
             failure: OnceCell::new(),
             has_sent: Cell::new(false),
             is_released: Cell::new(false),
-            is_reusable: Cell::new(opening.pool.is_some()),
+            is_reusable: Cell::new(matches!(opening.purpose, Purpose::Dedicated | Purpose::AuthCheck)),
             listener: opening.listener.take(),
         });
         node.enrol(&pipe);
@@ -248,8 +329,7 @@ impl Link {
 
 impl Drop for Link {
     fn drop(&mut self) {
-        self.0.is_released.set(true);
-        self.0.wake();
+        self.0.release();
     }
 }
 

@@ -1,9 +1,13 @@
 //! Connections to Redis: shared ones, dedicated ones, and which server a key lives on.
 
+mod account;
+mod activity;
 mod auth_check;
+mod backoff;
 mod batch;
 mod borrowed;
 mod clock;
+mod connect;
 mod control;
 mod dial;
 mod failure;
@@ -14,9 +18,11 @@ mod layout;
 mod link;
 mod node;
 mod pool;
+mod probe;
 mod pump;
 mod redirect;
 mod routes;
+mod sentinel;
 mod session;
 mod stream;
 mod time;
@@ -29,13 +35,15 @@ use std::{
     time::Duration,
 };
 
+pub use account::{Account, Capabilities, Peek, WriteCapabilities};
+pub use activity::Activity;
 pub use batch::Batch;
 pub use borrowed::{BorrowedCredentials, is_refusal, past_a_dead_connection};
 pub use control::ControlClient;
 pub use dial::Dialer;
 pub use failure::Failure;
 pub use features::{Feature, Features};
-pub use identity::{Account, Capabilities, Identity, Lane, Peek, WriteCapabilities};
+pub use identity::{Identity, Lane};
 pub use layout::Layout;
 pub use link::{Link, Listener, Recipient};
 pub use node::Node;
@@ -144,7 +152,7 @@ impl Upstream {
             self.control.shared.dialer.clone(),
             self.counters.clone(),
         ));
-        tokio::task::spawn_local(health::watch(self.clone(), node.clone()));
+        tokio::task::spawn_local(health::Watcher::new(self.clone(), node.clone()).run());
         nodes.push(node.clone());
         node
     }

@@ -2,13 +2,26 @@
 
 use std::{
     cell::{Cell, RefCell},
-    fmt,
+    fmt, io,
     rc::{Rc, Weak},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use super::{Dialer, Identity, Link, clock::Clock, link::Pipe};
+use super::{
+    Dialer, Failure, Identity, auth_check::AnonymousLink, backoff::Backoff, clock::Clock, link::Pipe,
+};
 use crate::{config::Address, resp::reply, stats::SidecarCounters};
+
+/// A `WAIT` seldom comes later than this after its write.
+const PARKED: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Up,
+    Down,
+    /// The rest of its Cluster says so too, and no command waits for it.
+    Failed,
+}
 
 pub struct Node {
     pub address: Address,
@@ -17,14 +30,21 @@ pub struct Node {
     pub(super) next_inference: Cell<Instant>,
     pub(super) dialer: Rc<Dialer>,
     pub(super) counters: Rc<SidecarCounters>,
-    /// Idle connections on which new clients are checked.
-    pub(super) auth_links: RefCell<Vec<Rc<Link>>>,
+    /// Idle connections on which new clients with no password are checked.
+    pub(super) auth_links: RefCell<Vec<AnonymousLink>>,
     /// A read that it turned away, which is tried again to see whether it has recovered.
     pub(super) canary: RefCell<Option<(Rc<Identity>, Vec<u8>)>>,
     pub(super) last_asked: Cell<Option<Instant>>,
     pub(super) examined: tokio::sync::Mutex<Option<Instant>>,
     pub(super) is_retired: Cell<bool>,
-    is_down: Cell<bool>,
+    /// Counts the times that all its connections were replaced.
+    pub(super) generation: Cell<u64>,
+    /// These three are for its health watcher to look into.
+    pub(super) last_heard: Cell<Instant>,
+    pub(super) has_lost_link: Cell<bool>,
+    pub(super) has_said_readonly: Cell<bool>,
+    state: Cell<State>,
+    backoff: RefCell<Option<Backoff>>,
     pipes: RefCell<foldhash::HashMap<*const Pipe, Weak<Pipe>>>,
 }
 
@@ -46,14 +66,61 @@ impl Node {
             last_asked: Cell::new(None),
             examined: Default::default(),
             is_retired: Cell::new(false),
-            is_down: Cell::new(false),
+            generation: Cell::new(0),
+            last_heard: Instant::now().into(),
+            has_lost_link: Cell::new(false),
+            has_said_readonly: Cell::new(false),
+            state: State::Up.into(),
+            backoff: RefCell::default(),
             pipes: RefCell::default(),
         }
     }
 
     #[inline]
     pub fn is_down(&self) -> bool {
-        self.is_down.get()
+        self.state.get() != State::Up
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.state.get() == State::Failed
+    }
+
+    /// It has just answered something, so it need not be asked whether it is there.
+    #[inline]
+    pub fn note_heard(&self, now: Instant) {
+        self.last_heard.set(now);
+    }
+
+    #[cold]
+    pub(super) fn note_error(&self, pipe: &Pipe, frame: &[u8]) {
+        if frame.starts_with(b"-READONLY") && pipe.is_current() {
+            self.has_said_readonly.set(true);
+        }
+    }
+
+    pub(super) fn note_broken(&self, pipe: &Pipe, error: &io::Error) {
+        self.counters.upstream_failures.add_one();
+        self.has_lost_link.set(true);
+        if pipe.is_unproven.get() {
+            self.mark_down(error);
+            self.back_off(&Failure::not_sent(format_args!("{}: {error}", self.address)));
+        }
+    }
+
+    pub(super) fn back_off(&self, failure: &Failure) {
+        let mut backoff = self.backoff.borrow_mut();
+        backoff.get_or_insert_with(|| Backoff::new(failure.clone(), Instant::now())).failure =
+            failure.clone();
+    }
+
+    pub(super) fn end_backoff(&self) {
+        self.backoff.take();
+    }
+
+    /// If not, how the last attempt ended.
+    pub(super) fn may_dial(&self) -> Result<(), Failure> {
+        let Some(backoff) = &mut *self.backoff.borrow_mut() else { return Ok(()) };
+        if backoff.allows(Instant::now(), rand::random()) { Ok(()) } else { Err(backoff.failure.clone()) }
     }
 
     /// Redis is there, but serves no key for now.
@@ -68,15 +135,24 @@ impl Node {
     }
 
     pub(super) fn mark_down(&self, reason: impl fmt::Display) {
-        if !self.is_down.replace(true) {
+        if !self.is_down() {
+            self.state.set(State::Down);
             self.counters.outages.add_one();
             tracing::warn!("Redis at {} is unavailable: {reason}", self.address);
         }
     }
 
+    pub(super) fn mark_failed(&self) {
+        let reason = "the Cluster has declared it failed";
+        self.mark_down(reason);
+        if self.state.replace(State::Failed) != State::Failed {
+            self.pipes().iter().for_each(|pipe| pipe.close(reason));
+        }
+    }
+
     pub(super) fn mark_up(&self) {
         self.canary.take();
-        if self.is_down.replace(false) {
+        if self.state.replace(State::Up) != State::Up {
             tracing::info!("Redis at {} is back", self.address);
         }
     }
@@ -97,11 +173,16 @@ impl Node {
         self.pipes.borrow().values().filter_map(Weak::upgrade).collect()
     }
 
-    pub(super) fn has_stalled_link(&self, now: Instant) -> bool {
+    /// The longest that it has kept anybody waiting who is owed a prompt reply.
+    pub(super) fn silence(&self, now: Instant) -> Duration {
         let pipes = self.pipes.borrow();
-        pipes
-            .values()
-            .filter_map(Weak::upgrade)
-            .any(|pipe| pipe.is_stalled(now) && pipe.is_awaited_promptly())
+        let waiting = pipes.values().filter_map(Weak::upgrade).filter(|pipe| pipe.is_awaited_promptly());
+        waiting.filter_map(|pipe| pipe.silent_since.get()).min().map_or(Duration::ZERO, |since| now - since)
+    }
+
+    pub(super) fn close_idle(&self, now: Instant) {
+        self.auth_links.borrow_mut().retain(|link| !link.has_idled(now));
+        let is_due = |pipe: &Rc<Pipe>| pipe.parked_since.get().is_some_and(|since| now >= since + PARKED);
+        self.pipes().into_iter().filter(is_due).for_each(|pipe| pipe.release());
     }
 }

@@ -1,64 +1,107 @@
-//! Keeps dedicated connections between uses.
+//! The idle connections of one account to one server.
+//!
+//! A connection outlives the token that logged it in, so one is kept in reserve for the day that Redis
+//! lets no new one in.
 
 use std::{
-    convert::Infallible,
+    cell::RefCell,
     pin::Pin,
     task::{Context, Waker},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
-use tokio::io::{AsyncRead, ReadBuf};
+use tokio::{
+    io::{AsyncRead, ReadBuf},
+    sync::Notify,
+};
 
-use super::Stream;
+use super::{Failure, Stream};
 
-const IDLE: Duration = Duration::from_secs(10);
+const IDLE: Duration = Duration::from_secs(5);
+/// How long a refused login is not tried again.
+const REFUSAL_STANDS: Duration = Duration::from_secs(1);
 
-pub type Pool = bb8::Pool<Manager>;
-
-pub fn new() -> Pool {
-    // `max_clients` is the bound: a client has one dedicated connection to a server.
-    Pool::builder()
-        .max_size(1 << 24)
-        .test_on_check_out(false)
-        .queue_strategy(bb8::QueueStrategy::Lifo)
-        .max_lifetime(None)
-        .idle_timeout(IDLE)
-        .reaper_rate(IDLE)
-        .build_unchecked(Manager)
+/// What a connection has been told, apart from who it is.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Mode {
+    pub db: u32,
+    pub resp3: bool,
 }
 
-/// Starts empty, so that the borrower dials and hears at once why that failed.
-/// Is empty while in use, so that only a connection that was put back clean is lent again.
-pub struct PooledConnection(Option<Stream>);
+pub struct Connection {
+    pub stream: Stream,
+    pub mode: Mode,
+}
 
-impl PooledConnection {
-    pub fn take_live(&mut self) -> Option<Stream> {
-        let mut stream = self.0.take()?;
-        let unasked = Pin::new(&mut stream)
-            .poll_read(&mut Context::from_waker(Waker::noop()), &mut ReadBuf::new(&mut [0]));
-        unasked.is_pending().then_some(stream)
-    }
-
-    pub fn put(&mut self, stream: Stream) {
-        self.0 = Some(stream);
+impl Connection {
+    /// An idle connection with anything to read has been closed.
+    fn is_alive(&mut self) -> bool {
+        let mut cx = Context::from_waker(Waker::noop());
+        Pin::new(&mut self.stream).poll_read(&mut cx, &mut ReadBuf::new(&mut [0])).is_pending()
     }
 }
 
-pub struct Manager;
+#[derive(Default)]
+pub struct Pool {
+    reserve: usize,
+    /// The latest last.
+    idle: RefCell<Vec<(Instant, Connection)>>,
+    refusal: RefCell<Option<(Instant, Failure)>>,
+    pub returned: Notify,
+}
 
-impl bb8::ManageConnection for Manager {
-    type Connection = PooledConnection;
-    type Error = Infallible;
-
-    async fn connect(&self) -> Result<PooledConnection, Infallible> {
-        Ok(PooledConnection(None))
+impl Pool {
+    pub fn with_reserve(reserve: usize) -> Self {
+        Self { reserve, ..Self::default() }
     }
 
-    async fn is_valid(&self, _: &mut PooledConnection) -> Result<(), Infallible> {
-        Ok(())
+    /// Prefers one that is in this mode already.
+    pub fn take(&self, mode: Mode) -> Option<Connection> {
+        self.take_above(self.reserve, mode)
     }
 
-    fn has_broken(&self, pooled: &mut PooledConnection) -> bool {
-        pooled.0.is_none()
+    pub fn take_even_the_reserve(&self, mode: Mode) -> Option<Connection> {
+        self.take_above(0, mode)
+    }
+
+    fn take_above(&self, kept: usize, mode: Mode) -> Option<Connection> {
+        let mut idle = self.idle.borrow_mut();
+        while idle.len() > kept {
+            let position = idle.iter().rposition(|(_, it)| it.mode == mode).unwrap_or(idle.len() - 1);
+            let (_, mut connection) = idle.remove(position);
+            if connection.is_alive() {
+                return Some(connection);
+            }
+        }
+        None
+    }
+
+    pub fn put(&self, connection: Connection) {
+        self.idle.borrow_mut().push((Instant::now(), connection));
+        self.returned.notify_one();
+    }
+
+    pub fn close_idle(&self, now: Instant) {
+        let mut idle = self.idle.borrow_mut();
+        let unused = idle.partition_point(|(since, _)| now >= *since + IDLE);
+        let surplus = unused.min(idle.len().saturating_sub(self.reserve));
+        idle.drain(..surplus);
+    }
+
+    pub fn close_all(&self) {
+        self.idle.take();
+    }
+
+    /// How the latest login went.
+    pub fn note_login(&self, refusal: Option<&Failure>) {
+        self.refusal.replace(refusal.map(|refusal| (Instant::now(), refusal.clone())));
+    }
+
+    pub fn is_locked_out(&self) -> bool {
+        self.refusal.borrow().is_some()
+    }
+
+    pub fn recent_refusal(&self) -> Option<Failure> {
+        self.refusal.borrow().clone().filter(|(at, _)| at.elapsed() < REFUSAL_STANDS).map(|(_, it)| it)
     }
 }

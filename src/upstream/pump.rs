@@ -11,16 +11,18 @@ use std::{
 
 use bytes::{Buf, BytesMut};
 use tokio::{
-    io::{AsyncReadExt, AsyncWrite, AsyncWriteExt},
+    io::AsyncWrite,
     time::{Sleep, sleep_until},
 };
 
 use super::{
-    Failure, Listener, Recipient, Stream, clock,
-    link::{Opening, Pipe, STALL},
+    Failure, Listener, Recipient, Stream,
+    connect::{connect, hung_up, not_redis},
+    link::{Opening, Pipe, Purpose, STALL},
     poll_fill,
+    pool::Connection,
 };
-use crate::resp::{Malformed, ReplyScanner, reply};
+use crate::resp::{Malformed, ReplyScanner};
 
 const SHARED_STEP: usize = 256 << 10;
 const DEDICATED_STEP: usize = 8 << 10;
@@ -28,21 +30,14 @@ const DEDICATED_STEP: usize = 8 << 10;
 const LARGEST_KEPT: usize = 1 << 20;
 
 pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
-    let mut pooled = match &opening.pool {
-        Some(pool) => pool.get_owned().await.ok(),
-        None => None,
-    };
-    let stream = match pooled.as_mut().and_then(|pooled| pooled.take_live()) {
-        Some(stream) => Some(stream),
-        None => connect_unless_closed(&pipe, opening).await,
-    };
-    if let Some(stream) = stream {
+    if let Some(Connection { stream, mode }) = connect_unless_closed(&pipe, opening).await {
+        pipe.is_connected.set(true);
         let mut pump = Pump::new(&pipe, stream);
         if let Err(error) = poll_fn(|cx| pump.poll(cx)).await {
-            pipe.node.counters.upstream_failures.add_one();
+            pipe.node.note_broken(&pipe, &error);
             pipe.close(error);
-        } else if let Some(pooled) = pooled.as_mut().filter(|_| pump.is_clean()) {
-            pooled.put(pump.stream);
+        } else if let Some(pool) = pipe.pool.as_ref().filter(|_| pump.is_clean()) {
+            pool.put(Connection { stream: pump.stream, mode });
         }
     }
     pipe.close("closed");
@@ -61,78 +56,26 @@ pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
 }
 
 fn is_finished(pipe: &Pipe) -> bool {
+    let sees_it_through = matches!(pipe.purpose, Purpose::Shared | Purpose::Private);
     pipe.failure.get().is_some()
-        || pipe.is_released.get() && (pipe.listener.is_some() || pipe.awaited.borrow().is_empty())
+        || pipe.is_released.get() && (!sees_it_through || pipe.awaited.borrow().is_empty())
 }
 
-async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Stream> {
+async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Connection> {
     let mut connecting = Box::pin(connect(pipe, opening));
     let outcome = poll_fn(|cx| {
         pipe.waker.set(Some(cx.waker().clone()));
         if is_finished(pipe) { Poll::Ready(None) } else { connecting.as_mut().poll(cx).map(Some) }
     });
-    match outcome.await? {
-        Ok(Ok(stream)) => return Some(stream),
-        Ok(Err(refusal)) => drop(pipe.failure.set(refusal)),
-        Err(error) => {
-            pipe.node.counters.upstream_failures.add_one();
-            // The sidecar's own lack of descriptors says nothing about Redis.
-            if !super::lacks_descriptors(&error) {
-                pipe.node.mark_down(&error);
-            }
-            pipe.close(error);
-        }
+    let failure: Failure = match outcome.await? {
+        Ok(connection) => return Some(connection),
+        Err(failure) => failure,
+    };
+    if let Some(fallback) = pipe.fallback().filter(|_| failure.locks_out()) {
+        pipe.pass_to(&fallback);
     }
+    drop(pipe.failure.set(failure));
     None
-}
-
-async fn connect(pipe: &Pipe, opening: Opening) -> io::Result<Result<Stream, Failure>> {
-    let mut stream = pipe.node.dialer.dial(&pipe.node.address).await?;
-    pipe.node.counters.upstream_connections_opened.add_one();
-    let required = opening.handshake.frames;
-    let handshake = if opening.asks_time { opening.handshake.and(&[b"TIME"]) } else { opening.handshake };
-    let (judged, handshake) =
-        (handshake.frames, opening.naming.iter().fold(handshake, |all, it| all.and(it)));
-    let asked = Instant::now();
-    stream.write_all(&handshake.bytes).await?;
-    stream.flush().await?;
-    let mut input = Vec::new();
-    for position in 0..handshake.frames {
-        let frame = next_frame(&mut stream, &mut input).await?;
-        // A client that has not logged in must get `NOAUTH` in the words for its own command.
-        let is_about_naming = position >= judged && reply::has_code(&frame, "NOAUTH");
-        if reply::is_error(&frame) && (position < required || Failure::turns_away(&frame) && !is_about_naming)
-        {
-            return Ok(Err(Failure::Refused(frame.into())));
-        } else if let Some(told) = clock::told_by_time(&frame).filter(|_| position == required) {
-            pipe.node.clock.set(told, asked, Instant::now());
-        }
-    }
-    Ok(Ok(stream))
-}
-
-async fn next_frame(stream: &mut Stream, input: &mut Vec<u8>) -> io::Result<Vec<u8>> {
-    let mut scanner = ReplyScanner::default();
-    loop {
-        if let Some(size) = scanner.scan(input, 1).map_err(not_redis)? {
-            let frame: Vec<_> = input.drain(..size).collect();
-            if frame[0] != b'>' {
-                return Ok(frame);
-            }
-        } else if input.len() > DEDICATED_STEP {
-            return Err(not_redis(Malformed));
-        } else if stream.read_buf(input).await? == 0 {
-            return Err(hung_up());
-        }
-    }
-}
-
-fn not_redis(_: Malformed) -> io::Error {
-    io::Error::other("its reply is not RESP")
-}
-
-fn hung_up() -> io::Error {
-    io::Error::other("it hung up")
 }
 
 struct Pump<'a> {
@@ -166,6 +109,7 @@ impl<'a> Pump<'a> {
     fn is_clean(&self) -> bool {
         let pipe = self.pipe;
         pipe.is_reusable.get()
+            && pipe.is_current()
             && pipe.failure.get().is_none()
             && pipe.awaited.borrow().is_empty()
             && self.input.is_empty()
@@ -210,7 +154,7 @@ impl<'a> Pump<'a> {
 
     fn poll_replies(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
         let listener = self.pipe.listener.as_ref().and_then(Weak::upgrade);
-        let step = if self.pipe.listener.is_some() { DEDICATED_STEP } else { SHARED_STEP };
+        let step = if self.pipe.purpose == Purpose::Shared { SHARED_STEP } else { DEDICATED_STEP };
         while listener.as_ref().is_none_or(|listener| listener.has_room()) {
             match ready!(poll_fill(&mut self.stream, &mut self.input, step, cx)) {
                 Ok(0) => return Poll::Ready(hung_up()),
@@ -218,6 +162,7 @@ impl<'a> Pump<'a> {
                 Err(error) => return Poll::Ready(error),
             }
             let now = Instant::now();
+            self.pipe.note_heard(now);
             let delivered = match &listener {
                 Some(listener) => self.deliver_around_pushes(listener.as_ref(), now),
                 None => self.deliver(now),
@@ -236,6 +181,13 @@ impl<'a> Pump<'a> {
             }
         }
         Poll::Pending
+    }
+
+    #[inline(always)]
+    fn notice(&self, frame: &[u8]) {
+        if frame[0] == b'-' {
+            self.pipe.node.note_error(self.pipe, frame);
+        }
     }
 
     fn next_awaited(&self) -> Option<u32> {
@@ -276,6 +228,7 @@ impl<'a> Pump<'a> {
     fn deliver(&mut self, now: Instant) -> Result<(), Malformed> {
         while let Some(size) = self.scanner.scan(&self.input[self.scanned.0..], 1)? {
             let (start, frames) = self.scanned;
+            self.notice(&self.input[start..]);
             if self.input[start] == b'>' {
                 // It is no reply, and on a shared connection there is no telling whom it is for.
                 self.input.copy_within(..start, size);
@@ -296,6 +249,7 @@ impl<'a> Pump<'a> {
         }
         while let Some(size) = self.scanner.scan(&self.input, 1)? {
             let (frame, wanted) = (&self.input[..size], self.next_awaited());
+            self.notice(frame);
             if !listener.intercept(frame, wanted.is_some()) {
                 if wanted == Some(1) {
                     self.hand_over(size, now);

@@ -6,9 +6,11 @@ use std::{
 };
 
 use bytes::BytesMut;
+use rand::seq::IteratorRandom;
 
-use super::{Batch, Failure, Link, Node, Upstream};
+use super::{Batch, Failure, Link, Node, Upstream, layout::UNKNOWN_HOST};
 use crate::{
+    config::Address,
     protect::own_keys::lease_name,
     resp::{
         Limits, Request, RequestScanner,
@@ -24,6 +26,8 @@ const BLOCKED: Duration = Duration::from_secs(1);
 /// In full, since a script may use the same code for an error of its own.
 const TRY_AGAIN: [&str; 2] =
     ["TRYAGAIN Multiple keys request during rehashing of slot", "TRYAGAIN Slot is being trimmed"];
+const UNNAMED: &str =
+    "the Cluster redirects to a node that it does not name; set its cluster-announce-hostname";
 
 pub fn slot_of(key: &[u8]) -> u16 {
     redis_protocol::redis_keyslot(key)
@@ -87,9 +91,15 @@ impl Upstream {
             if first_redirect.get_or_insert_with(Instant::now).elapsed() > REDIRECT_TIMEOUT {
                 break;
             }
+            if let Redirect::Moved(_, to) | Redirect::Ask(to) = redirect
+                && is_unnamed(to)
+            {
+                self.discover().await?;
+                self.endpoint(link.node(), to).ok_or_else(|| Failure::not_sent(UNNAMED))?;
+            }
             // With no key, as in `CLUSTERSCAN`, the routes could not lead to the slot's owner.
             if let (None, Redirect::Moved(_, to)) = (key, &redirect) {
-                moved = link.node().address.redirected_to(to).map(|to| self.node_at(&to));
+                moved = self.endpoint(link.node(), to).map(|to| self.node_at(&to));
             }
             asked = self.heed(redirect, link.node());
             if hop > 1 {
@@ -114,7 +124,7 @@ impl Upstream {
         link: &Link,
     ) -> Result<bool, Failure> {
         let (Redirect::Moved(_, to) | Redirect::Ask(to)) = *redirect else { return Ok(true) };
-        let address = link.node().address.redirected_to(to);
+        let address = self.endpoint(link.node(), to);
         let is_known = || self.nodes.borrow().iter().any(|node| Some(&node.address) == address.as_ref());
         if is_known() || !has_script(batch) {
             return Ok(true);
@@ -129,12 +139,23 @@ impl Upstream {
         })
     }
 
+    /// A node that is not named is guessed from its port. A wrong guess only redirects again.
+    fn endpoint(&self, from: &Node, to: &str) -> Option<Address> {
+        let named = from.address.redirected_to(to)?;
+        let (true, Address::Tcp { port: wanted, .. }) = (is_unnamed(to), &named) else { return Some(named) };
+        let fits =
+            |it: &Address| *it != from.address && matches!(it, Address::Tcp { port, .. } if port == wanted);
+        let (routes, neighbour) = (self.routes(), from.address.neighbour("", *wanted));
+        let known = routes.primaries.iter().map(|node| node.address.clone()).filter(fits);
+        known.choose(&mut rand::rng()).or(Some(neighbour).filter(fits))
+    }
+
     /// Updates the routes, and gives the server to try just once, if any.
     pub fn heed(self: &Rc<Self>, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
         match redirect {
-            Redirect::Moved(slot, to) => drop(self.note_moved(slot, &from.address.redirected_to(to)?)),
+            Redirect::Moved(slot, to) => drop(self.note_moved(slot, &self.endpoint(from, to)?)),
             Redirect::Ask(to) => {
-                let node = self.node_at(&from.address.redirected_to(to)?);
+                let node = self.node_at(&self.endpoint(from, to)?);
                 node.last_asked.set(Some(Instant::now()));
                 return Some(node);
             }
@@ -142,6 +163,10 @@ impl Upstream {
         }
         None
     }
+}
+
+pub(super) fn is_unnamed(endpoint: &str) -> bool {
+    endpoint.rsplit_once(':').is_some_and(|(host, _)| host == UNKNOWN_HOST)
 }
 
 fn requests(batch: &Batch) -> impl Iterator<Item = Request> {

@@ -12,7 +12,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{BorrowedCredentials, Failure, Layout, Node, Upstream, slot_of};
+use super::{
+    Activity, BorrowedCredentials, ControlClient, Failure, Layout, Node, Upstream, link::STALL, slot_of,
+};
 use crate::{
     config::{Address, Topology},
     stats::Throttle,
@@ -25,6 +27,7 @@ const SELDOM: u32 = 20;
 /// Lets a server that is merely demoted finish what it was sent.
 const GRACE: Duration = Duration::from_millis(500);
 const IMPORTING: Duration = Duration::from_secs(10);
+const SWEEP: Duration = Duration::from_secs(1);
 const UPKEEP: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Default)]
@@ -46,24 +49,44 @@ impl Routes {
     #[inline(never)]
     fn cluster_node_for(&self, key: Option<&[u8]>) -> Option<&Rc<Node>> {
         match key {
-            Some(key) => self.primaries.get(usize::from(self.owners[usize::from(slot_of(key))])),
+            Some(key) => self.owner_of(slot_of(key)),
             None => self.primaries.iter().find(|node| !node.is_down()).or(self.primaries.first()),
         }
     }
+
+    #[inline(always)]
+    fn owner_of(&self, slot: u16) -> Option<&Rc<Node>> {
+        self.primaries.get(usize::from(*self.owners.get(usize::from(slot))?))
+    }
 }
 
-#[derive(Default)]
 pub struct Discovery {
     wanted: Notify,
     /// When the last attempt began, and how it went.
     last: Mutex<Option<(Instant, Result<(), Failure>)>>,
     adopted: RefCell<Option<Layout>>,
     credentials: BorrowedCredentials,
+    /// For asking which nodes have failed, which is another permission.
+    witness: BorrowedCredentials,
     warning: Throttle,
+}
+
+impl Default for Discovery {
+    fn default() -> Self {
+        Self {
+            wanted: Notify::new(),
+            last: Mutex::default(),
+            adopted: RefCell::default(),
+            credentials: BorrowedCredentials::resting(SWEEP),
+            witness: BorrowedCredentials::resting(UPKEEP),
+            warning: Throttle::default(),
+        }
+    }
 }
 
 impl Upstream {
     pub(super) fn start_routing(self: &Rc<Self>) {
+        spawn_local(self.clone().sweep());
         spawn_local(self.clone().keep_up());
         match &self.topology {
             Topology::Single(address) => return self.adopt(Layout::one(address.clone())),
@@ -76,29 +99,56 @@ impl Upstream {
         spawn_local(self.clone().follow_topology());
     }
 
+    async fn sweep(self: Rc<Self>) {
+        loop {
+            sleep(SWEEP).await;
+            let now = Instant::now();
+            self.sweep_identities(now);
+            self.nodes.borrow().iter().for_each(|node| node.close_idle(now));
+            self.control.close_idle(now);
+        }
+    }
+
     async fn keep_up(self: Rc<Self>) {
+        let mut activity = Activity::of(&self);
         loop {
             sleep(UPKEEP).await;
-            self.sweep_identities(Instant::now());
+            activity.take();
+            activity.next().await;
             self.set_clocks();
-            self.control.close_idle(Instant::now());
             self.refresh_features().await;
         }
     }
 
     async fn follow_topology(self: Rc<Self>) {
+        let mut activity = Activity::of(&self);
         loop {
             drop(self.discover().await);
+            self.find_failed_nodes().await;
             sleep(OFTEN / 5).await;
-            for _ in 0..SELDOM {
+            for turn in 1.. {
                 let is_wanted = timeout(OFTEN, self.discovery.wanted.notified()).await.is_ok();
                 let (routes, now) = (self.routes(), Instant::now());
                 let is_troubled =
-                    routes.primaries.iter().any(|node| node.is_down() || node.has_stalled_link(now));
-                if is_wanted || is_troubled || !routes.is_complete || !self.is_cluster() {
+                    routes.primaries.iter().any(|node| node.is_down() || node.silence(now) >= STALL);
+                let is_due = !routes.is_complete || !self.is_cluster() || turn >= SELDOM && activity.take();
+                if is_wanted || is_troubled || is_due {
                     break;
                 }
             }
+        }
+    }
+
+    /// A silent node is waited for, as a direct client would, until its Cluster gives it up.
+    async fn find_failed_nodes(&self) {
+        let is_suspect =
+            |node: &Rc<Node>| !node.has_failed() && (node.is_down() || node.silence(Instant::now()) >= OFTEN);
+        if self.is_cluster() && self.routes().primaries.iter().any(is_suspect) {
+            let ask = async |control: ControlClient| control.failed_slots().await;
+            let (slots, routes) =
+                (self.discovery.witness.run(self, ask).await.unwrap_or_default(), self.routes());
+            let owners = slots.into_iter().filter_map(|slot| routes.owner_of(slot));
+            owners.filter(|node| is_suspect(node)).for_each(|node| node.mark_failed());
         }
     }
 

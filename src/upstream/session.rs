@@ -3,11 +3,13 @@
 use std::{
     cell::{Cell, Ref, RefCell},
     rc::{Rc, Weak},
+    time::Instant,
 };
 
 use smallvec::SmallVec;
 
 use super::{Batch, Failure, Identity, Lane, Link, Listener, Node, Upstream};
+use crate::{protect::own_keys, resp::reply};
 
 pub struct Session {
     pub upstream: Rc<Upstream>,
@@ -21,6 +23,15 @@ pub struct Session {
     written: RefCell<SmallVec<[Rc<Link>; 1]>>,
     /// A `WAIT` has reported on every write so far.
     has_waited: Cell<bool>,
+    /// For each server, the last write on a connection of its own.
+    own_writes: RefCell<Vec<OwnWrite>>,
+}
+
+struct OwnWrite {
+    node: Rc<Node>,
+    key: Box<[u8]>,
+    /// How many connections to Redis had broken by then.
+    failures: u64,
 }
 
 impl Session {
@@ -34,6 +45,7 @@ impl Session {
             own: RefCell::default(),
             written: RefCell::default(),
             has_waited: Cell::new(false),
+            own_writes: RefCell::default(),
         }
     }
 
@@ -71,7 +83,12 @@ impl Session {
     pub fn share(&self) {
         if !self.is_pinned() {
             self.is_dedicated.set(false);
-            self.own.take();
+            for link in self.own.take() {
+                if link.0.pool.as_ref().is_some_and(|pool| pool.is_locked_out()) {
+                    link.0.release();
+                }
+                link.0.parked_since.set(Some(Instant::now()));
+            }
         }
     }
 
@@ -104,9 +121,11 @@ impl Session {
         if let Some(link) = own.iter().find(leads_there) {
             return link.clone();
         }
-        let parked =
-            self.written.borrow().iter().filter(leads_there).find(|link| link.0.is_reusable.get()).cloned();
+        let is_parked =
+            |link: &&Rc<Link>| link.0.is_reusable.get() && link.0.is_current() && !link.0.is_released.get();
+        let parked = self.written.borrow().iter().filter(leads_there).find(is_parked).cloned();
         let link = parked.unwrap_or_else(|| self.current().dedicated_link(node, self.listener.clone()));
+        link.0.parked_since.set(None);
         if let Some(setup) = &*self.pinned.borrow() {
             adapt(&link, setup);
         }
@@ -147,9 +166,44 @@ impl Session {
         }
     }
 
-    pub fn links_to_wait_on(&self) -> Vec<Rc<Link>> {
+    /// For a write on a connection that may be back in the pool when a `WAIT` comes.
+    pub fn note_own_write(&self, link: &Rc<Link>, key: Option<&[u8]>) {
+        self.note_write(link);
+        let (node, failures) = (link.node().clone(), self.upstream.counters.upstream_failures.get());
+        let key = key.map_or_else(|| own_keys::fleet_name("wait").into_bytes().into(), Box::from);
+        let mut writes = self.own_writes.borrow_mut();
+        writes.retain(|known| !Rc::ptr_eq(&known.node, &node) && !known.node.is_retired.get());
+        writes.push(OwnWrite { node, key, failures });
+    }
+
+    /// The session must be pinned.
+    pub async fn links_to_wait_on(&self) -> Vec<Rc<Link>> {
+        let mut links = self.written.borrow().to_vec();
+        for link in &mut links {
+            if link.0.parked_since.get().is_some() && link.0.is_released.get() {
+                *link = self.write_after(link.node()).await.unwrap_or(link.clone());
+            } else {
+                link.0.parked_since.set(None);
+            }
+        }
         self.has_waited.set(true);
-        self.written.borrow().to_vec()
+        links
+    }
+
+    /// A replica that has a later write has the earlier one too, unless the server has lost it since.
+    async fn write_after(&self, node: &Rc<Node>) -> Option<Rc<Link>> {
+        let failures = self.upstream.counters.upstream_failures.get();
+        let is_intact = |write: &&OwnWrite| Rc::ptr_eq(&write.node, node) && write.failures == failures;
+        // It is no key's lease, and has the key's slot and ACL pattern.
+        let beside = |key: &[u8]| own_keys::lease_name(&own_keys::lease_name(key, true), true);
+        let key = beside(&self.own_writes.borrow().iter().find(is_intact)?.key);
+        let link = self.own_link(node);
+        let answer = link.call(&Batch::of(&[b"SET", &key, b"", b"PX", b"1000"])).await.ok()?;
+        if answer != reply::OK {
+            return None;
+        }
+        self.note_write(&link);
+        Some(link)
     }
 
     pub async fn exchange(
@@ -192,7 +246,9 @@ impl Session {
         let home = Cell::new(key.map_or_else(|| self.home(), |_| None));
         let link_to = |node: &Rc<Node>| self.link(home.take().as_ref().unwrap_or(node), lane);
         let (frames, link) = self.upstream.follow(key, batch, link_to).await?;
-        if writes {
+        if writes && self.is_dedicated() {
+            self.note_own_write(&link, key);
+        } else if writes {
             self.note_write(&link);
         }
         Ok((frames, link))

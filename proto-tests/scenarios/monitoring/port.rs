@@ -6,13 +6,13 @@ use super::Watched;
 use crate::support::{Port, Redis, Sidecar, Signal, snowshed, until};
 
 #[test]
-fn ready_from_the_first_contact_with_redis_until_shutdown() {
+fn ready_until_shutdown_even_if_started_in_an_outage() {
     let mut redis = Redis::start();
     redis.kill();
     let watched = Watched::start(Sidecar::to(redis.url()).set("drain=60s"));
-    assert_eq!([watched.get("/healthz").status, watched.get("/readyz").status], [200, 503]);
-    redis.restart();
     watched.await_status("/readyz", 200);
+    assert_eq!(watched.metric("upstream_up"), 0.0);
+    redis.restart();
 
     let mut client = watched.sidecar.client();
     assert!(client.call("GET k").is_nil());

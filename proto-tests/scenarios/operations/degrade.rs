@@ -79,8 +79,10 @@ fn any_user_who_may_read_the_orders_will_do() {
 #[test]
 fn orders_cost_nothing_without_a_rule_and_no_key_until_one_is_given() {
     let (unused, used) = (Redis::start(), Redis::start());
-    let _sidecars = [Sidecar::to(unused.url()).start(), Sidecar::start(&used, FEED)];
-    until("a few polls", || used.calls("hgetall") > 2);
+    let sidecars = [Sidecar::to(unused.url()).start(), Sidecar::start(&used, FEED)];
+    until("a few polls", || {
+        sidecars.iter().all(|it| it.client().call("PING") == "PONG") && used.calls("hgetall") > 2
+    });
     assert_eq!(unused.calls("hgetall"), 0);
     assert_eq!(used.client().call("DBSIZE"), 0);
 }

@@ -1,0 +1,99 @@
+//! Tokens expire and secrets are replaced, under clients that are connected.
+
+use crate::support::{Client, Redis, Sidecar, together, until};
+
+const RULE: &str = "cache:* wait=60s lease=60s";
+const APP: &str = "--user app on >token-0 ~* &* +@all";
+
+fn log_in(sidecar: &Sidecar, token: u32) -> Client {
+    let mut client = sidecar.client();
+    client.ok(format!("AUTH app token-{token}"));
+    client.call("GET k");
+    client
+}
+
+fn renew(redis: &Redis, token: u32) {
+    redis.client().ok(format!("ACL SETUSER app resetpass >token-{token}"));
+}
+
+fn connections_of_app(redis: &Redis) -> usize {
+    redis.client().call("CLIENT LIST").text().matches("user=app").count()
+}
+
+#[test]
+fn a_login_outlives_its_token() {
+    let redis = Redis::with(APP);
+    let sidecar = Sidecar::start(&redis, RULE);
+    let mut clients = [(); 4].map(|()| log_in(&sidecar, 0));
+    renew(&redis, 1);
+    log_in(&sidecar, 1);
+    assert!(sidecar.client().call("AUTH app token-0").fails_with("WRONGPASS"));
+
+    together(&mut clients, |client| {
+        (0..10).for_each(|_| assert!(!client.pipeline(["MULTI", "INCR n", "EXEC"])[2].is_error()));
+    });
+    let [client, other, ..] = &mut clients;
+    assert!(client.call("GET cache:k").is_nil());
+    assert_eq!(redis.client().call("KEYS cache:k*").items().len(), 1, "its lease is shared");
+    client.ok("SETEX cache:k 60 row");
+    client.ok(["SET", "large", &"x".repeat(600_000)]);
+    assert!(client.call("BLPOP list 0.01").is_nil());
+    assert!(client.call("SELECT 99").is_error());
+    assert!(client.pipeline(["SELECT 1", "GET n"])[1].is_nil());
+    assert_eq!(other.call("GET n"), "40");
+}
+
+#[test]
+fn a_client_for_whom_no_connection_is_left_is_hung_up_on() {
+    let redis = Redis::with(APP);
+    let sidecar = Sidecar::start(&redis, RULE);
+    let [mut first, mut second, mut third] = [(); 3].map(|()| log_in(&sidecar, 0));
+    renew(&redis, 1);
+    assert_eq!(first.call("SUBSCRIBE news").items().len(), 3);
+    second.write(b"PING\r\nSUBSCRIBE news\r\n");
+    assert_eq!(second.read(), "PONG");
+    assert!(second.is_closed());
+    assert_eq!(third.call("PUBLISH news hello"), 1);
+}
+
+#[test]
+fn killing_a_users_connections_leaves_none_in_reserve() {
+    let redis = Redis::with(APP);
+    let sidecar = Sidecar::start(&redis, RULE);
+    let mut client = log_in(&sidecar, 0);
+    renew(&redis, 1);
+    redis.client().call("CLIENT KILL USER app");
+    until("the client to be hung up on", || {
+        client.try_call("SET k v").inspect(|reply| assert!(reply.is_error())).is_err()
+    });
+}
+
+#[test]
+fn connections_of_earlier_tokens_are_closed() {
+    let redis = Redis::with(APP);
+    let sidecar = Sidecar::start(&redis, RULE);
+    let mut client = log_in(&sidecar, 0);
+    for token in 1..=40 {
+        renew(&redis, token);
+        client.pipeline([format!("AUTH app token-{token}"), "SET k v".into(), "GET cache:k".into()]);
+        client.call("DEL cache:k");
+    }
+    until("the old connections to close", || connections_of_app(&redis) <= 8);
+}
+
+#[test]
+fn a_transactions_connection_is_given_back_and_a_late_wait_is_still_true() {
+    let redis = Redis::with(APP);
+    let replica = redis.replica();
+    let sidecar = Sidecar::start(&redis, RULE);
+    let mut clients: Vec<_> = (0..40).map(|_| log_in(&sidecar, 0)).collect();
+    replica.freeze();
+    for client in &mut clients {
+        client.pipeline(["MULTI", "INCR n", "EXEC"]);
+    }
+    until("the connections to close", || connections_of_app(&redis) <= 8);
+    assert_eq!(clients[0].call("WAIT 1 100"), 0);
+    replica.thaw();
+    assert_eq!(clients[1].call("WAIT 1 0"), 1);
+    assert_eq!(replica.client().call("GET n"), "40");
+}

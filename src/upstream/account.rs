@@ -1,0 +1,140 @@
+//! What is known about one set of credentials.
+
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use super::{Node, auth_check::SharedCheck, pool::Pool};
+use crate::config::Credentials;
+
+const CAPABILITIES_TTL: Duration = Duration::from_secs(10);
+const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
+
+/// A way to see whether a string is an envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Peek {
+    /// `GETRANGE`, of the header.
+    Header,
+    /// `GETRANGE`, of everything.
+    Range,
+    Get,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct WriteCapabilities {
+    /// And every command that snowshed's scripts use.
+    pub scripts: bool,
+    pub leases: bool,
+    pub psetex: bool,
+}
+
+/// What Redis lets a user do, as far as it has been asked.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Capabilities {
+    /// `Some(None)`: it may not read strings at all.
+    pub peek: Option<Option<Peek>>,
+    pub write: Option<WriteCapabilities>,
+}
+
+pub struct Account {
+    pub credentials: Option<Credentials>,
+    /// As Redis last said, for when it cannot be asked.
+    pub may_see_info: Cell<bool>,
+    pub may_administer: Cell<bool>,
+    /// Shared by the two spellings of one login.
+    accepted: Rc<Cell<Option<Instant>>>,
+    capabilities: Cell<Option<(Instant, Capabilities)>>,
+    pub(super) check: SharedCheck,
+    pools: RefCell<Vec<(Rc<Node>, Rc<Pool>)>>,
+}
+
+impl Account {
+    /// `twin` is the other spelling of the same login.
+    pub(super) fn new(credentials: Option<Credentials>, twin: Option<&Rc<Self>>) -> Self {
+        Self {
+            credentials,
+            may_see_info: false.into(),
+            may_administer: false.into(),
+            accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
+            capabilities: None.into(),
+            check: SharedCheck::default(),
+            pools: RefCell::default(),
+        }
+    }
+
+    pub(super) fn user(&self) -> Option<&[u8]> {
+        self.credentials.as_ref().map(|it| it.user.as_deref().unwrap_or(b"default"))
+    }
+
+    pub(super) fn pool(&self, node: &Rc<Node>) -> Rc<Pool> {
+        let mut pools = self.pools.borrow_mut();
+        if let Some((_, pool)) = pools.iter().find(|(known, _)| Rc::ptr_eq(known, node)) {
+            return pool.clone();
+        }
+        let pool = Rc::new(Pool::with_reserve(usize::from(self.credentials.is_some())));
+        pools.push((node.clone(), pool.clone()));
+        pool
+    }
+
+    /// With no client left, it needs no reserve either.
+    pub(super) fn close_idle(&self, has_clients: bool, now: Instant) {
+        let mut pools = self.pools.borrow_mut();
+        pools.retain(|(node, _)| has_clients && !node.is_retired.get());
+        pools.iter().for_each(|(_, pool)| pool.close_idle(now));
+    }
+
+    pub(super) fn last_accepted(&self) -> Option<Instant> {
+        self.accepted.get()
+    }
+
+    pub fn is_same_login(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.accepted, &other.accepted)
+    }
+
+    #[inline]
+    pub fn capabilities(&self, now: Instant) -> Capabilities {
+        self.capabilities
+            .get()
+            .filter(|(until, _)| now < *until)
+            .map(|(_, capabilities)| capabilities)
+            .unwrap_or_default()
+    }
+
+    pub fn learn(&self, news: Capabilities, now: Instant) {
+        let (until, known) = self
+            .capabilities
+            .get()
+            .filter(|(until, _)| now < *until)
+            .unwrap_or((now + CAPABILITIES_TTL, news));
+        self.capabilities.set(Some((
+            until,
+            Capabilities { peek: news.peek.or(known.peek), write: news.write.or(known.write) },
+        )));
+    }
+
+    pub fn forget_capabilities(&self) {
+        self.capabilities.set(None);
+    }
+
+    /// An open connection outlives its password, so this cannot undo a refusal.
+    #[inline]
+    pub fn note_in_use(&self, now: Instant) {
+        self.accepted.update(|accepted| accepted.and(Some(now)));
+    }
+
+    pub(super) fn note_accepted(&self, now: Instant) {
+        self.accepted.set(Some(now));
+        self.pools.borrow().iter().for_each(|(_, pool)| pool.note_login(None));
+    }
+
+    pub fn note_refused(&self) {
+        self.accepted.set(None);
+    }
+
+    /// Redis took these credentials recently enough to honour them while it is down.
+    pub fn is_authenticated(&self, now: Instant) -> bool {
+        self.accepted.get().is_some_and(|at| now < at + AUTHENTICATED_FOR)
+    }
+}

@@ -1,0 +1,34 @@
+//! Lets background work rest while the sidecar is idle. Some services bill by the command.
+
+use std::{rc::Rc, time::Duration};
+
+use tokio::time::sleep;
+
+use super::Upstream;
+use crate::stats::SidecarCounters;
+
+/// The counters are polled, so that the data path has nobody to wake.
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Activity {
+    counters: Rc<SidecarCounters>,
+    seen: u64,
+}
+
+impl Activity {
+    pub fn of(upstream: &Upstream) -> Self {
+        Self { counters: upstream.counters.clone(), seen: 0 }
+    }
+
+    /// Whether a command has come, or a connection to Redis has broken, since this was last asked.
+    pub fn take(&mut self) -> bool {
+        let count = self.counters.commands.get() + self.counters.upstream_failures.get();
+        std::mem::replace(&mut self.seen, count) != count
+    }
+
+    pub async fn next(&mut self) {
+        while !self.take() {
+            sleep(TICK).await;
+        }
+    }
+}

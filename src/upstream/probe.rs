@@ -1,0 +1,61 @@
+//! A connection on which a server is asked about itself.
+
+use std::rc::Rc;
+
+use super::{
+    Batch, ControlClient, Failure, Link, Node,
+    connect::naming,
+    link::{Opening, Purpose},
+};
+use crate::{
+    config::Credentials,
+    protect::own_keys,
+    resp::reply::{self, Frames},
+};
+
+pub struct Probe {
+    link: Rc<Link>,
+    /// What it last tried to log in with. Even `NOAUTH` shows that Redis is there.
+    login: Option<Option<Credentials>>,
+    control: ControlClient,
+}
+
+impl Probe {
+    pub fn open(node: &Rc<Node>, control: &ControlClient) -> Self {
+        Self { link: Link::open(node, Opening::bare(Purpose::Probe)), login: None, control: control.clone() }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.link.is_open()
+    }
+
+    /// One command, which any user may run.
+    fn greeting(&mut self) -> Batch {
+        let (credentials, mut words) = (self.control.credentials(), naming(false).to_vec());
+        let is_new = self.login.replace(credentials.clone()).as_ref() != Some(&credentials);
+        if let Some(Credentials { user, password }) = credentials.as_ref().filter(|_| is_new) {
+            words.extend([b"AUTH", user.as_deref().unwrap_or(b"default"), &password.0]);
+        }
+        Batch::of(&words)
+    }
+
+    /// Whether the server says that it is a replica.
+    pub async fn greet(&mut self) -> Result<bool, Failure> {
+        let greeting = self.greeting();
+        let answer = self.link.call(&greeting).await?;
+        Ok(reply::field(&answer, "role").and_then(reply::text).is_some_and(|role| role != b"master"))
+    }
+
+    pub async fn ping(&mut self) -> Result<Vec<u8>, Failure> {
+        let start = if self.login.is_none() { self.greeting() } else { Batch::default() };
+        let frames = self.link.call(&start.and(&[b"PING"])).await?;
+        Ok(Frames(&frames).last().unwrap_or_default().into())
+    }
+
+    /// Changes nothing, but waits while writes are paused. False if Redis refused it before it could wait.
+    pub async fn write(&self) -> Result<bool, Failure> {
+        let key = own_keys::fleet_name("probe");
+        let writes = Batch::of(&[b"DEL", key.as_bytes()]).and(&[b"EVAL", b"return 0", b"0"]);
+        Ok(Frames(&self.link.call(&writes).await?).any(|frame| !reply::is_error(frame)))
+    }
+}

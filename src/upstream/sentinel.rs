@@ -1,0 +1,94 @@
+//! Asks the Sentinels for the primary, and asks the servers themselves when the answer is in doubt.
+
+use std::{collections::HashMap, time::Duration};
+
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use redis::{FromRedisValue, RedisResult, Value};
+use tokio::time::{sleep, timeout};
+
+use super::{ControlClient, is_refusal, layout::problem, past_a_dead_connection};
+use crate::config::Address;
+
+/// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
+const STRAGGLERS: Duration = Duration::from_millis(400);
+
+/// A primary and its epoch. A Sentinel that has not heard of a failover yet has an older one.
+type Opinion = (u64, Address);
+
+/// The worst first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Role {
+    Replica,
+    Unreachable,
+    /// Or it will not say, and the Sentinels are believed.
+    Primary,
+}
+
+impl ControlClient {
+    pub(super) async fn ask_sentinels(&self, sentinels: &[Address], name: &str) -> RedisResult<Address> {
+        let mut opinions = self.opinions(sentinels, name).await?;
+        let is_complete = opinions.len() == sentinels.len();
+        // The order of arrival must not decide a tie, or the primary could change with every round.
+        opinions.sort_by_cached_key(|(epoch, primary)| (*epoch, primary.to_string()));
+        opinions.dedup();
+        let (followed, named) = (self.shared.followed.borrow().clone(), opinions.clone());
+        if let Some(followed) = followed.filter(|it| named.iter().all(|(_, primary)| *primary != it.1)) {
+            // A Sentinel that was silent this time may still know better. If none was, it is a last resort.
+            let rank = if is_complete { 0 } else { named.partition_point(|(epoch, _)| *epoch < followed.0) };
+            opinions.insert(rank, followed);
+        }
+        let is_disputed = opinions.windows(2).any(|pair| pair[0].1 != pair[1].1);
+        let judge = async |opinion: &Opinion| {
+            let role = if is_disputed { self.role_of(&opinion.1).await } else { Role::Primary };
+            // A new primary that is slow to answer must not lose to an old one that has yet to be demoted.
+            let is_newest =
+                named.contains(opinion) && opinions.iter().all(|it| it == opinion || it.0 < opinion.0);
+            (if role == Role::Unreachable && is_newest { Role::Primary } else { role }, opinion.clone())
+        };
+        let best = join_all(opinions.iter().map(judge)).await.into_iter().max_by_key(|(role, _)| *role);
+        let (_, chosen) = best.ok_or_else(|| problem("no Sentinel was given".into()))?;
+        self.shared.followed.replace(Some(chosen.clone()));
+        Ok(chosen.1)
+    }
+
+    /// `HELLO` tells what `ROLE` does, and needs no permission.
+    async fn role_of(&self, node: &Address) -> Role {
+        let mut question = redis::cmd("HELLO");
+        question.arg(2);
+        let answer = past_a_dead_connection(|| self.query_on::<HashMap<String, Value>>(node, 0, &question));
+        match timeout(STRAGGLERS, answer).await {
+            Ok(Ok(fields)) => match fields.get("role").and_then(|it| String::from_redis_value_ref(it).ok()) {
+                Some(role) if role != "master" => Role::Replica,
+                _ => Role::Primary,
+            },
+            Ok(Err(error)) if is_refusal(&error) => Role::Primary,
+            _ => Role::Unreachable,
+        }
+    }
+
+    /// There is at least one.
+    async fn opinions(&self, sentinels: &[Address], name: &str) -> RedisResult<Vec<Opinion>> {
+        let control = self.acting_as(self.shared.sentinel_credentials.borrow().clone()).hurried();
+        let mut question = redis::pipe();
+        for subject in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
+            question.cmd("SENTINEL").arg(subject).arg(name);
+        }
+        let ask = async |sentinel| {
+            let (state, (host, port)): (HashMap<String, String>, _) =
+                control.pipeline_on(sentinel, 0, &question).await?;
+            let epoch = state.get("config-epoch").and_then(|epoch| epoch.parse().ok());
+            RedisResult::Ok((epoch.unwrap_or(0), Address::Tcp { host, port }))
+        };
+        let (mut asking, mut why) = (sentinels.iter().map(ask).collect::<FuturesUnordered<_>>(), None);
+        while let Some(answer) = asking.next().await {
+            match answer {
+                Ok(first) => {
+                    let rest: Vec<_> = asking.take_until(sleep(STRAGGLERS)).collect().await;
+                    return Ok(rest.into_iter().flatten().chain([first]).collect());
+                }
+                Err(error) => why = why.or(Some(error.to_string())),
+            }
+        }
+        Err(problem(format!("no Sentinel names a primary for {name:?}: {}", why.unwrap_or_default())))
+    }
+}
