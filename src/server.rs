@@ -12,7 +12,6 @@ use tokio::{
     task::spawn_local,
     time::{sleep, timeout},
 };
-use tokio_rustls::TlsAcceptor;
 
 use crate::{
     admin::{self, History, Sidecar, Stage},
@@ -46,13 +45,15 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
 
     let cache = Cache::start(Upstream::start(&settings.upstream, Rc::default())?, &settings);
     let sidecar = Sidecar::new(cache.clone(), flags, settings);
+    sidecar.secrets.acceptor.replace(tls);
+    spawn_local(admin::secrets::watch(sidecar.clone()));
     if let Some(address) = &sidecar.settings().admin {
         admin::web::start(sidecar.clone(), address).await?;
     }
     let history = sidecar.settings().history.clone().map(|path| History::start(sidecar.clone(), path));
     let service = Service::new(cache, sidecar.clone());
     spawn_local(greet_redis(sidecar.clone(), service.clone()));
-    let accepting = spawn_local(accept_clients(listener, tls, sidecar.clone(), service.clone()));
+    let accepting = spawn_local(accept_clients(listener, sidecar.clone(), service.clone()));
 
     let is_urgent = loop {
         tokio::select! {
@@ -137,12 +138,7 @@ impl Drop for Seat {
     }
 }
 
-async fn accept_clients(
-    listener: Listener,
-    tls: Option<TlsAcceptor>,
-    sidecar: Rc<Sidecar>,
-    service: Rc<Service>,
-) {
+async fn accept_clients(listener: Listener, sidecar: Rc<Sidecar>, service: Rc<Service>) {
     let counters = &sidecar.cache.upstream.counters;
     loop {
         let Accepted { mut stream, reached, is_from_this_host, is_surplus } = listener.accept().await;
@@ -159,7 +155,7 @@ async fn accept_clients(
             Seat(sidecar.clone()),
             Peer { reached, is_remote: settings.protected_mode && !is_from_this_host },
         );
-        let Some(tls) = &tls else {
+        let Some(tls) = sidecar.secrets.acceptor.borrow().clone() else {
             spawn_local(futures_util::FutureExt::map(service.serve(stream, peer), move |()| drop(seat)));
             continue;
         };

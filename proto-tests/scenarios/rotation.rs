@@ -1,6 +1,8 @@
 //! Tokens expire and secrets are replaced, under clients that are connected.
 
-use crate::support::{Client, Redis, Sidecar, together, until};
+use std::fs;
+
+use crate::support::{Authority, Client, Redis, Sidecar, Signal, together, until};
 
 const RULE: &str = "cache:* wait=60s lease=60s";
 const APP: &str = "--user app on >token-0 ~* &* +@all";
@@ -96,4 +98,55 @@ fn a_transactions_connection_is_given_back_and_a_late_wait_is_still_true() {
     replica.thaw();
     assert_eq!(clients[1].call("WAIT 1 0"), 1);
     assert_eq!(replica.client().call("GET n"), "40");
+}
+
+#[test]
+fn a_changed_password_file_is_used_once_redis_accepts_it() {
+    let redis = Redis::with(APP);
+    let file = redis.path("password");
+    fs::write(&file, "token-0\n").unwrap();
+    let settings = format!("upstream_user=app upstream_password_file={}", file.display());
+    let sidecar = Sidecar::to(redis.url()).rule("cache:* name=pages").set(&settings).start();
+    let give_order = || {
+        redis.client().call("CLIENT KILL USER app");
+        sidecar.client().ok("SNOWSHED DEGRADE pages ON");
+    };
+    give_order();
+    for (text, logged) in [("", "exactly one line"), ("token-1\r\n", "until Redis accepts")] {
+        fs::write(&file, text).unwrap();
+        sidecar.await_log(logged);
+        give_order();
+    }
+    renew(&redis, 1);
+    sidecar.await_log("now uses the new credentials");
+    give_order();
+}
+
+#[test]
+fn a_renewed_certificate_is_served_and_a_bad_one_is_not() {
+    let (redis, [old, new]) = (Redis::start(), [(); 2].map(|()| Authority::create()));
+    let [(cert, key), (new_cert, new_key)] = [&old, &new].map(|authority| authority.issue("127.0.0.1"));
+    let sidecar = Sidecar::to(redis.url()).set(&format!("listen_cert={cert} listen_key={key}")).start();
+    let mut connected = old.client(sidecar.port.number);
+    connected.ok("SET k v");
+    fs::rename(new_cert, cert).unwrap();
+    sidecar.await_log("keeping the old certificate");
+    assert!(connected.call("SNOWSHED RELOAD").is_error());
+    assert_eq!(old.client(sidecar.port.number).call("GET k"), "v");
+    fs::rename(new_key, key).unwrap();
+    sidecar.await_log("password files again");
+    assert_eq!(new.client(sidecar.port.number).call("GET k"), "v");
+    assert_eq!(connected.call("GET k"), "v");
+}
+
+#[test]
+fn a_new_authority_for_redis_is_trusted_after_a_reload() {
+    let [old, new] = [(); 2].map(|()| Authority::create());
+    let ((_redis, port), root) = (new.redis("127.0.0.1", false), old.root());
+    let sidecar =
+        Sidecar::to(format!("rediss://{}", port.address())).set(&format!("upstream_ca={root}")).start();
+    assert!(sidecar.client().call("SET k v").is_error());
+    fs::copy(new.root(), root).unwrap();
+    sidecar.signal(Signal::HUP);
+    until("a write", || sidecar.client().call("SET k v") == "OK");
 }

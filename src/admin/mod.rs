@@ -8,12 +8,14 @@ mod inspect;
 mod metrics;
 mod monitor;
 mod sample;
+pub mod secrets;
 mod survey;
 mod tables;
 pub mod web;
 
 use std::{
     cell::{Cell, RefCell},
+    error::Error,
     rc::Rc,
     time::Instant,
 };
@@ -24,7 +26,7 @@ pub use history::History;
 use crate::{
     cache::{Cache, Caller},
     client::Console,
-    config::{self, ConfigError, Flags, Settings},
+    config::{self, Flags, Settings},
     operations::Operations,
     resp::Request,
 };
@@ -47,6 +49,7 @@ pub struct Sidecar {
     pub clients: Cell<usize>,
     /// How many clients the limit on open files has room for.
     file_room: usize,
+    pub secrets: secrets::Secrets,
     monitor: Rc<monitor::Monitor>,
     flags: Flags,
     settings: RefCell<Rc<Settings>>,
@@ -65,6 +68,7 @@ impl Sidecar {
             stage,
             clients: Cell::new(0),
             file_room,
+            secrets: Default::default(),
             flags,
             settings,
         })
@@ -87,21 +91,22 @@ impl Sidecar {
         }
     }
 
-    /// Reads the settings again. On an error, nothing changes.
-    pub fn reload(&self) -> Result<(), ConfigError> {
+    /// Reads the settings again. Bad settings change nothing, and a bad certificate keeps the old one.
+    pub fn reload(&self) -> Result<(), Box<dyn Error>> {
         let new = config::load(&self.flags)
             .inspect_err(|error| tracing::error!("keeping the old rules: {error}"))?;
         let old = self.settings();
         let fixed = [
-            ("listen", (&old.listen, &old.listen_tls) != (&new.listen, &new.listen_tls)),
-            ("upstream", old.upstream != new.upstream),
-            ("admin", (&old.admin, &old.admin_token) != (&new.admin, &new.admin_token)),
+            ("listen", old.listen != new.listen || old.listen_tls.is_some() != new.listen_tls.is_some()),
+            ("upstream", !old.upstream.has_same_servers(&new.upstream)),
+            ("admin", old.admin != new.admin || old.admin_token.is_some() != new.admin_token.is_some()),
             ("history", old.history != new.history),
             ("log_format", old.log_format != new.log_format),
         ];
         for (name, _) in fixed.iter().filter(|(_, has_changed)| *has_changed) {
             tracing::warn!("the change to `{name}` takes effect at the next start");
         }
+        let renewal = self.secrets.renew(&self.cache.upstream, &old, &new);
         let new = Settings {
             listen: old.listen.clone(),
             listen_tls: old.listen_tls.clone(),
@@ -117,7 +122,7 @@ impl Sidecar {
         tracing::info!("reloaded; {}", coverage(&new));
         warn_of_cautions(&new);
         self.settings.replace(new.into());
-        Ok(())
+        Ok(renewal.inspect_err(|error| tracing::error!("{error}"))?)
     }
 }
 

@@ -16,6 +16,16 @@ use super::{
 use crate::protect::rules::{Rule, RuleSet};
 
 pub(super) const LOG_FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
+const SECRET_FILES: [&str; 8] = [
+    "listen_cert",
+    "listen_key",
+    "upstream_ca",
+    "upstream_cert",
+    "upstream_key",
+    "upstream_password_file",
+    "sentinel_password_file",
+    "admin_token_file",
+];
 const MAX_RULES: usize = 1000;
 
 /// Reads the file and the secrets anew on each call.
@@ -44,6 +54,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         warm: table.get("warm").map(warm).transpose()?,
         admin: table.scalar("admin", address::listener)?,
         admin_token: table.either("admin_token", "admin_token_file")?.map(admin_token).transpose()?,
+        secret_files: SECRET_FILES.iter().filter_map(|name| table.path(name).ok()?).collect(),
         history: table.path("history")?,
         log_format: table.scalar("log_format", choice(LOG_FORMATS))?.unwrap_or_default(),
     };

@@ -25,6 +25,8 @@ pub struct Settings {
     pub warm: Option<Warm>,
     pub admin: Option<Address>,
     pub admin_token: Option<Secret>,
+    /// Every certificate, key, password and token that is read from a file.
+    pub secret_files: Vec<PathBuf>,
     pub history: Option<PathBuf>,
     pub log_format: LogFormat,
 }
@@ -85,6 +87,17 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    /// Only secrets differ, if anything.
+    pub fn has_same_servers(&self, other: &Self) -> bool {
+        let servers = |it: &Self| match it.topology.clone() {
+            Topology::Sentinel { sentinels, name, .. } => {
+                Topology::Sentinel { sentinels, name, credentials: None }
+            }
+            topology => topology,
+        };
+        servers(self) == servers(other) && self.tls.is_some() == other.tls.is_some()
+    }
+
     pub fn sentinel_credentials(&self) -> Option<&Credentials> {
         if let Topology::Sentinel { credentials, .. } = &self.topology { credentials.as_ref() } else { None }
     }

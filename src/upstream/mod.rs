@@ -21,6 +21,7 @@ mod pool;
 mod probe;
 mod pump;
 mod redirect;
+mod renewal;
 mod routes;
 mod sentinel;
 mod session;
@@ -70,6 +71,8 @@ pub struct Upstream {
     /// How long a `PING` may go unanswered, if any rule wants outages declared.
     pub breaker: Cell<Option<Duration>>,
     features: features::KnownFeatures,
+    /// As last read. Redis may not accept them yet.
+    latest_credentials: RefCell<Option<config::Credentials>>,
     /// For when no primary is known.
     clock: clock::Clock,
     routes: RefCell<Rc<Routes>>,
@@ -90,6 +93,7 @@ impl Upstream {
             topology: settings.topology.clone(),
             breaker: Cell::new(None),
             features: Default::default(),
+            latest_credentials: settings.credentials.clone().into(),
             clock: clock::Clock::default(),
             routes: RefCell::default(),
             nodes: RefCell::default(),

@@ -3,7 +3,7 @@
 //! The token travels only in a header that a browser never adds by itself, and that it lets no
 //! other site's page send here. So there is no cookie to ride on.
 
-use std::hint::black_box;
+use std::{cell::RefCell, hint::black_box, rc::Rc};
 
 use hyper::{
     StatusCode,
@@ -16,29 +16,41 @@ use crate::config::{Address, Secret};
 /// Logged whatever `RUST_LOG` says, since there is no other way to learn a random token.
 pub const LINK_LOG_TARGET: &str = "snowshed::link";
 
-pub struct Token(Secret);
+/// Shared with whoever renews it.
+pub struct Token(Rc<RefCell<Option<Secret>>>);
 
 impl Token {
     /// Takes the configured token or makes one, and logs where the dashboard is.
-    pub fn announce(configured: Option<&Secret>, address: &Address) -> Self {
+    pub fn announce(
+        place: Rc<RefCell<Option<Secret>>>,
+        configured: Option<&Secret>,
+        address: &Address,
+    ) -> Self {
         let link = match address.as_seen_from_here() {
             tcp @ Address::Tcp { .. } => format!("http://{tcp}/"),
             unix => format!("{unix} at /"),
         };
         if let Some(token) = configured {
             tracing::info!("the dashboard is on {link}");
-            return Self(token.clone());
+            place.replace(Some(token.clone()));
+            return Self(place);
         }
         let token = hex::encode(rand::random::<[u8; 16]>());
         // A fragment is not sent, so it stays out of the logs of any proxy on the way.
         tracing::info!(target: LINK_LOG_TARGET, "the dashboard is on {link}#token={token}");
-        Self(Secret(token.into_bytes()))
+        place.replace(Some(Secret(token.into_bytes())));
+        Self(place)
     }
 
     pub fn is_in(&self, request: &Request) -> bool {
         let credentials = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
         credentials.and_then(|credentials| credentials.split_once(' ')).is_some_and(|(scheme, given)| {
-            scheme.eq_ignore_ascii_case("bearer") && is_same_in_even_time(given.trim().as_bytes(), &self.0.0)
+            scheme.eq_ignore_ascii_case("bearer")
+                && self
+                    .0
+                    .borrow()
+                    .as_ref()
+                    .is_some_and(|token| is_same_in_even_time(given.trim().as_bytes(), &token.0))
         })
     }
 

@@ -63,7 +63,11 @@ type Response = hyper::Response<Full<Bytes>>;
 /// Binds the port, and serves it for as long as the process runs.
 pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
     let listener = Listener::bind(address).await?;
-    let token = Token::announce(sidecar.settings().admin_token.as_ref(), &listener.address);
+    let token = Token::announce(
+        sidecar.secrets.admin_token.clone(),
+        sidecar.settings().admin_token.as_ref(),
+        &listener.address,
+    );
     spawn_local(accept(
         listener,
         Rc::new(Api { sidecar, token, survey: Default::default(), is_redis_answering: Default::default() }),

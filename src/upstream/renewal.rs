@@ -1,0 +1,45 @@
+//! Takes on new passwords and certificates for the connections that snowshed opens from now on.
+
+use std::{io, rc::Rc, time::Duration};
+
+use tokio::{task::spawn_local, time::sleep};
+
+use super::Upstream;
+use crate::config::{self, Credentials};
+
+const RETRY: Duration = Duration::from_secs(2);
+
+impl Upstream {
+    /// The settings must be for the same servers. An error keeps the old certificates.
+    pub fn renew(self: &Rc<Self>, settings: &config::Upstream) -> io::Result<()> {
+        let shared = &self.control.shared;
+        shared.sentinel_credentials.replace(settings.sentinel_credentials().cloned());
+        if self.latest_credentials.replace(settings.credentials.clone()) != settings.credentials {
+            spawn_local(self.clone().switch_to(settings.credentials.clone()));
+        }
+        shared.dialer.load(settings.tls.as_ref())
+    }
+
+    /// A file may get its new password before Redis does.
+    async fn switch_to(self: Rc<Self>, new: Option<Credentials>) {
+        let (in_use, mut has_warned) = (&self.control.shared.credentials, false);
+        loop {
+            let old = in_use.borrow().clone();
+            let keeps_old = old.is_some() && self.refuses(&new).await && !self.refuses(&old).await;
+            if *self.latest_credentials.borrow() != new {
+                return;
+            } else if !keeps_old {
+                in_use.replace(new);
+                return tracing::info!("snowshed's own work now uses the new credentials");
+            } else if !std::mem::replace(&mut has_warned, true) {
+                tracing::warn!("keeping the old credentials until Redis accepts the new ones");
+            }
+            sleep(RETRY).await;
+        }
+    }
+
+    async fn refuses(self: &Rc<Self>, credentials: &Option<Credentials>) -> bool {
+        credentials.is_some()
+            && matches!(self.check_account(&self.account(credentials.clone())).await, Ok(Err(_)))
+    }
+}
