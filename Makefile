@@ -1,4 +1,4 @@
-.PHONY: run test test-servers test-clients test-dashboard screenshot fuzz lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-hosted test-clients test-dashboard screenshot fuzz lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -11,6 +11,10 @@ test:
 # The black-box tests on Redis 8 and Valkey.
 test-servers:
 	@scripts/test-servers.sh $(ONLY)
+
+# The wire tests behind stand-ins for hosted services. PROFILE picks from: enterprise azure serverless upstash dragonfly.
+test-hosted:
+	@scripts/test-hosted.sh $(ONLY)
 
 # The real frameworks and libraries of docs/frameworks.md. ONLY=django picks by name.
 test-clients:

@@ -1,6 +1,7 @@
 //! Runs each `.wire` file as one test. proto-tests/README.md describes the format.
 
 mod pattern;
+mod service;
 mod stage;
 #[path = "../support/mod.rs"]
 pub mod support;
@@ -10,13 +11,18 @@ use std::{
     path::Path,
 };
 
+use service::Service;
 use stage::Stage;
 
 fn run(path: &Path, script: String) -> datatest_stable::Result<()> {
-    let mut stage = Stage::default();
+    let (mut stage, mut service) = (Stage::default(), Service::chosen());
     for (number, line) in (1..).zip(script.lines().map(str::trim)) {
         if line.is_empty() || line.starts_with('#') {
             continue;
+        }
+        if service.as_mut().is_some_and(|service| service.rules_out(line)) {
+            eprintln!("{}: skipped from line {number}, which this service rules out", path.display());
+            break;
         }
         if let Err(panic) = catch_unwind(AssertUnwindSafe(|| stage.perform(line))) {
             let why = panic.downcast_ref::<String>().map_or("failed", String::as_str);

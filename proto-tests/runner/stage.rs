@@ -4,13 +4,14 @@ use std::{collections::HashMap, thread};
 
 use crate::{
     pattern::{Pattern, Variables},
-    support::{Client, Command, Launch, Redis, Reply, Sidecar, Word, eventually, words},
+    support::{Client, Command, Gateway, Launch, Profile, Redis, Reply, Sidecar, Word, eventually, words},
 };
 
 #[derive(Default)]
 pub struct Stage {
     clients: HashMap<String, Client>,
     sidecars: Vec<Sidecar>,
+    gateway: Option<Gateway>,
     redis: Option<Redis>,
     /// The settings for the next `start`.
     launch: Option<Launch>,
@@ -62,7 +63,13 @@ impl Stage {
     }
 
     fn take_launch(&mut self) -> Launch {
-        self.launch.take().unwrap_or_else(|| Sidecar::to(self.redis().url()))
+        self.launch.take().unwrap_or_else(|| Sidecar::to(self.upstream()))
+    }
+
+    fn upstream(&mut self) -> String {
+        let Some(profile) = Profile::chosen() else { return self.redis().url() };
+        let gateway = self.gateway.take().unwrap_or_else(|| Gateway::new(self.redis(), profile));
+        self.gateway.insert(gateway).url()
     }
 
     fn start(&mut self, count: usize) {

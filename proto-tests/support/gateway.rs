@@ -41,6 +41,15 @@ impl Profile {
         )
     }
 
+    /// The rules' settings that have no effect on it.
+    pub fn switches_off(self) -> &'static [&'static str] {
+        match self {
+            Self::Serverless => &["local"],
+            Self::Dragonfly => &["local", "bloom"],
+            _ => &[],
+        }
+    }
+
     fn lacks(self, words: &Words) -> bool {
         let starts = |prefix: &str| starts_with(words, prefix);
         let has =
