@@ -6,6 +6,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::{BTreeSet, HashMap},
     rc::Rc,
+    time::Instant,
 };
 
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
@@ -178,7 +179,8 @@ enum Knowledge {
 pub struct KnownFeatures {
     features: RefCell<Rc<Features>>,
     knowledge: Cell<Knowledge>,
-    asking: Mutex<()>,
+    /// When the last attempt ended.
+    asking: Mutex<Option<Instant>>,
 }
 
 impl Upstream {
@@ -207,9 +209,12 @@ impl Upstream {
     pub(super) async fn learn_features(&self, credentials: Option<&Credentials>) {
         let is_known = || self.features.knowledge.get() != Knowledge::None;
         if !is_known() {
-            let _turn = self.features.asking.lock().await;
-            if !is_known() {
+            let arrived = Instant::now();
+            let mut ended = self.features.asking.lock().await;
+            // A crowd must not wait for a slow server once for each of its members.
+            if !is_known() && ended.is_none_or(|at| at < arrived) {
                 drop(self.ask_for_features(self.control.acting_as(credentials.cloned())).await);
+                *ended = Some(Instant::now());
             }
         }
     }
