@@ -12,7 +12,7 @@ use std::{
 };
 
 use crate::support::{
-    Client, Command, Origin, Redis, Relay, Reply, Sidecar, TIMEOUT, await_held, stampede, together, until,
+    Client, Command, Origin, Redis, Relay, Reply, Sidecar, TIMEOUT, outlast_crowd, stampede, together, until,
 };
 
 const RULE: &str = "cache:* jitter=0% stale=60s wait=60s lease=60s";
@@ -98,7 +98,7 @@ fn keys_written_with_one_ttl_expire_evenly_over_the_jitter() {
 }
 
 fn cold_then_expiring(sidecar: &Sidecar, call: impl Fn(&str) -> Reply + Sync) {
-    let origin = Origin::new(|| await_held([sidecar], CALLERS - 1));
+    let origin = Origin::new(|| outlast_crowd([sidecar], CALLERS - 1));
     together(0..CALLERS, |_| {
         if call("GET cache:k").is_nil() {
             origin.load("cache:k");

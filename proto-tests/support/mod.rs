@@ -33,7 +33,7 @@ pub use self::{
     sentinel::Sentinel,
     sidecar::{Launch, Sidecar, rule, settings, snowshed},
     site::{Request, Site},
-    stampede::{await_held, stampede},
+    stampede::{await_held, outlast_crowd, stampede},
     tls::Authority,
     waiting::{TIMEOUT, eventually, together, until},
     words::{Word, words},

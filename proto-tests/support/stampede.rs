@@ -1,16 +1,29 @@
 //! Callers that all miss one key before it is filled.
 
+use std::{
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
 use super::{Origin, Sidecar, eventually, together};
 
 /// Returns the origin calls made by `callers` spread over `fleet`. A query ends once all others are held.
 #[track_caller]
 pub fn stampede(fleet: &[Sidecar], callers: usize, key: &str) -> usize {
     let before = held(fleet);
-    let origin = Origin::new(|| await_held(fleet, before + callers - 1));
+    let origin = Origin::new(|| outlast_crowd(fleet, before + callers - 1));
     let clients = fleet.iter().cycle().take(callers).map(Sidecar::client);
     let rows = together(clients, |mut client| origin.fetch(&mut client, key));
     assert!(rows.iter().all(|row| *row == Origin::row(key)), "{rows:?}");
     origin.calls()
+}
+
+/// A query that ends once that many reads are held, and late enough that they do not look like a stream.
+#[track_caller]
+pub fn outlast_crowd<'a>(fleet: impl IntoIterator<Item = &'a Sidecar> + Copy, reads: usize) {
+    let began = Instant::now();
+    await_held(fleet, reads);
+    sleep(began.elapsed() + Duration::from_millis(50));
 }
 
 /// Waits until that many reads have been held since the sidecars started.

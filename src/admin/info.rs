@@ -42,7 +42,8 @@ pub fn section(sidecar: &Sidecar) -> String {
     for (rule, figures) in rules.iter().zip(&per_rule) {
         let counts: String =
             figures.iter().map(|figure| format!(",{}={}", figure.name, figure.value)).collect();
-        let (name, degraded) = (as_field_value(rule.name.as_bytes()), u8::from(cache.is_degraded(rule, now)));
+        let (name, degraded) =
+            (as_field_value(rule.name.as_bytes()), u8::from(cache.misses.is_degraded(rule, now)));
         let diagnosis = Trouble::name_or_healthy(rule.trouble());
         field(
             &format!("rule{}", rule.index),

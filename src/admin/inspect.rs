@@ -6,8 +6,8 @@ use super::info::as_field_value;
 use crate::{
     cache::Caller,
     protect::{
+        coordinator::{Record, Seen},
         envelope::{self, Freshness, Header, Stored, UnixMillis},
-        lease::LeaseRecord,
         own_keys,
         rules::Coverage,
         shape::shape_of,
@@ -28,20 +28,22 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
 
     let now = Instant::now();
     let time = cache.upstream.time_at(key, now);
-    let flight = cache.flight(identity.db, key).filter(|flight| flight.is_live(now));
+    let flight =
+        cache.misses.coordinator().flight(cache.key_id(identity.db, key)).filter(|flight| flight.is_leased);
     let (state, logical_ms) = match reply::bulk(&start).map(envelope::open) {
         _ if real_ms == -2 => ("absent", real_ms),
         Some(Stored::Wrapped(header, _)) => age(header, real_ms, time),
         Some(Stored::Unreadable) => ("written by a later snowshed", real_ms),
         _ => ("plain", real_ms),
     };
-    let lease = match reply::bulk(&lease).map(LeaseRecord::decode) {
-        Some(LeaseRecord::Taken { started, length_ms, .. }) => {
+    let lease = match reply::bulk(&lease).map(Seen::decode) {
+        Some(Seen::Taken(Record { started, length_ms, .. })) => {
             format!("taken {} ms ago, for {length_ms} ms", time.since(started))
         }
-        Some(LeaseRecord::Void) => "void: the key was deleted during it".into(),
-        None if flight.is_some() => "taken on this sidecar only".into(),
-        None => "none".into(),
+        Some(Seen::Unknown) => "written by a later snowshed".into(),
+        Some(Seen::Void) => "void: the key was deleted during it".into(),
+        _ if flight.is_some() => "taken on this sidecar only".into(),
+        _ => "none".into(),
     };
     let mut shape = Vec::new();
     shape_of(key, &mut shape);
@@ -52,7 +54,7 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
         ("logical_ttl_ms", logical_ms.to_string()),
         ("real_ttl_ms", real_ms.to_string()),
         ("lease", lease),
-        ("held_here", flight.map_or(0, |flight| flight.waiters()).to_string()),
+        ("held_here", flight.map_or(0, |flight| flight.held).to_string()),
     ];
     let fields = lines.map(|(name, value)| (name, encode::bulk_reply(value.as_bytes())));
     Ok(encode::map_reply(&fields, identity.resp3))

@@ -114,7 +114,9 @@ impl Snapshot {
         }
         add("fill_seconds", "Time from a nil to its fill", &|rule| Value::histogram(&rule.state.fill_times));
         add("hold_seconds", "Time that reads were held", &|rule| Value::histogram(&rule.state.hold_times));
-        add("degraded", "1 while the rule is degraded", &|rule| Value::gauge(cache.is_degraded(rule, now)));
+        add("degraded", "1 while the rule is degraded", &|rule| {
+            Value::gauge(cache.misses.is_degraded(rule, now))
+        });
         let states = rules.iter().flat_map(|rule| {
             Trouble::ALL.map(|trouble| {
                 let labels = [&labels[rule.index][..], &[("state", trouble.name().into())]].concat();

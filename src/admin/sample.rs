@@ -29,7 +29,11 @@ pub async fn take(caller: &Caller, milliseconds: &[u8]) -> Vec<u8> {
     while began.elapsed() < length && !caller.has_left.get() {
         tokio::time::sleep(TICK.min(length.saturating_sub(began.elapsed()))).await;
     }
-    match serde_json::to_vec(&sampling.finish(&caller.cache.rules(), Instant::now())) {
+    match serde_json::to_vec(&sampling.finish(
+        &caller.cache.rules(),
+        &caller.cache.misses.coordinator(),
+        Instant::now(),
+    )) {
         Ok(json) => encode::bulk_reply(&json),
         Err(error) => encode::error_reply(format_args!("ERR {error}")),
     }

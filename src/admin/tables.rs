@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     cache::{ActiveRule, Cache},
     config,
-    protect::shape::SharedShape,
+    protect::coordinator::Shape,
     resp::encode,
     stats::{Entry, Name, Subject, Tally, Trouble},
 };
@@ -105,9 +105,9 @@ pub fn slow_fills(cache: &Cache) -> Vec<Row> {
 
 /// The shapes that are being read, the busiest first, and then others that misses have taught about.
 pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
-    let (rules, read, now) = (cache.rules(), cache.telemetry.shapes.borrow(), Instant::now());
-    let row = |name: Name, rule: Option<&str>, entry: Option<&Entry>, learned: Option<&SharedShape>| {
-        let learned = learned.map(|shape| shape.borrow());
+    let (rules, read, coordinator) =
+        (cache.rules(), cache.telemetry.shapes.borrow(), cache.misses.coordinator());
+    let row = |name: Name, rule: Option<&str>, entry: Option<&Entry>, learned: Option<&Shape>| {
         let either = |is_so: Option<bool>, [yes, no]: [&str; 2]| {
             Field::text(is_so.map(|so| if so { yes } else { no }))
         };
@@ -117,21 +117,22 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
             ("reads", Field::Count(entry.map_or(0, Entry::reads))),
             ("reads_per_second", Field::decimal(Some(entry.map_or(0.0, |entry| read.per_second(entry))))),
             ("hit_rate", Field::decimal(entry.map(Entry::hit_rate))),
-            ("slowest_fill_ms", Field::millis(learned.as_ref().and_then(|shape| shape.slowest_fill.get()))),
-            ("holds", either(learned.as_ref().map(|shape| shape.is_held(now)), ["on", "paused"])),
+            ("slowest_fill_ms", Field::millis(learned.and_then(|shape| shape.fills.slow()))),
+            ("holds", either(learned.map(Shape::is_held), ["on", "paused"])),
         ])
     };
     let (mut rows, mut listed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
     for entry in read.ranked().into_iter().take(count) {
         let Subject { name, rule, .. } = &entry.subject;
         let rule = rule.as_ref().map(|rule| rule.name.as_str());
-        let learned = rule.and_then(|rule| rules.named(rule)?.state.shapes.borrow().named(name.as_bytes()));
+        let learned =
+            rule.and_then(|rule| coordinator.rule(rules.named(rule)?.state.id.get()).named(name.as_bytes()));
         listed.entry(rule).or_default().push(*name);
-        rows.push(row(*name, rule, Some(entry), learned.as_ref()));
+        rows.push(row(*name, rule, Some(entry), learned));
     }
     for rule in rules.iter() {
-        let (shapes, listed) = (rule.state.shapes.borrow(), listed.get(&Some(rule.name.as_str())));
-        let named = shapes.iter().map(|shape| (Name::new(&shape.borrow().name), shape));
+        let (shapes, listed) = (coordinator.rule(rule.state.id.get()), listed.get(&Some(rule.name.as_str())));
+        let named = shapes.iter().map(|shape| (Name::new(&shape.name), shape));
         let others = named.filter(|(name, _)| listed.is_none_or(|listed| !listed.contains(name)));
         let room = count - rows.len();
         rows.extend(others.take(room).map(|(name, shape)| row(name, Some(&rule.name), None, Some(shape))));
@@ -152,7 +153,7 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("diagnosis", Field::Text(Trouble::name_or_healthy(trend.trouble()).into())),
             ("evidence", Field::text(evidence.filter(|_| may_see_keys))),
             ("remedy", Field::text(trend.finding.as_ref().map(|finding| finding.remedy))),
-            ("degraded", Field::Count(cache.is_degraded(rule, now).into())),
+            ("degraded", Field::Count(cache.misses.is_degraded(rule, now).into())),
             ("degraded_by_order", Field::Count(rule.state.is_degraded.get().into())),
             ("has_fallback", Field::Count(rule.fallback.is_some().into())),
             ("reads_per_second", Field::decimal(Some(recent.reads() as f64 / seconds.max(1) as f64))),

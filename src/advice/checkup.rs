@@ -5,6 +5,7 @@ use std::{collections::HashMap, fmt, time::Duration};
 use bytesize::ByteSize;
 
 use super::{RuleNote, Sample};
+use crate::protect::coordinator::{Library, Policy};
 use crate::protect::rules::{Rule, Span};
 
 const NEARLY_FULL: f64 = 0.9;
@@ -269,7 +270,7 @@ pub fn fill_time(rule: &Rule, slowest: Option<Duration>) -> Finding {
     let Some(slowest) = slowest else {
         return Level::Skipped.of("fill times: the sidecar has seen no fill yet");
     };
-    let (took, wait) = (slowest.as_millis(), rule.wait.as_millis());
+    let (took, wait) = (slowest.as_millis(), Policy::from(rule).patience(Library::default()).as_millis());
     match wait {
         0 => Level::Ok.of(format!("fills take up to {took} ms, and no read is held")),
         _ if took < wait => Level::Ok.of(format!("fills take up to {took} ms, within the `wait` of {wait} ms")),

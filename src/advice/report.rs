@@ -8,6 +8,7 @@ use super::{
     sample::{Sample, Shape},
     suggest::{Advice, Suggestion, advise},
 };
+use crate::protect::coordinator::{Library, Policy};
 use crate::protect::{glob::Glob, rules::Rule};
 
 const MAX_LISTED: usize = 40;
@@ -147,7 +148,7 @@ fn rule_toml(rule: &Rule, slowest_ms: u64) -> String {
         rule.db.map(|db| format!("db = {db}")),
         rule.jitter.chosen.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
-        (u128::from(slowest_ms) >= rule.wait.as_millis()).then(|| {
+        (u128::from(slowest_ms) >= Policy::from(rule).patience(Library::default()).as_millis()).then(|| {
             let seconds = (slowest_ms * 3 / 2).div_ceil(1000);
             format!("#wait = \"{seconds}s\"  # a fill took {slowest_ms} ms; set this if the client's read timeout is longer")
         }),

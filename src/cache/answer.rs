@@ -1,110 +1,68 @@
-//! Writes a missed read's reply, and records who was told nil.
-
-use std::time::Instant;
+//! Writes the reply to a read that missed.
 
 use super::{
-    Context, Flight, Read, TxState,
-    admission::Permit,
+    Cache, Context,
     lookup::{Found, Item},
-    read::{Miss, Outcome},
 };
 use crate::{
-    command::Class,
-    protect::lease::{NilGrant, Phase},
+    command::{Class, Command},
     resp::encode,
 };
 
-impl Read {
-    pub(super) fn answer(&self, items: &[Item], misses: &[Miss], permit: Option<Permit>) -> Vec<u8> {
-        let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, Instant::now()));
-        misses.iter().for_each(|miss| miss.note_hold_over(context.now));
-        let error = misses.iter().find_map(|miss| match miss.outcome {
-            Some(Outcome::Error(why)) => {
-                Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", miss.rule.name)))
-            }
-            _ => None,
-        });
-        if error.is_some() || self.caller.has_left.get() {
-            misses.iter().for_each(|miss| self.give_up_lease(miss));
-        }
-        if let Some(error) = error {
+/// What a miss gets instead of a nil.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Substitute {
+    Stale,
+    Fallback,
+    /// The application's "not found" marker.
+    Marker,
+    Error(&'static str),
+}
+
+pub(super) fn compose(
+    cache: &Cache,
+    command: &Command,
+    items: &[Item],
+    substitute: impl Fn(&Item) -> Option<Substitute>,
+    context: &Context,
+) -> Vec<u8> {
+    let mut out = Vec::new();
+    for item in items {
+        if let (Some(Substitute::Error(why)), Some(rule)) = (substitute(item), item.rule) {
             items.iter().for_each(|item| cache.telemetry.see_failed_read(context.db, item.key, item.rule));
-            return error;
+            return encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", rule.name));
         }
-        let (mut out, mut remaining) = (Vec::new(), misses.iter().peekable());
-        if self.command.class == Class::MGet {
-            encode::array(&mut out, items.len());
-        }
-        for (index, item) in items.iter().enumerate() {
-            match remaining.next_if(|miss| miss.index == index) {
-                Some(miss) if miss.outcome != Some(Outcome::Nil) => {
-                    self.write_substitute(item, miss, &context, &mut out)
+    }
+    if command.class == Class::MGet {
+        encode::array(&mut out, items.len());
+    }
+    for item in items {
+        match (substitute(item), item.missed_under()) {
+            (Some(substitute), Some(rule)) => {
+                cache.telemetry.see_read(context.db, item.key, item.rule, substitute == Substitute::Fallback);
+                rule.counters().origin_calls_saved.add_one();
+                match (substitute, item.found) {
+                    (Substitute::Stale, Found::Stale(value, _)) => {
+                        rule.counters().stale_served.add_one();
+                        encode::bulk(&mut out, value);
+                    }
+                    (Substitute::Marker, _) => {
+                        rule.counters().refusals.add_one();
+                        encode::bulk(&mut out, rule.marker());
+                    }
+                    _ => {
+                        rule.counters().fallbacks_served.add_one();
+                        encode::bulk(&mut out, rule.fallback.as_deref().unwrap_or_default());
+                    }
                 }
-                miss => {
-                    miss.inspect(|miss| self.note_nil(miss, context.now));
-                    cache.write_item(item, &context, &mut out);
+            }
+            (_, missed_under) => {
+                if let Some(rule) = missed_under {
+                    rule.counters().fills_awaited.add_one();
                 }
-            }
-        }
-        if let Some(permit) = permit.filter(|_| !self.caller.has_left.get()) {
-            permit.keep_until_filled(misses.iter().filter(|miss| miss.outcome == Some(Outcome::Nil)), self);
-        }
-        out
-    }
-
-    fn write_substitute(&self, item: &Item, miss: &Miss, context: &Context, out: &mut Vec<u8>) {
-        self.give_up_lease(miss);
-        self.caller.cache.telemetry.see_read(
-            context.db,
-            item.key,
-            item.rule,
-            miss.outcome == Some(Outcome::Fallback),
-        );
-        miss.rule.counters().origin_calls_saved.add_one();
-        match (miss.outcome, item.found) {
-            (Some(Outcome::Stale), Found::Stale(value, _)) => {
-                miss.rule.counters().stale_served.add_one();
-                encode::bulk(out, value);
-            }
-            (Some(Outcome::Absent), _) => {
-                miss.rule.counters().refusals.add_one();
-                encode::bulk(out, miss.rule.marker());
-            }
-            _ => {
-                miss.rule.counters().fallbacks_served.add_one();
-                encode::bulk(out, miss.rule.fallback.as_deref().unwrap_or_default());
+                cache.write_item(item, context, &mut out);
             }
         }
     }
-
-    fn note_nil(&self, miss: &Miss, now: Instant) {
-        let (cache, Some(flight)) = (&self.caller.cache, &miss.flight) else { return };
-        if self.caller.has_left.get() {
-            return;
-        }
-        let has_won = self.holds_unused_lease(flight);
-        flight.lease.borrow_mut().record_nil(NilGrant {
-            read: self.origin,
-            at: now,
-            received: self.caller.received.get(),
-        });
-        cache.flights.keep(flight);
-        miss.rule.counters().fills_awaited.add_one();
-        if has_won {
-            miss.rule.counters().leases_granted.add_one();
-            // Their deadlines count from now.
-            flight.wake_all();
-        }
-    }
-
-    fn holds_unused_lease(&self, flight: &Flight) -> bool {
-        flight.phase() == Phase::Won(self.origin) && flight.lease.borrow().awaits_its_nil()
-    }
-
-    /// No fill will come from this read, so another may have the lease.
-    pub(super) fn give_up_lease(&self, miss: &Miss) {
-        if let Some(flight) = miss.flight.as_ref().filter(|flight| self.holds_unused_lease(flight)) {
-            self.caller.cache.end(flight);
-        }
-    }
+    out
 }

@@ -1,19 +1,13 @@
 //! One client, as the cache sees it.
 
-use std::{
-    cell::{Cell, RefCell},
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::{cell::Cell, rc::Rc, time::Instant};
 
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use super::{Cache, Context, TxState};
-use crate::{protect::shape::SharedShape, upstream::Session};
+use crate::{protect::coordinator::Library, upstream::Session};
 
 const REREADS_AT_ONCE: usize = 64;
-const IMPATIENT_FOR: Duration = Duration::from_secs(60);
-const MAX_IMPATIENT_SHAPES: usize = 32;
 
 pub struct Caller {
     pub cache: Rc<Cache>,
@@ -22,8 +16,8 @@ pub struct Caller {
     /// How many bytes it has sent.
     pub received: Cell<u64>,
     pub has_left: Cell<bool>,
-    /// Shapes whose holds have blocked its other replies, and until when they are not held here.
-    impatient: RefCell<Vec<(SharedShape, Instant)>>,
+    /// The one that it has named.
+    pub library: Cell<Library>,
     rereads: Semaphore,
     is_congested: Cell<bool>,
     relieved: Notify,
@@ -37,7 +31,7 @@ impl Caller {
             id,
             received: Cell::new(0),
             has_left: Cell::new(false),
-            impatient: RefCell::default(),
+            library: Cell::default(),
             rereads: Semaphore::new(REREADS_AT_ONCE),
             is_congested: Cell::new(false),
             relieved: Notify::new(),
@@ -75,16 +69,5 @@ impl Caller {
             self.relieved.notified().await;
         }
         turn
-    }
-
-    pub(super) fn is_impatient_with(&self, shape: &SharedShape, now: Instant) -> bool {
-        self.impatient.borrow().iter().any(|(known, until)| Rc::ptr_eq(known, shape) && now < *until)
-    }
-
-    pub(super) fn lose_patience_with(&self, shape: &SharedShape, now: Instant) {
-        let mut impatient = self.impatient.borrow_mut();
-        impatient.retain(|(known, until)| now < *until && !Rc::ptr_eq(known, shape));
-        impatient.truncate(MAX_IMPATIENT_SHAPES);
-        impatient.insert(0, (shape.clone(), now + IMPATIENT_FOR));
     }
 }

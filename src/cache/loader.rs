@@ -1,7 +1,7 @@
 //! Refreshes a rule's values from the application's own endpoint, so that no caller has to.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -13,18 +13,22 @@ use redis::RedisResult;
 use tokio::{task::spawn_local, time::sleep};
 use url::Url;
 
-use super::{ActiveRule, Cache, admission::Permit, scripts};
+use super::{
+    misses::Misses,
+    rules::{ActiveRule, ActiveRules},
+    scripts,
+};
 use crate::{
     protect::{
+        coordinator::{Event, ReadId, Record},
         envelope::{self, Header, Lifetime, NO_TTL_MS, UnixMillis},
         hot_keys::{HotKey, HotKeys},
-        lease::{LeaseRecord, Phase},
         own_keys,
         recent::{KeyId, Recent},
         ttl::{self, Roll, Timing},
     },
     stats::Throttle,
-    upstream::{BorrowedCredentials, ControlClient},
+    upstream::{BorrowedCredentials, ControlClient, Upstream},
     web::Get,
 };
 
@@ -42,7 +46,10 @@ const RETRY: Duration = Duration::from_millis(100);
 const RELOAD_TRIES: usize = 100;
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-pub(super) struct Loader {
+pub struct Loader {
+    upstream: Rc<Upstream>,
+    misses: Rc<Misses>,
+    rules: RefCell<Rc<ActiveRules>>,
     running: RefCell<foldhash::HashSet<KeyId>>,
     /// When the value that could not be refreshed was written.
     failed: RefCell<Recent<UnixMillis>>,
@@ -50,19 +57,6 @@ pub(super) struct Loader {
     hot: RefCell<HotKeys>,
     credentials: BorrowedCredentials,
     warning: Throttle,
-}
-
-impl Default for Loader {
-    fn default() -> Self {
-        Self {
-            running: RefCell::default(),
-            failed: Recent::new(SHUNNED).into(),
-            busy: Recent::new(RETRY).into(),
-            hot: RefCell::default(),
-            credentials: BorrowedCredentials::default(),
-            warning: Throttle::default(),
-        }
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -74,28 +68,51 @@ enum Replacing {
 
 /// One key's turn at the loader.
 struct Load {
-    cache: Rc<Cache>,
+    loader: Rc<Loader>,
     rule: Rc<ActiveRule>,
     of: HotKey,
     replacing: Replacing,
-    /// What its lease says.
-    note: Vec<u8>,
-    _permit: Option<Permit>,
+    id: ReadId,
+    record: Record,
+    /// How long the value took to fetch.
+    took: Cell<Option<Duration>>,
 }
 
-impl Cache {
+impl Loader {
+    pub(super) fn new(upstream: Rc<Upstream>, misses: Rc<Misses>) -> Rc<Self> {
+        Rc::new(Self {
+            upstream,
+            misses,
+            rules: RefCell::default(),
+            running: RefCell::default(),
+            failed: Recent::new(SHUNNED).into(),
+            busy: Recent::new(RETRY).into(),
+            hot: RefCell::default(),
+            credentials: BorrowedCredentials::default(),
+            warning: Throttle::default(),
+        })
+    }
+
+    pub(super) fn apply(&self, rules: Rc<ActiveRules>) {
+        self.rules.replace(rules);
+    }
+
     #[inline(never)]
-    pub(super) fn note_loadable_read(&self, db: u32, key: &[u8], lifetime: Lifetime, now: Instant) {
-        self.loader.hot.borrow_mut().note_read(self.key_id(db, key), db, key, lifetime, now);
+    pub(super) fn note_read(&self, id: KeyId, db: u32, key: &[u8], lifetime: Lifetime, now: Instant) {
+        self.hot.borrow_mut().note_read(id, db, key, lifetime, now);
     }
 
     /// Sees to the refresh of a stale value, or says that a caller has to.
-    pub(super) fn refresh_stale(self: &Rc<Self>, db: u32, key: &[u8], old: Lifetime, now: Instant) -> bool {
-        self.note_loadable_read(db, key, old, now);
-        let id = self.key_id(db, key);
-        if self.loader.failed.borrow().get(id, now) == Some(old.written_at)
-            || self.is_left_to_callers(id, now)
-        {
+    pub(super) fn refresh_stale(
+        self: &Rc<Self>,
+        id: KeyId,
+        db: u32,
+        key: &[u8],
+        old: Lifetime,
+        now: Instant,
+    ) -> bool {
+        self.note_read(id, db, key, old, now);
+        if self.failed.borrow().get(id, now) == Some(old.written_at) {
             return false;
         }
         // With no room for it now, the next stale read tries again.
@@ -103,21 +120,16 @@ impl Cache {
         true
     }
 
-    fn is_left_to_callers(&self, id: KeyId, now: Instant) -> bool {
-        self.flights.get(id).is_some_and(|flight| flight.is_live(now))
-    }
-
     fn start_refresh(self: &Rc<Self>, key: &HotKey, now: Instant) -> bool {
         Load::admit(self, key, Replacing::OldValue, now).map(|load| spawn_local(load.run())).is_some()
     }
 
     pub(super) fn refresh_hot_keys(self: &Rc<Self>, now: Instant) {
-        let Loader { hot, failed, busy, .. } = &self.loader;
-        failed.borrow_mut().sweep(now);
-        busy.borrow_mut().sweep(now);
-        hot.borrow_mut().sweep(now);
+        self.failed.borrow_mut().sweep(now);
+        self.busy.borrow_mut().sweep(now);
+        self.hot.borrow_mut().sweep(now);
         let time_at = |key: &[u8]| self.upstream.time_at(key, now);
-        hot.borrow_mut().offer_due(now, time_at, |key| self.start_refresh(key, now));
+        self.hot.borrow_mut().offer_due(now, time_at, |key| self.start_refresh(key, now));
     }
 
     /// Loads the keys that were hot before Redis restarted, unless somebody has filled them since.
@@ -133,41 +145,44 @@ impl Cache {
                 sleep(RETRY).await;
             }
         };
-        let keys = self.loader.hot.borrow().remembered();
+        let keys = self.hot.borrow().remembered();
         stream::iter(keys).for_each_concurrent(RELOADS_AT_ONCE, reload).await;
     }
 
-    /// The rules may have changed since the key was read.
+    /// `None` while somebody has the key's lease. The rules may have changed since it was read.
     fn loading_rule(&self, key: &HotKey, now: Instant) -> Option<Rc<ActiveRule>> {
-        let rule = self.rules().find(key.db, &key.key).cloned();
-        rule.filter(|rule| {
-            rule.loader.is_some() && !self.is_degraded(rule, now) && !self.is_left_to_callers(key.id, now)
-        })
+        let is_leased = self.misses.coordinator().flight(key.id).is_some_and(|flight| flight.is_leased);
+        let rule = self.rules.borrow().find(key.db, &key.key).cloned();
+        rule.filter(|rule| rule.loader.is_some() && !self.misses.is_degraded(rule, now) && !is_leased)
     }
 }
 
 impl Load {
-    /// A load is a query like any fill, and needs a permit like one.
-    fn admit(cache: &Rc<Cache>, key: &HotKey, replacing: Replacing, now: Instant) -> Option<Self> {
-        let mut running = cache.loader.running.borrow_mut();
+    fn admit(loader: &Rc<Loader>, key: &HotKey, replacing: Replacing, now: Instant) -> Option<Self> {
+        let (misses, mut running) = (&loader.misses, loader.running.borrow_mut());
         let is_untimely = running.len() >= MAX_CONCURRENT
             || running.contains(&key.id)
-            || cache.loader.busy.borrow().get(key.id, now).is_some()
-            || cache.upstream.is_out(Some(&key.key));
-        let rule = cache.loading_rule(key, now).filter(|_| !is_untimely)?;
-        let permit = match cache.admission.limits(&rule) {
-            true => Some(cache.admission.try_take([&rule].into_iter(), now)?),
-            false => None,
-        };
+            || loader.busy.borrow().get(key.id, now).is_some()
+            || loader.upstream.is_out(Some(&key.key));
+        let rule = loader.loading_rule(key, now).filter(|_| !is_untimely)?;
+        let (id, miss) = (misses.next_read(), misses.describe(key.id, key.db, &key.key, &rule, now));
+        let record = misses
+            .handle(Event::LoadWanted { load: id, miss, length: patience(&rule) + TIME_TO_STORE }, now)?;
         running.insert(key.id);
-        let started = cache.upstream.time_at(&key.key, now);
-        let note = LeaseRecord::Taken { started, length_ms: lease_ms(&rule), is_taken_over: false }.encode();
-        Some(Self { cache: cache.clone(), rule, of: key.clone(), replacing, note, _permit: permit })
+        Some(Self {
+            loader: loader.clone(),
+            rule,
+            of: key.clone(),
+            replacing,
+            id,
+            record,
+            took: Cell::new(None),
+        })
     }
 
     async fn run(self) {
-        let loader = &self.cache.loader;
-        let outcome = match self.step("begin", &[lease_ms(&self.rule).to_string().into()]).await {
+        let loader = &self.loader;
+        let outcome = match self.step("begin", &[self.record.length_ms.to_string().into()]).await {
             Ok(true) => self.fetch_and_store().await,
             Ok(false) => return loader.busy.borrow_mut().note(self.of.id, (), Instant::now()),
             Err(error) => Err(format!("Redis gives no lease: {error}")),
@@ -194,7 +209,7 @@ impl Load {
         let asked = Instant::now();
         let outcome = match self.fetch().await {
             Ok(value) => {
-                self.cache.pace.borrow_mut().record(asked.elapsed(), Instant::now());
+                self.took.set(Some(asked.elapsed()));
                 let stored = self.step("store", &self.arguments_of_set(value)).await;
                 stored.map_err(|error| format!("Redis does not take its value: {error}"))
             }
@@ -202,11 +217,6 @@ impl Load {
         };
         if outcome.is_err() {
             drop(self.step("abandon", &[]).await);
-        }
-        // Reads that wait for this lease would take its end for a flush, and all go to the database.
-        if let Some(flight) = self.cache.flights.get(self.of.id).filter(|it| it.phase() == Phase::Elsewhere) {
-            flight.has_lease_key.set(false);
-            self.cache.end(&flight);
         }
         outcome
     }
@@ -233,7 +243,7 @@ impl Load {
             (_, Some(absence)) => (Some(self.of.lifetime.ttl_ms.min(absence.ttl.as_millis() as u64)), None),
             (Some(asked_ms), None) if !ttl::is_counter(&value) => {
                 let timing = Timing::new(rule, asked_ms, Duration::ZERO, Roll(rand::random()));
-                (Some(timing.real_ms()), Some(timing.starting(self.cache.upstream.time_at(key, now))))
+                (Some(timing.real_ms()), Some(timing.starting(self.loader.upstream.time_at(key, now))))
             }
             _ => (asked_ms, None),
         };
@@ -246,31 +256,29 @@ impl Load {
     }
 
     async fn step(&self, step: &str, arguments: &[Vec<u8>]) -> RedisResult<bool> {
-        let (upstream, key) = (&self.cache.upstream, &self.of.key[..]);
+        let (upstream, key) = (&self.loader.upstream, &self.of.key[..]);
         let old = if self.replacing == Replacing::OldValue { self.of.lifetime } else { Lifetime::default() };
         let mut call = redis::cmd("EVAL");
         call.arg(scripts::LOAD.source())
             .arg(2)
             .arg(key)
             .arg(own_keys::lease_name(key, upstream.is_cluster()));
-        call.arg(step).arg(&self.note).arg(old.written_at.0).arg(old.expire_at.0).arg(arguments);
+        call.arg(step).arg(self.record.encode()).arg(old.written_at.0).arg(old.expire_at.0).arg(arguments);
         let work = async |control: ControlClient| control.query(self.of.db, key, &call).await;
-        self.cache.loader.credentials.run(upstream, work).await
+        self.loader.credentials.run(upstream, work).await
     }
 }
 
 impl Drop for Load {
     fn drop(&mut self) {
-        self.cache.loader.running.borrow_mut().remove(&self.of.id);
+        self.loader.running.borrow_mut().remove(&self.of.id);
+        let (load, subject, record, took) = (self.id, self.of.id, self.record, self.took.get());
+        self.loader.misses.handle(Event::LoadEnded { load, subject, record, took }, Instant::now());
     }
 }
 
 fn patience(rule: &ActiveRule) -> Duration {
     rule.lease.unwrap_or(LOAD_TIMEOUT)
-}
-
-fn lease_ms(rule: &ActiveRule) -> u64 {
-    (patience(rule) + TIME_TO_STORE).as_millis() as u64
 }
 
 /// The path and query that ask for this key.

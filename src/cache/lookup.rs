@@ -190,11 +190,9 @@ impl Cache {
     #[inline(always)]
     fn note_hit(&self, rule: &Rc<ActiveRule>, key: &[u8], lifetime: Option<Lifetime>, context: &Context) {
         rule.counters().hits.add_one();
-        if !self.flights.is_empty() {
-            self.note_present(self.key_id(context.db, key), context.now);
-        }
+        self.misses.note_hit(|| self.key_id(context.db, key), context.now);
         if let Some(lifetime) = lifetime.filter(|_| rule.loader.is_some()) {
-            self.note_loadable_read(context.db, key, lifetime, context.now);
+            self.loader.note_read(self.key_id(context.db, key), context.db, key, lifetime, context.now);
         }
     }
 }

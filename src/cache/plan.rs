@@ -10,8 +10,8 @@ use super::{
 use crate::{
     command::{Class, Command, Condition, SetForm},
     protect::{
+        coordinator::VOID,
         envelope::{self, Header, Lifetime, Stored, UnixMillis},
-        lease::LeaseRecord,
         own_keys,
         ttl::Timing,
     },
@@ -182,13 +182,7 @@ impl Plan {
             for key in command.keys() {
                 encode::command(
                     out,
-                    &[
-                        b"SET",
-                        &own_keys::lease_name(key, self.in_cluster),
-                        LeaseRecord::VOID,
-                        b"XX",
-                        b"KEEPTTL",
-                    ],
+                    &[b"SET", &own_keys::lease_name(key, self.in_cluster), VOID, b"XX", b"KEEPTTL"],
                 );
                 frames += 1;
             }

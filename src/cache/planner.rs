@@ -259,7 +259,7 @@ impl Planner<'_> {
 
     #[inline]
     fn is_fill(&self, id: KeyId) -> bool {
-        self.cache.flights.expect_fill(id, self.context.connection, self.context.now)
+        self.cache.misses.coordinator().expects_fill(id, self.context.connection, self.context.now)
     }
 
     fn is_nx_fill(&self, rule: &ActiveRule) -> bool {
@@ -289,8 +289,11 @@ impl Planner<'_> {
     fn roll(&mut self, rule: &ActiveRule, asked_ms: u64, wraps: bool) -> Timing {
         self.plan.jittered_under = Some(rule.state.clone());
         // With no envelope there is no early refresh to make time for.
-        let fill_time =
-            if wraps { rule.fill_time(self.command.key(), self.context.now) } else { Duration::ZERO };
+        let fill_time = if wraps {
+            self.cache.misses.fill_time(rule, self.command.key(), self.context.now)
+        } else {
+            Duration::ZERO
+        };
         Timing::new(rule, asked_ms, fill_time, Roll(rand::random()))
     }
 

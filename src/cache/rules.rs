@@ -4,18 +4,15 @@ use std::{
     cell::{Cell, RefCell},
     ops::Deref,
     rc::Rc,
-    time::{Duration, Instant},
 };
 
 use crate::{
     protect::{
-        fill_times::Slowest,
+        coordinator::RuleId,
         guard::Appeals,
-        limiter::Limiter,
         rules::{OnOutage, Rule, RuleSet},
-        shape::{Shapes, SharedShape},
     },
-    stats::{Histogram, RuleCounters, Throttle, Trend, Trouble},
+    stats::{Histogram, RuleCounters, Trend, Trouble},
 };
 
 #[derive(Default)]
@@ -24,13 +21,11 @@ pub struct RuleState {
     pub fill_times: Histogram,
     pub hold_times: Histogram,
     pub trend: RefCell<Trend>,
-    pub shapes: RefCell<Shapes>,
-    pub slowest_fill: Cell<Slowest>,
-    pub limiter: RefCell<Limiter>,
+    /// Its id in the coordinator.
+    pub id: Cell<RuleId>,
     pub(super) appeals: RefCell<Appeals>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
-    pub(super) late_fill_warning: Throttle,
 }
 
 pub struct ActiveRule {
@@ -56,17 +51,6 @@ impl ActiveRule {
         self.state.trend.borrow().trouble()
     }
 
-    pub fn shape(&self, key: &[u8], now: Instant) -> SharedShape {
-        self.state.shapes.borrow_mut().of(key, now)
-    }
-
-    /// How long keys of this shape have lately taken to fill; zero if that is not known.
-    #[inline]
-    pub fn fill_time(&self, key: &[u8], now: Instant) -> Duration {
-        let of_shape = |_| self.shape(key, now).borrow().slowest_fill.get();
-        self.state.slowest_fill.get().get().and_then(of_shape).unwrap_or_default()
-    }
-
     /// Empty if the rule has none.
     pub fn marker(&self) -> &[u8] {
         self.absence.as_ref().map_or(&[], |absence| &absence.marker)
@@ -90,7 +74,6 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
-            state.limiter.borrow_mut().caps = rule.caps;
             Rc::new(ActiveRule { rule: rule.clone(), state })
         };
         let mut former = self.former.clone();

@@ -10,6 +10,7 @@ use super::{context::Context, rules::ActiveRules};
 use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
+    protect::coordinator::Coordinator,
     protect::recent::KeyId,
     stats::Tally,
 };
@@ -56,11 +57,15 @@ impl Samplers {
 }
 
 impl Sampling<'_> {
-    pub fn finish(self, rules: &ActiveRules, now: Instant) -> Sample {
+    pub fn finish(self, rules: &ActiveRules, coordinator: &Coordinator, now: Instant) -> Sample {
         let sampler = self.all.running.borrow_mut()[self.index].take();
         let notes = rules.iter().map(|rule| RuleNote {
             name: rule.name.clone(),
-            slowest_fill_ms: rule.state.slowest_fill.get().get().map(|took| took.as_millis() as u64),
+            slowest_fill_ms: coordinator
+                .rule(rule.state.id.get())
+                .fills
+                .slow()
+                .map(|took| took.as_millis() as u64),
             reads: Some(Tally::of(rule.counters()).reads()),
         });
         Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }

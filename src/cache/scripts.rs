@@ -26,6 +26,7 @@ pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
 pub static REWRAP: Script = script!(with_envelope_functions, "rewrap.lua");
 pub static STAMP: Script = script!(with_envelope_functions, "stamp.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
+pub static SWAP: Script = script!(compact, "swap.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
 pub static CAPABILITIES: Script = script!(compact, "capabilities.lua");
 

@@ -10,9 +10,11 @@ use super::{
     plan::{Expiry, write_peeks},
     scripts::KeysAre,
     split::Split,
+    writes,
 };
 use crate::{
     command::{Class, Command},
+    protect::coordinator::Effect,
     resp::{
         encode,
         reply::{self, Frames},
@@ -43,7 +45,7 @@ impl Caller {
                 Ok(self.note_outage_reply(command, tx_state, reply))
             }
             Ok(reply) => {
-                cache.acknowledged(command, &reply, &self.context(tx_state, Instant::now()), sent);
+                writes::acknowledged(cache, command, &reply, &self.context(tx_state, Instant::now()), sent);
                 Ok(reply)
             }
             Err(failure) => self.recover(command, tx_state, failure).await,
@@ -76,8 +78,9 @@ impl Caller {
 
     fn answer_in_outage(&self, command: &Command, tx_state: TxState) -> Option<Vec<u8>> {
         let (cache, identity, now) = (&self.cache, self.session.identity(), Instant::now());
-        let awaits_fill =
-            |key: &[u8]| cache.flights.expect_fill(cache.key_id(identity.db, key), self.id, now);
+        let awaits_fill = |key: &[u8]| {
+            cache.misses.coordinator().expects_fill(cache.key_id(identity.db, key), self.id, now)
+        };
         let reply = match tx_state {
             TxState::Alone => cache.outage.answer(&cache.rules(), &identity, command, awaits_fill, now),
             _ => None,
@@ -86,7 +89,7 @@ impl Caller {
             cache.outage.evict(identity.db, command);
         } else if command.writes {
             for key in command.keys() {
-                cache.note_stored(cache.key_id(identity.db, key), &self.context(tx_state, now));
+                cache.misses.note_write(cache.key_id(identity.db, key), self.id, now, Effect::Stored, now);
             }
         }
         reply

@@ -1,180 +1,81 @@
-//! What a write means for the leases, slots and notes of its keys.
+//! Tells the coordinator what a write has done to each of its keys.
 
-use std::{
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::time::Instant;
 
-use super::{Cache, Context, Flight};
+use super::{Cache, Context};
 use crate::{
     command::{Class, Command, Set},
-    protect::{
-        lease::{Fill, Origin, Phase},
-        recent::KeyId,
-    },
+    protect::coordinator::{Effect, Event, Origin},
     resp::reply,
     stats::Upset,
 };
 
-impl Cache {
-    /// Takes in Redis's reply to a command that was sent at `sent`.
-    #[inline]
-    pub fn acknowledged(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
-        if command.writes
-            && let Some(local) = &*self.local()
-        {
-            local.evict(command, context.now);
-        }
-        if command.writes && (command.class == Class::Flush || self.awaits_writes()) {
-            self.note_write(command, reply, context, sent);
-        }
+/// Takes in Redis's reply to a command that was sent at `sent`.
+#[inline]
+pub fn acknowledged(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
+    if !command.writes {
+        return;
+    } else if let Some(local) = &*cache.local() {
+        local.evict(command, context.now);
     }
-
-    #[inline]
-    fn awaits_writes(&self) -> bool {
-        !self.flights.is_empty()
-            || self.admission.awaits_fills()
-            || self.history.borrow().has_any_for_writes()
+    if command.deletes() && !reply::is_error(reply) {
+        let just_written = &mut cache.history.borrow_mut().just_written;
+        command.keys().for_each(|key| _ = just_written.take(cache.key_id(context.db, key), context.now));
     }
-
-    fn note_write(self: &Rc<Self>, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
-        let ids = command.keys().map(|key| (key, self.key_id(context.db, key)));
-        let is_overwrite = match command.class {
-            Class::Set(form) => {
-                Set::parse(form, &command.request).is_some_and(|set| set.is_plain_overwrite())
-            }
-            class => class == Class::MSet,
-        };
-        let has_stored = matches!(command.class, Class::Set(_) | Class::MSet | Class::MSetNx)
-            && (is_overwrite || matches!(reply, b"+OK\r\n" | b":1\r\n"));
-        match command.class {
-            _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => {}
-            _ if reply::is_error(reply) => {
-                // A fill that Redis has no room for is not worth waiting for.
-                for (_, id) in ids.filter(|_| is_overwrite) {
-                    self.void(self.flights.get(id), sent);
-                    self.admission.note_written(id);
-                }
-            }
-            Class::Flush => self.note_flush(command, context.db, sent),
-            _ if command.deletes() => {
-                for (_, id) in ids {
-                    self.history.borrow_mut().just_written.take(id, context.now);
-                    self.void(self.flights.get(id), sent);
-                }
-            }
-            _ if has_stored => ids.for_each(|(_, id)| self.note_stored(id, context)),
-            _ => {
-                // Only Redis knows whether that left a value.
-                for (_, id) in ids {
-                    self.admission.note_written(id);
-                    if let Some(flight) = self.flights.get(id).filter(|flight| flight.is_live(context.now)) {
-                        let cache = self.clone();
-                        tokio::task::spawn_local(async move { cache.check(&flight).await });
-                    }
-                }
-            }
-        }
-    }
-
-    /// Only a nil given before the delete was sent can have led to the old row.
-    fn void(&self, flight: Option<Rc<Flight>>, sent: Instant) {
-        let is_affected = |flight: &Rc<Flight>| {
-            matches!(flight.phase(), Phase::Won(_) | Phase::Elsewhere)
-                && flight.lease.borrow().started <= sent
-        };
-        flight.filter(is_affected).inspect(|flight| flight.enter(Phase::Void));
-    }
-
-    fn note_flush(&self, command: &Command, db: u32, sent: Instant) {
-        self.upstream.counters.flushes.add_one();
-        self.telemetry.upsets.note(Upset::Flush);
-        tracing::warn!(
-            "a client ran {}; `SNOWSHED EXPIRE pattern OVER seconds` refreshes keys without emptying the cache",
-            command.request.arg(0).to_ascii_uppercase().escape_ascii()
-        );
-        let flights = self.flights.all().into_iter();
-        flights
-            .filter(|flight| flight.identity.db == db || !command.is("flushdb"))
-            .for_each(|flight| self.void(Some(flight), sent));
-    }
-
-    pub(super) fn note_stored(&self, id: KeyId, context: &Context) {
-        self.admission.note_written(id);
-        self.history.borrow_mut().unheld.take(id, context.now);
-        let Some(flight) = self.flights.get(id) else { return };
-        let (rule, now) = (&flight.rule, context.now);
-        let fill = flight.lease.borrow_mut().record_fill(
-            context.connection,
-            rule,
-            &mut flight.shape.borrow_mut(),
-            now,
-        );
-        self.end(&flight);
-        match fill {
-            Fill::First(took) => self.note_fill(&flight, took, now),
-            Fill::Late(took) => {
-                self.note_fill(&flight, took, now);
-                if rule.state.late_fill_warning.allows(now) {
-                    let shape = flight.shape.borrow().name.escape_ascii().to_string();
-                    tracing::warn!(
-                        "rule {:?}: `wait` is too short for {shape}, which took {} ms to fill; its reads are not held for now",
-                        rule.name,
-                        took.as_millis()
-                    );
-                }
-            }
-            Fill::Duplicate => rule.counters().duplicate_fills.add_one(),
-            Fill::Unasked => {}
-        }
-    }
-
-    fn note_fill(&self, flight: &Flight, took: Duration, now: Instant) {
-        flight.rule.counters().fills.add_one();
-        flight.rule.state.fill_times.record(took);
-        self.telemetry.see_fill(flight.identity.db, &flight.key, &flight.rule, took, now);
-        self.pace.borrow_mut().record(took, now);
-        record_for_rule(flight, took, now);
-    }
-
-    /// A read has found a value for the key.
-    #[inline]
-    pub(super) fn note_present(&self, id: KeyId, now: Instant) {
-        if let Some(flight) =
-            self.flights.get(id).filter(|flight| !matches!(flight.phase(), Phase::Ended | Phase::Claiming))
-        {
-            self.end_with_fill_elsewhere(&flight, now);
-        }
-    }
-
-    pub(super) fn end_with_fill_elsewhere(&self, flight: &Rc<Flight>, now: Instant) {
-        self.history.borrow_mut().unheld.take(flight.id, now);
-        // The moment of the fill is known only if it was being watched for.
-        if flight.waiters() > 0 {
-            let took = now - flight.lease.borrow().started;
-            flight.shape.borrow_mut().record_fill(took, now);
-            record_for_rule(flight, took, now);
-        }
-        self.end(flight);
-    }
-
-    /// Whether this write, arriving behind reads of its key on the same connection, is the fill that they wait for.
-    pub fn is_awaited_fill(&self, command: &Command, id: KeyId, origin: Origin, replies_sent: u64) -> bool {
-        let Some(flight) = self.flights.get(id) else { return false };
-        let is_fill = match command.class {
-            Class::Set(form) => Set::parse(form, &command.request).is_some_and(|set| {
-                set.is_plain_overwrite() || flight.rule.fill_nx && !set.depends_on_old_value()
-            }),
-            class => class == Class::MSet,
-        };
-        let told = flight.lease.borrow().told_during(origin.connection, Instant::now());
-        is_fill && told.is_some_and(|told| told.read.seq < replies_sent && origin.offset >= told.received)
+    if command.class == Class::Flush || !cache.misses.coordinator().is_idle() {
+        note_write(cache, command, reply, context, sent);
     }
 }
 
-fn record_for_rule(flight: &Flight, took: Duration, now: Instant) {
-    flight.rule.state.slowest_fill.update(|mut slowest| {
-        slowest.record(took, now);
-        slowest
-    });
+fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
+    let &Context { connection, db, now, .. } = context;
+    let ids = command.keys().map(|key| cache.key_id(db, key));
+    let set = if let Class::Set(form) = command.class { Set::parse(form, &command.request) } else { None };
+    let is_overwrite = command.class == Class::MSet || set.as_ref().is_some_and(Set::is_plain_overwrite);
+    let is_add = command.class == Class::MSetNx || set.is_some_and(|set| !set.depends_on_old_value());
+    let effect = match command.class {
+        _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => return,
+        // A fill that Redis has no room for is not worth waiting for.
+        _ if reply::is_error(reply) && is_overwrite => Effect::Refused,
+        _ if reply::is_error(reply) => return,
+        Class::Flush => return note_flush(cache, command, db, sent),
+        _ if command.deletes() => Effect::Deleted,
+        _ if is_overwrite => Effect::Stored,
+        _ if is_add && (command.positions.len() == 1 || reply == b":1\r\n") => Effect::Added,
+        class => {
+            let otherwise = (class == Class::Script).then_some(Effect::Deleted);
+            return ids.for_each(|id| cache.misses.note_unknown_write(id, connection, sent, otherwise));
+        }
+    };
+    ids.for_each(|id| cache.misses.note_write(id, connection, sent, effect, now));
+}
+
+fn note_flush(cache: &Cache, command: &Command, db: u32, sent: Instant) {
+    cache.upstream.counters.flushes.add_one();
+    cache.telemetry.upsets.note(Upset::Flush);
+    tracing::warn!(
+        "a client ran {}; `SNOWSHED EXPIRE pattern OVER seconds` refreshes keys without emptying the cache",
+        command.request.arg(0).to_ascii_uppercase().escape_ascii()
+    );
+    cache.misses.handle(Event::Flushed { db: command.is("flushdb").then_some(db), sent }, Instant::now());
+}
+
+/// Whether this write, arriving behind held reads of its key, is the fill that they wait for.
+pub fn is_awaited_fill(
+    cache: &Cache,
+    command: &Command,
+    db: u32,
+    key: &[u8],
+    origin: Origin,
+    replies_sent: u64,
+) -> bool {
+    let is_fill = match command.class {
+        Class::Set(form) => Set::parse(form, &command.request).is_some_and(|set| {
+            let is_nx_fill = || cache.rules().find(db, key).is_some_and(|rule| rule.fill_nx);
+            set.is_plain_overwrite() || !set.depends_on_old_value() && is_nx_fill()
+        }),
+        class => class == Class::MSet,
+    };
+    let nil = || cache.misses.coordinator().nil_on(cache.key_id(db, key), origin.connection);
+    is_fill && nil().is_some_and(|nil| nil.seq < replies_sent)
 }

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     cache::{Treatment, TxState},
     command::{Class, Command, Connection},
-    protect::lease::Origin,
+    protect::coordinator::Origin,
     resp::{encode, reply},
     upstream::{Batch, Failure, Feature, Listener},
 };

@@ -3,43 +3,37 @@
 use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
-    pin::Pin,
     rc::Rc,
-    task::Context,
-    time::{Duration, Instant},
+    time::Instant,
 };
-
-use tokio::time::Sleep;
 
 use super::connection::Client;
 use crate::{
-    cache::{PipelineBatch, Read, Settled, TxState},
+    cache::{Asker, Read, TxState},
     command::Command,
-    protect::{lease::Origin, recent::KeyId},
+    protect::{
+        coordinator::{Cancel, Origin},
+        recent::KeyId,
+    },
 };
 
 /// Across all clients. Beyond it, a miss is not held.
 const MAX_HELD_READS: usize = 100_000;
-/// The longest that a reply waits behind a held read of some other key.
-const MAX_STALL: Duration = Duration::from_millis(250);
 
 pub struct HeldReads {
     client: Rc<Client>,
     by_seq: RefCell<BTreeMap<u64, Rc<Read>>>,
     by_key: RefCell<BTreeSet<(KeyId, u64)>>,
-    pipeline_batch: RefCell<Option<(u64, Rc<PipelineBatch>)>>,
-    stall: Cell<Option<Pin<Box<Sleep>>>>,
+    /// The reads before this one know that they keep a reply waiting.
+    stalling: Cell<u64>,
+    /// The first command that was sent after a read was held, and so by another caller.
+    others: Cell<Option<u64>>,
 }
 
 impl HeldReads {
     pub fn new(client: Rc<Client>) -> Rc<Self> {
-        Rc::new(Self {
-            client,
-            by_seq: RefCell::default(),
-            by_key: RefCell::default(),
-            pipeline_batch: RefCell::default(),
-            stall: Cell::new(None),
-        })
+        let (by_seq, by_key, stalling, others) = Default::default();
+        Rc::new(Self { client, by_seq, by_key, stalling, others })
     }
 
     #[inline]
@@ -47,26 +41,60 @@ impl HeldReads {
         self.by_seq.borrow().is_empty()
     }
 
-    /// Fills the read's reply entry, now or later. `frames` is what Redis replied to it.
+    /// Fills the read's reply entry later. `frames` is what Redis replied to it.
     pub fn resolve_miss(self: &Rc<Self>, command: Command, origin: Origin, sent: Instant, frames: Vec<u8>) {
         let (client, held_reads) = (&self.client, &self.client.shared.held_reads);
-        let read = Read::new(client.caller.clone(), command, origin, sent, self.pipeline_batch(origin.batch));
+        let read = Read::new(client.caller.clone(), self.clone(), command, origin, sent, frames);
+        if self.is_empty() {
+            self.others.set(None);
+        }
         self.by_key.borrow_mut().extend(client.key_ids(&read.command).map(|key| (key, origin.seq)));
         self.by_seq.borrow_mut().insert(origin.seq, read.clone());
-        if client.order.borrow().is_overtaken(origin.seq, client.key_ids(&read.command))
-            || client.caller.has_left.get()
+        self.stalling.update(|stalling| stalling.min(origin.seq));
+        if client.caller.has_left.get() {
+            read.cancel(Cancel::HungUp);
+        } else if client.order.borrow().is_overtaken(origin.seq, client.key_ids(&read.command))
             || held_reads.get() >= MAX_HELD_READS
         {
-            read.settle(Settled::Overtaken);
+            read.cancel(Cancel::Overtaken);
         }
         held_reads.update(|count| count + 1);
-        let held = self.clone();
-        tokio::task::spawn_local(async move {
-            let reply = read.clone().resolve(frames).await;
-            held.answer(&read, &reply);
-        });
+        read.start();
     }
 
+    /// A command on this key is being sent, which no held read may see. If it is their fill, they may see
+    /// it unless it had arrived when they missed: it then has this offset.
+    pub fn overtake(&self, key: KeyId, fill_at: Option<u64>) {
+        let by_seq = self.by_seq.borrow();
+        let overtaken =
+            |seq| by_seq.get(&seq).filter(|read| fill_at.is_none_or(|offset| offset < read.received));
+        let mut by_key = self.by_key.borrow_mut();
+        let reads = by_key.extract_if((key, 0)..=(key, u64::MAX), |(_, seq)| overtaken(*seq).is_some());
+        reads.filter_map(|(_, seq)| overtaken(seq)).for_each(|read| read.cancel(Cancel::Overtaken));
+    }
+
+    pub fn cancel_all(&self, why: Cancel) {
+        self.by_seq.borrow().values().for_each(|read| read.cancel(why));
+    }
+
+    /// Called whenever the client's task goes to sleep, perhaps with all its commands sent.
+    pub fn watch_blocked_replies(&self, has_sent_all: bool) {
+        let (replies, by_seq) = (self.client.replies.borrow(), self.by_seq.borrow());
+        let blocked = replies.blocked();
+        if has_sent_all && self.others.get().is_none() {
+            self.others.set(Some(replies.next_seq()));
+        }
+        let from = |first: u64| blocked.range(blocked.partition_point(|(seq, _)| *seq < first)..);
+        for &(seq, since) in from(self.stalling.get() + 1) {
+            by_seq.range(self.stalling.replace(seq)..seq).for_each(|(_, read)| read.note_stalling(since));
+        }
+        if self.others.get().is_some_and(|others| from(others).len() > by_seq.len()) {
+            by_seq.range(..self.stalling.get()).for_each(|(_, read)| read.cancel(Cancel::InTheWay));
+        }
+    }
+}
+
+impl Asker for HeldReads {
     fn answer(&self, read: &Read, reply: &[u8]) {
         let (client, seq, mut has_peers) = (&self.client, read.origin.seq, false);
         let cache = client.cache();
@@ -87,45 +115,5 @@ impl HeldReads {
         });
         client.shared.held_reads.update(|count| count - 1);
         client.write_or_wake();
-    }
-
-    fn pipeline_batch(&self, batch: u64) -> Rc<PipelineBatch> {
-        let mut pipeline_batch = self.pipeline_batch.borrow_mut();
-        pipeline_batch.take_if(|(known, _)| *known != batch);
-        pipeline_batch.get_or_insert_with(|| (batch, Rc::default())).1.clone()
-    }
-
-    /// A command on this key is being sent, which no held read may see.
-    pub fn overtake(&self, key: KeyId) {
-        let by_seq = self.by_seq.borrow();
-        for (_, seq) in self.by_key.borrow_mut().extract_if((key, 0)..=(key, u64::MAX), |_| true) {
-            if let Some(read) = by_seq.get(&seq) {
-                read.settle(Settled::Overtaken);
-            }
-        }
-    }
-
-    pub fn overtake_all(&self) {
-        self.settle_before(u64::MAX, Settled::Overtaken);
-    }
-
-    fn settle_before(&self, seq: u64, why: Settled) {
-        self.by_seq.borrow().range(..seq).for_each(|(_, read)| read.settle(why));
-    }
-
-    /// Called whenever the client's task goes to sleep.
-    pub fn release_blocked_replies(&self, cx: &mut Context<'_>) {
-        let (replies, mut stall) = (&self.client.replies, self.stall.take());
-        let longest_blocked = || replies.borrow().longest_blocked().filter(|_| !self.is_empty());
-        while let Some((seq, since)) = longest_blocked() {
-            let deadline = (since + MAX_STALL).into();
-            stall.take_if(|timer| timer.deadline() != deadline);
-            let timer = stall.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
-            if timer.as_mut().poll(cx).is_pending() {
-                return self.stall.set(stall);
-            }
-            self.settle_before(seq, Settled::InTheWay);
-            replies.borrow_mut().forget_longest_blocked();
-        }
     }
 }

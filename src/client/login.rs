@@ -15,6 +15,7 @@ use super::{
 use crate::{
     command::{Connection, Hello},
     config::{Credentials, Secret},
+    protect::coordinator::Library,
     resp::{self, Request, encode, reply},
     upstream::{Account, Batch, CONNECTION_NAME, Failure, Identity, Lane, Link},
 };
@@ -138,6 +139,9 @@ impl Login {
             Connection::SetName => self.labels().name = request.arg(2).into(),
             Connection::SetInfo => {
                 let (library, attribute) = (&mut self.labels().library, request.arg(2).to_ascii_lowercase());
+                if attribute == b"lib-name" {
+                    self.client.caller.library.set(Library::named(request.arg(3)));
+                }
                 library.retain(|(known, _)| *known != attribute);
                 library.push((attribute, request.arg(3).into()));
             }

@@ -12,7 +12,7 @@ use futures_util::future::LocalBoxFuture;
 use super::{connection::Client, departure::Departure, dispatch::Dispatcher};
 use crate::{
     command::{Class, Command},
-    protect::lease::Origin,
+    protect::coordinator::{Cancel, Origin},
     resp::{Limits, MAX_REQUEST, ProtocolError, RequestScanner, encode, reply},
     upstream::poll_fill,
 };
@@ -75,19 +75,19 @@ impl Pump {
             let may_go_on = has_written && (!self.is_starved || self.barrier.is_some());
             if !may_go_on && !self.has_found_deadlock(cx) {
                 self.client.holdings.input.set(self.input.len());
-                self.watch_holds(cx);
+                self.watch_holds();
                 self.client.is_resting.set(self.is_starved && self.barrier.is_none());
                 return Poll::Pending;
             }
         }
     }
 
-    fn watch_holds(&mut self, cx: &mut Context<'_>) {
+    fn watch_holds(&mut self) {
         let Some(held) = self.dispatcher.sender.receiver.held() else { return };
         if self.client.caller.has_left.get() && !std::mem::replace(&mut self.has_ended_holds, true) {
-            held.overtake_all();
+            held.cancel_all(Cancel::HungUp);
         }
-        held.release_blocked_replies(cx);
+        held.watch_blocked_replies(self.is_starved);
     }
 
     fn is_done(&self) -> bool {
@@ -297,7 +297,7 @@ impl Drop for Pump {
         self.client.all.0.borrow_mut().remove(&self.client.caller.id);
         self.client.leave();
         if let Some(held) = self.dispatcher.sender.receiver.held() {
-            held.overtake_all();
+            held.cancel_all(Cancel::HungUp);
         }
     }
 }

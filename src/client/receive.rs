@@ -16,9 +16,9 @@ use super::{
     replies::{Pending, Setback},
 };
 use crate::{
-    cache::{Context, Folded, TxState},
+    cache::{Context, Folded, TxState, writes},
     command::Command,
-    protect::lease::Origin,
+    protect::coordinator::Origin,
     resp::{LARGE, Output, Sink, reply},
     upstream::{Failure, Node, Recipient, Redirect},
 };
@@ -139,7 +139,7 @@ impl Receiver {
         {
             local.keep(&client.session().current(), command, &reply, pending.sent);
         }
-        cache.acknowledged(command, &reply, &context, pending.sent);
+        writes::acknowledged(cache, command, &reply, &context, pending.sent);
         self.conclude(command, pending.origin, pending.sent, &reply, &context);
     }
 

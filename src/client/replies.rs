@@ -12,7 +12,7 @@ use super::window::Window;
 use crate::{
     cache::{Plan, TxState},
     command::Command,
-    protect::lease::Origin,
+    protect::coordinator::Origin,
     resp::{Output, Request, Sink},
     upstream::Failure,
 };
@@ -349,14 +349,9 @@ impl Replies {
         while self.blocked.pop_front_if(|(seq, _)| *seq <= self.first).is_some() {}
     }
 
-    /// The reply that has waited longest behind another.
-    #[inline]
-    pub fn longest_blocked(&self) -> Option<(u64, Instant)> {
-        self.blocked.front().copied()
-    }
-
-    pub fn forget_longest_blocked(&mut self) {
-        self.blocked.pop_front();
+    /// The replies that wait behind an earlier one, in order, and since when.
+    pub fn blocked(&self) -> &VecDeque<(u64, Instant)> {
+        &self.blocked
     }
 
     /// An invalidation must not overtake the value that it is about, so a push follows every

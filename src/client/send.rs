@@ -12,9 +12,9 @@ use super::{
     replies::{FastGet, Pending, Setback},
 };
 use crate::{
-    cache::{Cache, Context, Plan, Step, TxState, spans_slots},
+    cache::{Cache, Context, Plan, Step, TxState, spans_slots, writes},
     command::{Class, Command},
-    protect::lease::Origin,
+    protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
     upstream::{Lane, Link},
 };
@@ -217,11 +217,12 @@ impl Sender {
             if command.class == Class::Flush {
                 self.overtake_all(origin.seq);
             }
-            let is_fill = |key| client.cache().is_awaited_fill(command, key, origin, sent);
-            for key in client.key_ids(command).filter(|key| !is_fill(*key)) {
-                client.order.borrow_mut().touch(key, origin.seq, sent);
+            let (cache, db) = (client.cache(), client.session().current().db);
+            for (key, id) in command.keys().zip(client.key_ids(command)) {
+                client.order.borrow_mut().touch(id, origin.seq, sent);
                 if let Some(held) = held {
-                    held.overtake(key);
+                    let is_fill = writes::is_awaited_fill(cache, command, db, key, origin, sent);
+                    held.overtake(id, is_fill.then_some(origin.offset));
                 }
             }
         }
@@ -232,7 +233,7 @@ impl Sender {
             self.client.order.borrow_mut().touch_all(seq);
         }
         if let Some(held) = self.receiver.held() {
-            held.overtake_all();
+            held.cancel_all(Cancel::Overtaken);
         }
     }
 

@@ -16,9 +16,9 @@ use super::{
     send::{Sender, protected_destination},
 };
 use crate::{
-    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard, spans_slots},
+    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard, spans_slots, writes},
     command::{Class, Command, Connection},
-    protect::lease::Origin,
+    protect::coordinator::Origin,
     resp::{Request, encode, reply},
     upstream::{Batch, Failure, Lane, Link, Redirect, slot_of},
 };
@@ -392,7 +392,7 @@ impl Transactions {
                 Folded::Retry(_) => plan.own_frame(frames).into(),
             };
             let reply = adopt(command, &reply).map_or(reply, Into::into);
-            cache.acknowledged(command, &reply, &context, sent);
+            writes::acknowledged(cache, command, &reply, &context, sent);
             let start = out.len();
             if let Finished::Pending(follow_up) = finish(&self.client, command, &reply, &context, &mut out) {
                 follow_ups.push((start..out.len(), follow_up));

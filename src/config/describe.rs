@@ -28,6 +28,10 @@ pub fn describe(settings: &Settings) -> String {
     page.set("max_clients", settings.max_clients as i64);
     page.maybe("max_memory", settings.max_memory.map(size));
     page.set("drain", duration(settings.drain));
+    page.maybe(
+        "max_fills",
+        settings.caps.max_fills.is_none().then_some(if settings.has_automatic_cap { "auto" } else { "off" }),
+    );
     page.caps(settings.caps);
     page.maybe("slow_fill", settings.slow_fill.map(duration));
     page.set("outage_timeout", duration(settings.outage_timeout));
@@ -137,9 +141,11 @@ impl Page {
             Stale::Window(window) => span(window),
         };
         self.set("stale", stale);
-        self.set("wait", duration(rule.wait));
+        self.set("wait", rule.wait.map_or("auto".into(), duration));
         self.set("lease", rule.lease.map_or("auto".into(), duration));
         self.maybe("max_held", rule.max_held.map(|count| count as i64));
+        self.set("max_stall", duration(rule.max_stall));
+        self.set("fence", rule.fence);
         self.set("fill_nx", rule.fill_nx);
         self.maybe("local", rule.local.map(duration));
         self.caps(rule.caps);

@@ -40,9 +40,18 @@ pub struct Flags {
     /// How long an expired value is served while one caller refreshes it [default: auto]
     #[arg(long, env = "SNOWSHED_STALE", value_name = "SPAN")]
     pub stale: Option<String>,
-    /// How long a read may be held for another caller's fill [default: 800ms]
+    /// How long a read may be held for another caller's fill [default: auto]
     #[arg(long, env = "SNOWSHED_WAIT", value_name = "DURATION")]
     pub wait: Option<String>,
+    /// The most reads that are held for one key [default: no limit]
+    #[arg(long, env = "SNOWSHED_MAX_HELD", value_name = "COUNT")]
+    pub max_held: Option<String>,
+    /// Do not store a fill that began before its key was deleted; for cached copies only
+    #[arg(long, env = "SNOWSHED_FENCE", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub fence: Option<String>,
+    /// The most fills in flight on this sidecar: a number, off or auto [default: auto]
+    #[arg(long, env = "SNOWSHED_MAX_FILLS", value_name = "COUNT")]
+    pub max_fills: Option<String>,
     /// A TOML file of settings and rules
     #[arg(long, env = "SNOWSHED_CONFIG", value_name = "FILE")]
     pub config: Option<OsString>,
@@ -122,7 +131,7 @@ impl Flags {
         }
         let default_listen = self.default_listen.clone().filter(|_| table.get("listen").is_none());
         let singles = named!(
-            listen upstream jitter stale wait admin log_format admin_token admin_token_file
+            listen upstream jitter stale wait max_held fence max_fills admin log_format admin_token admin_token_file
             upstream_user upstream_password_file sentinel_user sentinel_password_file protected_mode
             upstream_ca upstream_tls_name upstream_cert upstream_key listen_cert listen_key max_clients drain history
         );

@@ -13,7 +13,7 @@ use super::{
     upstream,
     values::{self, HOUR, MILLISECOND, MINUTE, SECOND, choice, duration, integer},
 };
-use crate::protect::rules::{Rule, RuleSet};
+use crate::protect::rules::{Caps, Rule, RuleSet};
 
 pub(super) const LOG_FORMATS: &[(&str, LogFormat)] = &[("text", LogFormat::Text), ("json", LogFormat::Json)];
 const SECRET_FILES: [&str; 8] = [
@@ -35,6 +35,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
     flags.lay_over(&mut table);
     let default_listen = || Address::Tcp { host: "127.0.0.1".into(), port: 6380 };
     let presets = table.get("preset").map_or(Ok(Vec::new()), presets::choices)?;
+    let max_fills = table.scalar("max_fills", values::auto_or(values::max_fills))?.flatten();
     let settings = Settings {
         listen: table.scalar("listen", address::listener)?.unwrap_or_else(default_listen),
         listen_tls: upstream::key_pair(&table, "listen_cert", "listen_key")?,
@@ -45,7 +46,11 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         drain: table.scalar("drain", duration(Duration::ZERO..=HOUR))?.unwrap_or(5 * SECOND),
         rules: Rc::new(RuleSet::new(rules(&table, &presets)?)),
         notes: presets.iter().filter_map(Choice::note).collect(),
-        caps: rule::caps(&table)?,
+        caps: Caps {
+            max_fills: max_fills.flatten(),
+            max_miss_rate: table.scalar("max_miss_rate", values::rate)?,
+        },
+        has_automatic_cap: max_fills.is_none(),
         slow_fill: table.scalar("slow_fill", duration(MILLISECOND..=HOUR))?,
         outage_timeout: table
             .scalar("outage_timeout", duration(10 * MILLISECOND..=MINUTE))?
@@ -84,7 +89,7 @@ fn rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
     if rules.is_empty() && presets.is_empty() {
         let reason =
             "applies to --protect and --preset, and neither is given; in a file, set it in the [[rule]]";
-        table.forbid(&["jitter", "stale", "wait"], reason)?;
+        table.forbid(&["jitter", "stale", "wait", "max_held", "fence"], reason)?;
     }
     let from_flags = rules.len();
     let mut names: HashSet<_> = rules.iter().chain(&presets).map(|rule| rule.name.clone()).collect();
@@ -117,7 +122,7 @@ fn protect_rules(table: &Table) -> Result<Vec<Rule>> {
     let patterns = table.get("protect").map_or(Ok(Vec::new()), |entry| entry.texts(values::pattern))?;
     let mut seen = HashSet::new();
     let distinct = patterns.iter().map(ToString::to_string).filter(|pattern| seen.insert(pattern.clone()));
-    distinct.map(|pattern| rule::with_timing(table, Rule::with_defaults(&pattern))).collect()
+    distinct.map(|pattern| rule::with_flagged(table, Rule::with_defaults(&pattern))).collect()
 }
 
 /// A preset that serves a second application numbers its rules.
@@ -127,7 +132,7 @@ fn preset_rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
         for (number, choice) in (1..).zip(uses) {
             for rule in choice.rules() {
                 let name = if number == 1 { rule.name } else { format!("{}-{number}", rule.name) };
-                rules.push(rule::with_timing(table, Rule { name, ..rule })?);
+                rules.push(rule::with_flagged(table, Rule { name, ..rule })?);
             }
         }
     }

@@ -8,7 +8,7 @@ use super::{
     error::Result,
     names::Section,
     table::{Entry, Table, Value},
-    values::{self, MILLISECOND, MINUTE, SECOND, choice, duration, integer},
+    values::{self, HOUR, MILLISECOND, MINUTE, SECOND, auto_or, choice, duration, integer},
 };
 use crate::protect::{
     glob::Glob,
@@ -28,16 +28,21 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
     let matching = table.require("match", "\"cache:*\"")?;
     let patterns = matching.texts(values::pattern)?;
     let first = patterns.first().ok_or_else(|| matching.error("expected at least one pattern"))?;
-    let base = with_timing(table, Rule::with_defaults(&first.to_string()))?;
+    let base = with_flagged(table, Rule::with_defaults(&first.to_string()))?;
     let mut rule = Rule {
         name: table.text("name", values::name)?.unwrap_or(base.name),
         except: table.get("except").map_or(Ok(Vec::new()), |entry| entry.texts(values::pattern))?,
         db: table.scalar("db", integer(0..=i32::MAX as u32))?,
-        lease: table.scalar("lease", values::lease)?.flatten(),
-        max_held: table.scalar("max_held", integer(0..=1_000_000))?,
+        lease: table.scalar("lease", auto_or(duration(MILLISECOND..=HOUR)))?.flatten(),
+        max_stall: table
+            .scalar("max_stall", duration(Duration::ZERO..=5 * MINUTE))?
+            .unwrap_or(base.max_stall),
         fill_nx: table.scalar("fill_nx", values::boolean)?.unwrap_or(base.fill_nx),
         local: table.scalar("local", duration(Duration::ZERO..=5 * SECOND))?.filter(|age| !age.is_zero()),
-        caps: caps(table)?,
+        caps: Caps {
+            max_fills: table.scalar("max_fills", values::max_fills)?.flatten(),
+            max_miss_rate: table.scalar("max_miss_rate", values::rate)?,
+        },
         overflow: table.scalar("overflow", choice(OVERFLOWS))?.unwrap_or(base.overflow),
         fallback: bytes(table, "fallback", "fallback_hex")?,
         priority: table.scalar("priority", choice(PRIORITIES))?.unwrap_or(base.priority),
@@ -63,21 +68,16 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
     Ok(rule)
 }
 
-/// Applies the three settings that are also flags.
-pub(super) fn with_timing(table: &Table, rule: Rule) -> Result<Rule> {
+/// Applies the settings that are also flags.
+pub(super) fn with_flagged(table: &Table, rule: Rule) -> Result<Rule> {
     let jitter = table.scalar("jitter", values::jitter)?.unwrap_or(rule.jitter);
     let stale = table.scalar("stale", values::stale)?.unwrap_or(rule.stale);
     let rule = Rule { jitter, ..rule }.with_stale(stale);
     Ok(Rule {
-        wait: table.scalar("wait", duration(Duration::ZERO..=5 * MINUTE))?.unwrap_or(rule.wait),
+        wait: table.scalar("wait", auto_or(duration(Duration::ZERO..=5 * MINUTE)))?.unwrap_or(rule.wait),
+        max_held: table.scalar("max_held", integer(0..=1_000_000))?,
+        fence: table.scalar("fence", values::boolean)?.unwrap_or(rule.fence),
         ..rule
-    })
-}
-
-pub(super) fn caps(table: &Table) -> Result<Caps> {
-    Ok(Caps {
-        max_fills: table.scalar("max_fills", integer(1..=1_000_000))?,
-        max_miss_rate: table.scalar("max_miss_rate", values::rate)?,
     })
 }
 

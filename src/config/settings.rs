@@ -18,6 +18,8 @@ pub struct Settings {
     pub notes: Vec<String>,
     /// Shared by all rules.
     pub caps: Caps,
+    /// `max_fills = "auto"`.
+    pub has_automatic_cap: bool,
     pub slow_fill: Option<Duration>,
     pub outage_timeout: Duration,
     /// In bytes.

@@ -88,11 +88,22 @@ pub(super) fn stale(text: &str) -> Result<Stale, String> {
     }
 }
 
-pub(super) fn lease(text: &str) -> Result<Option<Duration>, String> {
-    if text.eq_ignore_ascii_case("auto") {
-        return Ok(None);
+/// `None` is "auto".
+pub(super) fn auto_or<T>(
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> impl Fn(&str) -> Result<Option<T>, String> {
+    move |text| match text.eq_ignore_ascii_case("auto") {
+        true => Ok(None),
+        false => parse(text).map(Some).map_err(|expected| expected + ", or \"auto\""),
     }
-    duration(MILLISECOND..=HOUR)(text).map(Some).map_err(|expected| expected + ", or \"auto\"")
+}
+
+/// `None` is "off".
+pub(super) fn max_fills(text: &str) -> Result<Option<usize>, String> {
+    match text.eq_ignore_ascii_case("off") {
+        true => Ok(None),
+        false => integer(1..=1_000_000)(text).map(Some).map_err(|expected| expected + ", or \"off\""),
+    }
 }
 
 /// Per second.

@@ -120,7 +120,7 @@ impl Operations {
         if *pending == Some(Upset::Restart) {
             // Only once, however often the claim below has to be tried.
             *pending = Some(Upset::Flush);
-            spawn_local(self.cache.clone().reload_hot_keys());
+            spawn_local(self.cache.loader.clone().reload_hot_keys());
         }
         let warm = self.warm.borrow().clone().filter(|_| !self.is_leaving.get());
         if let Some(warm) = warm {

@@ -14,10 +14,6 @@ pub struct Limiter {
 }
 
 impl Limiter {
-    pub fn is_unlimited(&self) -> bool {
-        self.caps == Caps::default()
-    }
-
     /// Optional reads leave a quarter of each cap to the others.
     pub fn has_room(&self, priority: Priority, now: Instant) -> bool {
         let share = |cap: f64| if priority == Priority::Optional { cap - (cap / 4.0).floor() } else { cap };
@@ -32,6 +28,12 @@ impl Limiter {
 
     pub fn end_fill(&mut self) {
         self.fills -= 1;
+    }
+
+    /// Undoes a `take` that has led to no nil.
+    pub fn refund(&mut self) {
+        self.end_fill();
+        self.debt = (self.debt - 1.0).max(0.0);
     }
 
     fn debt(&self, now: Instant) -> f64 {

@@ -1,15 +1,13 @@
 //! The decisions that protect a key. Nothing here touches a socket, the clock or entropy.
 
 pub mod bloom;
+pub mod coordinator;
 pub mod envelope;
-pub mod fill_times;
 pub mod glob;
 pub mod guard;
 pub mod hits;
-pub mod hold;
 pub mod hot_keys;
 pub mod id_list;
-pub mod lease;
 pub mod limiter;
 pub mod own_keys;
 mod prefixes;

@@ -22,7 +22,14 @@ pub struct Rule {
     pub db: Option<u32>,
     pub jitter: Jitter,
     pub stale: Stale,
-    pub wait: Duration,
+    /// `None` follows the client's timeout.
+    pub wait: Option<Duration>,
+    /// The default read timeout of a preset's library.
+    pub client_timeout: Option<Duration>,
+    /// The longest that a held read keeps another reply on its connection waiting.
+    pub max_stall: Duration,
+    /// A fill that answers a nil from before a delete is not stored.
+    pub fence: bool,
     /// `None` follows the shape's fill times.
     pub lease: Option<Duration>,
     pub max_held: Option<usize>,
@@ -49,7 +56,10 @@ impl Rule {
             db: None,
             jitter: Jitter { span: Span::Share(0.15), early: true, chosen: false },
             stale: Stale::Auto,
-            wait: Duration::from_millis(800),
+            wait: None,
+            client_timeout: None,
+            max_stall: Duration::from_millis(250),
+            fence: false,
             lease: None,
             max_held: None,
             fill_nx: false,

@@ -96,8 +96,10 @@ impl Trial {
 
     fn compare(&self, plain: &Redis, upstream: &Redis, url: String) {
         let Self { protocol, settings, .. } = self;
-        let sidecar =
-            Sidecar::to(url).rule(&format!("cache:* jitter=0% wait=0s lease=60s {settings}")).start();
+        let sidecar = Sidecar::to(url)
+            .set("max_fills=off")
+            .rule(&format!("cache:* jitter=0% wait=0s lease=60s {settings}"))
+            .start();
         let mut pairs = [(); 2].map(|()| Pair { plain: plain.client(), proxied: sidecar.client(), db: 0 });
         for pair in &mut pairs {
             pair.plain.call(format!("HELLO {protocol}"));

@@ -17,7 +17,7 @@ fn timing_flags_shape_protect_and_presets_but_not_the_files_rules() {
         assert_eq!(rule.jitter, Jitter { span: Span::Share(0.15), early: true, chosen: true });
         assert_eq!(
             (rule.stale, rule.wait),
-            (Stale::Window(Span::Fixed(Duration::from_secs(60))), Duration::ZERO)
+            (Stale::Window(Span::Fixed(Duration::from_secs(60))), Some(Duration::ZERO))
         );
     }
     assert_eq!(settings.rules.named("post:*").unwrap().stale, Stale::Auto);
@@ -51,7 +51,7 @@ fn every_flag_reaches_the_setting_of_its_name() {
         let (name, long) = (arg.get_id().as_str(), arg.get_long().unwrap());
         assert_eq!(arg.get_env().unwrap().to_str().unwrap(), format!("SNOWSHED_{}", name.to_uppercase()));
         let mut table = table::Table::new(error::Origin::Flag);
-        flags(&[&format!("--{long}"), "x"]).lay_over(&mut table);
+        flags(&[&format!("--{long}=x")]).lay_over(&mut table);
         assert_eq!(table.get(name).is_some(), !["config", "default_listen"].contains(&name), "{name}");
     }
 }

@@ -12,7 +12,7 @@ fn bare_rule_has_the_defaults() {
     let bare = rule("");
     assert_eq!(format!("{bare:?}"), format!("{:?}", Rule::with_defaults("post:*")));
     assert_eq!(bare.jitter, Jitter { span: Span::Share(0.15), early: true, chosen: false });
-    assert_eq!((bare.stale, bare.wait, bare.lease), (Stale::Auto, Duration::from_millis(800), None));
+    assert_eq!((bare.stale, bare.wait, bare.lease), (Stale::Auto, None, None));
     let marked = rule("absent = ' '");
     let absence = marked.absence.as_ref().unwrap();
     assert_eq!(

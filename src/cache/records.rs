@@ -1,0 +1,225 @@
+//! Reads and writes the lease records in Redis, and looks at the values that they guard.
+
+use std::{
+    cell::Cell,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use tokio::time::sleep;
+
+use super::{rules::ActiveRule, scripts};
+use crate::{
+    protect::{
+        coordinator::{FENCE_MEMORY, Presence, Record, Seen, VOID},
+        envelope::{self, Stored},
+        own_keys,
+        recent::KeyId,
+    },
+    resp::reply::{self, Frames},
+    upstream::{Batch, Identity, Lane, Upstream},
+};
+
+/// Twice this, with Redis answering other things in between, and the lease is not coming.
+const CLAIM_TIMEOUT: Duration = Duration::from_millis(40);
+/// A fence keeps a record for minutes. Beyond this many that nobody has filled, a scan would evict values.
+const MAX_FENCED_RECORDS: u32 = 50_000;
+
+pub type Observation = (Seen, Presence);
+
+/// What a flight is about.
+pub struct Subject {
+    pub id: KeyId,
+    pub key: Box<[u8]>,
+    pub rule: Rc<ActiveRule>,
+    /// A reader's. Only the record and the key's presence are read with it.
+    pub identity: Rc<Identity>,
+}
+
+pub struct Records {
+    upstream: Rc<Upstream>,
+    seems_paused: Cell<bool>,
+    /// Since when they have been counted, and how many more were written than released.
+    fenced: Cell<(Instant, u32)>,
+}
+
+impl Records {
+    pub fn new(upstream: Rc<Upstream>) -> Self {
+        Self { upstream, seems_paused: Cell::new(false), fenced: Cell::new((Instant::now(), 0)) }
+    }
+
+    fn name(&self, subject: &Subject) -> Vec<u8> {
+        own_keys::lease_name(&subject.key, self.upstream.is_cluster())
+    }
+
+    fn lifespan_ms(&self, subject: &Subject, record: Record) -> u64 {
+        let now = Instant::now();
+        let (since, open) =
+            Some(self.fenced.get()).filter(|it| now < it.0 + FENCE_MEMORY).unwrap_or((now, 0));
+        if subject.rule.fence && open < MAX_FENCED_RECORDS {
+            self.fenced.set((since, open + 1));
+            return (FENCE_MEMORY.as_millis() as u64).max(record.length_ms);
+        }
+        let age_ms = self.upstream.time_at(&subject.key, now).since(record.started);
+        record.length_ms.saturating_sub(age_ms).max(1)
+    }
+
+    /// Writes `record` if Redis has what it is `replacing`, or has none and that `may_be_absent`.
+    pub async fn write(
+        &self,
+        subject: &Subject,
+        replacing: Seen,
+        record: Record,
+        may_be_absent: bool,
+    ) -> Observation {
+        let (name, new) = (self.name(subject), record.encode());
+        let lifespan = self.lifespan_ms(subject, record).to_string().into_bytes();
+        let old = match replacing {
+            Seen::Taken(old) => old.encode(),
+            Seen::Void => VOID.to_vec(),
+            Seen::Absent | Seen::Unknown => {
+                let take = Batch::of(&[b"SET", &name, &new, b"NX", b"PX", &lifespan]);
+                return self.write_unchecked(subject, take, record).await;
+            }
+        };
+        if may_run_scripts(&subject.identity) {
+            let swap = [b"EVAL", scripts::SWAP.source().as_bytes(), b"1", &name, &old, &new, &lifespan, b"1"];
+            let swap = Batch::of(&swap[..swap.len() - usize::from(!may_be_absent)]);
+            let (written, value) = self.ask_promptly(subject, swap).await;
+            if !reply::is_error(&written) {
+                return (seen_in(&written), value);
+            }
+        }
+        match self.look(subject).await {
+            (seen, _) if seen == replacing || seen == Seen::Absent && may_be_absent => {
+                self.write_unchecked(subject, Batch::of(&[b"SET", &name, &new, b"PX", &lifespan]), record)
+                    .await
+            }
+            observation => observation,
+        }
+    }
+
+    async fn write_unchecked(&self, subject: &Subject, set: Batch, record: Record) -> Observation {
+        match self.ask_promptly(subject, set).await {
+            (written, value) if written == reply::OK => (Seen::Taken(record), value),
+            (written, _) if reply::is_nil(&written) => self.look(subject).await,
+            (_, value) => (Seen::Unknown, value),
+        }
+    }
+
+    /// The reply to a write of the record, which is empty if it does not come in time, and what the key has.
+    async fn ask_promptly(&self, subject: &Subject, write: Batch) -> (Vec<u8>, Presence) {
+        let (upstream, key) = (&self.upstream, Some(&subject.key[..]));
+        let is_stalled = |node| subject.identity.link(&node, Lane::Leases).is_stalled(Instant::now());
+        if upstream.is_out(key) || self.seems_paused.get() && upstream.node_for(key).is_some_and(is_stalled) {
+            return (Vec::new(), Presence::Absent);
+        }
+        let batch = Batch { decisive: Some(0), ..probe(write, subject) };
+        let give_up = async {
+            sleep(CLAIM_TIMEOUT).await;
+            let value = self.presence(subject).await;
+            sleep(CLAIM_TIMEOUT).await;
+            value
+        };
+        tokio::select! {
+            biased;
+            frames = upstream.exchange(&subject.identity, Lane::Leases, key, &batch) => {
+                self.seems_paused.set(false);
+                let frames = frames.unwrap_or_default();
+                let mut frames = Frames(&frames);
+                (frames.take_frames(1).to_vec(), self.presence_in(subject, frames.0))
+            }
+            value = Box::pin(give_up) => {
+                self.seems_paused.set(true);
+                (Vec::new(), value)
+            }
+        }
+    }
+
+    /// Deletes exactly this record without waiting, or says that it takes [`Self::release_in_steps`].
+    pub fn try_release(&self, subject: &Subject, record: Record) -> bool {
+        if subject.rule.fence {
+            self.fenced.update(|(since, open)| (since, open.saturating_sub(1)));
+        }
+        let may_run_scripts = may_run_scripts(&subject.identity);
+        if may_run_scripts {
+            let script = scripts::SWAP.source().as_bytes();
+            self.post(subject, &Batch::of(&[b"EVAL", script, b"1", &self.name(subject), &record.encode()]));
+        }
+        may_run_scripts
+    }
+
+    pub async fn release_in_steps(&self, subject: &Subject, record: Record) {
+        let (name, key) = (self.name(subject), Some(&subject.key[..]));
+        let seen =
+            self.upstream.exchange(&subject.identity, Lane::Leases, key, &Batch::of(&[b"GET", &name])).await;
+        if seen.is_ok_and(|frame| seen_in(&frame) == Seen::Taken(record)) {
+            self.post(subject, &Batch::of(&[b"DEL", &name]));
+        }
+    }
+
+    fn post(&self, subject: &Subject, batch: &Batch) {
+        if let Some(node) = self.upstream.node_for(Some(&subject.key)).filter(|node| !node.is_down()) {
+            subject.identity.link(&node, Lane::Leases).post(batch);
+        }
+    }
+
+    async fn read(&self, subject: &Subject, batch: &Batch) -> Vec<u8> {
+        let replies = self.upstream.exchange(&subject.identity, Lane::Reads, Some(&subject.key), batch);
+        replies.await.unwrap_or_default()
+    }
+
+    pub async fn presence(&self, subject: &Subject) -> Presence {
+        self.presence_in(subject, &self.read(subject, &probe(Batch::default(), subject)).await)
+    }
+
+    pub async fn look(&self, subject: &Subject) -> Observation {
+        // In this order, a record that a fill has removed is seen together with the fill.
+        let batch = probe(Batch::of(&[b"GET", &self.name(subject)]), subject);
+        let replies = self.read(subject, &Batch { decisive: Some(1), ..batch }).await;
+        let mut frames = Frames(&replies);
+        (seen_in(frames.take_frames(1)), self.presence_in(subject, frames.0))
+    }
+
+    /// The same for subjects of one reader, in one command. `None` if they have to be looked at singly.
+    pub async fn look_together(&self, subjects: &[Rc<Subject>]) -> Option<Vec<Observation>> {
+        let first = subjects.first().filter(|_| subjects.len() > 1 && !self.upstream.is_cluster())?;
+        let names: Vec<_> = subjects.iter().map(|subject| self.name(subject)).collect();
+        let keys = subjects.iter().map(|subject| &subject.key[..]);
+        let mget: Vec<_> =
+            [&b"MGET"[..]].into_iter().chain(names.iter().map(Vec::as_slice)).chain(keys).collect();
+        let reply = self.read(first, &Batch::of(&mget)).await;
+        let frames: Vec<_> = reply::elements(&reply)?.collect();
+        let (records, values) =
+            frames.split_at_checked(subjects.len()).filter(|it| it.0.len() == it.1.len())?;
+        let observe = |at: usize| (seen_in(records[at]), self.presence_in(&subjects[at], values[at]));
+        Some((0..subjects.len()).map(observe).collect())
+    }
+
+    fn presence_in(&self, subject: &Subject, frame: &[u8]) -> Presence {
+        let is_due =
+            |header: envelope::Header| header.is_due(self.upstream.time_at(&subject.key, Instant::now()));
+        match reply::bulk(frame).map(envelope::open) {
+            Some(Stored::Wrapped(header, _)) if is_due(header) => Presence::Absent,
+            Some(_) => Presence::Present,
+            None if reply::has_code(frame, "WRONGTYPE") => Presence::OtherType,
+            None => Presence::Absent,
+        }
+    }
+}
+
+fn probe(batch: Batch, subject: &Subject) -> Batch {
+    batch.and(&[b"GET", &subject.key])
+}
+
+fn seen_in(frame: &[u8]) -> Seen {
+    match reply::bulk(frame) {
+        Some(bytes) => Seen::decode(bytes),
+        None if reply::is_nil(frame) => Seen::Absent,
+        None => Seen::Unknown,
+    }
+}
+
+fn may_run_scripts(identity: &Identity) -> bool {
+    identity.account.capabilities(Instant::now()).write.is_none_or(|known| known.scripts)
+}

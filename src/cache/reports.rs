@@ -1,0 +1,98 @@
+//! Turns what the coordinator reports into figures and log lines.
+
+use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Instant};
+
+use super::{
+    records::Subject,
+    rules::{ActiveRule, RuleState},
+    telemetry::Telemetry,
+};
+use crate::{
+    protect::{
+        coordinator::{Coordinator, Reason, Report, RuleId, ShapeId},
+        recent::KeyId,
+    },
+    stats::{SidecarCounters, Throttle},
+};
+
+pub struct Reports {
+    counters: Rc<SidecarCounters>,
+    telemetry: Rc<Telemetry>,
+    rules: RefCell<BTreeMap<RuleId, Rc<RuleState>>>,
+    warnings: RefCell<BTreeMap<(RuleId, Reason), Throttle>>,
+}
+
+impl Reports {
+    pub fn new(counters: Rc<SidecarCounters>, telemetry: Rc<Telemetry>) -> Self {
+        Self { counters, telemetry, rules: RefCell::default(), warnings: RefCell::default() }
+    }
+
+    pub fn define(&self, rule: &ActiveRule) {
+        self.rules.borrow_mut().insert(rule.state.id.get(), rule.state.clone());
+    }
+
+    pub fn note(
+        &self,
+        report: Report,
+        coordinator: &Coordinator,
+        named: impl Fn(KeyId) -> Option<Rc<Subject>>,
+        now: Instant,
+    ) {
+        let rules = self.rules.borrow();
+        let state = |rule: RuleId| &rules[&rule];
+        match report {
+            Report::Held { subject, rule, waiters } => {
+                state(rule).counters.reads_held.add_one();
+                if let Some(subject) = named(subject) {
+                    state(rule).trend.borrow_mut().note_waiters(waiters, &subject.key);
+                }
+            }
+            Report::HoldEnded { rule, after, has_saved } => {
+                state(rule).hold_times.record(after);
+                if has_saved {
+                    state(rule).counters.origin_calls_saved.add_one();
+                }
+            }
+            Report::TimedOut { rule } => state(rule).counters.holds_timed_out.add_one(),
+            Report::Queued { rule } => state(rule).counters.reads_queued.add_one(),
+            Report::Overflowed { rule } => state(rule).counters.overflows.add_one(),
+            Report::Granted { rule } => state(rule).counters.leases_granted.add_one(),
+            Report::TakenOver { rule } => state(rule).counters.takeovers.add_one(),
+            Report::FilledAgain { rule } => state(rule).counters.duplicate_fills.add_one(),
+            Report::Unfilled { rule } => state(rule).counters.leases_unfilled.add_one(),
+            Report::KeptLocal => self.counters.leases_kept_local.add_one(),
+            Report::Filled { subject, rule, took } => {
+                state(rule).counters.fills.add_one();
+                state(rule).fill_times.record(took);
+                if let Some(subject) = named(subject) {
+                    self.telemetry.see_fill(subject.identity.db, &subject.key, &subject.rule, took, now);
+                }
+            }
+            Report::Ended { .. } => {}
+            Report::HoldsCut { shape, why } => self.warn_of_cut(coordinator, shape, why, now),
+            Report::Capped { at: Some(limit) } => {
+                self.counters.caps_engaged.add_one();
+                tracing::warn!(
+                    "fills have slowed while many are in flight, so only {limit} may run at once for now"
+                );
+            }
+            Report::Capped { at: None } => tracing::info!("the cap on fills has lifted"),
+        }
+    }
+
+    fn warn_of_cut(&self, coordinator: &Coordinator, shape: ShapeId, why: Reason, now: Instant) {
+        if !self.warnings.borrow_mut().entry((shape.rule, why)).or_default().allows(now) {
+            return;
+        }
+        let (rule, shape) =
+            (&coordinator.rule(shape.rule).name, coordinator.shape(shape).name.escape_ascii());
+        let reason = match why {
+            Reason::NoFill => "are not held any more: no fill came",
+            Reason::PoolFull => "are held less: held reads had used up the client's pool",
+            Reason::SharedConnection => "are not held on shared connections: their fills outlast `max_stall`",
+            Reason::ClientTimeout => "are held less: their fills outlast the client's timeout, or `wait`",
+            Reason::OwnFill | Reason::Other => "are held less",
+        };
+        tracing::warn!("rule {rule:?}: reads of {shape} {reason}");
+    }
+}

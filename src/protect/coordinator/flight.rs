@@ -1,0 +1,285 @@
+//! A subject that has been missed: its lease, the reads that wait for it, and the nils it has cost.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use super::{
+    event::{Action, Miss, Origin, ReadId},
+    lease::{Lease, State},
+    library::Library,
+    nils::Nils,
+    shapes::ShapeId,
+};
+use crate::protect::recent::{KeyId, KeyMap};
+
+/// Past this, the oldest flights that no read is part of are forgotten.
+const MAX_FLIGHTS: usize = 16_384;
+/// A subject counts as one more flight for each time that its name is this long.
+const NAME_BYTES_PER_FLIGHT: usize = 256;
+const POLL: Duration = Duration::from_millis(10);
+const SLOWEST_POLL: Duration = Duration::from_millis(40);
+const POLL_PER_FLIGHT: Duration = Duration::from_millis(1);
+
+pub struct Flight {
+    pub subject: KeyId,
+    pub db: u32,
+    pub shape: ShapeId,
+    pub lease: Lease,
+    pub nils: Nils,
+    /// The open wants, each with its index in its read.
+    pub waiters: BTreeMap<ReadId, usize>,
+    /// How many of them are held.
+    pub held: usize,
+    /// How many unanswered reads have missed it, open or not.
+    pub readers: usize,
+    /// The read that won the lease here.
+    pub holder: Option<(ReadId, Origin)>,
+    /// It has a value, which the lease's fill is to overwrite.
+    pub has_value: bool,
+    pub attempt: Attempt,
+    pub first_fill: Option<FirstFill>,
+    /// Under a fence, until when nobody waits for the nils in doubt to be answered.
+    pub undrained_until: Option<Instant>,
+    /// When a poll was sent that has not been answered.
+    pub polled: Option<Instant>,
+    next_poll: Option<Instant>,
+    wakes: Option<Instant>,
+    weight: usize,
+    serial: u64,
+    is_touched: bool,
+}
+
+/// What has happened since the subject last had a value.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempt {
+    pub alone_since: Option<Instant>,
+    /// The most reads that were held at once, and when that was reached.
+    pub peak: Option<(usize, Instant)>,
+    /// Nils that were repeated on a connection that had had one.
+    pub repeats: u32,
+    /// Such a connection has read again, and was not told nil.
+    pub has_kept_own_reader: bool,
+    pub last_release: Option<Release>,
+    pub has_outlasted_a_stall: bool,
+    pub is_counted_in_vain: bool,
+}
+
+/// A hold that ended in a nil.
+#[derive(Clone, Copy, Debug)]
+pub struct Release {
+    pub at: Instant,
+    pub library: Library,
+    /// The most of that library's reads that were waiting at any release.
+    pub waiting: usize,
+}
+
+/// Later writes show whether the first was timed rightly.
+#[derive(Clone, Copy, Debug)]
+pub struct FirstFill {
+    pub at: Instant,
+    pub connection: u64,
+    pub recorded: Option<Duration>,
+    pub since_oldest_nil: Duration,
+    pub nils: usize,
+    pub writes: usize,
+    pub repeats: u32,
+    /// This library's pool was taken to be full, on a guess.
+    pub suspects_pool: Option<Library>,
+}
+
+impl Flight {
+    pub fn set_held(&mut self, held: usize, now: Instant) {
+        self.held = held;
+        self.attempt.alone_since = (held == 1).then_some(now);
+        if held > self.attempt.peak.map_or(0, |(peak, _)| peak) {
+            self.attempt.peak = Some((held, now));
+        }
+    }
+
+    /// A new waiter must soon learn of a delete that came before it.
+    pub fn poll_soon(&mut self, now: Instant) {
+        self.next_poll = self.next_poll.map(|at| at.min(now + POLL / 2));
+    }
+
+    fn needs_polling(&self) -> bool {
+        !self.waiters.is_empty() && self.lease.claimant().is_none()
+    }
+}
+
+pub struct Flights {
+    table: KeyMap<Box<Flight>>,
+    by_age: BTreeMap<u64, KeyId>,
+    timers: BTreeSet<(Instant, KeyId)>,
+    touched: Vec<KeyId>,
+    weight: usize,
+    serial: u64,
+    /// How many are being polled.
+    watched: u32,
+    /// Polls fall on a grid, so that they travel together.
+    grid: Option<Instant>,
+}
+
+impl Flights {
+    pub fn new() -> Self {
+        Self {
+            table: KeyMap::default(),
+            by_age: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            touched: Vec::new(),
+            weight: 0,
+            serial: 0,
+            watched: 0,
+            grid: None,
+        }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline]
+    pub fn get(&self, subject: KeyId) -> Option<&Flight> {
+        self.table.get(&subject).map(Box::as_ref)
+    }
+
+    /// The flight is rescheduled before the event is over.
+    pub fn touch(&mut self, subject: KeyId) -> Option<&mut Flight> {
+        let flight = self.table.get_mut(&subject)?;
+        if !std::mem::replace(&mut flight.is_touched, true) {
+            self.touched.push(subject);
+        }
+        Some(flight)
+    }
+
+    /// For a change that the flight's schedule already allows for.
+    pub fn get_mut(&mut self, subject: KeyId) -> Option<&mut Flight> {
+        self.table.get_mut(&subject).map(Box::as_mut)
+    }
+
+    pub fn next_touched(&mut self) -> Option<KeyId> {
+        let subject = std::iter::from_fn(|| self.touched.pop()).find(|it| self.table.contains_key(it))?;
+        self.table.get_mut(&subject)?.is_touched = false;
+        Some(subject)
+    }
+
+    /// The oldest first.
+    pub fn subjects(&self) -> impl Iterator<Item = KeyId> {
+        self.by_age.values().copied()
+    }
+
+    pub fn join(&mut self, miss: &Miss, now: Instant) -> &mut Flight {
+        let flight = self.table.entry(miss.subject).or_insert_with(|| {
+            self.serial += 1;
+            let weight = 1 + miss.name_len / NAME_BYTES_PER_FLIGHT;
+            self.weight += weight;
+            self.by_age.insert(self.serial, miss.subject);
+            Box::new(Flight {
+                subject: miss.subject,
+                db: miss.db,
+                shape: miss.shape,
+                // No reply that was meant for an earlier flight of the subject may fit this one.
+                lease: Lease::new(miss.subject, self.serial << 24, miss.time, now),
+                nils: Nils::default(),
+                waiters: BTreeMap::new(),
+                held: 0,
+                readers: 0,
+                holder: None,
+                has_value: false,
+                attempt: Attempt::default(),
+                first_fill: None,
+                undrained_until: None,
+                polled: None,
+                next_poll: None,
+                wakes: None,
+                weight,
+                serial: self.serial,
+                is_touched: false,
+            })
+        });
+        if !std::mem::replace(&mut flight.is_touched, true) {
+            self.touched.push(miss.subject);
+        }
+        flight.shape = miss.shape;
+        flight.lease.set_time(miss.time, now);
+        flight
+    }
+
+    /// Polls if that is due, and wakes the flight for its next poll or at `wanted`, whichever is first.
+    pub fn schedule(&mut self, subject: KeyId, wanted: Option<Instant>, now: Instant, out: &mut Vec<Action>) {
+        let Some(flight) = self.table.get_mut(&subject) else { return };
+        let due = flight.next_poll.take();
+        self.watched -= u32::from(due.is_some());
+        if flight.needs_polling() {
+            let grid = *self.grid.get_or_insert(now);
+            let on_grid = |at: Instant| {
+                grid + POLL * (at - grid).as_nanos().div_ceil(POLL.as_nanos()).min(u32::MAX.into()) as u32
+            };
+            let is_due = due.is_some_and(|due| on_grid(due) <= now);
+            if is_due && flight.polled.is_none() {
+                flight.polled = Some(now);
+                out.push(Action::Poll { subject, version: flight.lease.version() });
+            }
+            let age = now - flight.lease.started();
+            let pause = (POLL / 2 + age / 8).min(SLOWEST_POLL - POLL + POLL_PER_FLIGHT * self.watched);
+            let next = due.filter(|_| !is_due).unwrap_or(now + if is_due { pause } else { POLL / 2 });
+            flight.next_poll = Some(on_grid(next));
+            self.watched += 1;
+        } else if self.watched == 0 {
+            self.grid = None;
+        }
+        let wakes = wanted.into_iter().chain(flight.next_poll).min();
+        let is_needed = flight.readers > 0 || !matches!(flight.lease.state(), State::Free(_));
+        if wakes.is_none() && !is_needed && !flight.is_touched {
+            return self.forget(subject, out);
+        }
+        if flight.wakes != wakes {
+            if let Some(before) = std::mem::replace(&mut flight.wakes, wakes) {
+                self.timers.remove(&(before, subject));
+            }
+            self.timers.extend(wakes.map(|at| (at, subject)));
+        }
+    }
+
+    fn forget(&mut self, subject: KeyId, out: &mut Vec<Action>) {
+        let Some(flight) = self.table.remove(&subject) else { return };
+        if let Some(wakes) = flight.wakes {
+            self.timers.remove(&(wakes, subject));
+        }
+        self.by_age.remove(&flight.serial);
+        self.weight -= flight.weight;
+        if self.table.is_empty() {
+            self.table.shrink_to(64);
+        }
+        out.push(Action::Forget { subject });
+    }
+
+    /// Looks at a few flights for each one that has begun, so that a large read costs no rescans.
+    pub fn trim(&mut self, mut budget: usize, out: &mut Vec<Action>) {
+        while self.weight > MAX_FLIGHTS && budget > 0 {
+            budget -= 1;
+            let Some((_, subject)) = self.by_age.pop_first() else { return };
+            match self.table.get_mut(&subject) {
+                Some(flight) if flight.readers > 0 || flight.lease.claimant().is_some() => {
+                    self.serial += 1;
+                    flight.serial = self.serial;
+                    self.by_age.insert(self.serial, subject);
+                }
+                _ => self.forget(subject, out),
+            }
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.timers.first().map(|(at, _)| *at)
+    }
+
+    pub fn pop_due(&mut self, now: Instant) -> Option<KeyId> {
+        self.next_timeout().filter(|at| *at <= now)?;
+        let (_, subject) = self.timers.pop_first()?;
+        self.table.get_mut(&subject)?.wakes = None;
+        Some(subject)
+    }
+}

@@ -1,0 +1,193 @@
+//! Whether a read waits for somebody else's fill, and what it means when that fill is late.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    event::{Cancel, ReadId, Reason},
+    flight::Flight,
+    knowledge::{Knowledge, Outlook},
+    lease::State,
+    patience::DEFAULT,
+    reads::{Read, Stage, Want},
+};
+
+/// No fill is late sooner than this, and no waiter is alone sooner.
+pub const GRACE: Duration = Duration::from_millis(50);
+/// The winning connection may hold the filler itself, so its sidecar asks for the takeover first.
+const HEAD_START: Duration = Duration::from_millis(30);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Lead,
+    /// Another read's claim is under way.
+    Join,
+    HoldUntil(Instant),
+    Stale,
+    /// Its caller has the nil already, and is only reading again.
+    Repeat,
+    Nil(Reason),
+    /// The lease has had all the time that it gets.
+    TimedOut,
+}
+
+pub struct Case<'a> {
+    pub id: ReadId,
+    pub read: &'a Read,
+    pub want: Want,
+    pub flight: &'a Flight,
+    /// Its batch has won a lease, which it cannot fill until this read is answered.
+    pub owes_a_fill: bool,
+}
+
+pub fn judge(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
+    let &Case { read, want, flight, .. } = case;
+    let (policy, shape) = (known.shapes.policy(flight.shape), known.shapes.get(flight.shape));
+    let is_in_doubt = policy.fence && flight.nils.doubted_since().is_some();
+    match flight.lease.state() {
+        State::Ours { .. }
+            if is_own_reader(read, flight) && shape.may_repeat(flight.attempt.repeats, now) =>
+        {
+            Verdict::Repeat
+        }
+        State::Free(_) if !is_in_doubt => Verdict::Lead,
+        _ if want.miss.has_stale => Verdict::Stale,
+        State::Claiming { .. } => Verdict::Join,
+        _ if read.cancelled == Some(Cancel::InTheWay) => Verdict::Nil(Reason::SharedConnection),
+        _ if read.cancelled.is_some() || policy.wait == Some(Duration::ZERO) => Verdict::Nil(Reason::Other),
+        _ if !shape.is_held() || known.is_missing(flight.subject, now) => Verdict::Nil(Reason::NoFill),
+        _ if case.owes_a_fill && !is_won_by_its_batch(read, flight) => Verdict::Nil(Reason::OwnFill),
+        _ if want.stage != Stage::Held && is_crowded(case, known, now) => Verdict::Nil(Reason::PoolFull),
+        // A fill that began now would be dropped with the ones in doubt.
+        State::Free(_) => match drained_by(flight, known, now).min(patience_ends(case, known, now)) {
+            until if now < until && flight.undrained_until.is_none_or(|at| now >= at) => {
+                Verdict::HoldUntil(until)
+            }
+            _ => Verdict::Nil(Reason::NoFill),
+        },
+        State::Ours { .. } | State::Theirs(_) => within_deadlines(case, known, now),
+    }
+}
+
+fn within_deadlines(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
+    let &Case { read, flight, .. } = case;
+    let (policy, outlook) = (known.shapes.policy(flight.shape), known.outlook(flight, now));
+    let longest = match (policy.wait, outlook) {
+        (Some(wait), _) => wait,
+        (None, None) => DEFAULT,
+        (None, Some(outlook)) => policy.patience(read.reader.library).max(outlook.late()).max(DEFAULT),
+    };
+    let started = flight.lease.started();
+    let (lease_ends, patience_ends) = (started + longest, patience_ends(case, known, now));
+    let stall_ends = read.stalled_since.map(|since| since + policy.max_stall);
+    let comes = outlook.map_or(now, |outlook| now.max(started + outlook.expected()));
+    if now >= lease_ends {
+        Verdict::TimedOut
+    } else if stall_ends.is_some_and(|ends| comes >= ends || flight.attempt.has_outlasted_a_stall) {
+        Verdict::Nil(Reason::SharedConnection)
+    } else if comes >= patience_ends.min(lease_ends) {
+        Verdict::Nil(Reason::ClientTimeout)
+    } else {
+        Verdict::HoldUntil(patience_ends.min(lease_ends))
+    }
+}
+
+/// When the read must be answered, whatever it waits for.
+pub fn patience_ends(case: &Case, known: &Knowledge, now: Instant) -> Instant {
+    let &Case { id, read, flight, .. } = case;
+    let (policy, reader) = (known.shapes.policy(flight.shape), &read.reader);
+    let allowed = policy.wait.unwrap_or_else(|| {
+        let most = policy.patience(reader.library);
+        let most = if known.outlook(flight, now).is_some() { most } else { most.min(DEFAULT) };
+        known.patience(reader.library).allows(id, reader.arrived, most, now)
+    });
+    let stall_ends = read.stalled_since.map(|since| since + policy.max_stall);
+    stall_ends.into_iter().fold(reader.arrived + allowed, Instant::min)
+}
+
+/// It came after a nil on its own connection: from the filler itself, or from a pool's next caller.
+pub fn is_own_reader(read: &Read, flight: &Flight) -> bool {
+    let origin = read.reader.origin;
+    flight
+        .nils
+        .on(origin.connection)
+        .is_some_and(|nil| !nil.is_void && nil.origin.batch != origin.batch && nil.at <= read.reader.arrived)
+}
+
+fn is_won_by_its_batch(read: &Read, flight: &Flight) -> bool {
+    let own = read.reader.origin;
+    matches!(flight.lease.state(), State::Ours { .. })
+        && flight.holder.is_some_and(|(_, it)| (it.connection, it.batch) == (own.connection, own.batch))
+}
+
+fn is_crowded(case: &Case, known: &Knowledge, now: Instant) -> bool {
+    let (policy, patience) =
+        (known.shapes.policy(case.flight.shape), known.patience(case.read.reader.library));
+    let is_pool_full = |most| !case.read.is_waiting && patience.waiting().len() >= most;
+    policy.max_held.is_some_and(|most| case.flight.held >= most)
+        || policy.wait.is_none() && patience.max_waiting(now).is_some_and(is_pool_full)
+}
+
+/// When every nil that is going to be answered should have been.
+pub fn drained_by(flight: &Flight, known: &Knowledge, now: Instant) -> Instant {
+    flight.nils.newest().unwrap_or(now) + known.outlook(flight, now).map_or(DEFAULT / 2, Outlook::late)
+}
+
+/// When the lease gives its next nil, and how many that makes. The wait doubles each time.
+pub fn next_takeover(flight: &Flight, known: &Knowledge, now: Instant) -> Option<(Instant, u32)> {
+    let (record, policy) = (flight.lease.record()?, known.shapes.policy(flight.shape));
+    let half = policy.wait.unwrap_or(DEFAULT) / 2;
+    let first = known.outlook(flight, now).map_or(half, |outlook| half.max(outlook.late()));
+    let age_for = |nils: u32| first.saturating_mul(1 << (nils.clamp(1, 16) - 1));
+    if policy.wait.is_some_and(|wait| age_for(record.nils) >= wait) {
+        return None;
+    }
+    let is_remote = matches!(flight.lease.state(), State::Theirs(_));
+    let delay = if is_remote { HEAD_START.min(half / 4) } else { Duration::ZERO };
+    let (started, fewest) = (flight.lease.started(), record.nils.saturating_add(1));
+    let nils = (fewest..16).find(|nils| now + half / 2 < started + age_for(*nils)).unwrap_or(fewest.max(16));
+    Some((started + age_for(record.nils) + delay, nils))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lateness {
+    /// With when that may change by time alone.
+    NotLate(Option<Instant>),
+    /// The database is slow.
+    HoldOn,
+    /// It is too soon to say why, until then.
+    Unexplained(Instant),
+    /// Its one waiter has waited long enough, though nothing is known of the cause.
+    Alone,
+    /// Nobody seems to be filling it.
+    Suspected,
+    Missing,
+}
+
+pub fn lateness(flight: &Flight, known: &Knowledge, is_capped: bool, now: Instant) -> Lateness {
+    let (rule, shape) = (known.shapes.rule(flight.shape.rule), known.shapes.get(flight.shape));
+    let (outlook, started) = (known.outlook(flight, now), flight.lease.started());
+    let Some(slow) = outlook.map(|outlook| outlook.slow).or(rule.fills.slow()) else {
+        return Lateness::NotLate(None);
+    };
+    let overdue = started + (slow * 3).max(GRACE);
+    let alone = flight.attempt.alone_since.map(|since| overdue.max(since + GRACE));
+    // A shape that has never been filled may be far slower than its rule's others.
+    if outlook.is_none() || rule.policy.wait.is_some() {
+        let is_given_up = alone.is_some_and(|at| now >= at);
+        return if is_given_up { Lateness::Alone } else { Lateness::NotLate(alone) };
+    }
+    let last_chance = overdue.max(started + DEFAULT);
+    if now < overdue {
+        Lateness::NotLate(Some(overdue))
+    } else if !is_capped && shape.newest_filled.is_some_and(|given| given > started + slow / 2) {
+        Lateness::Missing
+    } else if is_capped || known.seems_slow(flight) {
+        Lateness::HoldOn
+    } else if now >= last_chance {
+        Lateness::Missing
+    } else if alone.is_some_and(|at| now >= at) || shape.has_missing_rows(now) {
+        Lateness::Suspected
+    } else {
+        Lateness::Unexplained(alone.map_or(last_chance, |at| at.min(last_chance)))
+    }
+}

@@ -1,0 +1,221 @@
+//! What fills, and the want of them, have taught this sidecar about shapes, keys and clients.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    event::{Action, Reason, Report},
+    fill_times::Pace,
+    flight::{FirstFill, Flight},
+    hold::GRACE,
+    library::Library,
+    patience::{DEFAULT, Patience},
+    shapes::{ShapeId, Shapes},
+};
+use crate::protect::recent::{KeyId, Recent};
+
+const MEMORY: Duration = Duration::from_secs(600);
+const FIRST_LEASE: Duration = Duration::from_secs(5);
+const SHORTEST_LEASE: Duration = Duration::from_secs(1);
+pub const LONGEST_LEASE: Duration = Duration::from_secs(30);
+/// A fill that takes this many times the usual is slow.
+const SLOW: f64 = 2.0;
+/// Fewer held reads than this fill no pool.
+const SMALLEST_POOL: usize = 2;
+const SMALLEST_RAISING_POOL: usize = 4;
+
+/// How long a subject's fill should take.
+#[derive(Clone, Copy, Debug)]
+pub struct Outlook {
+    pub typical: Duration,
+    pub slow: Duration,
+}
+
+impl Outlook {
+    pub fn expected(self) -> Duration {
+        (self.slow * 21 / 20).min(self.typical * 5 / 4)
+    }
+
+    pub fn late(self) -> Duration {
+        (self.slow * 3 / 2).max(GRACE)
+    }
+}
+
+pub struct Knowledge {
+    pub shapes: Shapes,
+    pub pace: Pace,
+    libraries: Vec<Patience>,
+    /// Subjects that nobody fills, each with until when a slow database may still explain that.
+    missing: Recent<Instant>,
+    /// Subjects whose last fill was far slower than their shape's.
+    slow: Recent<Duration>,
+}
+
+impl Knowledge {
+    pub fn new() -> Self {
+        Self {
+            shapes: Shapes::default(),
+            pace: Pace::default(),
+            libraries: Library::all().map(|_| Patience::default()).collect(),
+            missing: Recent::new(MEMORY),
+            slow: Recent::new(MEMORY),
+        }
+    }
+
+    pub fn patience(&self, library: Library) -> &Patience {
+        &self.libraries[library.index()]
+    }
+
+    pub fn patience_mut(&mut self, library: Library) -> &mut Patience {
+        &mut self.libraries[library.index()]
+    }
+
+    /// `None` for a shape that has never been filled.
+    pub fn outlook(&self, flight: &Flight, now: Instant) -> Option<Outlook> {
+        let fills = &self.shapes.get(flight.shape).fills;
+        let own = self.slow.get(flight.subject, now).unwrap_or_default();
+        Some(Outlook { typical: fills.typical()?.max(own), slow: fills.slow()?.max(own) })
+    }
+
+    pub fn lease_length(&self, flight: &Flight, now: Instant) -> Duration {
+        let learned = |outlook: Outlook| (outlook.slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE);
+        let chosen = self.shapes.policy(flight.shape).lease;
+        chosen.or_else(|| self.outlook(flight, now).map(learned)).unwrap_or(FIRST_LEASE)
+    }
+
+    /// How long a nil that is not answered keeps its permit. A number that an operator chose is a promise.
+    pub fn permit_length(&self, shape: ShapeId, has_fixed_cap: bool) -> Duration {
+        let rule = self.shapes.rule(shape.rule);
+        let slow = self.shapes.get(shape).fills.slow();
+        if has_fixed_cap {
+            let learned = slow.map(|slow| (slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE));
+            return rule.policy.lease.or(learned).unwrap_or(FIRST_LEASE);
+        }
+        slow.or(rule.fills.slow()).map_or(DEFAULT, |slow| (slow * 3).clamp(GRACE, LONGEST_LEASE))
+    }
+
+    #[inline]
+    pub fn has_missing(&self) -> bool {
+        self.missing.is_in_use()
+    }
+
+    #[inline]
+    pub fn is_missing(&self, subject: KeyId, now: Instant) -> bool {
+        self.missing.get(subject, now).is_some()
+    }
+
+    /// A suspicion is withdrawn if the database soon turns out to be slow.
+    pub fn note_missing(&mut self, flight: &Flight, is_certain: bool, now: Instant) {
+        self.missing.note(
+            flight.subject,
+            if is_certain { now } else { flight.lease.started() + DEFAULT },
+            now,
+        );
+        if is_certain {
+            self.shapes.get_mut(flight.shape).note_missing_row(now);
+        }
+    }
+
+    pub fn note_written(&mut self, subject: KeyId, now: Instant) {
+        self.missing.take(subject, now);
+    }
+
+    /// A subject that nobody fills has been missed again.
+    pub fn reconsider_missing(&mut self, flight: &Flight, now: Instant) {
+        let Some(until) = self.missing.get(flight.subject, now) else { return };
+        if now < until && self.seems_slow(flight) {
+            return self.note_written(flight.subject, now);
+        } else if now < until {
+            self.shapes.rule_mut(flight.shape.rule).note_late(flight.subject, now);
+        }
+        self.missing.note(flight.subject, until, now);
+    }
+
+    /// Since this lease began, another subject has been overdue too, or a fill has come slowly.
+    pub fn seems_slow(&self, flight: &Flight) -> bool {
+        let (rule, since) = (self.shapes.rule(flight.shape.rule), flight.lease.started());
+        rule.has_other_late(flight.subject, since) || rule.slow_fill_at.is_some_and(|at| at >= since)
+    }
+
+    /// Says how many times longer than usual the fill took, if that is known.
+    pub fn record_fill(&mut self, flight: &Flight, took: Duration, now: Instant) -> Option<f64> {
+        let shape = self.shapes.get_mut(flight.shape);
+        let slowdown = shape.fills.slowdown(took);
+        if shape.fills.slow().is_some_and(|slow| took > (slow * 3).max(GRACE)) {
+            self.slow.note(flight.subject, took, now);
+        } else {
+            self.slow.take(flight.subject, now);
+        }
+        shape.fills.record(took);
+        let is_slow = took > GRACE && slowdown.is_some_and(|slowdown| slowdown >= SLOW);
+        if !is_slow {
+            shape.newest_filled = shape.newest_filled.max(now.checked_sub(took));
+        }
+        let rule = self.shapes.rule_mut(flight.shape.rule);
+        rule.fills.record(took);
+        if is_slow {
+            rule.slow_fill_at = Some(now);
+        }
+        slowdown
+    }
+
+    /// Looks for signs that the fill could come only once a held connection was freed. If it is so, the
+    /// fill's time means nothing.
+    pub fn was_fill_blocked(
+        &mut self,
+        flight: &Flight,
+        fill: &mut FirstFill,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) -> bool {
+        let (attempt, typical) = (flight.attempt, self.outlook(flight, now).map(|outlook| outlook.typical));
+        let is_automatic = self.shapes.policy(flight.shape).wait.is_none();
+        let (Some(release), Some((peak, reached))) = (attempt.last_release, attempt.peak) else {
+            return false;
+        };
+        let (since, started) = (now - release.at, flight.lease.started().min(reached));
+        let had_stopped_growing = peak == 1 || (reached - started) * 4 <= (release.at - started) * 3;
+        if !is_automatic || !attempt.has_kept_own_reader || !had_stopped_growing {
+            return false;
+        }
+        let is_prompt = since <= typical.map_or(GRACE, |typical| (typical / 2).clamp(GRACE / 5, GRACE * 2));
+        let is_as_quick_as_any = typical.is_none_or(|typical| since <= typical * 3 / 2 + GRACE / 2);
+        let shape = self.shapes.get_mut(flight.shape);
+        if peak < SMALLEST_POOL && (is_prompt || is_as_quick_as_any && shape.is_pooled(now)) {
+            shape.note_blocking(now);
+        } else if peak >= SMALLEST_POOL && is_prompt || peak >= SMALLEST_RAISING_POOL && is_as_quick_as_any {
+            // A pool that raises an error when it is full fails the fill, and a takeover replaces it.
+            fill.suspects_pool = (!is_prompt).then_some(release.library);
+            self.patience_mut(release.library).note_full_pool(release.waiting, now);
+        } else {
+            return false;
+        }
+        out.push(Action::Report(Report::HoldsCut { shape: flight.shape, why: Reason::PoolFull }));
+        true
+    }
+
+    /// One more write has followed the flight's first fill.
+    pub fn note_duplicate(&mut self, flight: &Flight, fill: &mut FirstFill, now: Instant) {
+        fill.writes += 1;
+        let shape = self.shapes.get_mut(flight.shape);
+        if fill.writes > fill.nils + 1 && fill.repeats > 0 {
+            shape.note_pooled(now);
+        }
+        if fill.writes >= fill.nils
+            && let Some(library) = fill.suspects_pool.take()
+        {
+            self.patience_mut(library).retract_full_pool();
+        }
+        // Nils that were mostly answered came from callers who all took about that long.
+        if fill.writes * 2 > fill.nils
+            && let Some(recorded) = fill.recorded.take().filter(|it| *it * 5 < fill.since_oldest_nil * 4)
+        {
+            self.shapes.get_mut(flight.shape).fills.retract(recorded);
+            self.record_fill(flight, fill.since_oldest_nil, now);
+        }
+    }
+
+    pub fn sweep(&mut self, now: Instant) {
+        self.missing.sweep(now);
+        self.slow.sweep(now);
+    }
+}

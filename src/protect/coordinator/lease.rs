@@ -1,0 +1,362 @@
+//! One subject's lease, as this sidecar knows it. No other file changes a lease's state.
+//! docs/architecture.md has the diagram.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    event::{Action, Ending, Presence, ReadId, Report},
+    record::{Record, Seen},
+};
+use crate::protect::{envelope::UnixMillis, recent::KeyId};
+
+const MAX_CLAIMS: u8 = 3;
+/// How long word of another sidecar's lease is good for, with nobody polling it.
+const TRUSTED: Duration = Duration::from_millis(20);
+const LONGEST_FOLLOWED_MS: u64 = 3_600_000;
+const CLOCK_SLACK: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// With what Redis was last seen to have.
+    Free(Seen),
+    /// Redis has not yet said who won.
+    Claiming {
+        by: ReadId,
+        record: Record,
+        tries: u8,
+    },
+    /// It is not `shared` if Redis has no record of it.
+    Ours {
+        record: Record,
+        shared: bool,
+    },
+    Theirs(Record),
+}
+
+/// What a new lease is to be.
+#[derive(Clone, Copy, Debug)]
+pub struct Terms {
+    pub by: ReadId,
+    pub token: u64,
+    pub length: Duration,
+    /// No old row can be stored, so none has to be overwritten.
+    pub is_fenced: bool,
+}
+
+/// What came of a look at Redis.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct News {
+    pub ended: Option<Ending>,
+    /// This read has won the lease, or taken it over.
+    pub granted: Option<ReadId>,
+    pub has_changed: bool,
+}
+
+pub struct Lease {
+    subject: KeyId,
+    state: State,
+    /// Replies to what was asked in an earlier state are ignored.
+    version: u64,
+    takeover: Option<(ReadId, Record)>,
+    /// Redis's time at a moment of ours.
+    clock: (Instant, UnixMillis),
+    started: Instant,
+    lapses: Instant,
+    /// The lease was valid at least until then.
+    confirmed: Instant,
+    is_fenced: bool,
+    /// The epoch of the last void lease, and until when reads may have its fill.
+    void: Option<(u64, Instant)>,
+    has_vanished: bool,
+}
+
+impl Lease {
+    pub fn new(subject: KeyId, version: u64, time: UnixMillis, now: Instant) -> Self {
+        Self {
+            subject,
+            state: State::Free(Seen::Absent),
+            version,
+            takeover: None,
+            clock: (now, time),
+            started: now,
+            lapses: now,
+            confirmed: now,
+            is_fenced: false,
+            void: None,
+            has_vanished: false,
+        }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
+    pub fn started(&self) -> Instant {
+        self.started
+    }
+
+    /// `None` unless somebody is filling.
+    pub fn record(&self) -> Option<Record> {
+        match self.state {
+            State::Ours { record, .. } | State::Theirs(record) => Some(record),
+            State::Free(_) | State::Claiming { .. } => None,
+        }
+    }
+
+    /// The same, if Redis has it.
+    pub fn shared_record(&self) -> Option<Record> {
+        self.record().filter(|_| !matches!(self.state, State::Ours { shared: false, .. }))
+    }
+
+    pub fn lapses(&self) -> Option<Instant> {
+        self.record().map(|_| self.lapses)
+    }
+
+    /// The read whose claim or takeover Redis has yet to answer.
+    pub fn claimant(&self) -> Option<ReadId> {
+        match self.state {
+            State::Claiming { by, .. } => Some(by),
+            _ => self.takeover.map(|(by, _)| by),
+        }
+    }
+
+    /// A value that appears now may be an old row. Reads that arrived until the given moment may have it.
+    pub fn overwrites(&self) -> Option<Option<Instant>> {
+        self.record().filter(|record| record.overwrites).map(|_| self.void.map(|(_, until)| until))
+    }
+
+    pub fn set_time(&mut self, time: UnixMillis, now: Instant) {
+        self.clock = (now, time);
+    }
+
+    fn time(&self, now: Instant) -> UnixMillis {
+        UnixMillis(self.clock.1.0 + (now - self.clock.0).as_millis() as u64)
+    }
+
+    fn enter(&mut self, state: State) {
+        (self.state, self.takeover) = (state, None);
+        self.version += 1;
+    }
+
+    fn begin(&mut self, terms: Terms, replacing: Seen, now: Instant) -> Record {
+        // A lapse changes nothing about the key, so a slow fill is still as good as the next one.
+        let lapsed = if let Seen::Taken(lapsed) = replacing { Some(lapsed) } else { None };
+        let lapsed = lapsed.filter(|lapsed| !self.is_void(lapsed));
+        let follows_void = replacing == Seen::Void || self.void.is_some();
+        (self.started, self.lapses, self.confirmed) = (now, now + terms.length, now);
+        self.is_fenced = terms.is_fenced;
+        Record {
+            started: self.time(now),
+            length_ms: terms.length.as_millis().max(1) as u64,
+            nils: 1,
+            token: terms.token,
+            epoch: lapsed.map_or(terms.token, |lapsed| lapsed.epoch),
+            overwrites: follows_void && lapsed.is_none() && !terms.is_fenced,
+        }
+    }
+
+    fn is_void(&self, record: &Record) -> bool {
+        self.void.is_some_and(|(epoch, _)| epoch == record.epoch)
+    }
+
+    /// Free → Claiming.
+    pub fn claim(&mut self, terms: Terms, now: Instant, out: &mut Vec<Action>) {
+        if let State::Free(seen) = self.state {
+            let record = self.begin(terms, seen, now);
+            self.ask(terms.by, seen, record, 1, out);
+        }
+    }
+
+    fn ask(&mut self, by: ReadId, replacing: Seen, record: Record, tries: u8, out: &mut Vec<Action>) {
+        self.enter(State::Claiming { by, record, tries });
+        out.push(Action::Claim { subject: self.subject, version: self.version, replacing, record });
+    }
+
+    /// Free → Ours, with no claim: nobody else would wait for it, or the loader records it itself.
+    pub fn assume(&mut self, terms: Terms, shared: bool, now: Instant) -> Record {
+        let record = self.begin(terms, Seen::Absent, now);
+        let record = Record { overwrites: record.overwrites && !shared, ..record };
+        self.enter(State::Ours { record, shared });
+        record
+    }
+
+    /// Ours or Theirs → Claiming: the fill has come, and is to be loaded once more.
+    pub fn renew(&mut self, terms: Terms, in_redis: Seen, now: Instant, out: &mut Vec<Action>) {
+        let Some(filled) = self.record() else { return };
+        out.push(Action::Report(Report::Ended { subject: self.subject, ending: Ending::Filled }));
+        self.void = Some((filled.epoch, now));
+        let record = Record { overwrites: true, ..self.begin(terms, Seen::Absent, now) };
+        self.ask(terms.by, in_redis, record, MAX_CLAIMS, out);
+    }
+
+    /// Asks for one more nil, which makes it `nils` in all. The lease then lasts at least `terms.length`.
+    pub fn take_over(&mut self, terms: Terms, nils: u32, out: &mut Vec<Action>) -> News {
+        let Some(replacing) = self.record() else { return News::default() };
+        let length_ms = replacing.length_ms.max(terms.length.as_millis() as u64);
+        let record = Record { nils, length_ms, token: terms.token, ..replacing };
+        if self.shared_record().is_none() {
+            return self.win(terms.by, record, false);
+        }
+        self.enter(self.state);
+        self.takeover = Some((terms.by, record));
+        out.push(Action::TakeOver { subject: self.subject, version: self.version, replacing, record });
+        News::default()
+    }
+
+    fn win(&mut self, by: ReadId, record: Record, shared: bool) -> News {
+        self.lapses = self.started + Duration::from_millis(record.length_ms.min(LONGEST_FOLLOWED_MS));
+        self.enter(State::Ours { record, shared });
+        News { ended: None, granted: Some(by), has_changed: true }
+    }
+
+    /// → Theirs, unless that lease is void or past its time.
+    fn follow(&mut self, record: Record, now: Instant) -> bool {
+        let age_ms = self.time(now).since(record.started);
+        let left_ms = record.length_ms.saturating_sub(age_ms).min(LONGEST_FOLLOWED_MS);
+        if left_ms == 0 || self.is_void(&record) {
+            return false;
+        }
+        self.started = now.checked_sub(Duration::from_millis(age_ms)).unwrap_or(now);
+        (self.lapses, self.confirmed) = (now + Duration::from_millis(left_ms), now);
+        self.enter(State::Theirs(record));
+        true
+    }
+
+    /// Theirs → Free, if it may have ended unseen.
+    pub fn doubt(&mut self, now: Instant) {
+        if matches!(self.state, State::Theirs(_)) && now >= self.confirmed + TRUSTED {
+            self.enter(State::Free(Seen::Absent));
+        }
+    }
+
+    /// Takes in what Redis had at some time after `asked`. The caller ends a lease that is filled.
+    pub fn observe(
+        &mut self,
+        seen: Seen,
+        value: Presence,
+        asked: Instant,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) -> News {
+        let changed = News { has_changed: true, ..News::default() };
+        match (self.state, seen) {
+            _ if value == Presence::OtherType => self.end(Ending::WrongType, now, out),
+            (State::Free(_), Seen::Taken(record)) if self.follow(record, now) => changed,
+            (State::Free(_), Seen::Unknown) => News::default(),
+            (State::Free(_), _) => {
+                self.state = State::Free(seen);
+                News::default()
+            }
+            (State::Claiming { record, .. }, _) if value == Presence::Present && !record.overwrites => {
+                self.end(Ending::Filled, now, out)
+            }
+            (State::Claiming { by, record, .. }, _) if seen == Seen::Taken(record) => {
+                self.win(by, record, true)
+            }
+            (State::Claiming { .. }, Seen::Taken(record)) if self.follow(record, now) => changed,
+            (State::Claiming { .. }, _) if value == Presence::Present && seen != Seen::Unknown => {
+                self.end(Ending::Filled, now, out)
+            }
+            (State::Claiming { by, record, tries }, _) if seen == Seen::Unknown || tries >= MAX_CLAIMS => {
+                out.push(Action::Report(Report::KeptLocal));
+                self.win(by, record, false)
+            }
+            (State::Claiming { by, record, tries }, _) => {
+                let length = Duration::from_millis(record.length_ms);
+                let terms = Terms { by, token: record.token, length, is_fenced: self.is_fenced };
+                let record = self.begin(terms, seen, now);
+                self.ask(by, seen, record, tries + 1, out);
+                News::default()
+            }
+            (State::Ours { shared: false, .. }, _) => News::default(),
+            (State::Ours { record, .. } | State::Theirs(record), _) => {
+                self.compare(record, seen, value, asked, now, out)
+            }
+        }
+    }
+
+    /// What has become of a lease that Redis had.
+    fn compare(
+        &mut self,
+        known: Record,
+        seen: Seen,
+        value: Presence,
+        asked: Instant,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) -> News {
+        let takeover = self.takeover.take();
+        let lost_takeover = News { has_changed: takeover.is_some(), ..News::default() };
+        match (seen, takeover) {
+            (Seen::Taken(record), Some((by, asked_for))) if record == asked_for => self.win(by, record, true),
+            (Seen::Unknown, Some((by, asked_for))) => self.win(by, asked_for, false),
+            (Seen::Unknown, None) => News::default(),
+            (Seen::Taken(record), _) if record == known => {
+                self.confirmed = self.confirmed.max(asked);
+                lost_takeover
+            }
+            (Seen::Taken(record), _) if record.epoch == known.epoch && self.follow(record, now) => {
+                News { has_changed: true, ..News::default() }
+            }
+            (Seen::Absent | Seen::Void, _) if value == Presence::Present => {
+                self.enter(State::Free(seen));
+                self.ended(Ending::Filled, out)
+            }
+            (Seen::Absent, _) if now + CLOCK_SLACK >= self.lapses => self.end(Ending::Lapsed, now, out),
+            // A Redis that evicts leases must not cost a query at every poll.
+            (Seen::Absent, _) if std::mem::replace(&mut self.has_vanished, true) => {
+                self.enter(State::Ours { record: known, shared: false });
+                lost_takeover
+            }
+            (Seen::Absent, _) => self.end(Ending::Flushed, self.confirmed, out),
+            (Seen::Void, _) => self.end(Ending::Deleted, self.confirmed, out),
+            (Seen::Taken(record), _) => {
+                let ending = if record.epoch == known.epoch { Ending::Lapsed } else { Ending::Deleted };
+                let news = self.end(ending, self.confirmed, out);
+                if !self.follow(record, now) {
+                    self.state = State::Free(seen);
+                }
+                news
+            }
+        }
+    }
+
+    /// Any state → Free. A void lease was valid until `at`.
+    pub fn end(&mut self, ending: Ending, at: Instant, out: &mut Vec<Action>) -> News {
+        let (subject, in_redis) = (self.subject, self.shared_record());
+        let next = match ending {
+            Ending::Deleted | Ending::Flushed => {
+                self.void = self.record().map(|record| (record.epoch, at)).or(self.void);
+                if ending == Ending::Deleted && in_redis.is_some() { Seen::Void } else { Seen::Absent }
+            }
+            Ending::Lapsed => in_redis.filter(|_| self.is_fenced).map_or(Seen::Absent, Seen::Taken),
+            Ending::Filled | Ending::Released | Ending::WrongType | Ending::WriteRefused => {
+                // A claim that Redis was slow to answer may have been recorded all the same.
+                let (current, asked_for) = match self.state {
+                    State::Claiming { record, .. } => (None, Some(record)),
+                    _ => (self.record(), self.takeover.map(|(_, record)| record)),
+                };
+                let records = current.filter(|record| record.token != UNCLAIMED).into_iter().chain(asked_for);
+                out.extend(records.map(|record| Action::Release { subject, record }));
+                Seen::Absent
+            }
+        };
+        self.enter(State::Free(next));
+        self.ended(ending, out)
+    }
+
+    fn ended(&mut self, ending: Ending, out: &mut Vec<Action>) -> News {
+        if matches!(ending, Ending::Filled | Ending::Lapsed) {
+            (self.void, self.has_vanished) = (None, false);
+        }
+        out.push(Action::Report(Report::Ended { subject: self.subject, ending }));
+        News { ended: Some(ending), granted: None, has_changed: true }
+    }
+}
+
+/// The token of a lease that Redis was never asked to record.
+pub const UNCLAIMED: u64 = 1;

@@ -1,0 +1,144 @@
+//! The nils that this sidecar has given for one subject, and that no write has answered yet.
+
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::event::{Origin, ReadId};
+
+const MAX_GRANTS: usize = 256;
+
+#[derive(Clone, Copy, Debug)]
+pub struct NilGrant {
+    pub origin: Origin,
+    pub at: Instant,
+    /// Whose permit a write frees.
+    pub read: ReadId,
+    /// That of the lease's record, if Redis has one.
+    pub epoch: Option<u64>,
+    /// The key has been deleted or filled since.
+    pub is_void: bool,
+    /// Its caller was given no other nil with it.
+    pub is_alone: bool,
+}
+
+/// What `fence` does with a write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fence {
+    /// It answers no nil.
+    NotAFill,
+    /// Redis has no record of the lease, and nothing here speaks against the fill.
+    Store,
+    /// Only if the lease's record still has this epoch.
+    StoreIf(u64),
+    Drop,
+}
+
+#[derive(Default)]
+pub struct Nils {
+    /// The oldest first.
+    grants: SmallVec<[NilGrant; 1]>,
+    /// Those past the bound.
+    unlisted: usize,
+    newest: Option<Instant>,
+    /// Since when one of them may have led to an outdated row. Callers are anonymous, so it could be
+    /// any, until all are answered.
+    doubted: Option<Instant>,
+}
+
+impl Nils {
+    pub fn is_empty(&self) -> bool {
+        self.grants.is_empty() && self.unlisted == 0
+    }
+
+    pub fn newest(&self) -> Option<Instant> {
+        self.newest.filter(|_| !self.is_empty())
+    }
+
+    pub fn doubted_since(&self) -> Option<Instant> {
+        self.doubted
+    }
+
+    pub fn oldest_valid(&self) -> Option<Instant> {
+        self.grants.iter().find(|grant| !grant.is_void).map(|grant| grant.at)
+    }
+
+    /// Where a fill on this connection is timed from. That is the oldest nil, since with a pool it often
+    /// comes on a connection that got a later one. But a caller that has read again was not filling while
+    /// it was held, and the older nils of a row that seemed `missing` may never be answered.
+    pub fn likeliest(&self, connection: u64, is_pooled: bool, missing: bool) -> Option<Instant> {
+        let oldest = self.grants.iter().find(|grant| !grant.is_void)?;
+        let own = self.on(connection).filter(|own| !own.is_void).map(|own| own.at);
+        match own {
+            _ if missing => own.or(self.newest),
+            Some(own) if !is_pooled && oldest.origin.connection == connection => Some(own),
+            _ => Some(oldest.at),
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.grants.len() + self.unlisted
+    }
+
+    /// The latest on this connection.
+    pub fn on(&self, connection: u64) -> Option<&NilGrant> {
+        self.grants.iter().rfind(|grant| grant.origin.connection == connection)
+    }
+
+    pub fn add(&mut self, grant: NilGrant) {
+        if self.grants.first().is_some_and(|first| first.epoch != grant.epoch) {
+            self.doubted = self.doubted.or(Some(grant.at));
+        }
+        self.newest = Some(grant.at);
+        if self.grants.len() < MAX_GRANTS {
+            self.grants.push(grant);
+        } else {
+            self.unlisted += 1;
+        }
+    }
+
+    /// Those that were given until `moment` may be answered with a row that is no longer current.
+    pub fn outdate(&mut self, moment: Instant) {
+        for grant in self.grants.iter_mut().take_while(|grant| grant.at <= moment) {
+            grant.is_void = true;
+            self.doubted = self.doubted.or(Some(moment));
+        }
+    }
+
+    /// Takes the one that a write on this connection most likely answers: its own, unless that is far too
+    /// recent for a fill. A pool lends the connection that it was given back last.
+    pub fn answer(&mut self, connection: u64, typical: Option<Duration>, now: Instant) -> Option<NilGrant> {
+        let is_own = |grant: &NilGrant| {
+            grant.origin.connection == connection
+                && typical.is_none_or(|typical| now >= grant.at + typical / 2)
+        };
+        let own = self.grants.iter().position(is_own);
+        let position = own.or((self.unlisted == 0 && !self.is_empty()).then_some(0));
+        self.unlisted = self.unlisted.saturating_sub(position.is_none().into());
+        let grant = position.map(|position| self.grants.remove(position));
+        self.doubted.take_if(|_| self.grants.is_empty() && self.unlisted == 0);
+        grant
+    }
+
+    /// Drops those that have outlived the lifespan of their kind, and says when the next one will have.
+    pub fn forget(&mut self, valid: Duration, void: Duration, now: Instant) -> Option<Instant> {
+        let ends = |grant: &NilGrant| grant.at + if grant.is_void { void } else { valid };
+        let outlived = self.grants.iter().take_while(|grant| now >= ends(grant)).count();
+        self.grants.drain(..outlived);
+        let last_ends = self.newest.map(|newest| newest + if self.doubted.is_some() { void } else { valid });
+        if last_ends.is_some_and(|at| now >= at) {
+            self.unlisted = 0;
+        }
+        self.doubted.take_if(|since| now >= *since + void || self.grants.is_empty() && self.unlisted == 0);
+        self.grants.first().map(ends).or(last_ends.filter(|_| self.unlisted > 0))
+    }
+
+    pub fn fence(&self) -> Fence {
+        match self.grants.first().map(|grant| grant.epoch) {
+            _ if self.is_empty() => Fence::NotAFill,
+            _ if self.doubted.is_some() => Fence::Drop,
+            Some(Some(epoch)) => Fence::StoreIf(epoch),
+            _ => Fence::Store,
+        }
+    }
+}

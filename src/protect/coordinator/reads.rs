@@ -1,0 +1,260 @@
+//! The reads that have missed and are not yet answered.
+
+use std::{
+    collections::BTreeSet,
+    time::{Duration, Instant},
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    admission::Request,
+    event::{Cancel, Miss, Origin, Outcome, ReadId, Reader},
+};
+use crate::protect::recent::{KeyId, Recent};
+
+/// How far a read has got with one of its subjects.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// Not judged yet, or waiting for another read's claim.
+    Joined,
+    Queued,
+    Claiming,
+    Held,
+    /// It may have a value now.
+    Changed,
+    Decided(Outcome),
+    /// A nil to a caller that has had one already, and makes no second query.
+    Repeated,
+}
+
+impl Stage {
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Joined | Self::Queued | Self::Claiming | Self::Held)
+    }
+
+    pub fn is_nil(self) -> bool {
+        matches!(self, Self::Decided(outcome) if outcome.is_nil())
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Want {
+    pub miss: Miss,
+    pub stage: Stage,
+    pub held_since: Option<Instant>,
+}
+
+/// How many of a read's wants are at the stages that matter, so that no fill has to look at them all.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Counts {
+    pub open: usize,
+    pub queued: usize,
+    pub using_permit: usize,
+    pub changed: usize,
+}
+
+impl Counts {
+    fn adjust(&mut self, stage: Stage, by: isize) {
+        let is_using_permit = stage.is_nil() || stage == Stage::Claiming;
+        for (count, applies) in [
+            (&mut self.open, stage.is_open()),
+            (&mut self.queued, stage == Stage::Queued),
+            (&mut self.using_permit, is_using_permit),
+            (&mut self.changed, stage == Stage::Changed),
+        ] {
+            *count = count.wrapping_add_signed(by * isize::from(applies));
+        }
+    }
+}
+
+pub struct Read {
+    pub reader: Reader,
+    wants: SmallVec<[Want; 1]>,
+    counts: Counts,
+    pub rounds: u8,
+    pub is_rereading: bool,
+    pub cancelled: Option<Cancel>,
+    pub stalled_since: Option<Instant>,
+    /// It is among its library's waiting reads.
+    pub is_waiting: bool,
+    pub has_waited: bool,
+    /// It has queued in vain, and its rule lets it through.
+    pub has_overflowed: bool,
+    /// What it has asked admission for, and whether it is in the queue.
+    pub request: Option<(Request, bool)>,
+    deadline: Option<Instant>,
+    is_touched: bool,
+}
+
+impl Read {
+    pub fn wants(&self) -> &[Want] {
+        &self.wants
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.counts
+    }
+
+    pub fn add(&mut self, want: Want) -> usize {
+        self.counts.adjust(want.stage, 1);
+        self.wants.push(want);
+        self.wants.len() - 1
+    }
+
+    pub fn take_wants(&mut self) -> SmallVec<[Want; 1]> {
+        self.counts = Counts::default();
+        std::mem::take(&mut self.wants)
+    }
+
+    /// Gives the want as it was.
+    pub fn move_on(&mut self, index: usize, stage: Stage, now: Instant) -> Want {
+        let before = self.wants[index];
+        self.counts.adjust(before.stage, -1);
+        self.counts.adjust(stage, 1);
+        let held_since = before.held_since.or((stage == Stage::Held).then_some(now));
+        self.wants[index] = Want { stage, held_since, ..before };
+        before
+    }
+}
+
+/// What a connection's latest batch has been given. Its caller acts on none of it until it has it all.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum BatchHas {
+    Nothing,
+    Permit,
+    Lease,
+}
+
+pub struct Reads {
+    table: foldhash::HashMap<ReadId, Read>,
+    deadlines: BTreeSet<(Instant, ReadId)>,
+    /// The waiting reads of each connection and batch.
+    waiting: BTreeSet<(u64, u64, ReadId)>,
+    batches: Recent<(u64, BatchHas)>,
+    touched: Vec<ReadId>,
+}
+
+impl Default for Reads {
+    fn default() -> Self {
+        Self {
+            table: Default::default(),
+            deadlines: BTreeSet::new(),
+            waiting: BTreeSet::new(),
+            batches: Recent::new(Duration::from_secs(10)),
+            touched: Vec::new(),
+        }
+    }
+}
+
+impl Reads {
+    pub fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    pub fn get(&self, id: ReadId) -> Option<&Read> {
+        self.table.get(&id)
+    }
+
+    /// The read is looked at again before the event is over.
+    pub fn touch(&mut self, id: ReadId) -> Option<&mut Read> {
+        let read = self.table.get_mut(&id)?;
+        if !std::mem::replace(&mut read.is_touched, true) {
+            self.touched.push(id);
+        }
+        Some(read)
+    }
+
+    pub fn next_touched(&mut self) -> Option<(ReadId, &mut Read)> {
+        let id = std::iter::from_fn(|| self.touched.pop()).find(|id| self.table.contains_key(id))?;
+        let read = self.table.get_mut(&id)?;
+        read.is_touched = false;
+        Some((id, read))
+    }
+
+    pub fn begin(&mut self, id: ReadId, reader: Reader) {
+        let read = Read {
+            reader,
+            wants: SmallVec::new(),
+            counts: Counts::default(),
+            rounds: 0,
+            is_rereading: false,
+            cancelled: reader.cancelled,
+            stalled_since: None,
+            is_waiting: false,
+            has_waited: false,
+            has_overflowed: false,
+            request: None,
+            deadline: None,
+            is_touched: false,
+        };
+        self.table.insert(id, read);
+    }
+
+    pub fn remove(&mut self, id: ReadId) -> Option<Read> {
+        self.stop_waiting(id);
+        let read = self.table.remove(&id);
+        if self.table.is_empty() {
+            self.table.shrink_to(64);
+        }
+        read
+    }
+
+    /// The read is judged again at `deadline`, if not sooner. Says whether it has only now begun to wait.
+    pub fn wait_until(&mut self, id: ReadId, deadline: Instant) -> bool {
+        let Some(read) = self.table.get_mut(&id) else { return false };
+        if read.deadline.is_none_or(|known| deadline < known) {
+            if let Some(known) = read.deadline.replace(deadline) {
+                self.deadlines.remove(&(known, id));
+            }
+            self.deadlines.insert((deadline, id));
+        }
+        let is_new = !std::mem::replace(&mut read.is_waiting, true);
+        if is_new {
+            read.has_waited = true;
+            self.waiting.insert((read.reader.origin.connection, read.reader.origin.batch, id));
+        }
+        is_new
+    }
+
+    pub fn stop_waiting(&mut self, id: ReadId) {
+        let Some(read) = self.table.get_mut(&id).filter(|read| read.is_waiting) else { return };
+        read.is_waiting = false;
+        self.waiting.remove(&(read.reader.origin.connection, read.reader.origin.batch, id));
+        if let Some(deadline) = read.deadline.take() {
+            self.deadlines.remove(&(deadline, id));
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(deadline, _)| *deadline)
+    }
+
+    pub fn pop_due(&mut self, now: Instant) -> Option<ReadId> {
+        self.next_deadline().filter(|deadline| *deadline <= now)?;
+        let (_, id) = self.deadlines.pop_first()?;
+        self.table.get_mut(&id)?.deadline = None;
+        Some(id)
+    }
+
+    pub fn batch_has(&self, origin: Origin, now: Instant) -> BatchHas {
+        let known = self.batches.get(KeyId(origin.connection), now);
+        known.filter(|(batch, _)| *batch == origin.batch).map_or(BatchHas::Nothing, |(_, has)| has)
+    }
+
+    /// If this is news, gives the batch's waiting reads.
+    pub fn note_batch(&mut self, origin: Origin, has: BatchHas, now: Instant) -> Vec<ReadId> {
+        if self.batch_has(origin, now) >= has {
+            return Vec::new();
+        }
+        let Origin { connection, batch, .. } = origin;
+        self.batches.note(KeyId(connection), (batch, has), now);
+        let peers =
+            self.waiting.range((connection, batch, ReadId(0))..=(connection, batch, ReadId(u64::MAX)));
+        peers.map(|(.., id)| *id).collect()
+    }
+
+    pub fn sweep(&mut self, now: Instant) {
+        self.batches.sweep(now);
+    }
+}
