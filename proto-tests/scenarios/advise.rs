@@ -36,6 +36,13 @@ fn advice_on(sidecar: &Sidecar, traffic: impl FnOnce()) -> String {
     printed(child.wait_with_output().unwrap())
 }
 
+/// Two callers miss the key, and both fill it.
+fn stampede(sidecar: &Sidecar, key: &str) {
+    let mut callers = [sidecar.client(), sidecar.client()];
+    callers.iter_mut().for_each(|caller| assert!(caller.call(["GET", key]).is_nil()));
+    callers.iter_mut().for_each(|caller| caller.ok(["SETEX", key, "60", "row"]));
+}
+
 fn row<'a>(advice: &'a str, shape: &str) -> Vec<&'a str> {
     let line = advice.lines().find(|line| line.ends_with(shape));
     line.unwrap_or_else(|| panic!("{advice}")).split_whitespace().skip(1).collect()
@@ -77,9 +84,8 @@ fn misses_under_a_rule_are_counted_and_a_covered_counter_is_pointed_out() {
     let sidecar = Sidecar::start(&redis, "cache:* name=all");
     let advice = advice_on(&sidecar, || {
         let (mut client, origin) = (sidecar.client(), Origin::taking(0));
-        ["cache:1", "cache:1", "feed:1", "feed:1"]
-            .into_iter()
-            .for_each(|key| drop(origin.fetch(&mut client, key)));
+        (0..2).for_each(|_| drop(origin.fetch(&mut client, "cache:1")));
+        stampede(&sidecar, "feed:1");
         client.call("INCR cache:visits");
     });
     assert_eq!(row(&advice, "cache:{n}")[..3], ["2", "50%", "1"]);
@@ -147,9 +153,7 @@ fn samples_are_few_and_end_with_their_client() {
 fn advice_can_be_appended_to_the_file_that_it_was_taken_under() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "post:[0-9]* db=1");
-    let advice = advice_on(&sidecar, || {
-        (0..2).for_each(|_| drop(Origin::taking(0).fetch(&mut sidecar.client(), "post:1")))
-    });
+    let advice = advice_on(&sidecar, || stampede(&sidecar, "post:1"));
     let file = sidecar.path("snowshed.toml");
     sidecar.rewrite_config(&(fs::read_to_string(&file).unwrap() + &advice));
     let checked = printed(snowshed().arg("check").arg("--config").arg(file).output().unwrap());

@@ -239,9 +239,7 @@ pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
 
 /// Whether the rule's keys are read in a way that it can protect.
 pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding {
-    let Some(protected) = running.reads else {
-        return Level::Skipped.of("reads: the running sidecar is too old to tell");
-    };
+    let protected = running.reads;
     let shapes = sample.shapes.iter().filter(|shape| shape.rule.as_ref() == Some(&running.name));
     let kinds = shapes.flat_map(|shape| {
         let counts = &shape.counts;

@@ -2,7 +2,10 @@
 
 pub mod checkup;
 mod frameworks;
+mod habits;
 mod names;
+mod queries;
+mod replay;
 mod report;
 mod sample;
 mod sampler;

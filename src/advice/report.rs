@@ -2,9 +2,11 @@
 //!
 //! It is all printable ASCII, so that no key's name can act on a terminal or end a comment.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{
+    habits,
+    replay::Effects,
     sample::{Sample, Shape},
     suggest::{Advice, Suggestion, advise},
 };
@@ -14,7 +16,7 @@ use crate::protect::{glob::Glob, rules::Rule};
 const MAX_LISTED: usize = 40;
 const MANY_KEYS: u64 = 10;
 
-pub fn report(sample: &Sample) -> String {
+pub fn report(sample: &Sample, now: Instant) -> String {
     let length = duration((sample.length_ms + 50) / 100 * 100);
     if sample.shapes.is_empty() {
         return format!(
@@ -22,13 +24,14 @@ pub fn report(sample: &Sample) -> String {
              # Point the application at it, give it traffic, and run this again.\n"
         );
     }
-    let (advice, shapes) = (advise(sample), &sample.shapes);
+    let (advice, shapes) = (advise(sample, now), &sample.shapes);
     let commands = shapes.iter().map(|shape| shape.counts.commands).sum::<u64>() + sample.unlisted;
     let sections = [
         vec![format!("Sampled {commands} uses of keys in {length}. {{n}} is a number, {{h}} a hash, {{*}} any text.")],
         table(shapes),
         limits_reached(sample),
         section("TTLs that line up, which a rule's jitter spreads:", shapes.iter().filter_map(lined_up)),
+        section("What limits a rule here:", habits(sample)),
         section("Already protected:", shapes.iter().filter_map(|shape| protected(shape, &advice))),
         section("Left out:", advice.left_out.iter().map(|(shape, why)| format!("{}: {why}", label(shape)))),
         section("WARNING: these are left out above, but a rule covers them. Add them to its `except`:", advice.exposed.iter().filter_map(|shape| under_its_rule(shape))),
@@ -40,6 +43,13 @@ pub fn report(sample: &Sample) -> String {
     let comment = |lines: &Vec<String>| lines.iter().map(|line| format!("# {line}\n")).collect::<String>();
     let comments: Vec<_> = sections.iter().filter(|lines| !lines.is_empty()).map(comment).collect();
     comments.join("#\n") + &advice.suggestions.iter().map(toml).collect::<String>()
+}
+
+fn habits(sample: &Sample) -> impl Iterator<Item = String> {
+    let filled = sample.shapes.iter().filter(|shape| shape.counts.duplicate_fills > 0);
+    let of_shapes =
+        filled.filter_map(|shape| Some(format!("{}: {}", label(shape), habits::of_shape(shape)?)));
+    habits::of_application(sample).chain(of_shapes)
 }
 
 fn section(heading: &str, lines: impl Iterator<Item = String>) -> Vec<String> {
@@ -82,7 +92,9 @@ fn table(shapes: &[Shape]) -> Vec<String> {
 
 fn limits_reached(sample: &Sample) -> Vec<String> {
     let unfollowed = sample.shapes.iter().map(|shape| shape.counts.unfollowed).sum();
+    let unlisted_misses = sample.shapes.iter().map(|shape| shape.counts.unlisted_misses).sum();
     let limits = [
+        (unlisted_misses, "were misses that there was no room to replay, so savings are undercounted"),
         (unfollowed, "were on more keys than can be followed, so fills are undercounted"),
         (sample.unlisted, "were on more shapes than can be listed; the rules take no account of those"),
     ];
@@ -119,9 +131,17 @@ fn duration(ms: u64) -> String {
     humantime::format_duration(Duration::from_millis(ms)).to_string().replace(' ', "")
 }
 
-fn toml(Suggestion { rules, preset, shapes }: &Suggestion) -> String {
-    let sum = |count: fn(&Shape) -> u64| shapes.iter().map(|shape| count(shape)).sum::<u64>();
-    let (reads, saved) = (sum(|shape| shape.counts.reads), sum(|shape| shape.counts.duplicate_fills));
+fn toml(Suggestion { rules, preset, shapes, effects }: &Suggestion) -> String {
+    let reads: u64 = shapes.iter().map(|shape| shape.counts.reads).sum();
+    let Effects { saved, delayed, delay, worst_delay, .. } = *effects;
+    let waiting = match delayed {
+        0 => "none".into(),
+        _ => {
+            format!("{} ms over {delayed} reads, {} ms at worst", delay.as_millis(), worst_delay.as_millis())
+        }
+    };
+    let library =
+        shapes.iter().map(|shape| Library::named(shape.library.as_bytes())).min_by_key(|it| it.timeout());
     let slowest_ms = shapes.iter().map(|shape| shape.slowest_fill_ms).max().unwrap_or(0);
     let preset = preset.as_ref().map_or(String::new(), |choice| {
         let (name, flag) = (choice.preset.name, choice.to_string());
@@ -130,11 +150,15 @@ fn toml(Suggestion { rules, preset, shapes }: &Suggestion) -> String {
             flag.escape_default()
         )
     });
-    let rules: Vec<_> = rules.iter().map(|rule| rule_toml(rule, slowest_ms)).collect();
-    format!("\n{preset}# Reads: {reads}. Queries that it would have saved: {saved}.\n{}", rules.join("\n"))
+    let rules: Vec<_> =
+        rules.iter().map(|rule| rule_toml(rule, slowest_ms, library.unwrap_or_default())).collect();
+    format!(
+        "\n{preset}# Reads: {reads}. Queries that it would have saved: {saved}. Waiting that it would have added: {waiting}.\n{}",
+        rules.join("\n")
+    )
 }
 
-fn rule_toml(rule: &Rule, slowest_ms: u64) -> String {
+fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
     let globs =
         |globs: &[Glob]| match &globs.iter().map(|glob| quoted(&glob.to_string())).collect::<Vec<_>>()[..] {
             [only] => only.clone(),
@@ -148,7 +172,7 @@ fn rule_toml(rule: &Rule, slowest_ms: u64) -> String {
         rule.db.map(|db| format!("db = {db}")),
         rule.jitter.chosen.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
-        (u128::from(slowest_ms) >= Policy::from(rule).patience(Library::default()).as_millis()).then(|| {
+        (u128::from(slowest_ms) >= Policy::from(rule).patience(library).as_millis()).then(|| {
             let seconds = (slowest_ms * 3 / 2).div_ceil(1000);
             format!("#wait = \"{seconds}s\"  # a fill took {slowest_ms} ms; set this if the client's read timeout is longer")
         }),

@@ -6,6 +6,8 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub const LONGEST_SAMPLE: Duration = Duration::from_secs(3600);
+/// These send all of a process's commands down one connection.
+const MULTIPLEXING: [&str; 6] = ["ioredis", "node-redis", "lettuce", "se.redis", "rueidis", "glide"];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
@@ -15,11 +17,13 @@ pub struct Sample {
     pub shapes: Vec<Shape>,
     /// Commands on shapes that the table had no room for.
     pub unlisted: u64,
+    /// `KEYS`, and `SCAN` with `MATCH`.
+    pub pattern_searches: u64,
     pub rules: Vec<RuleNote>,
 }
 
 impl Sample {
-    pub const VERSION: u32 = 1;
+    pub const VERSION: u32 = 2;
 }
 
 /// A rule that the sidecar has in force.
@@ -28,8 +32,8 @@ pub struct RuleNote {
     pub name: String,
     /// Of late, and not only during the sample.
     pub slowest_fill_ms: Option<u64>,
-    /// Those that it could protect, since the sidecar started. Version 0.1 does not tell.
-    pub reads: Option<u64>,
+    /// Those that it could protect, since the sidecar started.
+    pub reads: u64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,11 +53,59 @@ pub struct Shape {
     pub ttl_ms: Option<(u64, u64)>,
     /// The most keys that were given the same second to expire in.
     pub expiring_together: u64,
+    /// That of the latest reader that missed.
+    pub library: String,
+    pub queries: Vec<Query>,
+}
+
+/// A miss that a rule could have acted on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(from = "PackedQuery", into = "PackedQuery")]
+pub struct Query {
+    /// Since the start of the sample.
+    pub at: Duration,
+    /// Until its caller wrote the key.
+    pub took: Option<Duration>,
+    /// Keys are numbered as they are met.
+    pub key: u64,
+    pub connection: u64,
+    /// The key was being read until it expired, so a rule would have had an old value to serve.
+    pub is_refresh: bool,
+}
+
+/// The same, with times in microseconds.
+type PackedQuery = (u64, Option<u64>, u64, u64, bool);
+
+impl From<PackedQuery> for Query {
+    fn from((at, took, key, connection, is_refresh): PackedQuery) -> Self {
+        Self {
+            at: Duration::from_micros(at),
+            took: took.map(Duration::from_micros),
+            key,
+            connection,
+            is_refresh,
+        }
+    }
+}
+
+impl From<Query> for PackedQuery {
+    fn from(Query { at, took, key, connection, is_refresh }: Query) -> Self {
+        (at.as_micros() as u64, took.map(|took| took.as_micros() as u64), key, connection, is_refresh)
+    }
 }
 
 impl Shape {
     pub fn may_be_from(&self, framework: &str) -> bool {
         self.preset.as_ref().is_some_and(|preset| preset.split(':').next() == Some(framework))
+    }
+
+    /// A younger miss may yet be filled.
+    pub fn grace(&self) -> Duration {
+        Duration::from_millis(self.slowest_fill_ms.saturating_mul(2).max(1000))
+    }
+
+    pub fn is_on_shared_connections(&self) -> bool {
+        self.counts.twin_reads > 0 || MULTIPLEXING.contains(&self.library.as_str())
     }
 
     pub fn note_ttl(&mut self, ms: u64) {
@@ -65,6 +117,7 @@ impl Shape {
         self.counts.absorb(&other.counts);
         self.slowest_fill_ms = self.slowest_fill_ms.max(other.slowest_fill_ms);
         other.ttl_ms.into_iter().flat_map(<[u64; 2]>::from).for_each(|ms| self.note_ttl(ms));
+        self.queries.extend(other.queries);
         self.preset = self.preset.take().or(other.preset);
         self.rule = self.rule.take().or(other.rule);
     }
@@ -94,6 +147,15 @@ counts! {
     reads,
     hits,
     mget_reads,
+    /// Misses of a kind that no rule protects.
+    unprotected_misses,
+    /// Misses that there was no room to list as queries.
+    unlisted_misses,
+    /// Misses of a key that the same connection missed at the same moment.
+    twin_reads,
+    deletes,
+    /// Additions to a set that lists cached keys.
+    taggings,
     /// Of strings, whatever came before them.
     writes,
     /// First writes after a miss.

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     command::{Class, Command, Condition, Expiry, Set, expire_ttl},
     protect::{
+        coordinator::Library,
         recent::{KeyId, KeyMap},
         rules::RuleSet,
         words::sensitive_word,
@@ -25,7 +26,11 @@ pub(super) const MAX_SHAPES: usize = 1024;
 pub(super) const MAX_KEYS: usize = 50_000;
 /// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
 const FAIR_SHARE: u64 = 200;
+/// These are shared out in the same way.
+pub(super) const MAX_QUERIES: usize = 50_000;
 const PICKLE: u8 = 0x80;
+static TAG: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"(?i-u)(^|[^a-z])(tags?|zc:ti):").expect("a valid pattern"));
 
 /// A command, and the reply that its client got.
 pub struct Exchange<'a> {
@@ -33,6 +38,9 @@ pub struct Exchange<'a> {
     pub reply: &'a [u8],
     pub db: u32,
     pub connection: u64,
+    pub library: Library,
+    /// If it is a read, a rule could have held it.
+    pub may_be_held: bool,
     pub now: Instant,
 }
 
@@ -45,7 +53,9 @@ pub struct Sampler {
     positions: foldhash::HashMap<Label, usize>,
     shapes: Vec<Shape>,
     stories: KeyMap<Story>,
+    queries: usize,
     unlisted: u64,
+    pattern_searches: u64,
 }
 
 impl Sampler {
@@ -57,20 +67,26 @@ impl Sampler {
             positions: Default::default(),
             shapes: Vec::new(),
             stories: KeyMap::default(),
+            queries: 0,
             unlisted: 0,
+            pattern_searches: 0,
         }
     }
 
     pub fn observe(&mut self, exchange: &Exchange, rules: &RuleSet, id_of: impl Fn(&[u8]) -> KeyId) {
-        let Exchange { command, reply, db, connection, now } = *exchange;
+        let Exchange { command, reply, db, connection, library, may_be_held, now } = *exchange;
         if reply::is_error(reply) {
             return;
         }
+        self.pattern_searches += u64::from(is_pattern_search(command));
+        let is_tagging = (command.is("sadd") || command.is("zadd"))
+            && (TAG.is_match(command.key())
+                || self.stories.contains_key(&id_of(command.request.arg(command.request.arity() - 1))));
         let elements = reply::elements(reply).filter(|_| command.class == Class::MGet);
         let (mut elements, mut values) = (elements.into_iter().flatten(), command.stored_values());
         for key in command.keys() {
             let (frame, value) = (elements.next().unwrap_or(reply), values.next().unwrap_or_default().1);
-            let (id, event) = (id_of(key), event_of(command, value, frame));
+            let (id, mut event) = (id_of(key), event_of(command, value, frame));
             let known = self.stories.get(&id).map(|story| story.shape);
             let Some(position) = known.or_else(|| self.meet(db, key, id, rules)) else {
                 self.unlisted += 1;
@@ -78,6 +94,16 @@ impl Sampler {
             };
             let shape = &mut self.shapes[position];
             count(shape, command, event);
+            shape.counts.taggings += u64::from(is_tagging);
+            if let Event::Read { is_hit: false, is_listed } = &mut event {
+                let room =
+                    if (shape.queries.len() as u64) < FAIR_SHARE { MAX_QUERIES } else { MAX_QUERIES / 2 };
+                *is_listed = may_be_held && self.queries < room && self.stories.contains_key(&id);
+                self.queries += usize::from(*is_listed);
+                shape.counts.unprotected_misses += u64::from(!may_be_held);
+                shape.counts.unlisted_misses += u64::from(may_be_held && !*is_listed);
+                library.name().clone_into(&mut shape.library);
+            }
             if let Some(preset) = self.frameworks.by_command(db, key, command, value) {
                 shape.preset = Some(preset);
             }
@@ -102,7 +128,7 @@ impl Sampler {
         };
         let shape = &mut self.shapes[position];
         if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MAX_KEYS } else { MAX_KEYS / 2 } {
-            self.stories.insert(id, Story::new(position));
+            self.stories.insert(id, Story::new(position, self.stories.len() as u64));
             shape.counts.keys += 1;
             shape.preset = shape.preset.take().or_else(|| self.frameworks.by_name(db, key));
             shape.rule = shape.rule.take().or_else(|| rules.find(db, key).map(|rule| rule.name.clone()));
@@ -125,7 +151,14 @@ impl Sampler {
         let (mut shapes, length_ms) = (self.shapes, length.as_millis() as u64);
         shapes.retain(|shape| shape.counts.commands > 0);
         shapes.sort_by_key(|shape| std::cmp::Reverse((shape.counts.reads, shape.counts.commands)));
-        Sample { version: Sample::VERSION, length_ms, shapes, unlisted: self.unlisted, rules: Vec::new() }
+        Sample {
+            version: Sample::VERSION,
+            length_ms,
+            shapes,
+            unlisted: self.unlisted,
+            pattern_searches: self.pattern_searches,
+            rules: Vec::new(),
+        }
     }
 
     /// The first few slugs passed for shapes of their own. Returns where each shape's figures now are.
@@ -153,9 +186,14 @@ impl Sampler {
     }
 }
 
+fn is_pattern_search(command: &Command) -> bool {
+    command.is("keys")
+        || command.is("scan") && (2..command.request.arity()).any(|at| command.request.arg_is(at, "match"))
+}
+
 fn event_of<'a>(command: &Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
     match command.class {
-        Class::Get | Class::MGet => Event::Read { is_hit: !reply::is_nil(frame) },
+        Class::Get | Class::MGet => Event::Read { is_hit: !reply::is_nil(frame), is_listed: false },
         Class::Set(form) => Set::parse(form, &command.request).map_or(Event::Other, |set| Event::Write {
             value,
             if_absent: set.condition == Condition::IfAbsent,
@@ -179,7 +217,7 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
     };
     counts.commands += 1;
     match (event, command.class) {
-        (Event::Read { is_hit }, class) => {
+        (Event::Read { is_hit, .. }, class) => {
             counts.reads += 1;
             counts.hits += u64::from(is_hit);
             counts.mget_reads += u64::from(class == Class::MGet);
@@ -192,6 +230,7 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
             ttl_ms.inspect(|&ms| shape.note_ttl(ms));
         }
         (_, Class::Take) => counts.renewals += 1,
+        (Event::Delete, _) => counts.deletes += 1,
         (_, Class::Numeric) => counts.increments += 1,
         (_, Class::Script) => counts.script_calls += 1,
         (_, Class::Blocking) => counts.queue_commands += 1,

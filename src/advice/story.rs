@@ -2,17 +2,22 @@
 
 use std::time::Duration;
 
-use super::sample::Shape;
+use super::{
+    queries::Unanswered,
+    sample::{Query, Shape},
+};
 
 /// A write later than this has nothing to do with the read, nor a delete with the write.
 const RELATED_MS: u32 = 30_000;
-/// A younger miss may yet be filled.
-const GRACE_MS: u64 = 1000;
+/// A key that was read this soon before it expired would have been refreshed early.
+const HOT_MS: u32 = 1000;
 
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
     Read {
         is_hit: bool,
+        /// A miss is to be listed among its shape's queries.
+        is_listed: bool,
     },
     Write {
         value: &'a [u8],
@@ -48,6 +53,9 @@ enum Miss {
 #[derive(Default)]
 pub struct Story {
     pub shape: usize,
+    key: u64,
+    unanswered: Unanswered,
+    is_refresh: bool,
     missed_at: Duration,
     /// Callers who were told nil then or since, and have not written.
     owed: u32,
@@ -60,13 +68,12 @@ pub struct Story {
 }
 
 impl Story {
-    pub fn new(shape: usize) -> Self {
-        Self { shape, ..Self::default() }
+    pub fn new(shape: usize, key: u64) -> Self {
+        Self { shape, key, ..Self::default() }
     }
 
     pub fn conclude(&self, at: Duration, shape: &mut Shape) {
-        let grace = Duration::from_millis(GRACE_MS.max(shape.slowest_fill_ms * 2));
-        if self.miss == Miss::Open && at >= self.missed_at + grace {
+        if self.miss == Miss::Open && at >= self.missed_at + shape.grace() {
             shape.counts.unfilled += u64::from(self.owed);
         }
     }
@@ -77,23 +84,35 @@ impl Story {
         if !is_recent(self.missed_at.as_millis() as u32) {
             shape.counts.unfilled += if self.miss == Miss::Open { self.owed.into() } else { 0 };
             self.owed = 0;
+            self.unanswered.forget();
         }
         match event {
-            Event::Read { is_hit: true } => {
+            Event::Read { is_hit: true, .. } => {
                 if self.miss == Miss::Open {
                     self.miss = Miss::Eased;
                 }
                 (self.last, self.last_at_ms) = (Last::Hit, at_ms);
             }
-            Event::Read { is_hit: false } => {
+            Event::Read { is_hit: false, is_listed } => {
                 if self.owed == 0 || self.miss != Miss::Open {
                     (self.missed_at, self.owed, self.miss) = (at, 0, Miss::Open);
+                    let has_expired = self.expiry_second.is_some_and(|second| second <= at_ms / 1000);
+                    self.is_refresh = has_expired
+                        && self.last == Last::Hit
+                        && at_ms.saturating_sub(self.last_at_ms) < HOT_MS;
+                    self.unanswered.forget();
+                }
+                if is_listed {
+                    let query =
+                        Query { at, took: None, key: self.key, connection, is_refresh: self.is_refresh };
+                    self.unanswered.add(query, shape);
                 }
                 self.owed = self.owed.saturating_add(1);
             }
             Event::Write { if_absent, ttl_ms, .. } => {
                 let follows_hit = self.last == Last::Hit && is_recent(self.last_at_ms);
                 self.judge_write(if_absent, follows_hit, at, shape);
+                self.unanswered.answer(connection, at, shape);
                 self.written = Some((at_ms, (!if_absent).then_some(connection)));
                 self.last = if ttl_ms.is_some() { Last::Write } else { Last::WriteWithoutTtl };
                 self.expire_after(ttl_ms, at_ms);

@@ -1,15 +1,17 @@
 //! Rules that select the cached shapes of a sample, and none of its others.
 
-use std::{cmp::Reverse, collections::BTreeSet};
+use std::{cmp::Reverse, collections::BTreeSet, time::Instant};
 
 use super::{
     names::{is_cut_short, pattern_of, specimen},
+    replay::{Effects, replay},
     sample::{Sample, Shape},
     verdict::Verdict,
 };
 use crate::{
     config::presets::{Choice, PRESETS},
     protect::{
+        coordinator::Reason,
         glob::Glob,
         rules::{Jitter, Rule},
         words::sensitive_word,
@@ -24,6 +26,7 @@ pub struct Suggestion<'a> {
     pub rules: Vec<Rule>,
     pub preset: Option<Choice>,
     pub shapes: Vec<&'a Shape>,
+    pub effects: Effects,
 }
 
 #[derive(Default)]
@@ -61,7 +64,7 @@ impl Judged<'_> {
     }
 }
 
-pub fn advise(sample: &Sample) -> Advice<'_> {
+pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
     let judge = |shape| Judged { shape, verdict: Verdict::of(shape), specimen: specimen(&shape.name) };
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
     let presets: Vec<_> = guesses(sample).into_iter().filter_map(|guess| recognise(guess, &all)).collect();
@@ -80,21 +83,54 @@ pub fn advise(sample: &Sample) -> Advice<'_> {
             Verdict::Cached if advice.suggestions.len() >= MAX_RULES => {
                 Err(format!("is not among the {MAX_RULES} busiest"))
             }
-            Verdict::Cached => rule_for(judged, &all, early),
+            Verdict::Cached => rule_for(judged, &all, early).and_then(|rule| {
+                let effects = replay(&rule, &[shape], sample, now);
+                if effects.saved > 0 {
+                    Ok((rule, effects))
+                } else {
+                    Err(why_nothing_is_saved(shape, effects))
+                }
+            }),
         };
         match outcome {
-            Ok(rule) => {
-                advice.suggestions.push(Suggestion { rules: vec![rule], preset: None, shapes: vec![shape] })
-            }
+            Ok((rule, effects)) => advice.suggestions.push(Suggestion {
+                rules: vec![rule],
+                preset: None,
+                shapes: vec![shape],
+                effects,
+            }),
             Err(why) => advice.left_out.push((shape, why)),
         }
     }
     // The first rule that matches decides, and a shorter name's `except` has the longer ones.
     advice.suggestions.sort_by_key(|it| Reverse(it.shapes[0].name.split(|&byte| byte == b':').count()));
     let is_new = |preset: &Suggestion| preset.shapes.iter().any(|shape| shape.rule.is_none());
-    advice.suggestions.extend(presets.into_iter().filter(is_new));
+    for preset in presets.into_iter().filter(is_new) {
+        let effects = replay(&preset.rules[0], &preset.shapes, sample, now);
+        if effects.saved > 0 {
+            advice.suggestions.push(Suggestion { effects, ..preset });
+        } else {
+            advice
+                .left_out
+                .extend(preset.shapes.iter().map(|shape| (*shape, why_nothing_is_saved(shape, effects))));
+        }
+    }
     make_names_unique(&mut advice.suggestions, sample);
     advice
+}
+
+fn why_nothing_is_saved(shape: &Shape, effects: Effects) -> String {
+    let why = match effects.obstacle {
+        _ if shape.counts.duplicate_fills == 0 => {
+            "no two callers filled a key at once; sample at a busier time"
+        }
+        _ if shape.counts.unprotected_misses > 0 => "it is read in a way that is not protected",
+        Some(Reason::SharedConnection) => "its fills outlast `max_stall` on a shared connection",
+        Some(Reason::ClientTimeout) => "its fills outlast what its client is known to wait for; see `wait`",
+        Some(Reason::NoFill) => "its fills come too late, or not at all",
+        _ => "its callers could not have waited for each other",
+    };
+    format!("a rule would have saved no query: {why}")
 }
 
 fn guesses(sample: &Sample) -> Vec<Choice> {
@@ -140,7 +176,12 @@ fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
     }
     let is_kept = |it: &&&Judged| rules.iter().any(|rule| it.falls_under(rule));
     let shapes: Vec<_> = own.iter().filter(is_kept).map(|it| it.shape).collect();
-    (is_convincing && !shapes.is_empty()).then_some(Suggestion { rules, preset: Some(guess), shapes })
+    (is_convincing && !shapes.is_empty()).then_some(Suggestion {
+        rules,
+        preset: Some(guess),
+        shapes,
+        effects: Effects::default(),
+    })
 }
 
 fn rule_for(cached: &Judged, all: &[Judged], early: Option<Jitter>) -> Result<Rule, String> {

@@ -12,9 +12,11 @@ use super::{
 use crate::{
     command::Command,
     config::{self, Flags},
-    protect::{recent::KeyId, rules::RuleSet, words::sensitive_word},
+    protect::{coordinator::Library, recent::KeyId, rules::RuleSet, words::sensitive_word},
     resp::Request,
 };
+
+mod effects;
 
 const NIL: &str = "$-1\r\n";
 const HIT: &str = "$3\r\nrow\r\n";
@@ -25,12 +27,15 @@ struct Traffic {
     sampler: Sampler,
     now: Instant,
     db: u32,
+    connection: u64,
+    library: &'static str,
+    may_be_held: bool,
 }
 
 impl Traffic {
     fn new() -> Self {
         let now = Instant::now();
-        Self { sampler: Sampler::new(now), now, db: 0 }
+        Self { sampler: Sampler::new(now), now, db: 0, connection: 1, library: "", may_be_held: true }
     }
 
     /// `K` in the line stands for the key.
@@ -38,8 +43,15 @@ impl Traffic {
         let words: Vec<_> =
             line.split(' ').map(|word| if word == "K" { key.as_ref() } else { word.as_bytes() }).collect();
         let (command, db) = (Command::new(Request::new(words[0], &words[1..])), self.db);
-        let exchange =
-            Exchange { command: &command, reply: reply.as_bytes(), db, connection: 1, now: self.now };
+        let exchange = Exchange {
+            command: &command,
+            reply: reply.as_bytes(),
+            db,
+            connection: self.connection,
+            library: Library::named(self.library.as_bytes()),
+            may_be_held: self.may_be_held,
+            now: self.now,
+        };
         let id_of = |key: &[u8]| KeyId(foldhash::quality::FixedState::default().hash_one((db, key)));
         self.sampler.observe(&exchange, &RuleSet::default(), id_of);
         self
@@ -51,7 +63,31 @@ impl Traffic {
     }
 
     fn cache(&mut self, key: impl AsRef<[u8]> + Copy) -> &mut Self {
-        self.run(key, "GET K", NIL).wait(20).run(key, "SETEX K 60 row", OK).run(key, "GET K", HIT)
+        self.twice(key, "GET K", NIL).wait(20).twice(key, "SETEX K 60 row", OK).run(key, "GET K", HIT)
+    }
+
+    /// By two callers.
+    fn twice(&mut self, key: impl AsRef<[u8]> + Copy, line: &str, reply: &str) -> &mut Self {
+        self.each(&[2, 1], key, line, reply)
+    }
+
+    fn each(
+        &mut self,
+        connections: &[u64],
+        key: impl AsRef<[u8]> + Copy,
+        line: &str,
+        reply: &str,
+    ) -> &mut Self {
+        for &connection in connections {
+            self.connection = connection;
+            self.run(key, line, reply).wait(1);
+        }
+        self
+    }
+
+    fn stampede(&mut self, connections: &[u64], key: &str, fill_ms: u64) -> &mut Self {
+        self.each(connections, key, "GET K", NIL).wait(fill_ms - connections.len() as u64);
+        self.each(connections, key, "SETEX K 60 row", OK).wait(100)
     }
 
     fn sample(self) -> Sample {
@@ -60,7 +96,7 @@ impl Traffic {
 
     /// The report, and the rules that it makes as a config file.
     fn advice(self) -> (String, std::rc::Rc<RuleSet>) {
-        let (text, file) = (report(&self.sample()), tempfile::NamedTempFile::new().unwrap());
+        let (text, file) = (report(&self.sample(), Instant::now()), tempfile::NamedTempFile::new().unwrap());
         std::fs::write(&file, &text).unwrap();
         let mut flags = Flags::default();
         flags.config = Some(file.path().into());
@@ -89,7 +125,7 @@ fn fills_duplicates_and_unfilled_misses_are_told_apart() {
 fn a_fill_in_two_commands_has_its_ttl_and_lines_up() {
     let mut traffic = Traffic::new();
     for key in (0..25).map(|n| format!("post:{n}")) {
-        traffic.run(&key, "MGET K", "*1\r\n_\r\n").run(&key, "MSET K row", OK).run(
+        traffic.twice(&key, "MGET K", "*1\r\n_\r\n").twice(&key, "MSET K row", OK).run(
             &key,
             "EXPIRE K 300",
             ":1\r\n",
@@ -184,14 +220,14 @@ fn slugs_make_one_shape_and_a_login_cannot_hide_among_them() {
     let (text, rules) = traffic.advice();
     assert!(rules.len() == 1 && rules.find(0, b"post:never-seen").is_some(), "{text}");
     assert!(rules.find(0, b"post:editor-invite").or(rules.find(0, b"post:editor-session")).is_none());
-    assert!(text.contains("Reads: 200."), "{text}");
+    assert!(text.contains("Reads: 300."), "{text}");
 }
 
 #[test]
 fn django_gets_its_preset_and_fill_nx() {
     let (mut traffic, post) = (Traffic::new(), ":1:post:7");
-    traffic.run(":1:views.decorators.cache.cache_header..d41d8cd98f00b204.en-us.UTC", "GET K", HIT);
-    traffic.run(post, "GET K", NIL).run(post, "SET K row NX EX 300", OK).run(post, "GET K", HIT);
+    traffic.cache(":1:views.decorators.cache.cache_header..d41d8cd98f00b204.en-us.UTC");
+    traffic.twice(post, "GET K", NIL).twice(post, "SET K row NX EX 300", OK).run(post, "GET K", HIT);
     traffic.cache(":1:django.contrib.sessions.cachekq3xmzm2v8y7w0a9d1c4b5n6p7r8s9t0");
     let (text, rules) = traffic.advice();
     assert!(text.contains("--preset django") && rules.len() == 2, "{text}");
@@ -201,7 +237,7 @@ fn django_gets_its_preset_and_fill_nx() {
 #[test]
 fn a_django_page_is_rewritten_when_its_header_misses_and_is_still_a_page() {
     let (mut traffic, page) = (Traffic::new(), ":1:views.decorators.cache.cache_page..GET.d41d8cd98f00b204");
-    traffic.run(page, "GET K", HIT).run(page, "SET K row EX 60", OK);
+    traffic.cache(page).run(page, "GET K", HIT).run(page, "SET K row EX 60", OK);
     assert!(traffic.advice().1.find(0, page.as_bytes()).is_some());
 }
 
@@ -255,9 +291,9 @@ fn a_preset_is_printed_with_the_application_s_prefix_and_database() {
 fn symfony_and_keyv_are_known_by_their_commands() {
     let (mut traffic, symfony, keyv) = (Traffic::new(), "Xk3-b+9QzA:posts", "posts::1");
     for (reply, line) in [(NIL, "SETEX K 60 row"), (HIT, "TTL K")] {
-        traffic.run(symfony, "MGET K", &format!("*1\r\n{reply}")).run(symfony, line, OK);
+        traffic.twice(symfony, "MGET K", &format!("*1\r\n{reply}")).twice(symfony, line, OK);
     }
-    traffic.run(keyv, "GET K", NIL).run(keyv, r#"SET K {"value":1} PX 900"#, OK).run(keyv, "GET K", HIT);
+    traffic.twice(keyv, "GET K", NIL).twice(keyv, r#"SET K {"value":1} PX 900"#, OK).run(keyv, "GET K", HIT);
     let text = traffic.advice().0;
     assert!(text.contains("symfony:prefix=Xk3-b+9QzA`") && text.contains("keyv:prefix=posts:`"), "{text}");
 }
@@ -290,7 +326,7 @@ fn tables_are_bounded_and_a_flood_leaves_room_for_other_shapes() {
     }
     let sample = traffic.sample();
     assert_eq!((sample.shapes.len(), sample.shapes[0].counts.keys), (MAX_SHAPES, MAX_KEYS as u64 / 2));
-    let text = report(&sample);
+    let text = report(&sample, Instant::now());
     assert!(
         ["undercounted", "more shapes", "match = \"post:"].iter().all(|part| text.contains(part)),
         "{text}"
@@ -324,7 +360,7 @@ proptest! {
     ) {
         let mut traffic = Traffic::new();
         traffic.cache(&format!("{prefix}{id}"));
-        let text = report(&traffic.sample());
+        let text = report(&traffic.sample(), Instant::now());
         prop_assert!(!text.contains(['Q', 'J', 'Z', 'q', 'z']), "{text}");
     }
 }

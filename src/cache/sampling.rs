@@ -6,11 +6,14 @@ use std::{
     time::Instant,
 };
 
-use super::{context::Context, rules::ActiveRules};
+use super::{
+    context::{Context, TxState},
+    rules::ActiveRules,
+};
 use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
-    protect::coordinator::Coordinator,
+    protect::coordinator::{Coordinator, Library},
     protect::recent::KeyId,
     stats::Tally,
 };
@@ -47,9 +50,24 @@ impl Samplers {
 
     /// `reply` is what the client gets.
     #[cold]
-    pub fn observe(&self, rules: &ActiveRules, command: &Command, reply: &[u8], context: &Context) {
-        let Context { db, connection, now, .. } = *context;
-        let exchange = Exchange { command, reply, db, connection, now };
+    pub fn observe(
+        &self,
+        rules: &ActiveRules,
+        command: &Command,
+        reply: &[u8],
+        context: &Context,
+        library: Library,
+    ) {
+        let Context { db, connection, tx_state, now, .. } = *context;
+        let exchange = Exchange {
+            command,
+            reply,
+            db,
+            connection,
+            library,
+            may_be_held: tx_state == TxState::Alone,
+            now,
+        };
         for sampler in self.running.borrow_mut().iter_mut().flatten() {
             sampler.observe(&exchange, &rules.set, |key| KeyId(self.hasher.hash_one((db, key))));
         }
@@ -66,7 +84,7 @@ impl Sampling<'_> {
                 .fills
                 .slow()
                 .map(|took| took.as_millis() as u64),
-            reads: Some(Tally::of(rule.counters()).reads()),
+            reads: Tally::of(rule.counters()).reads(),
         });
         Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }
     }

@@ -2,7 +2,7 @@
 
 use std::{
     io::{self, Write},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::{Outcome, remote::Remote};
@@ -32,5 +32,5 @@ pub async fn run(settings: Settings, length: Duration) -> Outcome {
     let (address, how_long) = (&sidecar.address, humantime::format_duration(length));
     writeln!(io::stderr(), "Sampling {address} for {how_long}. Ctrl-C ends it early.")?;
     let sample = sidecar.sample(length, tokio::signal::ctrl_c()).await?;
-    Ok(write!(io::stdout(), "{}", advice::report(&sample))?)
+    Ok(write!(io::stdout(), "{}", advice::report(&sample, Instant::now()))?)
 }

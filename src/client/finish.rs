@@ -39,7 +39,7 @@ pub fn finish(
         return Finished::Missed;
     }
     if cache.samplers.is_any_on() {
-        cache.samplers.observe(&cache.rules(), command, &out[start..], context);
+        cache.samplers.observe(&cache.rules(), command, &out[start..], context, client.caller.library.get());
     }
     if cache.guard.may_follow(command)
         && let Some(follow_up) =

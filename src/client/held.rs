@@ -100,7 +100,13 @@ impl Asker for HeldReads {
         let cache = client.cache();
         if cache.samplers.is_any_on() {
             let context = client.caller.context(TxState::Alone, Instant::now());
-            cache.samplers.observe(&cache.rules(), &read.command, reply, &context);
+            cache.samplers.observe(
+                &cache.rules(),
+                &read.command,
+                reply,
+                &context,
+                client.caller.library.get(),
+            );
         }
         self.by_seq.borrow_mut().remove(&seq);
         for key in client.key_ids(&read.command) {

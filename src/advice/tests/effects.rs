@@ -1,0 +1,79 @@
+//! What a rule is said to save and cost.
+
+use super::*;
+
+const TEN: [u64; 10] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 10];
+
+/// The advice on three keys that are each missed by these callers at once.
+fn advice_on(mut traffic: Traffic, connections: &[u64], fill_ms: u64) -> (String, usize) {
+    for key in ["post:1", "post:2", "post:3"] {
+        traffic.stampede(connections, key, fill_ms).run(key, "GET K", HIT);
+    }
+    let (text, rules) = traffic.advice();
+    (text, rules.len())
+}
+
+fn from(library: &'static str) -> Traffic {
+    Traffic { library, ..Traffic::new() }
+}
+
+#[test]
+fn a_burst_is_one_query_and_nobody_is_later_for_it() {
+    let (text, rules) = advice_on(Traffic::new(), &TEN, 100);
+    assert!(rules == 1 && text.contains("saved: 27. Waiting that it would have added: none."), "{text}");
+    assert!(!text.contains("What limits"), "{text}");
+}
+
+#[test]
+fn a_rule_that_saves_nothing_is_not_printed() {
+    for (traffic, connections, fill_ms, why) in [
+        (Traffic::new(), &TEN[..1], 100, "no two callers"),
+        (Traffic { may_be_held: false, ..Traffic::new() }, &TEN, 100, "not protected"),
+        (Traffic::new(), &TEN, 2000, "saved no query: its fills"),
+        (from("ioredis"), &[1; 10], 350, "outlast `max_stall`"),
+    ] {
+        let (text, rules) = advice_on(traffic, connections, fill_ms);
+        assert!(rules == 0 && text.contains(why), "{text}");
+    }
+}
+
+#[test]
+fn a_client_that_is_known_to_be_patient_is_saved_slow_queries() {
+    assert_eq!(advice_on(from("redis-py"), &TEN, 2000).1, 1);
+}
+
+#[test]
+fn a_hot_key_is_refreshed_early_however_slow_its_fill() {
+    let mut traffic = from("ioredis");
+    traffic.stampede(&[1], "post:1", 350).wait(59_500).run("post:1", "GET K", HIT).wait(500);
+    traffic.stampede(&[1; 10], "post:1", 350);
+    let text = traffic.advice().0;
+    assert!(text.contains("saved: 9.") && text.contains("shared connections"), "{text}");
+}
+
+#[test]
+fn waiting_for_a_row_that_does_not_exist_is_a_cost() {
+    let mut traffic = Traffic::new();
+    traffic.stampede(&TEN, "post:1", 100).each(&TEN, "post:404", "GET K", NIL).wait(2000);
+    let text = traffic.advice().0;
+    assert!(text.contains("saved: 9.") && text.contains("ms over 9 reads"), "{text}");
+}
+
+#[test]
+fn small_pools_tags_and_deletes_by_pattern_are_mentioned() {
+    assert!(
+        advice_on(Traffic::new(), &[1, 2, 3].repeat(4), 100).0.contains("12 callers at once on a pool of 3")
+    );
+    for (lines, habit) in [
+        (&["SADD conj:posts K"][..], Some("by tag")),
+        (&["ZADD app:tag:posts:entries 9 other"], Some("by tag")),
+        (&["SCAN 0 MATCH post:*", "UNLINK K"], Some("by pattern")),
+        (&["SCAN 0", "SADD vintage:1 ada", "UNLINK K"], None),
+    ] {
+        let mut traffic = Traffic::new();
+        traffic.cache("post:1");
+        lines.iter().for_each(|line| _ = traffic.run("post:1", line, ":1\r\n"));
+        let text = traffic.advice().0;
+        assert_eq!(text.contains(habit.unwrap_or("deleted by")), habit.is_some(), "{text}");
+    }
+}
