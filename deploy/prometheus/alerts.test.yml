@@ -100,6 +100,28 @@ tests:
             exp_annotations:
               summary: 50% of the reads of posts miss.
 
+  - name: waiting that mostly saves nothing, and a cap that lasts
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_hold_seconds_sum{job="web", rule="posts"}', values: 0+60x30 }
+      - { series: 'snowshed_held_in_vain_seconds_total{job="web", rule="posts"}', values: 0+40x30 }
+      - { series: 'snowshed_hold_seconds_sum{job="web", rule="feeds"}', values: 0+60x30 }
+      - { series: 'snowshed_held_in_vain_seconds_total{job="web", rule="feeds"}', values: 0+5x30 }
+      - { series: 'snowshed_automatic_cap{job="web"}', values: 0 8 8 8 0 }
+    alert_rule_test:
+      - alertname: SnowshedHoldsInVain
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: Most of the waiting under posts saves no query. SNOWSHED SHAPES says why.
+      - alertname: SnowshedFillsCapped
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web }
+            exp_annotations:
+              summary: The database slows down under its fills, so sidecars are capping them.
+
   - name: many timeouts, and not a few
     interval: 1m
     input_series:

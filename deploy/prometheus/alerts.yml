@@ -73,6 +73,25 @@ groups:
         annotations:
           summary: Fills of {{ $labels.rule }} outlast wait, so held reads query the database after all.
 
+      - alert: SnowshedHoldsInVain
+        expr: |
+          sum by (job, rule) (rate(snowshed_held_in_vain_seconds_total[5m]))
+            / (sum by (job, rule) (rate(snowshed_hold_seconds_sum[5m])) > 0.1)
+            > 0.5
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Most of the waiting under {{ $labels.rule }} saves no query. SNOWSHED SHAPES says why.
+
+      - alert: SnowshedFillsCapped
+        expr: max by (job) (snowshed_automatic_cap) > 0
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The database slows down under its fills, so sidecars are capping them.
+
       - alert: SnowshedOverflowing
         expr: sum by (job, rule) (rate(snowshed_overflows_total[2m])) > 0
         for: 5m

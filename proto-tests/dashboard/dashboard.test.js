@@ -64,6 +64,20 @@ test("traffic reaches the charts and tables, and key names stay text", async (t)
   assert.doesNotMatch(page.url(), /token/);
 });
 
+test("a rule and its shapes show what was saved, and why not more", async (t) => {
+  const stage = await start(t);
+  const [filler, page] = [stage.client(), await stage.open(browser)];
+  await filler.get("page:1");
+  const waiters = times(3, () => stage.client().get("page:1"));
+  await until("three held reads", async () => (await filler.info("snowshed")).includes("snowshed_reads_held:3"));
+  await filler.setex("page:1", 600, "row");
+  await waiters;
+  await filler.eval("return redis.call('get', KEYS[1])", 1, "page:menu");
+  for (const row of [/^pages30 ms1: an unprotected/, /^page:{n}30 ms0$/, /^page:menu00 ms1: an unprotected/]) {
+    await shows(page, "#accounts tr", row);
+  }
+});
+
 test("without the token there are figures, but no key names or buttons", async (t) => {
   const stage = await start(t, `admin_token = "open-sesame"\n${RULE}`);
   await stage.client().get("page:private");

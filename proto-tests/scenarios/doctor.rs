@@ -175,6 +175,19 @@ fn the_running_sidecar_tells_of_fills_slower_than_wait() {
         .says("warning", "does not have this rule");
 }
 
+#[test]
+fn a_client_whose_patience_is_unknown_is_told_what_to_set() {
+    let (redis, rules) = (Redis::with(SOUND), ["slow:*", "named:*"]);
+    let sidecar = Sidecar::to(redis.url()).rule(rules[0]).rule(rules[1]).start();
+    Origin::taking(900).fetch(&mut sidecar.client(), "slow:1");
+    let mut named = sidecar.client();
+    named.call("CLIENT SETINFO LIB-NAME ioredis");
+    Origin::taking(900).fetch(&mut named, "named:1");
+    doctor_beside(&sidecar.port, &redis.url(), &rules)
+        .says("warning", "unknown read timeout is held, so its misses reach the database: set wait = ")
+        .says("ok", "within the 10000 ms for which ioredis is held");
+}
+
 /// Repeats `traffic` for as long as `doctor` runs.
 fn during(doctor: impl FnOnce() -> Chart + Send, mut traffic: impl FnMut()) -> Chart {
     thread::scope(|scope| {

@@ -21,7 +21,10 @@ const HELP: &[(&str, &str)] = &[
     ),
     ("RULES", "List the rules, each with its settings, diagnosis and counts."),
     ("HOTKEYS [<count>]", "List the keys read most in the last minute. The default count is 20."),
-    ("SHAPES [<count>]", "List the key shapes read most, and what is known of their fills."),
+    (
+        "SHAPES [<count>]",
+        "List the key shapes read most, with their fills, and what protection saved and cost.",
+    ),
     ("RELOAD", "Read the settings again and apply their rules."),
     ("HELP", "Print this help."),
 ];

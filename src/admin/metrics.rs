@@ -1,6 +1,10 @@
 //! `/metrics`. The figures are copied on the data path's thread, and can be encoded on another.
 
-use std::{fmt, sync::Arc, time::Instant};
+use std::{
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use prometheus_client::{
     collector::Collector,
@@ -12,6 +16,7 @@ use prometheus_client::{
 use super::{Sidecar, Stage};
 use crate::{
     cache::ActiveRule,
+    protect::coordinator::Reason,
     stats::{Histogram, RuleCounters, Trouble},
 };
 
@@ -19,6 +24,8 @@ use crate::{
 enum Value {
     Counter(u64),
     Gauge(i64),
+    TimeSpent(Duration),
+    TimeLimit(Duration),
     Histogram { sum: f64, count: u64, buckets: Vec<(f64, u64)> },
 }
 
@@ -34,8 +41,8 @@ impl Value {
 
     fn kind(&self) -> MetricType {
         match self {
-            Self::Counter(_) => MetricType::Counter,
-            Self::Gauge(_) => MetricType::Gauge,
+            Self::Counter(_) | Self::TimeSpent(_) => MetricType::Counter,
+            Self::Gauge(_) | Self::TimeLimit(_) => MetricType::Gauge,
             Self::Histogram { .. } => MetricType::Histogram,
         }
     }
@@ -44,6 +51,8 @@ impl Value {
         match self {
             Self::Counter(value) => encoder.encode_counter::<NoLabelSet, _, u64>(value, None),
             Self::Gauge(value) => encoder.encode_gauge(value),
+            Self::TimeSpent(time) => encoder.encode_counter::<NoLabelSet, _, u64>(&time.as_secs_f64(), None),
+            Self::TimeLimit(time) => encoder.encode_gauge(&time.as_secs_f64()),
             Self::Histogram { sum, count, buckets } => {
                 encoder.encode_histogram::<NoLabelSet>(*sum, *count, buckets, None)
             }
@@ -95,6 +104,12 @@ impl Snapshot {
         add("rules", "Rules in force", Value::gauge(sidecar.cache.rules().set.len()));
         let inactive = sidecar.cache.guard.inactive_filters();
         add("filters_inactive", "Bloom filters that refuse nothing for now", Value::gauge(inactive));
+        let cap = sidecar.cache.misses.coordinator().automatic_cap(Instant::now()).unwrap_or(0);
+        add(
+            "automatic_cap",
+            "The fills that max_fills = auto allows at once, or 0 for any",
+            Value::gauge(cap),
+        );
         for figure in upstream.counters.figures() {
             add(figure.name, figure.help, Value::Counter(figure.value));
         }
@@ -102,7 +117,8 @@ impl Snapshot {
 
     fn add_rules(&mut self, sidecar: &Sidecar) {
         let (cache, now) = (&sidecar.cache, Instant::now());
-        let rules = cache.rules();
+        let (rules, coordinator) = (cache.rules(), cache.misses.coordinator());
+        let account = |rule: &ActiveRule| coordinator.rule(rule.state.id.get()).account;
         let labels: Vec<Labels> =
             rules.iter().map(|rule| vec![("rule", rule.name.as_str().into())]).collect();
         let figures: Vec<_> = rules.iter().map(|rule| rule.counters().figures()).collect();
@@ -117,13 +133,34 @@ impl Snapshot {
         add("degraded", "1 while the rule is degraded", &|rule| {
             Value::gauge(cache.misses.is_degraded(rule, now))
         });
-        let states = rules.iter().flat_map(|rule| {
-            Trouble::ALL.map(|trouble| {
-                let labels = [&labels[rule.index][..], &[("state", trouble.name().into())]].concat();
-                (labels, Value::gauge(rule.trouble() == Some(trouble)))
-            })
+        add("held_in_vain_seconds", "Time that reads were held before a nil", &|rule| {
+            Value::TimeSpent(account(rule).held_in_vain)
         });
-        self.add("diagnosis", "1 for the trouble that the rule is in, if any", states);
+        add("max_stall_seconds", "The setting", &|rule| Value::TimeLimit(rule.max_stall));
+        add("fence", "1 if the rule drops late fills", &|rule| Value::gauge(rule.fence));
+
+        let mut add_by = |name, help, label, values: &dyn Fn(&ActiveRule) -> Vec<(&'static str, Value)>| {
+            let samples = rules.iter().flat_map(|rule| {
+                let labels = &labels[rule.index][..];
+                values(rule)
+                    .into_iter()
+                    .map(move |(text, value)| ([labels, &[(label, text.into())]].concat(), value))
+            });
+            self.add(name, help, samples);
+        };
+        add_by("diagnosis", "1 for the trouble that the rule is in, if any", "state", &|rule| {
+            Trouble::ALL.map(|it| (it.name(), Value::gauge(rule.trouble() == Some(it)))).into()
+        });
+        add_by(
+            "unmerged_misses",
+            "Nils given though another caller may have been filling",
+            "reason",
+            &|rule| Reason::ALL.map(|why| (why.name(), Value::Counter(account(rule).unmerged(why)))).into(),
+        );
+        add_by("patience_seconds", "The longest that a read may be held now", "library", &|rule| {
+            let patience = rule.patience(&coordinator, now).into_iter();
+            patience.map(|(library, most)| (library.name(), Value::TimeLimit(most))).collect()
+        });
     }
 
     pub fn into_text(self) -> Result<String, fmt::Error> {

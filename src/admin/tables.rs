@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 use crate::{
     cache::{ActiveRule, Cache},
     config,
-    protect::coordinator::Shape,
+    protect::coordinator::{Account, Reason, Shape},
     resp::encode,
     stats::{Entry, Name, Subject, Tally, Trouble},
 };
@@ -22,6 +22,7 @@ enum Field {
     Count(u64),
     Decimal(f64),
     Text(String),
+    Map(Row),
     /// Redis clients get its bytes, and people its escaped text.
     Key(#[serde(serialize_with = "as_text")] Box<Name>),
 }
@@ -50,6 +51,7 @@ impl Field {
             Self::Decimal(value) if resp3 => format!(",{value}\r\n").into_bytes(),
             Self::Decimal(value) => encode::bulk_reply(value.to_string().as_bytes()),
             Self::Text(text) => encode::bulk_reply(text.as_bytes()),
+            Self::Map(row) => row.frame(resp3),
             Self::Key(name) => encode::bulk_reply(name.as_bytes()),
         }
     }
@@ -63,13 +65,21 @@ impl Serialize for Row {
     }
 }
 
+impl Row {
+    fn frame(&self, resp3: bool) -> Vec<u8> {
+        let frames: Vec<_> = self.0.iter().map(|(name, field)| (*name, field.frame(resp3))).collect();
+        encode::map_reply(&frames, resp3)
+    }
+}
+
 /// An array of maps, which RESP2 flattens.
 pub fn reply(rows: &[Row], resp3: bool) -> Vec<u8> {
-    let map = |Row(fields): &Row| {
-        let frames: Vec<_> = fields.iter().map(|(name, field)| (*name, field.frame(resp3))).collect();
-        encode::map_reply(&frames, resp3)
-    };
-    encode::array_reply(&rows.iter().map(map).collect::<Vec<_>>())
+    encode::array_reply(&rows.iter().map(|row| row.frame(resp3)).collect::<Vec<_>>())
+}
+
+fn unmerged(account: &Account) -> Field {
+    let reasons = Reason::ALL.into_iter().filter(|why| account.unmerged(*why) > 0);
+    Field::Map(Row(reasons.map(|why| (why.name(), Field::Count(account.unmerged(why)))).collect()))
 }
 
 fn about_key(subject: &Subject, more: impl IntoIterator<Item = (&'static str, Field)>) -> Row {
@@ -119,6 +129,9 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
             ("hit_rate", Field::decimal(entry.map(Entry::hit_rate))),
             ("slowest_fill_ms", Field::millis(learned.and_then(|shape| shape.fills.slow()))),
             ("holds", either(learned.map(Shape::is_held), ["on", "paused"])),
+            ("origin_calls_saved", learned.map_or(Field::Nothing, |shape| Field::Count(shape.account.saved))),
+            ("held_in_vain_ms", Field::millis(learned.map(|shape| shape.account.held_in_vain))),
+            ("unmerged", learned.map_or(Field::Nothing, |shape| unmerged(&shape.account))),
         ])
     };
     let (mut rows, mut listed) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
@@ -142,8 +155,11 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
 
 /// Patterns and evidence can name keys, so they are left out unless `may_see_keys`.
 pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
-    let now = Instant::now();
+    let (coordinator, now) = (cache.misses.coordinator(), Instant::now());
     let row = |rule: &ActiveRule| {
+        let account = &coordinator.rule(rule.state.id.get()).account;
+        let patience = rule.patience(&coordinator, now).into_iter();
+        let patience = patience.map(|(library, most)| (library.name(), Field::millis(Some(most))));
         let trend = rule.state.trend.borrow();
         let (recent, seconds) = trend.recent();
         let evidence = trend.finding.as_ref().map(|finding| &finding.evidence);
@@ -161,6 +177,13 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("hit_rate", Field::decimal(Tally::of(rule.counters()).hit_rate())),
             ("usual_misses_per_second", Field::decimal(trend.baseline.get())),
             ("mean_fill_ms", Field::millis(rule.state.fill_times.mean())),
+            ("patience_ms", Field::Map(Row(patience.collect()))),
+            (
+                "automatic_cap",
+                coordinator.automatic_cap(now).map_or(Field::Nothing, |cap| Field::Count(cap as u64)),
+            ),
+            ("held_in_vain_ms", Field::millis(Some(account.held_in_vain))),
+            ("unmerged", unmerged(account)),
         ];
         fields
             .extend(rule.counters().figures().iter().map(|figure| (figure.name, Field::Count(figure.value))));

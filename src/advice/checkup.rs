@@ -5,7 +5,7 @@ use std::{collections::HashMap, fmt, time::Duration};
 use bytesize::ByteSize;
 
 use super::{RuleNote, Sample};
-use crate::protect::coordinator::{Library, Policy};
+use crate::protect::coordinator::Library;
 use crate::protect::rules::{Rule, Span};
 
 const NEARLY_FULL: f64 = 0.9;
@@ -264,18 +264,36 @@ pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding 
     }
 }
 
-pub fn fill_time(rule: &Rule, slowest: Option<Duration>) -> Finding {
-    let Some(slowest) = slowest else {
-        return Level::Skipped.of("fill times: the sidecar has seen no fill yet");
+/// Whether each library's reads can be held for as long as the rule's fills take.
+pub fn fill_time(rule: &Rule, running: &RuleNote) -> Vec<Finding> {
+    let Some(took) = running.slowest_fill_ms else {
+        return vec![Level::Skipped.of("fill times: the sidecar has seen no fill yet")];
     };
-    let (took, wait) = (slowest.as_millis(), Policy::from(rule).patience(Library::default()).as_millis());
-    match wait {
-        0 => Level::Ok.of(format!("fills take up to {took} ms, and no read is held")),
-        _ if took < wait => Level::Ok.of(format!("fills take up to {took} ms, within the `wait` of {wait} ms")),
-        _ => Level::Warning.of(format!(
-            "fills take up to {took} ms, slower than the `wait` of {wait} ms, so held reads reach the database: \
-             set wait = \"{}ms\" if the client's read timeout is longer",
-            (took * 3 / 2).next_multiple_of(100)
-        )),
-    }
+    let enough = took.saturating_mul(3).div_ceil(200) * 100;
+    let judge = |(library, most): &(String, u64)| {
+        let is_unknown = Library::named(library.as_bytes()).timeout().or(rule.client_timeout).is_none();
+        let (limit, cure) = match rule.wait {
+            Some(_) => (format!("the `wait` of {most} ms"), None),
+            None if is_unknown => (
+                format!("the {most} ms for which a client with an unknown read timeout is held"),
+                Some("for longer fills, set `wait` to 80% of that timeout"),
+            ),
+            None => (format!("the {most} ms for which {} is held", library.escape_default()), None),
+        };
+        match cure {
+            _ if *most == 0 => Level::Ok.of(format!("fills take up to {took} ms, and no read is held")),
+            Some(cure) if took < *most => {
+                Level::Ok.of(format!("fills take up to {took} ms, within {limit}; {cure}"))
+            }
+            None if took < *most => Level::Ok.of(format!("fills take up to {took} ms, within {limit}")),
+            _ => Level::Warning.of(format!(
+                "fills take up to {took} ms, slower than {limit}, so its misses reach the database: \
+                 set wait = \"{enough}ms\", and the client's read timeout above that"
+            )),
+        }
+    };
+    let mut findings: Vec<_> = running.patience_ms.iter().map(judge).collect();
+    // A fixed `wait` is the same for all.
+    findings.truncate(if rule.wait.is_some() { 1 } else { usize::MAX });
+    findings
 }

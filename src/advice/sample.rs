@@ -34,6 +34,8 @@ pub struct RuleNote {
     pub slowest_fill_ms: Option<u64>,
     /// Those that it could protect, since the sidecar started.
     pub reads: u64,
+    /// The longest hold for each library that has missed.
+    pub patience_ms: Vec<(String, u64)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -176,7 +176,12 @@ impl Cache {
                 return encode::bulk(out, value);
             }
             Found::Stale(..) | Found::Nothing => {
-                item.rule.inspect(|rule| rule.counters().misses.add_one());
+                if let Some(rule) = item.rule {
+                    rule.counters().misses.add_one();
+                    if context.tx_state != TxState::Alone {
+                        self.misses.note_unprotected(rule, item.key, context.now);
+                    }
+                }
                 see(true);
                 return out.extend_from_slice(encode::nil(context.resp3));
             }

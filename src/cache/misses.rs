@@ -123,6 +123,12 @@ impl Misses {
         coordinator.shape(shape).fills.slow().unwrap_or_default()
     }
 
+    pub fn note_unprotected(&self, rule: &ActiveRule, key: &[u8], now: Instant) {
+        let mut coordinator = self.coordinator.borrow_mut();
+        let shape = coordinator.shape_of(rule.state.id.get(), key, now);
+        coordinator.book_unprotected(shape);
+    }
+
     pub fn next_read(&self) -> ReadId {
         ReadId(self.last_read.replace(self.last_read.get() + 1))
     }

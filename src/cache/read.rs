@@ -171,6 +171,7 @@ impl Read {
         let mut missed = Vec::new();
         for (item, rule) in items.iter().filter_map(|item| Some((item, item.missed_under()?))) {
             let id = cache.key_id(context.db, item.key);
+            rule.state.libraries.borrow_mut().insert(self.caller.library.get());
             let is_refused =
                 substitutes.remove(&id) == Some(Substitute::Marker) && matches!(item.found, Found::Nothing);
             match if is_refused { Some(Substitute::Marker) } else { self.without_lease(item, now) } {

@@ -54,7 +54,16 @@ impl Reports {
                 }
             }
             Report::TimedOut { rule } => state(rule).counters.holds_timed_out.add_one(),
-            Report::Queued { rule } => state(rule).counters.reads_queued.add_one(),
+            Report::Queued { rule } => {
+                state(rule).counters.reads_queued.add_one();
+                // The automatic cap announces itself.
+                if coordinator.automatic_cap(now).is_none() && state(rule).cap_warning.allows(now) {
+                    let rule = &coordinator.rule(rule).name;
+                    tracing::warn!(
+                        "rule {rule:?}: misses are queueing, as `max_fills` or `max_miss_rate` has been reached"
+                    );
+                }
+            }
             Report::Overflowed { rule } => state(rule).counters.overflows.add_one(),
             Report::Granted { rule } => state(rule).counters.leases_granted.add_one(),
             Report::TakenOver { rule } => state(rule).counters.takeovers.add_one(),
@@ -88,10 +97,10 @@ impl Reports {
             (&coordinator.rule(shape.rule).name, coordinator.shape(shape).name.escape_ascii());
         let reason = match why {
             Reason::NoFill => "are not held any more: no fill came",
-            Reason::PoolFull => "are held less: held reads had used up the client's pool",
+            Reason::PoolFull => "are held less: held reads had used up the client's pool, or `max_held`",
             Reason::SharedConnection => "are not held on shared connections: their fills outlast `max_stall`",
             Reason::ClientTimeout => "are held less: their fills outlast the client's timeout, or `wait`",
-            Reason::OwnFill | Reason::Other => "are held less",
+            Reason::OwnFill | Reason::UnprotectedRead | Reason::Other => "are held less",
         };
         tracing::warn!("rule {rule:?}: reads of {shape} {reason}");
     }

@@ -2,17 +2,19 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::BTreeSet,
     ops::Deref,
     rc::Rc,
+    time::{Duration, Instant},
 };
 
 use crate::{
     protect::{
-        coordinator::RuleId,
+        coordinator::{Coordinator, Library, RuleId},
         guard::Appeals,
         rules::{OnOutage, Rule, RuleSet},
     },
-    stats::{Histogram, RuleCounters, Trend, Trouble},
+    stats::{Histogram, RuleCounters, Throttle, Trend, Trouble},
 };
 
 #[derive(Default)]
@@ -23,6 +25,9 @@ pub struct RuleState {
     pub trend: RefCell<Trend>,
     /// Its id in the coordinator.
     pub id: Cell<RuleId>,
+    /// Those of the clients that have missed.
+    pub(super) libraries: RefCell<BTreeSet<Library>>,
+    pub(super) cap_warning: Throttle,
     pub(super) appeals: RefCell<Appeals>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
@@ -49,6 +54,16 @@ impl ActiveRule {
 
     pub fn trouble(&self) -> Option<Trouble> {
         self.state.trend.borrow().trouble()
+    }
+
+    /// How long a read may be held now, for each library that has missed.
+    pub fn patience(&self, coordinator: &Coordinator, now: Instant) -> Vec<(Library, Duration)> {
+        let of = |&library: &Library| {
+            let most = coordinator.rule(self.state.id.get()).policy.patience(library);
+            let learned = coordinator.patience(library).limit(now).filter(|_| self.wait.is_none());
+            (library, learned.map_or(most, |limit| limit.min(most)))
+        };
+        self.state.libraries.borrow().iter().map(of).collect()
     }
 
     /// Empty if the rule has none.

@@ -84,6 +84,9 @@ impl Sampling<'_> {
                 .fills
                 .slow()
                 .map(|took| took.as_millis() as u64),
+            patience_ms: (rule.patience(coordinator, now).iter())
+                .map(|(library, most)| (library.name().into(), most.as_millis() as u64))
+                .collect(),
             reads: Tally::of(rule.counters()).reads(),
         });
         Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }

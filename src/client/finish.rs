@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{cluster, connection::Client, own_keys};
 use crate::{
     cache::{
-        Context,
+        Cache, Context,
         guard::{self, FollowUp},
     },
     command::{Class, Command},
@@ -23,6 +23,18 @@ pub enum Finished {
     Missed,
 }
 
+/// A script or a read of another type has found nothing under a rule, which had no way to help.
+#[inline]
+fn note_unprotected_miss(cache: &Cache, command: &Command, reply: &[u8], context: &Context) {
+    if (reply::is_nil(reply) || matches!(reply, b"*0\r\n" | b"%0\r\n" | b"~0\r\n"))
+        && (command.class == Class::Script || command.class == Class::Typed && !command.writes)
+        && let Some(key) = command.keys().next()
+        && let Some(rule) = cache.rules().find(context.db, key)
+    {
+        cache.misses.note_unprotected(rule, key, context.now);
+    }
+}
+
 /// Appends the client's reply to `out`.
 #[inline]
 pub fn finish(
@@ -35,6 +47,7 @@ pub fn finish(
     let (cache, start) = (client.cache(), out.len());
     if !command.is_read() || reply::is_error(reply) {
         out.extend_from_slice(amend(client, command, reply, context.resp3).as_deref().unwrap_or(reply));
+        note_unprotected_miss(cache, command, reply, context);
     } else if !cache.open(command, reply, context, out) {
         return Finished::Missed;
     }

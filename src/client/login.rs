@@ -139,9 +139,6 @@ impl Login {
             Connection::SetName => self.labels().name = request.arg(2).into(),
             Connection::SetInfo => {
                 let (library, attribute) = (&mut self.labels().library, request.arg(2).to_ascii_lowercase());
-                if attribute == b"lib-name" {
-                    self.client.caller.library.set(Library::named(request.arg(3)));
-                }
                 library.retain(|(known, _)| *known != attribute);
                 library.push((attribute, request.arg(3).into()));
             }
@@ -283,6 +280,10 @@ impl Login {
 
     /// Redis checks the command on a shared connection, which then gets its own name back.
     pub async fn label(&self, request: &Request, kind: Connection) -> Outcome {
+        // Before 7.2 Redis refuses this, and the library's timeout is the same for all that.
+        if kind == Connection::SetInfo && request.arg_is(2, "lib-name") {
+            self.client.caller.library.set(Library::named(request.arg(3)));
+        }
         let own = if self.client.session().is_pinned() { self.on_own_links(request).await? } else { None };
         let question = if kind == Connection::SetName {
             Batch::from(request).and(&[b"CLIENT", b"SETNAME", CONNECTION_NAME.as_bytes()])

@@ -159,7 +159,7 @@ impl Trend {
         let (_, trouble, what) = causes.into_iter().find(|(upset, ..)| upsets.has(*upset))?;
         let (tally, _) = self.latest(LEAST_READS_AFTER_A_LOSS)?;
         let rate = tally.hit_rate().filter(|_| tally.misses_often())?;
-        Some((trouble, format!("Redis {what}, and the hit rate fell to {}%", percent(rate))))
+        Some((trouble, format!("Redis {what}, and the hit rate is {}%", percent(rate))))
     }
 
     fn avalanche(&self) -> Option<(Trouble, String)> {

@@ -118,7 +118,7 @@ fn a_flush_is_named_whoever_sends_it() {
         until("the warning", || {
             round += 1;
             miss_and_fill(&mut client, round);
-            watched.sidecar.log().contains("Redis was flushed, and the hit rate fell to 0%")
+            watched.sidecar.log().contains("Redis was flushed, and the hit rate is 0%")
         });
         assert_eq!(watched.metric("diagnosis{rule=\"pages\",state=\"flush\"}"), 1.0);
         assert!(!watched.json("/api/state")["rules"][0]["remedy"].as_str().unwrap().contains("jitter"));

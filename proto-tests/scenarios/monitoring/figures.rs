@@ -104,6 +104,51 @@ fn shapes_and_rules_are_listed_in_both_protocols() {
     }
 }
 
+#[test]
+fn each_shape_has_an_account_and_its_rule_the_sum() {
+    let redis = Redis::start();
+    let watched = Watched::start(
+        Sidecar::to(redis.url()).rule(&format!("{PAGES} max_held=5")).rule("feed:* name=feeds wait=100ms"),
+    );
+    let sidecar = &watched.sidecar;
+    stampede(slice::from_ref(sidecar), 6, "cache:home");
+    let mut client = sidecar.client();
+    client.pipeline([["EVAL", "return redis.call('get', KEYS[1])", "1", "cache:lua:1"]; 3]);
+    client.pipeline(["WATCH cache:lua:2", "GET cache:lua:2", "UNWATCH"]);
+    // Nobody fills this one.
+    assert!([(); 2].map(|()| sidecar.client()).iter_mut().all(|caller| caller.call("GET feed:1").is_nil()));
+
+    let listed = client.call("SNOWSHED SHAPES");
+    let shape = |name| listed.items().iter().find(|row| *field(row, "shape") == name).unwrap();
+    assert_eq!(field(shape("cache:home"), "origin_calls_saved").int(), 5);
+    assert_eq!(field(field(shape("cache:lua:{n}"), "unmerged"), "unprotected_read").int(), 4);
+    assert_eq!(watched.metric(r#"unmerged_misses_total{rule="pages",reason="unprotected_read"}"#), 4.0);
+    assert_eq!(watched.metric(r#"held_in_vain_seconds_total{rule="pages"}"#), 0.0);
+    let in_vain = watched.metric(r#"held_in_vain_seconds_total{rule="feeds"}"#);
+    assert_eq!(field(shape("feed:{n}"), "held_in_vain_ms").int(), (in_vain * 1000.0) as i64);
+    assert_eq!(watched.metric(r#"patience_seconds{rule="feeds",library="unknown"}"#), 0.1);
+}
+
+#[test]
+fn a_limit_on_holds_or_fills_is_logged_once_with_its_reason() {
+    let redis = Redis::start();
+    let launch = Sidecar::to(redis.url())
+        .rule(&format!("{PAGES} max_held=0"))
+        .rule("feed:* max_fills=1 wait=60s lease=60s");
+    let watched = Watched::start(launch);
+    let mut callers = [(); 3].map(|()| watched.sidecar.client());
+    for (number, caller) in callers.iter_mut().enumerate() {
+        assert!(caller.call("GET cache:1").is_nil());
+        caller.send(format!("GET feed:{number}"));
+    }
+    watched.sidecar.await_stat("reads_queued", 2);
+    assert_eq!(watched.metric(r#"unmerged_misses_total{rule="pages",reason="pool_full"}"#), 2.0);
+    for reason in ["`max_held`", "`max_fills`"] {
+        watched.sidecar.await_log(reason);
+        assert_eq!(watched.sidecar.log().matches(reason).count(), 1);
+    }
+}
+
 /// The minutes in which anything expires, each with its count.
 fn minutes(counts: &Value) -> Vec<(usize, u64)> {
     let counts = counts.as_array().unwrap().iter().map(|count| count.as_f64().unwrap().round() as u64);

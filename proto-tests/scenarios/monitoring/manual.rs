@@ -42,7 +42,9 @@ fn assert_documented(served: &BTreeSet<String>, headings: &[&str]) {
 #[test]
 fn every_metric_in_deploy_exists() {
     let redis = Redis::start();
-    let served = found(r"(?m)^(snowshed_\w+)", &Watched::pages(&redis).get("/metrics").body);
+    let watched = Watched::pages(&redis);
+    watched.sidecar.client().call("GET cache:1");
+    let served = found(r"(?m)^(snowshed_\w+)", &watched.get("/metrics").body);
     for file in [ALERTS, GRAFANA] {
         let named = found(r"\b(snowshed_\w+)", file);
         assert!(named.is_subset(&served), "{:?} are not served", named.difference(&served));
@@ -53,9 +55,11 @@ fn every_metric_in_deploy_exists() {
 fn the_manual_lists_every_figure_command_and_alert() {
     let redis = Redis::start();
     let watched = Watched::pages(&redis);
-    let (metrics, mut client) = (watched.get("/metrics").body, watched.sidecar.client());
+    let mut client = watched.sidecar.client();
+    client.call("GET cache:1");
+    let metrics = watched.get("/metrics").body;
     let counters = ["Counters for each rule", "Counters for the sidecar"];
-    assert_documented(&found(r"(?m)^snowshed_(\w+)_total\{", &metrics), &counters[..1]);
+    assert_documented(&found(r"(?m)^snowshed_(\w+)_total\{", &metrics), &[counters[0], "Savings and costs"]);
     assert_documented(&found(r"(?m)^snowshed_(\w+)_total ", &metrics), &counters[1..]);
     assert_documented(&found(r"# TYPE (\w+) (?:gauge|histogram)", &metrics), &["Metrics"]);
     let mut info = found(r"(?m)^(snowshed_\w+):", &client.call("INFO snowshed").text());

@@ -24,6 +24,7 @@ use crate::{
 };
 
 const HOT_KEYS: usize = 10;
+const SHAPES: usize = 20;
 /// However many dashboards are open, Redis is surveyed no more often than this.
 const SURVEY_LIFE: Duration = Duration::from_secs(5);
 const PING_LIFE: Duration = Duration::from_secs(1);
@@ -73,6 +74,7 @@ struct State {
     listen: Option<String>,
     timeline: Series,
     rules: Vec<Row>,
+    shapes: Vec<Row>,
     hot_keys: Vec<Row>,
     slow_fills: Vec<Row>,
 }
@@ -97,6 +99,7 @@ impl Api {
             listen: is_unlocked.then(|| sidecar.settings().listen.as_seen_from_here().to_string()),
             timeline: sidecar.monitor.timeline.borrow().series(span.unwrap_or(0)),
             rules: tables::rules(cache, is_unlocked),
+            shapes: if is_unlocked { tables::shapes(cache, SHAPES) } else { Vec::new() },
             hot_keys: if is_unlocked { tables::hot_keys(cache, HOT_KEYS) } else { Vec::new() },
             slow_fills: if is_unlocked { tables::slow_fills(cache) } else { Vec::new() },
         };

@@ -117,8 +117,5 @@ fn as_it_runs(rule: &Rule, matches: &Matches, sample: &Sample) -> Vec<Finding> {
     let Some(running) = sample.rules.iter().find(|running| running.name == rule.name) else {
         return vec![Level::Warning.of("the running sidecar does not have this rule: reload or restart it")];
     };
-    vec![
-        checkup::reads(running, sample, matches),
-        checkup::fill_time(rule, running.slowest_fill_ms.map(Duration::from_millis)),
-    ]
+    [checkup::reads(running, sample, matches)].into_iter().chain(checkup::fill_time(rule, running)).collect()
 }

@@ -131,7 +131,7 @@ pub fn consider(turn: &mut Turn, id: ReadId, index: usize) {
         _ if !get_permit(turn, id, index) => {}
         Verdict::Lead => lead(turn, id, index, want.miss),
         Verdict::Nil(why) => {
-            if matches!(why, Reason::ClientTimeout | Reason::SharedConnection) {
+            if matches!(why, Reason::ClientTimeout | Reason::SharedConnection | Reason::PoolFull) {
                 turn.report(Report::HoldsCut { shape: want.miss.shape, why });
             }
             release(turn, id, index, Outcome::Unmerged(why));

@@ -224,17 +224,20 @@ pub enum Reason {
     ClientTimeout,
     /// The caller, or its batch, is itself the one that has to fill.
     OwnFill,
+    /// A kind of read that takes no lease, such as a script's.
+    UnprotectedRead,
     /// It was cancelled, or `wait` is zero.
     Other,
 }
 
 impl Reason {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::NoFill,
         Self::PoolFull,
         Self::SharedConnection,
         Self::ClientTimeout,
         Self::OwnFill,
+        Self::UnprotectedRead,
         Self::Other,
     ];
 
@@ -245,6 +248,7 @@ impl Reason {
             Self::SharedConnection => "shared_connection",
             Self::ClientTimeout => "client_timeout",
             Self::OwnFill => "own_fill",
+            Self::UnprotectedRead => "unprotected_read",
             Self::Other => "other",
         }
     }

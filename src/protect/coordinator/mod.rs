@@ -88,6 +88,11 @@ impl Coordinator {
         self.known.shapes.of_key(rule, key, now)
     }
 
+    /// Counts a miss that it had no say in.
+    pub fn book_unprotected(&mut self, shape: ShapeId) {
+        self.known.shapes.book_nil(shape, Some(Reason::UnprotectedRead), Duration::ZERO);
+    }
+
     pub fn handle(&mut self, event: Event, now: Instant, out: &mut Vec<Action>) {
         let Self { reads, flights, known, admission, last_token, changed, .. } = self;
         let before = flights.len();

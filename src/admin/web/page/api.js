@@ -9,12 +9,16 @@
  *   | "restart" | "flush" | "redis_full"} Diagnosis
  * @typedef {{key: string, db: number, rule: string | null}} Key
  * @typedef {Key & {reads_per_second: number, hit_rate: number}} HotKey
+ * @typedef {"no_fill" | "pool_full" | "shared_connection" | "client_timeout" | "own_fill"
+ *   | "unprotected_read" | "other"} Reason
+ * @typedef {{origin_calls_saved: number, held_in_vain_ms: number, unmerged: Partial<Record<Reason, number>>}} Account
+ * @typedef {{shape: string, rule: string | null} & (Account | {unmerged: null})} Shape
  * @typedef {Key & {fill_ms: number, seconds_ago: number}} SlowFill
  *
  * @typedef {Record<Count | "degraded" | "degraded_by_order" | "has_fallback" | "reads_per_second", number>
- *   & Record<"recent_hit_rate" | "mean_fill_ms", number | null>
+ *   & Record<"recent_hit_rate" | "mean_fill_ms" | "automatic_cap", number | null>
  *   & Record<"settings" | "evidence" | "remedy", string | null>
- *   & {name: string, diagnosis: Diagnosis}} Rule
+ *   & Account & {name: string, diagnosis: Diagnosis}} Rule
  *
  * @typedef {Record<"pages" | "requested" | "failed", number>
  *   & {is_automatic: boolean, problem: string | null, seconds_since_end: number | null}} WarmUp
@@ -34,6 +38,7 @@
  * @property {string | null} listen
  * @property {Timeline} timeline
  * @property {Rule[]} rules
+ * @property {Shape[]} shapes
  * @property {HotKey[]} hot_keys
  * @property {SlowFill[]} slow_fills
  *

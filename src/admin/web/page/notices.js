@@ -80,10 +80,12 @@ export function showNotices(state, wave) {
   const gravity = (/** @type {Rule} */ rule) => Object.keys(DIAGNOSES).indexOf(rule.diagnosis);
   const troubled = rules.filter((rule) => rule.diagnosis !== "healthy").sort((a, b) => gravity(a) - gravity(b));
   const degraded = rules.filter((rule) => rule.degraded);
+  const cap = rules[0]?.automatic_cap ?? null;
   const warnings = [
     !is_redis_up && outage(state),
     stage === "draining" && notice("orange", "Shutting down", "This sidecar is draining its clients."),
     ...troubled.slice(0, MAX_TROUBLES).map(trouble),
+    cap !== null && notice("orange", "Fills are capped", `The database has slowed, so only ${cap} may run at once.`),
     degraded.length > 0 && degradation(degraded),
     wave !== undefined && notice("orange", ...describeWave(wave)),
     rules.length === 0 && noRules(state),

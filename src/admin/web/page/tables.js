@@ -4,9 +4,20 @@ import { DIAGNOSES } from "./notices.js";
 import { age, amount, element, find, millis, percent, pill, update } from "./text.js";
 
 /**
- * @import {Key, Rule, State} from "./api.js"
+ * @import {Account, Key, Reason, Rule, Shape, State} from "./api.js"
  * @import {Content} from "./text.js"
  */
+
+/** @type {Record<Reason, string>} */
+const REASONS = {
+  no_fill: "no fill came",
+  pool_full: "a pool was full",
+  shared_connection: "a shared connection",
+  client_timeout: "a client's timeout",
+  own_fill: "the caller had to fill",
+  unprotected_read: "an unprotected kind of read",
+  other: "cancelled, or never held",
+};
 
 /**
  * Each cell takes the class of its heading.
@@ -43,19 +54,46 @@ function degradeButton({ name, degraded_by_order: isDegraded }, isUnlocked) {
   return element("div", "number", button);
 }
 
+/** @type {(label: Content, account: Account) => Content[]} */
+function accountRow(label, { origin_calls_saved, held_in_vain_ms, unmerged }) {
+  const reasons = Object.entries(unmerged).sort(([, a], [, b]) => b - a);
+  const lines = reasons.map(([why, count]) =>
+    element("div", "", `${amount(count)}: ${REASONS[/** @type {Reason} */ (why)]}`),
+  );
+  return [
+    label,
+    amount(origin_calls_saved),
+    millis(held_in_vain_ms),
+    lines.length ? element("div", "", ...lines) : "0",
+  ];
+}
+
+/** @type {(rule: Rule, shapes: Shape[]) => Content[][]} */
+const accountRows = (rule, shapes) => [
+  accountRow(element("strong", "", rule.name), rule),
+  ...shapes.flatMap((it) =>
+    it.rule === rule.name && it.unmerged ? [accountRow(element("code", "", it.shape), it)] : [],
+  ),
+];
+
 /** @param {State} state */
-export function showTables({ rules, hot_keys, slow_fills, is_unlocked }) {
+export function showTables({ rules, shapes, hot_keys, slow_fills, is_unlocked }) {
   const unfolded = [...document.querySelectorAll("#rules [open] summary")].map((name) => name.textContent);
   const ruleRow = (/** @type {Rule} */ rule) => [
     ruleName(rule, unfolded),
     rule.degraded ? pill("violet", "Degraded") : pill(...DIAGNOSES[rule.diagnosis]),
     amount(rule.reads_per_second),
     percent(rule.recent_hit_rate),
-    ...[rule.misses, rule.origin_calls_saved, rule.reads_failed, rule.reads_held, rule.stale_served].map(amount),
+    ...[rule.misses, rule.reads_failed, rule.reads_held, rule.stale_served].map(amount),
     millis(rule.mean_fill_ms),
     degradeButton(rule, is_unlocked),
   ];
   fill("#rules", rules.map(ruleRow), "No rules are set.");
+  fill(
+    "#accounts",
+    rules.flatMap((rule) => accountRows(rule, shapes)),
+    "No rules are set.",
+  );
   const hot = hot_keys.map((key) => [...aboutKey(key), percent(key.hit_rate), amount(key.reads_per_second)]);
   fill("#hot-keys", hot, "No reads in the last minute.");
   const slow = slow_fills.map((key) => [...aboutKey(key), `${age(key.seconds_ago)} ago`, millis(key.fill_ms)]);
