@@ -85,7 +85,7 @@ impl Order {
                 let window = Duration::from_secs(seconds.get().into());
                 let expiry = Expiry { pattern: pattern.into(), window, includes_plain: plain };
                 let tally = operations.expire(api.sidecar.cache.upstream.control.clone(), expiry).await?;
-                api.survey.forget().await;
+                api.survey.lock().await.take();
                 let is_whole = tally.changed() > 0 && !tally.has_left_plain_keys();
                 (
                     if is_whole { StatusCode::OK } else { StatusCode::ACCEPTED },

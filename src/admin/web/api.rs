@@ -5,10 +5,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
 use hyper::StatusCode;
 use serde::Serialize;
-use tokio::{sync::Mutex, task::spawn_blocking, time::timeout};
+use tokio::{sync::Mutex, task::spawn_blocking};
 
 use super::{Request, Response, Token, refuse, respond};
 use crate::{
@@ -20,41 +19,17 @@ use crate::{
     },
     operations::warm::WarmUp,
     stats::Series,
-    upstream::{Upstream, past_a_dead_connection},
 };
 
 const HOT_KEYS: usize = 10;
 const SHAPES: usize = 20;
 /// However many dashboards are open, Redis is surveyed no more often than this.
 const SURVEY_LIFE: Duration = Duration::from_secs(5);
-const PING_LIFE: Duration = Duration::from_secs(1);
-const PING_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Api {
     pub sidecar: Rc<Sidecar>,
     pub token: Token,
-    pub survey: Memo<Survey>,
-    pub is_redis_answering: Memo<bool>,
-}
-
-/// An answer from Redis that all open dashboards share.
-#[derive(Default)]
-pub struct Memo<T>(Mutex<Option<(Instant, T)>>);
-
-impl<T: Clone> Memo<T> {
-    async fn get(&self, life: Duration, ask: impl Future<Output = T>) -> T {
-        let mut last = self.0.lock().await;
-        if let Some((_, answer)) = last.as_ref().filter(|(taken, _)| taken.elapsed() < life) {
-            return answer.clone();
-        }
-        let answer = ask.await;
-        *last = Some((Instant::now(), answer.clone()));
-        answer
-    }
-
-    pub async fn forget(&self) {
-        self.0.lock().await.take();
-    }
+    pub survey: Mutex<Option<(Instant, Survey)>>,
 }
 
 /// Without the token, it tells no more than `/metrics` does.
@@ -83,7 +58,6 @@ impl Api {
     pub async fn state(&self, request: &Request) -> Response {
         let (sidecar, cache, is_unlocked) = (&self.sidecar, &self.sidecar.cache, self.token.is_in(request));
         let span = request.uri().query().and_then(|query| query.strip_prefix("span=")?.parse().ok());
-        let is_answering = self.is_redis_answering.get(PING_LIFE, is_answering(&cache.upstream)).await;
         let state = State {
             version: env!("CARGO_PKG_VERSION"),
             now: unix_seconds(),
@@ -91,7 +65,7 @@ impl Api {
             stage: sidecar.stage.get(),
             clients: sidecar.clients.get(),
             upstream_connections: cache.upstream.connections(),
-            is_redis_up: is_answering && !cache.upstream.is_any_down(),
+            is_redis_up: !cache.upstream.is_any_down(),
             breaker: sidecar.breaker(),
             is_unlocked,
             can_warm: sidecar.settings().warm.is_some(),
@@ -110,22 +84,17 @@ impl Api {
         if let Some(refusal) = self.token.refusal(request) {
             return refusal;
         }
-        json(self.survey.get(SURVEY_LIFE, Survey::take(&self.sidecar.cache)).await).await
+        let mut last = self.survey.lock().await;
+        let (taken, survey) = match last.take().filter(|(taken, _)| taken.elapsed() < SURVEY_LIFE) {
+            Some(recent) => recent,
+            None => {
+                let survey = Survey::take(&self.sidecar.cache).await;
+                (Instant::now(), survey)
+            }
+        };
+        *last = Some((taken, survey.clone()));
+        json(survey).await
     }
-}
-
-/// The sidecar itself notices no outage while it is idle, and waits for a frozen Redis as a direct client would.
-async fn is_answering(upstream: &Upstream) -> bool {
-    let (routes, ping) = (upstream.routes(), redis::cmd("PING"));
-    let pings = routes
-        .primaries
-        .iter()
-        .map(|node| past_a_dead_connection(|| upstream.control.query_on::<()>(&node.address, 0, &ping)));
-    // A refusal is an answer too.
-    let are_answers = |outcomes: Vec<redis::RedisResult<()>>| {
-        !outcomes.iter().any(|it| it.as_ref().is_err_and(|error| error.is_io_error()))
-    };
-    timeout(PING_TIMEOUT, join_all(pings)).await.is_ok_and(are_answers)
 }
 
 async fn json(value: impl Serialize + Send + 'static) -> Response {

@@ -68,10 +68,7 @@ pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
         sidecar.settings().admin_token.as_ref(),
         &listener.address,
     );
-    spawn_local(accept(
-        listener,
-        Rc::new(Api { sidecar, token, survey: Default::default(), is_redis_answering: Default::default() }),
-    ));
+    spawn_local(accept(listener, Rc::new(Api { sidecar, token, survey: Default::default() })));
     Ok(())
 }
 
