@@ -99,7 +99,7 @@ impl ControlClient {
             &["CLUSTER", "INFO"],
             &["SLOWLOG", "LEN"],
             // Even a script that does nothing would wait for a pause to end.
-            &["EVAL"],
+            &["COMMAND", "INFO", "EVAL"],
             &["MULTI"],
             &["EXISTS", &one],
             &["EXISTS", &other],
@@ -133,10 +133,7 @@ fn parsed<T: FromRedisValue>(answer: RedisResult<Value>) -> Option<T> {
 fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
     let [hello, info, cluster, slow_log, eval, _, _, second_key, exec, tracking, reset] = answers;
     // `NOPERM` is about the user, and shows that the command exists.
-    let is_missing = |answer: &RedisResult<Value>| {
-        code(answer) == Some("ERR")
-            && !answer.as_ref().is_err_and(|error| error.to_string().contains("wrong number of arguments"))
-    };
+    let is_missing = |answer: &RedisResult<Value>| code(answer) == Some("ERR");
     let (hello, info, cluster): (Option<HashMap<String, Value>>, Option<InfoDict>, Option<InfoDict>) =
         (parsed(hello), parsed(info), parsed(cluster));
     let greeting = |name: &str| String::from_redis_value_ref(hello.as_ref()?.get(name)?).ok();
@@ -152,7 +149,7 @@ fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
     let findings = [
         (Feature::Reset, is_missing(&reset)),
         (Feature::SlowLog, is_missing(&slow_log)),
-        (Feature::Scripts, is_missing(&eval)),
+        (Feature::Scripts, eval.is_ok_and(|it| it == Value::Array(vec![Value::Nil]))),
         (Feature::SetNxGet, is_before_7),
         (Feature::AclCheck, is_before_7 || greeting("dragonfly_version").is_some()),
         (Feature::CrossSlot, is_cluster || [second_key, exec].iter().any(|it| code(it) == Some("CROSSSLOT"))),
