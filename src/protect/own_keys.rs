@@ -10,9 +10,21 @@ pub const MARK: &str = "~snowshed~";
 /// For each Cluster slot, four letters that hash to it.
 static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
     let mut table = vec![[0; 4]; 1 << 14];
-    for number in 0..26_u32.pow(4) {
-        let letters = [0, 1, 2, 3].map(|place| b'a' + (number / 26_u32.pow(place) % 26) as u8);
-        table[usize::from(redis_keyslot(&letters))] = letters;
+    // The first miss waits for this. CRC16 is linear, so each letter's share is worked out once.
+    let [first, second, third, fourth] = [0, 1, 2, 3].map(|place| {
+        let share = |letter| {
+            redis_keyslot(&std::array::from_fn::<u8, 4, _>(|at| if at == place { letter } else { 0 }))
+        };
+        (b'a'..=b'z').map(|letter| (letter, usize::from(share(letter)))).collect::<Vec<_>>()
+    });
+    for (d, of_d) in &fourth {
+        for (c, of_c) in &third {
+            for (b, of_b) in &second {
+                for (a, of_a) in &first {
+                    table[of_a ^ of_b ^ of_c ^ of_d] = [*a, *b, *c, *d];
+                }
+            }
+        }
     }
     table
 });
@@ -55,7 +67,12 @@ mod tests {
     }
 
     #[test]
-    fn every_slot_can_be_steered_to() {
-        assert!(!STEERING.contains(&[0; 4]));
+    fn every_slot_is_steered_to_by_the_letters_that_released_sidecars_choose() {
+        let mut table = vec![[0; 4]; 1 << 14];
+        for number in 0..26_u32.pow(4) {
+            let letters = [0, 1, 2, 3].map(|place| b'a' + (number / 26_u32.pow(place) % 26) as u8);
+            table[usize::from(redis_keyslot(&letters))] = letters;
+        }
+        assert!(*STEERING == table && !table.contains(&[0; 4]));
     }
 }
