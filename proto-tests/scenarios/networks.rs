@@ -130,6 +130,21 @@ fn a_node_that_its_cluster_has_given_up_is_not_waited_for() {
 }
 
 #[test]
+fn redirects_that_name_no_host_are_followed() {
+    let cluster = Cluster::start();
+    for node in &cluster.nodes {
+        node.client().ok("CONFIG SET cluster-preferred-endpoint-type hostname");
+    }
+    let sidecar = Sidecar::to(cluster.url()).rule(RULE).start();
+    let (mut client, key) = (sidecar.client(), cluster.key_on(0, "k"));
+    assert_eq!(client.call("DBSIZE"), 0);
+    cluster.begin_move(cluster.slot(&key), 0, 1);
+    client.ok(["SET", &key, "v"]);
+    cluster.finish_move(cluster.slot(&key), 0, 1);
+    assert_eq!(client.call(["GET", &key]), "v");
+}
+
+#[test]
 fn logins_that_arrive_together_share_their_check() {
     let redis = Redis::with("--requirepass pw");
     let sidecar = Sidecar::start(&redis, RULE);

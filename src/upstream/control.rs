@@ -13,7 +13,7 @@ use redis::{
 };
 use tokio::io::AsyncWriteExt;
 
-use super::{CONNECTION_NAME, Dialer, Layout, Stream, redirect::is_unnamed};
+use super::{Dialer, Layout, Stream, connect::naming, redirect::is_unnamed};
 use crate::{
     config::{self, Address, Credentials, Topology},
     resp::encode,
@@ -196,7 +196,7 @@ impl ControlClient {
         let (mut connection, driver) =
             tokio::time::timeout(self.patience, opening).await.map_err(io::Error::from)??;
         tokio::task::spawn_local(driver);
-        match redis::cmd("CLIENT").arg("SETNAME").arg(CONNECTION_NAME).exec_async(&mut connection).await {
+        match Cmd::new().arg(&naming(false)).exec_async(&mut connection).await {
             Err(error) if error.is_io_error() => Err(error),
             _ => Ok(connection),
         }

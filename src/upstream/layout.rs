@@ -111,3 +111,25 @@ fn read_slots(ranges: Vec<Vec<Value>>, asked: &Address) -> RedisResult<(Layout, 
         Ok((layout, members))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_node_with_no_host_name_is_reached_by_its_address() {
+        let text = |text: &str| Value::BulkString(text.into());
+        let range = |slot, host| {
+            let details = Value::Array(vec![text("ip"), text("10.0.0.2")]);
+            vec![
+                Value::Int(slot),
+                Value::Int(slot),
+                Value::Array(vec![text(host), Value::Int(6379), text("id"), details]),
+            ]
+        };
+        let asked = Address::Tcp { host: "seed".into(), port: 6379 };
+        let (layout, _) = read_slots(vec![range(0, "named"), range(1, "?"), range(2, "")], &asked).unwrap();
+        let primaries: Vec<_> = layout.primaries.iter().map(Address::to_string).collect();
+        assert_eq!(primaries, ["named:6379", "10.0.0.2:6379", "seed:6379"]);
+    }
+}
