@@ -19,6 +19,12 @@ fn run(path: &Path, script: String) -> datatest_stable::Result<()> {
     for (number, line) in (1..).zip(script.lines().map(str::trim)) {
         if line.is_empty() || line.starts_with('#') {
             continue;
+        } else if let Some(needs) = line.strip_prefix("needs ") {
+            if needs.split(' ').all(|need| stage.redis().has(need)) {
+                continue;
+            }
+            eprintln!("{}: skipped from line {number}, which needs {needs}", path.display());
+            break;
         }
         if service.as_mut().is_some_and(|service| service.rules_out(line)) {
             eprintln!("{}: skipped from line {number}, which this service rules out", path.display());

@@ -46,7 +46,7 @@ impl Stage {
         (1..).zip(&self.sidecars).map(|(n, sidecar)| format!("--- sidecar {n}\n{}", sidecar.log())).collect()
     }
 
-    fn redis(&mut self) -> &mut Redis {
+    pub fn redis(&mut self) -> &mut Redis {
         self.redis.get_or_insert_with(Redis::start)
     }
 

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod additions;
 mod advise;
 mod clocks;
 mod cluster;

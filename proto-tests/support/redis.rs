@@ -1,7 +1,9 @@
 //! A real server: `$REDIS_SERVER`, or `redis-server` on the PATH.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsString,
+    fs,
     ops::{Deref, DerefMut},
     process::Command,
 };
@@ -27,7 +29,7 @@ impl Redis {
         let (port, folder) = (Port::reserve(), tempfile::tempdir().expect("a folder"));
         fs::write(folder.path().join("redis.conf"), format!("bind 127.0.0.1\nport {port}\n{config}"))
             .expect("a config file");
-        let mut command = Command::new(env::var_os("REDIS_SERVER").unwrap_or_else(|| "redis-server".into()));
+        let mut command = Command::new(server());
         command.arg("./redis.conf");
         command
             .args(words(options, b"").into_iter().map(|word| String::from_utf8(word.bytes).expect("text")));
@@ -67,11 +69,29 @@ impl Redis {
         });
     }
 
+    /// Whether the server has a command, or is of at least a major version: `"msetex"`, `"7"`.
+    pub fn has(&self, need: &str) -> bool {
+        let Ok(wanted) = need.parse::<u32>() else {
+            return !self.client().call(["COMMAND", "INFO", need]).items()[0].is_nil();
+        };
+        let version = Command::new(server()).arg("--version").output().expect("a version").stdout;
+        let version = String::from_utf8_lossy(&version);
+        version
+            .split(['=', '.'])
+            .nth(1)
+            .and_then(|major| major.parse().ok())
+            .is_some_and(|major: u32| major >= wanted)
+    }
+
     /// How often the server has run a command, from scripts too.
     pub fn calls(&self, command: &str) -> i64 {
         let stats = self.client().info("commandstats", &format!("cmdstat_{}", command.to_lowercase()));
         stats.map_or(0, |line| line.split(['=', ',']).nth(1).and_then(|n| n.parse().ok()).expect("calls=N"))
     }
+}
+
+fn server() -> OsString {
+    env::var_os("REDIS_SERVER").unwrap_or_else(|| "redis-server".into())
 }
 
 fn is_ready(process: &Process) -> bool {

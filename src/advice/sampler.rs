@@ -12,7 +12,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::{
-    command::{Class, Command, Condition, Expiry, Set, expire_ttl},
+    command::{Class, Command, Condition, Expiry, Set},
     protect::{
         coordinator::Library,
         recent::{KeyId, KeyMap},
@@ -202,7 +202,7 @@ fn event_of<'a>(command: &Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
         Class::MSet | Class::MSetNx => {
             Event::Write { value, if_absent: command.class == Class::MSetNx, ttl_ms: None }
         }
-        Class::Expire(unit) => Event::Expire(expire_ttl(&command.request, unit)),
+        Class::Expire(_) => Event::Expire(command.sliding_ttl_ms()),
         Class::Delete => Event::Delete,
         _ => Event::Other,
     }
@@ -229,7 +229,7 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
             counts.pickles += u64::from(value.first() == Some(&PICKLE));
             ttl_ms.inspect(|&ms| shape.note_ttl(ms));
         }
-        (_, Class::Take) => counts.renewals += 1,
+        (_, Class::GetEx) => counts.renewals += 1,
         (Event::Delete, _) => counts.deletes += 1,
         (_, Class::Numeric) => counts.increments += 1,
         (_, Class::Script) => counts.script_calls += 1,

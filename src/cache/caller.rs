@@ -46,8 +46,9 @@ impl Caller {
             db: identity.db,
             resp3: identity.resp3,
             tx_state,
-            capabilities: identity.account.capabilities(now),
+            capabilities: identity.account.permissions.at(now),
             avoids_retries: false,
+            is_slow_path: false,
             now,
         }
     }

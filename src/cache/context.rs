@@ -23,5 +23,7 @@ pub struct Context {
     pub capabilities: Capabilities,
     /// Later commands on the same keys are waiting, so an extra script is cheaper than a round trip.
     pub avoids_retries: bool,
+    /// It goes alone, so a plan that may need a second try saves nothing.
+    pub is_slow_path: bool,
     pub now: Instant,
 }

@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::{Cache, Context, Plan, Treatment, plan::Expiry};
+use super::{
+    plan::{Form, Plan, Step, Treatment},
+    stamp::Outcome,
+};
 use crate::{
     command::{Class, Command, Inspect},
     protect::envelope::{self, Header, Stored, UnixMillis},
@@ -12,14 +15,27 @@ use crate::{
         self, encode,
         reply::{self, Frames},
     },
-    stats::Upset,
     upstream::Peek,
 };
 
+/// After one `EXPIRE` has needed its script, so many more of its rule's bring theirs along.
+const STAMPS_EXPECTED: u8 = 8;
+
 pub enum Folded<'a> {
     Reply(Cow<'a, [u8]>),
-    /// Nothing happened, and an envelope may be why.
+    /// An envelope may have failed the command, or may show in its reply.
     Retry(Treatment),
+}
+
+impl<'a> Folded<'a> {
+    /// For a command in a transaction, which cannot be tried again. `own` is Redis's reply to it.
+    pub fn or_withheld(self, own: &'a [u8]) -> Cow<'a, [u8]> {
+        match self {
+            Self::Reply(reply) => reply,
+            Self::Retry(_) if reply::is_error(own) => own.into(),
+            Self::Retry(_) => withheld().into(),
+        }
+    }
 }
 
 pub(super) const UNREADABLE: &str =
@@ -37,163 +53,160 @@ pub(super) fn envelope_in(peek: &[u8]) -> Option<Stored<'_>> {
     reply::bulk(peek).map(envelope::open).filter(|stored| !matches!(stored, Stored::Plain(_)))
 }
 
+/// In place of a reply that could show an envelope.
+pub(super) fn withheld() -> Vec<u8> {
+    cannot_unwrap(b"the value was in one when the command ran")
+}
+
+/// What the steps of a plan were answered.
+#[derive(Default)]
 struct Replies<'a> {
-    before: Frames<'a>,
     own: &'a [u8],
-    after: Frames<'a>,
+    treatment: &'a [u8],
+    peek: Option<Peek>,
+    /// For each of the plan's keys, an envelope that it held just before or just after the command.
+    seen: SmallVec<[Option<Stored<'a>>; 1]>,
+    retry: Option<Treatment>,
 }
 
 impl<'a> Replies<'a> {
-    fn split(frames: &'a [u8], before: u32) -> Self {
-        let mut rest = Frames(frames);
-        Self { before: Frames(rest.take_frames(before)), own: rest.take_frames(1), after: rest }
+    /// `None` if Redis discarded the plan's transaction.
+    fn sort(plan: &Plan, frames: &'a [u8]) -> Option<Self> {
+        let (mut replies, mut frames) = (Self { own: frames, ..Self::default() }, Frames(frames));
+        for step in &plan.steps {
+            let part = frames.take_frames(step.frames(plan.keys.len()));
+            match step {
+                // For a user who may not open a transaction, the steps have run one by one.
+                Step::Multi if part == reply::OK => frames = frames.last().and_then(reply::elements)?,
+                Step::Peek(peek) => {
+                    replies.peek = Some(*peek);
+                    replies.seen.resize(plan.keys.len(), None);
+                    for (seen, frame) in replies.seen.iter_mut().zip(Frames(part)) {
+                        *seen = seen.or(envelope_in(frame));
+                    }
+                }
+                Step::Treat(..) => replies.treatment = part,
+                Step::Command(_) => replies.own = part,
+                Step::Retry(treatment) => replies.retry = Some(*treatment),
+                _ => {}
+            }
+        }
+        Some(replies)
+    }
+
+    fn is_in_doubt(&self, command: &Command, treatment: Treatment, time: UnixMillis) -> bool {
+        let Self { own, seen, .. } = self;
+        match command.class {
+            Class::Typed | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
+            Class::Numeric => reply::has_code(own, "WRONGTYPE") || reply::mentions(own, "value is not"),
+            Class::Set(_) | Class::MSetNx => {
+                (reply::is_nil(own) || own == b":0\r\n")
+                    && seen.iter().flatten().any(|seen| treatment.would_change(*seen, time))
+            }
+            Class::GetRange if self.peek != Some(Peek::Header) => false,
+            _ => {
+                seen.iter().flatten().any(|seen| treatment.would_change(*seen, time))
+                    && !reply::has_code(own, "NOPERM")
+            }
+        }
     }
 }
 
-impl Cache {
-    /// `GET` and `MGET` come back as they are, still to be opened.
-    #[inline(always)]
-    pub fn fold<'a>(
-        &self,
-        plan: &Plan,
-        command: &Command,
-        frames: &'a [u8],
-        context: &Context,
-    ) -> Folded<'a> {
-        if command.is_read() {
-            return Folded::Reply(frames.into());
-        } else if plan.around == (0, 0) && frames == reply::OK {
-            count_jitter(plan);
-            return Folded::Reply(frames.into());
-        }
-        self.fold_parts(plan, command, frames, context)
+/// The values of a lookup come back as they are, still to be opened.
+pub fn fold<'a>(
+    plan: &Plan,
+    command: &Command,
+    frames: &'a [u8],
+    time: UnixMillis,
+    resp3: bool,
+) -> Folded<'a> {
+    let Some(replies) = Replies::sort(plan, frames) else {
+        let is_lift = plan.steps.iter().any(|step| matches!(step, Step::Rewrap { .. }));
+        return Folded::Retry(if is_lift { Treatment::Lift } else { Treatment::Unwrap });
+    };
+    let (own, first) = (replies.own, replies.seen.first().copied().flatten());
+    if reply::is_error(replies.treatment) && !command.writes {
+        return Folded::Reply(cannot_unwrap(replies.treatment).into());
     }
-
-    fn fold_parts<'a>(
-        &self,
-        plan: &Plan,
-        command: &Command,
-        frames: &'a [u8],
-        context: &Context,
-    ) -> Folded<'a> {
-        let mut replies = Replies::split(frames, plan.position());
-        if plan.is_atomic && replies.before.next() == Some(reply::OK) {
-            let Some(results) = replies.after.last().and_then(reply::elements) else {
-                return Folded::Retry(plan.treatment.unwrap_or(Treatment::Unwrap));
+    match (plan.form(), replies.retry) {
+        (Form::Stamped(..), _) => return fold_stamped(plan, command, own),
+        (Form::Unstamped(stamp), _) => {
+            let fits = |seen| match seen {
+                Stored::Wrapped(header, _) => header.lifetime.is_none_or(|old| stamp.fits(old, time)),
+                _ => false,
             };
-            replies = Replies::split(results.0, plan.position() - 1);
+            let is_enough = reply::is_error(own) || first.or(envelope_in(own)).is_none_or(fits);
+            expect_stamps(plan, !is_enough);
+            return if is_enough { Folded::Reply(own.into()) } else { Folded::Retry(Treatment::Unwrap) };
         }
-        let own = replies.own;
-        if reply::has_code(own, "OOM") {
-            self.telemetry.upsets.note(Upset::Full);
-        }
-        if let Some(refusal) = plan
-            .treatment
-            .and(replies.before.last())
-            .filter(|frame| reply::is_error(frame) && !command.writes)
-        {
-            return Folded::Reply(cannot_unwrap(refusal).into());
-        }
-        let seen = if plan.peek.is_some() { envelopes_seen(command, &replies) } else { SmallVec::new() };
-        let time = self.upstream.time_at(command.key(), context.now);
-        if let Some(treatment) = plan.fallback.filter(|_| is_in_doubt(plan, command, own, &seen, time)) {
+        (_, Some(treatment)) if replies.is_in_doubt(command, treatment, time) => {
             return Folded::Retry(treatment);
         }
-        let answer = match (command.class, seen.first().copied().flatten()) {
-            // The guard will not replace the stand-in's 0, which would pass for an answer.
-            _ if plan.only_asks_permission && self.guard.addressed_by(command).is_none() => {
-                Some(encode::error_reply("ERR snowshed: a reload removed this filter before the command ran"))
-            }
-            _ if reply::is_error(own) => None,
-            (Class::Delete | Class::Inspect(Inspect::Count), _) => count_live(command, own, &seen, time),
-            (Class::Inspect(_) | Class::GetRange, Some(Stored::Unreadable)) => {
-                Some(encode::error_reply(UNREADABLE))
-            }
-            (Class::Inspect(what), Some(Stored::Wrapped(header, _))) => {
-                inspect(what, header, own, time, context.resp3)
-            }
-            (Class::GetRange, Some(Stored::Wrapped(header, value))) => {
-                Some(encode::bulk_reply(if header.has_expired(time) { b"" } else { slice(value, command) }))
-            }
-            (Class::Set(_) | Class::Take, _) => open_old_value(own, time, context.resp3),
-            (Class::Expire(_), _) if matches!(plan.expiry, Expiry::Stamped(_)) => {
-                match replies.after.clone().next() {
-                    // The user has lost the right to run scripts since it was last checked.
-                    Some(stamp) if reply::is_error(stamp) && !plan.is_queued => {
-                        return Folded::Retry(Treatment::Unwrap);
-                    }
-                    stamp => stamp.filter(|stamp| reply::integer(stamp).is_some()).map(<[u8]>::to_vec),
-                }
-            }
-            _ => None,
-        };
-        if own == reply::OK
-            || matches!(plan.expiry, Expiry::Stamped(_)) && replies.after.next() == Some(b":1\r\n")
-        {
-            count_jitter(plan);
-        }
-        let answer = answer.map_or(own.into(), Cow::from);
-        self.note_reported_ttl(plan, command, &answer, context);
-        Folded::Reply(answer)
+        (Form::Set(_) | Form::SetMany(_), _) if matches!(own, reply::OK | b":1\r\n") => count_jitter(plan),
+        _ => {}
     }
-
-    fn note_reported_ttl(&self, plan: &Plan, command: &Command, answer: &[u8], context: &Context) {
-        let unit = match command.class {
-            Class::Inspect(Inspect::Ttl) => 1000,
-            Class::Inspect(Inspect::Pttl) => 1,
-            _ => return,
-        };
-        if let Some(ttl) = plan.peek.and(reply::integer(answer)).and_then(|ttl| u64::try_from(ttl).ok()) {
-            let id = self.key_id(context.db, command.key());
-            self.history.borrow_mut().reported_ttl_ms.note(id, ttl.saturating_mul(unit), context.now);
+    let answer = match (command.class, first) {
+        _ if reply::is_error(own) => None,
+        (Class::Delete | Class::ExpireAt(_) | Class::Inspect(Inspect::Count), _) => {
+            count_live(plan, command, &replies, time)
         }
+        (Class::Inspect(_) | Class::GetRange, Some(Stored::Unreadable)) => {
+            Some(encode::error_reply(UNREADABLE))
+        }
+        (Class::Inspect(what), Some(Stored::Wrapped(header, _))) => inspect(what, header, own, time, resp3),
+        (Class::GetRange, Some(Stored::Wrapped(header, value))) => {
+            Some(encode::bulk_reply(if header.has_expired(time) { b"" } else { slice(value, command) }))
+        }
+        (Class::Set(_) | Class::GetDel, _) => open_old_value(own, time, resp3),
+        _ => None,
+    };
+    Folded::Reply(answer.map_or(own.into(), Cow::from))
+}
+
+fn fold_stamped<'a>(plan: &Plan, command: &Command, own: &'a [u8]) -> Folded<'a> {
+    // Redis lacks the script or refuses it, or has an error for the command that it should give in its own words.
+    if reply::is_error(own) {
+        return Folded::Retry(Treatment::Unwrap);
+    }
+    let outcome = Outcome::of(own);
+    expect_stamps(plan, outcome == Some(Outcome::Stamped) || command.is_read() && envelope_in(own).is_some());
+    if outcome != Some(Outcome::Stamped) {
+        return Folded::Reply(own.into());
+    } else if matches!(plan.form(), Form::Stamped(stamp, _) if stamp.wraps || stamp.timing.real_ms() != stamp.timing.asked_ms)
+    {
+        count_jitter(plan);
+    }
+    Folded::Reply(b":1\r\n".into())
+}
+
+fn expect_stamps(plan: &Plan, was_needed: bool) {
+    if let Some(rule) = &plan.rule {
+        rule.expects_stamps
+            .update(|count| if was_needed { STAMPS_EXPECTED } else { count.saturating_sub(1) });
     }
 }
 
 #[inline]
-fn count_jitter(plan: &Plan) {
-    if let Some(rule) = &plan.jittered_under {
+pub fn count_jitter(plan: &Plan) {
+    if let Some(rule) = &plan.rule {
         rule.counters.ttls_jittered.add_one();
     }
 }
 
-type Seen<'a> = SmallVec<[Option<Stored<'a>>; 1]>;
-
-/// For each key, an envelope that it held just before or just after the command.
-fn envelopes_seen<'a>(command: &Command, replies: &Replies<'a>) -> Seen<'a> {
-    let mut after = if command.writes { Frames(&[]) } else { replies.after };
-    replies
-        .before
-        .take(command.keys().len())
-        .map(|before| envelope_in(before).or(after.next().and_then(envelope_in)))
-        .collect()
-}
-
-fn has_expired(seen: Option<Stored>, time: UnixMillis) -> bool {
-    matches!(seen, Some(Stored::Wrapped(header, _)) if header.has_expired(time))
-}
-
-fn is_in_doubt(plan: &Plan, command: &Command, own: &[u8], seen: &Seen, time: UnixMillis) -> bool {
-    match command.class {
-        Class::Typed | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
-        Class::Numeric => reply::has_code(own, "WRONGTYPE") || reply::mentions(own, "value is not"),
-        Class::Set(_) | Class::MSetNx => {
-            let is_in_the_way = |seen: &Stored| plan.fallback.is_some_and(|it| it.would_change(*seen, time));
-            (reply::is_nil(own) || own == b":0\r\n") && seen.iter().flatten().any(is_in_the_way)
-        }
-        Class::GetRange if plan.peek != Some(Peek::Header) => false,
-        _ => seen.iter().any(Option::is_some) && !reply::has_code(own, "NOPERM"),
-    }
-}
-
-fn count_live(command: &Command, own: &[u8], seen: &Seen, time: UnixMillis) -> Option<Vec<u8>> {
-    let mut expired: Vec<_> =
-        command.keys().zip(seen).filter(|(_, seen)| has_expired(**seen, time)).map(|(key, _)| key).collect();
+fn count_live(plan: &Plan, command: &Command, replies: &Replies, time: UnixMillis) -> Option<Vec<u8>> {
+    let has_expired =
+        |seen: &Option<Stored>| matches!(seen, Some(Stored::Wrapped(header, _)) if header.has_expired(time));
+    let mut expired: Vec<_> = plan
+        .keys(command)
+        .zip(&replies.seen)
+        .filter(|(_, seen)| has_expired(seen))
+        .map(|(key, _)| key)
+        .collect();
     if command.class == Class::Delete {
         expired.sort_unstable();
         expired.dedup();
     }
-    let count = reply::integer(own).filter(|_| !expired.is_empty())?;
+    let count = reply::integer(replies.own).filter(|_| !expired.is_empty())?;
     Some(encode::integer_reply((count - expired.len() as i64).max(0)))
 }
 

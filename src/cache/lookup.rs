@@ -1,4 +1,4 @@
-//! Opens the reply to a `GET` or `MGET`. A hit ends here.
+//! Opens the reply to a `GET`, `GETEX` or `MGET`. A hit ends here.
 
 use std::rc::Rc;
 
@@ -61,7 +61,7 @@ impl Cache {
     /// Appends the client's reply, unless a protected key has missed and needs a [`super::Read`].
     #[inline]
     pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut impl Sink) -> bool {
-        if command.class == Class::Get {
+        if command.class != Class::MGet {
             return self.open_one(command.key(), frames, context, out);
         }
         let rules = self.rules();
@@ -94,7 +94,7 @@ impl Cache {
         context: &Context,
     ) -> Result<SmallVec<[Item<'a>; 1]>, Refusal<'a>> {
         let values =
-            if command.class == Class::Get { Some(reply::Frames(frames)) } else { reply::elements(frames) };
+            if command.class != Class::MGet { Some(reply::Frames(frames)) } else { reply::elements(frames) };
         let values = values.ok_or(Refusal::FromRedis(frames))?;
         command.keys().zip(values).map(|(key, frame)| self.look_at(rules, key, frame, context)).collect()
     }
@@ -119,7 +119,7 @@ impl Cache {
             },
         };
         if rule.is_some_and(|rule| rule.jitter.early) && !matches!(found, Found::Nothing) {
-            self.hits.note(context.connection, self.key_id(context.db, key));
+            self.history.hits.note(context.connection, self.key_id(context.db, key));
         }
         Ok(Item { key, rule, found })
     }

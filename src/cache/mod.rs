@@ -3,9 +3,12 @@
 mod answer;
 mod caller;
 mod capabilities;
+mod commands;
 mod context;
+mod expiry;
 mod fold;
 pub mod guard;
+mod history;
 mod loader;
 mod local;
 mod lookup;
@@ -17,18 +20,19 @@ mod planner;
 mod read;
 mod records;
 mod reports;
+mod rewrite;
 mod rules;
 mod sampling;
 pub mod scripts;
 mod slow_path;
 mod split;
+mod stamp;
 mod telemetry;
 mod tracker;
 pub mod writes;
 
 use std::{
     cell::{Ref, RefCell},
-    hash::BuildHasher,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -36,21 +40,12 @@ use std::{
 pub use caller::Caller;
 pub use context::{Context, TxState};
 pub use fold::Folded;
-pub use plan::{Plan, Treatment};
-pub use planner::Step;
+pub use plan::{Plan, SentScripts, Treatment};
 pub use read::{Asker, Read};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
 pub use split::spans_slots;
 
-use crate::{
-    config::Settings,
-    protect::{
-        hits::Hits,
-        recent::{KeyId, Recent},
-    },
-    stats::Throttle,
-    upstream::Upstream,
-};
+use crate::{config::Settings, protect::recent::KeyId, stats::Throttle, upstream::Upstream};
 
 const UPKEEP: Duration = Duration::from_millis(200);
 
@@ -63,23 +58,13 @@ pub struct Cache {
     pub guard: guard::Guard,
     pub outage: Rc<outage::OutageStore>,
     rules: RefCell<Rc<ActiveRules>>,
-    hasher: foldhash::quality::RandomState,
-    history: RefCell<KeyHistory>,
-    hits: Hits,
+    history: history::KeyHistory,
     local: RefCell<Option<local::LocalTier>>,
     uncovered_warning: Throttle,
 }
 
-/// What has just happened to keys, as far as it changes how the next command is treated.
-struct KeyHistory {
-    /// Set with no TTL. An `EXPIRE` may be its second half.
-    just_written: Recent<()>,
-    reported_ttl_ms: Recent<u64>,
-}
-
 impl Cache {
     pub fn start(upstream: Rc<Upstream>, settings: &Settings) -> Rc<Self> {
-        let seconds = Duration::from_secs;
         let telemetry = Rc::<telemetry::Telemetry>::default();
         let misses = misses::Misses::start(upstream.clone(), telemetry.clone());
         let cache = Rc::new(Self {
@@ -90,12 +75,7 @@ impl Cache {
             telemetry,
             guard: Default::default(),
             rules: RefCell::default(),
-            hasher: Default::default(),
-            history: RefCell::new(KeyHistory {
-                just_written: Recent::new(seconds(1)),
-                reported_ttl_ms: Recent::new(seconds(1)),
-            }),
-            hits: Hits::default(),
+            history: Default::default(),
             local: RefCell::default(),
             samplers: Default::default(),
             uncovered_warning: Throttle::default(),
@@ -139,7 +119,7 @@ impl Cache {
 
     #[inline]
     pub fn key_id(&self, db: u32, key: &[u8]) -> KeyId {
-        KeyId(self.hasher.hash_one((db, key)))
+        self.history.id(db, key)
     }
 
     async fn keep_up(self: Rc<Self>) {
@@ -150,9 +130,7 @@ impl Cache {
             self.guard.sweep(now);
             self.outage.sweep(now);
             self.loader.refresh_hot_keys(now);
-            let KeyHistory { just_written, reported_ttl_ms } = &mut *self.history.borrow_mut();
-            just_written.sweep(now);
-            reported_ttl_ms.sweep(now);
+            self.history.sweep(now);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::{
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::{plan::write_value, rules::ActiveRules};
+use super::{rewrite::write_value, rules::ActiveRules};
 use crate::{
     command::{Class, Command, Expiry, Set},
     protect::{rules::OnOutage, ttl},

@@ -2,20 +2,23 @@
 
 use std::rc::Rc;
 
+use smallvec::SmallVec;
+
 use super::{
-    RuleState,
     guard::marker::Cap,
-    scripts::{self, KeysAre},
+    rewrite::{self, Rewrite, RewriteMany},
+    rules::RuleState,
+    scripts::{self, Call, Script},
+    stamp::Stamp,
 };
 use crate::{
-    command::{Class, Command, Condition, SetForm},
+    command::{Class, Command, KeyPositions},
     protect::{
         coordinator::VOID,
-        envelope::{self, Header, Lifetime, Stored, UnixMillis},
+        envelope::{self, Stored, UnixMillis},
         own_keys,
-        ttl::Timing,
     },
-    resp::{Sink, encode},
+    resp::{Sink, encode, reply::Frames},
     upstream::{Batch, Peek},
 };
 
@@ -42,277 +45,291 @@ impl Treatment {
         }
     }
 
-    pub(super) fn write<'k>(
-        self,
-        out: &mut Vec<u8>,
-        keys: impl ExactSizeIterator<Item = &'k [u8]>,
-        keys_are: KeysAre,
-    ) {
-        let name = match self {
-            Self::Vacate => "vacate",
-            Self::Purge => "purge",
-            Self::Unwrap => "unwrap",
-            Self::Lift => "lift",
-        };
-        scripts::TREAT.write(out, keys, keys_are, &[name.as_bytes()]);
+    /// For `treat.lua`, which runs apart from the command and so cannot lift.
+    pub(super) fn name(self) -> &'static [u8] {
+        match self {
+            Self::Vacate => b"vacate",
+            Self::Purge => b"purge",
+            Self::Unwrap | Self::Lift => b"unwrap",
+        }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) enum Expiry {
-    #[default]
-    AsAsked,
-    /// A `SET` with another TTL, and perhaps an envelope.
-    Rewritten(Rewrite),
-    /// A script follows the command.
-    Stamped(Stamp),
+/// The shape in which the client's own command is sent.
+#[derive(Clone)]
+pub(super) enum Form {
+    AsItCame,
+    /// Even if its value starts with the magic, since a [`Step::Rewrap`] follows.
+    Bare,
+    Set(Rewrite),
+    SetMany(RewriteMany),
+    /// As it came, and to be sent again as [`Self::Stamped`] if it meets an envelope that does not fit.
+    Unstamped(Stamp),
+    /// A script runs it.
+    Stamped(Stamp, Call),
+    /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
+    AsksPermission,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Rewrite {
-    pub real_ms: u64,
-    pub lifetime: Option<Lifetime>,
-    /// The user may run `SETEX` but not `PSETEX`.
-    pub whole_seconds: bool,
-    pub condition: Condition,
-    pub returns_old: bool,
+impl Form {
+    #[inline]
+    fn write(&self, out: &mut impl Sink, command: &Command) {
+        match self {
+            Self::AsItCame | Self::Unstamped(_) => rewrite::write_storable(out, command),
+            Self::Bare => out.extend_from_slice(command.request.bytes()),
+            Self::Set(rewrite) => rewrite.write(out, command),
+            Self::SetMany(rewrite) => rewrite.write(out, command),
+            Self::Stamped(stamp, call) => stamp.write(out.buffer(), *call, command),
+            Self::AsksPermission => {
+                // No set has this member, and a full Redis allows either command.
+                let name: &[u8] = if command.writes { b"SREM" } else { b"SISMEMBER" };
+                encode::command(out.buffer(), &[name, command.key(), own_keys::MARK.as_bytes()]);
+            }
+        }
+    }
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Stamp {
-    pub timing: Timing,
-    /// A plain string becomes protected too.
-    pub adopts: bool,
-    pub wraps: bool,
+#[derive(Clone)]
+pub(super) enum Step {
+    /// Before the plan is sent, its keys are checked for envelopes on another connection.
+    Check(Treatment),
+    /// Tells the fleet that any fill under way may carry an old row. It comes ahead of the delete,
+    /// or it could void the lease of the first reader after that.
+    Void {
+        in_cluster: bool,
+    },
+    /// The same from outside a transaction, where no ACL or slot of a lease's key can abort it.
+    VoidBeforeExec,
+    Multi,
+    /// Reads each key's header.
+    Peek(Peek),
+    Treat(Treatment, Call),
+    Command(Form),
+    /// Ends a [`Treatment::Lift`], and voids the lease of each key that is left absent.
+    Rewrap {
+        in_cluster: bool,
+        call: Call,
+    },
+    /// The command may have left a "not found" marker with too long a TTL.
+    Cap(Cap, Call),
+    Exec,
+    /// If an envelope may have failed the command, it is tried again with this.
+    Retry(Treatment),
 }
 
-/// The default sends the command as it came.
+impl Step {
+    /// How many replies it gets, in a plan with so many keys.
+    #[inline]
+    pub fn frames(&self, keys: usize) -> u32 {
+        match self {
+            Self::Check(_) | Self::VoidBeforeExec | Self::Retry(_) => 0,
+            Self::Void { .. } | Self::Peek(_) => keys as u32,
+            _ => 1,
+        }
+    }
+
+    fn script(&mut self) -> Option<(&'static Script, &mut Call)> {
+        Some(match self {
+            Self::Treat(Treatment::Vacate | Treatment::Purge, call) => (&scripts::TREAT, call),
+            Self::Treat(_, call) => (&scripts::UNWRAP, call),
+            Self::Command(Form::Stamped(_, call)) => (&scripts::STAMP, call),
+            Self::Rewrap { call, .. } => (&scripts::REWRAP, call),
+            Self::Cap(_, call) => (&scripts::CAP, call),
+            _ => return None,
+        })
+    }
+
+    #[inline]
+    fn write<'k>(&self, out: &mut Vec<u8>, keys: impl ExactSizeIterator<Item = &'k [u8]> + Clone) {
+        match self {
+            Self::Check(_) | Self::VoidBeforeExec | Self::Retry(_) | Self::Command(_) => {}
+            Self::Void { in_cluster } => keys.for_each(|key| write_void(out, key, *in_cluster)),
+            Self::Multi => encode::command(out, &[b"MULTI"]),
+            Self::Exec => encode::command(out, &[b"EXEC"]),
+            Self::Peek(peek) => write_peeks(out, keys, *peek),
+            Self::Treat(Treatment::Lift, call) => scripts::UNWRAP.write(out, *call, keys, &[b""]),
+            Self::Treat(Treatment::Unwrap, call) => scripts::UNWRAP.write(out, *call, keys, &[]),
+            Self::Treat(treatment, call) => scripts::TREAT.write(out, *call, keys, &[treatment.name()]),
+            Self::Rewrap { in_cluster, call } => {
+                let leases: Vec<_> = keys.clone().map(|key| own_keys::lease_name(key, *in_cluster)).collect();
+                scripts::REWRAP.write(
+                    out,
+                    *call,
+                    keys,
+                    &leases.iter().map(Vec::as_slice).collect::<Vec<_>>(),
+                );
+            }
+            Self::Cap(cap, call) => cap.write(out, *call),
+        }
+    }
+}
+
+/// With no steps, the command is sent as it came.
 #[derive(Clone, Default)]
 pub struct Plan {
-    /// Reads each key's header before the command and, if that only reads, after it too.
-    pub(super) peek: Option<Peek>,
-    /// Tells the fleet that any fill under way may carry an old row.
-    pub(super) voids_leases: bool,
-    pub(super) treatment: Option<Treatment>,
-    pub(super) expiry: Expiry,
+    /// Exactly one is a [`Step::Command`].
+    pub(super) steps: SmallVec<[Step; 1]>,
+    /// The keys that the steps act on: those of the command that may be in envelopes.
+    pub(super) keys: KeyPositions,
     /// Where the jitter is counted, if the command takes effect.
-    pub jittered_under: Option<Rc<RuleState>>,
-    /// The command may leave a "not found" marker with too long a TTL.
-    pub(super) marker_caps: Option<Rc<[Cap]>>,
-    /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
-    pub(super) only_asks_permission: bool,
-    pub(super) is_atomic: bool,
-    /// It may fail without effect because of an envelope, and is then tried again with this.
-    pub(super) fallback: Option<Treatment>,
-    pub(super) is_queued: bool,
-    pub(super) in_cluster: bool,
-    /// How many frames come before and after the command's own. Known once it is written.
-    pub(super) around: (u32, u32),
+    pub(super) rule: Option<Rc<RuleState>>,
 }
 
 impl Plan {
+    pub fn keys<'a>(&'a self, command: &'a Command) -> impl ExactSizeIterator<Item = &'a [u8]> + Clone {
+        self.keys.iter().map(|&at| command.request.arg(at as usize))
+    }
+
+    #[inline]
+    pub(super) fn form(&self) -> &Form {
+        let form =
+            self.steps.iter().find_map(|step| if let Step::Command(form) = step { Some(form) } else { None });
+        form.unwrap_or(&Form::AsItCame)
+    }
+
+    /// What has to be done about envelopes before it is sent.
+    #[inline]
+    pub fn check(&self) -> Option<Treatment> {
+        self.steps
+            .iter()
+            .find_map(|step| if let Step::Check(treatment) = step { Some(*treatment) } else { None })
+    }
+
+    pub fn voids_before_exec(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::VoidBeforeExec))
+    }
+
     /// Until it is answered, it may turn out that it has to be sent again.
     #[inline]
     pub fn is_tentative(&self) -> bool {
-        self.is_atomic || self.fallback.is_some()
+        self.steps.iter().any(|step| matches!(step, Step::Multi | Step::Retry(_)))
     }
 
     /// The position of the command's own frame.
-    pub fn position(&self) -> u32 {
-        self.around.0
+    fn position(&self) -> u32 {
+        let before = self.steps.iter().take_while(|step| !matches!(step, Step::Command(_)));
+        before.map(|step| step.frames(self.keys.len())).sum()
     }
 
+    #[inline]
     pub fn frames(&self) -> u32 {
-        self.around.0 + 1 + self.around.1
+        self.steps.iter().map(|step| step.frames(self.keys.len())).sum::<u32>().max(1)
     }
 
     pub fn own_frame<'a>(&self, frames: &'a [u8]) -> &'a [u8] {
-        crate::resp::reply::Frames(frames).nth(self.position() as usize).unwrap_or_default()
+        Frames(frames).nth(self.position() as usize).unwrap_or_default()
     }
 
     /// Which frame, if redirected, shows that the plan must be repeated elsewhere.
     pub fn decisive(&self, command: &Command) -> Option<u32> {
-        let can_repeat = self.is_atomic || !command.writes || matches!(command.class, Class::Expire(_));
+        let is_atomic = self.steps.iter().any(|step| matches!(step, Step::Multi));
+        let can_repeat = is_atomic || !command.writes || matches!(command.class, Class::Expire(_));
         (!can_repeat).then(|| self.position())
     }
 
-    pub(super) fn batch(&mut self, command: &Command) -> Batch {
+    pub(super) fn batch(&self, command: &Command) -> Batch {
         let mut bytes = Vec::new();
         let frames = self.write(command, &mut bytes);
         Batch { bytes, frames, decisive: self.decisive(command) }
     }
 
     /// Says how many frames it appended.
-    #[inline(always)]
-    pub fn write(&mut self, command: &Command, out: &mut impl Sink) -> u32 {
-        if command.is_read() {
-            out.extend_from_slice(command.request.bytes());
-            return 1;
+    #[inline]
+    pub fn write(&self, command: &Command, out: &mut impl Sink) -> u32 {
+        if self.steps.is_empty() {
+            rewrite::write_storable(out, command);
         }
-        self.write_in_full(command, out)
-    }
-
-    fn write_in_full(&mut self, command: &Command, out: &mut impl Sink) -> u32 {
-        let before = self.write_before(command, out.buffer());
-        match (&self.expiry, command.class) {
-            (Expiry::Rewritten(rewrite), _) => rewrite.write(out, command),
-            (_, Class::Bloom) if self.only_asks_permission => write_harmless_twin(out.buffer(), command),
-            _ => self.write_as_it_came(command, out),
+        for step in &self.steps {
+            match step {
+                // These carry the client's values, which may be too large to copy.
+                Step::Command(form) => form.write(out, command),
+                _ => step.write(out.buffer(), self.keys(command)),
+            }
         }
-        self.around = (before, self.write_after(command, out.buffer()));
         self.frames()
     }
 
-    fn keys_are(&self) -> KeysAre {
-        if self.is_queued && !self.in_cluster { KeysAre::LastArguments } else { KeysAre::Declared }
+    /// Puts the script of a treatment in front of the command and, if `is_atomic`, both in a transaction.
+    pub(super) fn treat(&mut self, treatment: Treatment, is_atomic: bool, in_cluster: bool, call: Call) {
+        let mut at = self.steps.iter().position(|step| matches!(step, Step::Command(_))).unwrap_or(0);
+        if treatment == Treatment::Lift {
+            self.steps[at] = Step::Command(Form::Bare);
+            self.steps.insert(at + 1, Step::Rewrap { in_cluster, call });
+        }
+        if is_atomic {
+            self.steps.insert(at, Step::Multi);
+            self.steps.push(Step::Exec);
+            at += 1;
+        }
+        self.steps.insert(at, Step::Treat(treatment, call));
+        if is_atomic && in_cluster {
+            // Its redirect would be taken for the transaction's. The rewrap voids the lease as well.
+            self.steps.retain(|step| !matches!(step, Step::Void { .. }));
+        }
     }
 
-    #[inline]
-    fn write_before(&self, command: &Command, out: &mut Vec<u8>) -> u32 {
-        let mut frames = 0;
-        if self.is_atomic {
-            encode::command(out, &[b"MULTI"]);
-            frames += 1;
+    /// Has the reply withheld if an envelope has come since the keys were checked, and could show in it.
+    pub(super) fn witness(&mut self, command: &Command, treatment: Treatment, peek: Peek, is_atomic: bool) {
+        let at = self.steps.iter().position(|step| matches!(step, Step::Command(_))).unwrap_or(0);
+        if !command.writes && !is_atomic {
+            self.steps.insert(at + 1, Step::Peek(peek));
         }
-        if let Some(peek) = self.peek {
-            frames += write_peeks(out, command.keys(), peek);
+        self.steps.insert(at, Step::Peek(peek));
+        self.steps.push(Step::Retry(treatment));
+    }
+
+    /// The plan without anything that it does about envelopes.
+    pub(super) fn bare(&self) -> Self {
+        let keep = |step: &Step| match step {
+            Step::Command(Form::Bare | Form::Stamped(..) | Form::Unstamped(_)) => {
+                Some(Step::Command(Form::AsItCame))
+            }
+            Step::Command(_) | Step::Void { .. } | Step::Cap(..) => Some(step.clone()),
+            _ => None,
+        };
+        Self { steps: self.steps.iter().filter_map(keep).collect(), ..self.clone() }
+    }
+}
+
+/// The scripts that a transaction has sent whole, which Redis still has when it comes to the rest.
+#[derive(Default)]
+pub struct SentScripts {
+    sent: SmallVec<[&'static Script; 4]>,
+    of_the_client: usize,
+}
+
+impl SentScripts {
+    /// Redis 7.4 forgets the oldest of 500 scripts that came by `EVAL`.
+    const SURELY_KEPT: usize = 256;
+
+    /// Takes each command of the transaction in turn, and has the first use of a script carry it.
+    pub fn supply(&mut self, command: &Command, plan: &mut Plan) {
+        self.of_the_client += usize::from(command.class == Class::Script);
+        if command.is("script") || self.of_the_client > Self::SURELY_KEPT {
+            *self = Self::default();
         }
-        if self.voids_leases {
-            // Ahead of the delete, or it could void the lease of the first reader after it.
-            for key in command.keys() {
-                encode::command(
-                    out,
-                    &[b"SET", &own_keys::lease_name(key, self.in_cluster), VOID, b"XX", b"KEEPTTL"],
-                );
-                frames += 1;
+        for (script, call) in plan.steps.iter_mut().filter_map(Step::script) {
+            if !self.sent.iter().any(|sent| std::ptr::eq(*sent, script)) {
+                self.sent.push(script);
+                *call = Call::Whole;
             }
         }
-        if let Some(treatment) = self.treatment {
-            treatment.write(out, command.keys(), self.keys_are());
-            frames += 1;
-        }
-        frames
-    }
-
-    #[inline]
-    fn write_as_it_came(&self, command: &Command, out: &mut impl Sink) {
-        let needs_wrapping =
-            |value: &[u8]| envelope::looks_wrapped(value) && self.treatment != Some(Treatment::Lift);
-        if !command.writes || !command.value_positions().any(|at| needs_wrapping(command.request.arg(at))) {
-            return out.extend_from_slice(command.request.bytes());
-        }
-        let mut values = command.value_positions().peekable();
-        encode::array(out, command.request.arity());
-        for (at, argument) in command.request.args_from(0).enumerate() {
-            if values.next_if_eq(&at).is_some() {
-                write_value(out, argument, None)
-            } else {
-                encode::bulk(out, argument)
-            }
-        }
-    }
-
-    #[inline]
-    fn write_after(&self, command: &Command, out: &mut Vec<u8>) -> u32 {
-        let mut frames = 0;
-        if let Some(peek) = self.peek.filter(|_| !command.writes && !self.is_queued) {
-            frames += write_peeks(out, command.keys(), peek);
-        }
-        if let Expiry::Stamped(stamp) = self.expiry {
-            stamp.write(out, command, self.keys_are());
-            frames += 1;
-        }
-        if self.treatment == Some(Treatment::Lift) {
-            scripts::REWRAP.write(out, command.keys(), self.keys_are(), &[]);
-            frames += 1;
-        }
-        for cap in self.marker_caps.as_deref().unwrap_or_default() {
-            cap.write(out, self.keys_are());
-            frames += 1;
-        }
-        if self.is_atomic {
-            encode::command(out, &[b"EXEC"]);
-            frames += 1;
-        }
-        frames
     }
 }
 
-impl Stamp {
-    fn write(self, out: &mut Vec<u8>, command: &Command, keys_are: KeysAre) {
-        let name = if matches!(command.class, Class::Expire(_)) { command.request.arg(0) } else { b"set" };
-        let Timing { asked_ms, fresh_ms, stale_ms } = self.timing;
-        let numbers = [self.adopts.into(), self.wraps.into(), asked_ms, fresh_ms, stale_ms];
-        let numbers = numbers.map(|number| number.to_string());
-        let arguments: Vec<_> = [name].into_iter().chain(numbers.iter().map(String::as_bytes)).collect();
-        scripts::STAMP.write(out, command.keys(), keys_are, &arguments);
-    }
+/// `rewrap.lua` writes the same mark.
+pub(super) fn write_void(out: &mut Vec<u8>, key: &[u8], in_cluster: bool) {
+    encode::command(out, &[b"SET", &own_keys::lease_name(key, in_cluster), VOID, b"XX", b"KEEPTTL"]);
 }
 
-/// No set has this member, and a full Redis allows either command.
-fn write_harmless_twin(out: &mut Vec<u8>, command: &Command) {
-    let name: &[u8] = if command.writes { b"SREM" } else { b"SISMEMBER" };
-    encode::command(out, &[name, command.key(), own_keys::MARK.as_bytes()]);
-}
-
-pub(super) fn write_peeks<'k>(
-    out: &mut Vec<u8>,
-    keys: impl ExactSizeIterator<Item = &'k [u8]>,
-    peek: Peek,
-) -> u32 {
+pub(super) fn write_peeks<'k>(out: &mut Vec<u8>, keys: impl Iterator<Item = &'k [u8]>, peek: Peek) {
     const LAST_OF_HEADER: &[u8] = b"37";
     const { assert!(envelope::HEADER_LEN == 38) };
-    let frames = keys.len() as u32;
     for key in keys {
         match peek {
             Peek::Header => encode::command(out, &[b"GETRANGE", key, b"0", LAST_OF_HEADER]),
             Peek::Range => encode::command(out, &[b"GETRANGE", key, b"0", b"-1"]),
             Peek::Get => encode::command(out, &[b"GET", key]),
-        }
-    }
-    frames
-}
-
-#[inline]
-pub(super) fn write_value(out: &mut impl Sink, value: &[u8], lifetime: Option<Lifetime>) {
-    if lifetime.is_some() || envelope::looks_wrapped(value) {
-        encode::prefixed_bulk(out, &Header::for_value(value, lifetime).encode(), value);
-    } else {
-        encode::bulk(out, value);
-    }
-}
-
-impl Rewrite {
-    /// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
-    #[inline]
-    fn write(&self, out: &mut impl Sink, command: &Command) {
-        let request = &command.request;
-        if command.class != Class::Set(SetForm::Set) {
-            let (name, ttl): (&[u8], _) = match self.whole_seconds {
-                true => (b"*4\r\n$5\r\nSETEX\r\n", self.real_ms.div_ceil(1000)),
-                false => (b"*4\r\n$6\r\nPSETEX\r\n", self.real_ms),
-            };
-            out.extend_from_slice(name);
-            encode::bulk(out, request.arg(1));
-            encode::number(out, ttl);
-            return write_value(out, request.arg(3), self.lifetime);
-        }
-        encode::array(
-            out,
-            5 + usize::from(self.condition != Condition::Always) + usize::from(self.returns_old),
-        );
-        out.extend_from_slice(b"$3\r\nSET\r\n");
-        encode::bulk(out, request.arg(1));
-        write_value(out, request.arg(2), self.lifetime);
-        out.extend_from_slice(b"$2\r\nPX\r\n");
-        encode::number(out, self.real_ms);
-        match self.condition {
-            Condition::Always => {}
-            Condition::IfAbsent => encode::bulk(out, b"NX"),
-            Condition::IfPresent => encode::bulk(out, b"XX"),
-        }
-        if self.returns_old {
-            encode::bulk(out, b"GET");
         }
     }
 }

@@ -1,326 +1,402 @@
 //! Chooses each command's plan.
 
-use std::{rc::Rc, time::Duration};
+use std::rc::Rc;
 
 use super::{
-    ActiveRule, ActiveRules, Cache, Context, Plan, Treatment, TxState,
+    context::{Context, TxState},
+    expiry::ExpiryPolicy,
     guard::marker,
-    plan::{Expiry, Rewrite, Stamp},
-    spans_slots,
+    plan::{Form, Plan, Step, Treatment},
+    rewrite::{Rewrite, RewriteMany, Ttl},
+    rules::{ActiveRule, ActiveRules},
+    scripts::Call,
 };
 use crate::{
-    command::{self, Class, Command, Condition, Inspect, Set, SetForm},
-    protect::{
-        envelope::Lifetime,
-        guard,
-        recent::KeyId,
-        rules::Stale,
-        ttl::{self, Roll, Timing},
-    },
-    upstream::{Peek, WriteCapabilities},
+    command::{self, Class, Command, Condition, Expiry, Inspect, KeyEffect, Set, SetForm},
+    protect::{envelope::UnixMillis, guard, rules::Stale, ttl::Roll},
+    upstream::{Access, Peek, Permissions, Upstream, WriteCapabilities},
 };
 
+/// A shorter TTL could be up by the time of a second try.
+const SHORTEST_RETRIED_MS: u64 = 1000;
+
+/// What Redis must be asked about the user before the command can be planned.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    Send,
-    /// More must be known about what the user may do.
-    Probe,
-    /// Its keys must be checked for envelopes before the plan is sent.
-    Check(Treatment),
+pub enum Question {
+    Peek,
+    Writes,
+    /// To the key at this position.
+    Access(Access, u32),
 }
 
-struct Planner<'a> {
-    cache: &'a Cache,
-    rules: &'a ActiveRules,
-    command: &'a Command,
-    context: &'a Context,
-    plan: &'a mut Plan,
+type Planned<T = ()> = Result<T, Question>;
+
+pub struct Planner<'a> {
+    pub command: &'a Command,
+    pub context: &'a Context,
+    pub rules: &'a ActiveRules,
+    pub upstream: &'a Upstream,
+    pub permissions: &'a Permissions,
+    pub expiry: ExpiryPolicy<'a>,
+    /// Some rule has a "not found" marker.
+    pub has_markers: bool,
+    /// Blank to begin with.
+    pub plan: &'a mut Plan,
 }
 
-impl Cache {
-    /// Fills in a blank plan.
-    #[inline(always)]
-    pub fn plan(&self, command: &Command, context: &Context, plan: &mut Plan) -> Step {
-        // Redis refuses a command that spans slots, whatever its keys hold.
-        if command.is_read() || spans_slots(&self.upstream, command) {
-            return Step::Send;
-        }
-        let rules = self.rules();
-        (plan.is_queued, plan.in_cluster) = (context.tx_state == TxState::Queued, self.upstream.is_cluster());
-        Planner { cache: self, rules: &rules, command, context, plan }.choose().unwrap_or(Step::Probe)
-    }
-}
-
-/// Methods give `None` when they need a capability that is not known yet.
 impl Planner<'_> {
     #[inline(always)]
-    fn choose(self) -> Option<Step> {
+    pub fn choose(mut self) -> Planned {
         let Self { command, context, rules, .. } = self;
         if let Class::Set(form) = command.class
             && let Some(rule) = rules.find(context.db, command.key())
         {
+            self.plan.keys.push(1);
             return self.set(Set::parse(form, &command.request), Some(rule));
         }
-        self.choose_by_class()
+        let may_be_wrapped = |at: &&u32| rules.may_be_wrapped(context.db, command.request.arg(**at as usize));
+        self.plan.keys.extend(command.positions.iter().filter(may_be_wrapped).copied());
+        if self.plan.keys.is_empty() { Ok(()) } else { self.choose_by_class() }
     }
 
-    fn choose_by_class(mut self) -> Option<Step> {
-        let Self { command, context, rules, .. } = self;
-        if command.class == Class::Bloom {
-            self.plan.only_asks_permission = self.cache.guard.addressed_by(command).is_some();
-            return self.send();
-        }
-        if !command.keys().any(|key| rules.may_be_wrapped(context.db, key)) {
-            return self.send();
+    fn choose_by_class(&mut self) -> Planned {
+        let Self { command, context, rules, .. } = *self;
+        let (is_queued, effect) = (self.is_queued(), command.effect(|| self.time().0));
+        if effect == Some(KeyEffect::Delete) {
+            command.keys().for_each(|key| self.expiry.history.forget_written(context.db, key, context.now));
+            let in_cluster = self.upstream.is_cluster();
+            self.add(if is_queued { Step::VoidBeforeExec } else { Step::Void { in_cluster } });
         }
         match command.class {
             Class::Set(form) => self.set(Set::parse(form, &command.request), None),
             Class::MSet => {
-                command
-                    .stored_values()
-                    .for_each(|(key, value)| self.note_written(key, value, rules.find(context.db, key)));
-                self.cap_marker()?;
-                self.send()
+                for (key, value) in command.stored_values() {
+                    self.expiry.note_string(rules.find(context.db, key).map(Rc::as_ref), key, value);
+                }
+                self.send(Form::AsItCame)
             }
-            Class::MSetNx => {
-                self.cap_marker()?;
-                self.unless_expired(Treatment::Purge)
-            }
-            _ if command.deletes() => {
-                self.plan.voids_leases = !self.plan.is_queued || self.capabilities()?.leases;
-                // `GETDEL` replies with the envelope, which is opened on the way back.
-                if command.class == Class::Take { self.send() } else { self.peek(Peek::Header) }
-            }
-            Class::Expire(unit) => self.expire(command::expire_ttl(&command.request, unit)),
+            Class::MSetNx => self.unless_expired(Form::AsItCame, Treatment::Purge),
+            Class::MSetEx => self.set_many(),
+            Class::Delete | Class::Inspect(Inspect::Count | Inspect::Type) => self.count(),
+            Class::ExpireAt(_) if effect.is_some() && command.request.arity() == 3 => self.count(),
+            Class::GetEx if command.request.arity() == 2 => self.send(Form::AsItCame),
+            Class::Expire(_) | Class::GetEx => self.expire(),
             // A peek would reset the very idle time that is being asked for.
-            Class::Inspect(Inspect::Storage) if command.is("object") => self.send(),
-            Class::Inspect(_) => self.peek(Peek::Header),
-            Class::GetRange if self.plan.is_queued => self.peek(Peek::Range),
-            Class::GetRange => self.or_else(Treatment::Lift).peek(Peek::Header),
-            Class::Take | Class::Whole => self.treat(Treatment::Unwrap),
-            Class::Bytes | Class::Script => self.treat(Treatment::Lift),
-            Class::Numeric if self.plan.is_queued => self.treat(Treatment::Unwrap),
+            Class::Inspect(Inspect::Storage) if command.is("object") => Ok(()),
+            Class::Inspect(_) => self.peek(Form::AsItCame, Peek::Header),
+            Class::GetRange if is_queued => self.peek(Form::AsItCame, Peek::Range),
+            Class::GetRange => self.peek_or_retry(Form::AsItCame, Treatment::Lift),
+            Class::ExpireAt(_) | Class::Whole => self.treat(Form::AsItCame, Treatment::Unwrap),
+            Class::Bytes | Class::Script | Class::DeleteIf => self.treat(Form::AsItCame, Treatment::Lift),
+            // Digits are never wrapped, so only an envelope that has expired could change its reply.
+            Class::Numeric if is_queued && command.family() == Some(command::Family::Integer) => {
+                self.check_if(self.may_have_expired(), Form::AsItCame)
+            }
+            Class::Numeric if is_queued => self.treat(Form::AsItCame, Treatment::Unwrap),
             Class::Numeric => self.try_first(Treatment::Unwrap),
-            Class::Typed | Class::Blocking if self.plan.is_queued => Some(Step::Check(Treatment::Purge)),
-            Class::Typed | Class::Blocking => self.try_first(Treatment::Purge),
-            _ => self.send(),
+            Class::Typed | Class::Blocking => {
+                if command.is("hset") || command.is("hmset") {
+                    self.expiry.note_hash(command.key());
+                }
+                if is_queued { self.check_if(true, Form::AsItCame) } else { self.try_first(Treatment::Purge) }
+            }
+            // `GETDEL` replies with the envelope, which is opened on the way back.
+            _ => self.send(Form::AsItCame),
         }
     }
 
-    fn capabilities(&self) -> Option<WriteCapabilities> {
-        self.context.capabilities.write
-    }
-
-    fn id(&self, key: &[u8]) -> KeyId {
-        self.cache.key_id(self.context.db, key)
+    #[inline]
+    fn is_queued(&self) -> bool {
+        self.context.tx_state == TxState::Queued
     }
 
     #[inline]
-    fn send(self) -> Option<Step> {
-        Some(Step::Send)
+    fn time(&self) -> UnixMillis {
+        self.upstream.time_at(self.command.key(), self.context.now)
     }
 
-    fn or_else(self, treatment: Treatment) -> Self {
-        self.plan.fallback = Some(treatment);
-        self
+    #[inline]
+    fn capabilities(&self) -> Planned<WriteCapabilities> {
+        self.context.capabilities.write.ok_or(Question::Writes)
+    }
+
+    /// Redis checks keys as a transaction is queued, and one refusal would abort it. Elsewhere a refusal is harmless.
+    fn has(&self, access: Access) -> Planned<bool> {
+        let mut has_all = true;
+        for &at in self.plan.keys.iter().filter(|_| self.is_queued()) {
+            let is_allowed =
+                self.permissions.allows(access, self.command.request.arg(at as usize), self.context.now);
+            has_all &= is_allowed.ok_or(Question::Access(access, at))?;
+        }
+        Ok(has_all)
+    }
+
+    fn may_script(&self) -> Planned<bool> {
+        Ok(self.capabilities()?.scripts && self.has(Access::Script)?)
+    }
+
+    fn may_peek(&self, wanted: Peek) -> Planned<Option<Peek>> {
+        Ok(match self.context.capabilities.peek.ok_or(Question::Peek)? {
+            Some(allowed) if self.has(Access::Read)? => {
+                Some(if allowed == Peek::Get { allowed } else { wanted })
+            }
+            _ => None,
+        })
+    }
+
+    /// Only in a transaction is a script sure to be there when its hash comes; see [`super::plan::SentScripts`].
+    fn call(&self) -> Planned<Call> {
+        Ok(if self.is_queued() && self.capabilities()?.evalsha { Call::ByHash } else { Call::Whole })
+    }
+
+    /// Under other rules Redis itself drops a value when it expires.
+    fn may_have_expired(&self) -> bool {
+        let rule_of = |key| self.rules.find(self.context.db, key);
+        self.plan
+            .keys(self.command)
+            .any(|key| rule_of(key).is_none_or(|rule| matches!(rule.stale, Stale::Window(_))))
+    }
+
+    #[inline]
+    fn add(&mut self, step: Step) {
+        self.plan.steps.push(step);
+    }
+
+    /// Adds the command itself. A user who may not run scripts leaves any marker to the guard's follow-up.
+    #[inline]
+    fn send(&mut self, form: Form) -> Planned {
+        self.add(Step::Command(form));
+        if self.has_markers {
+            let caps = marker::caps(self.rules, self.context.db, self.command);
+            if !caps.is_empty() && self.may_script()? {
+                let call = self.call()?;
+                self.plan.steps.extend(caps.into_iter().map(|cap| Step::Cap(cap, call)));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_if(&mut self, may_have_expired: bool, form: Form) -> Planned {
+        if may_have_expired {
+            self.add(Step::Check(Treatment::Purge));
+        }
+        self.send(form)
     }
 
     /// For commands that fail on an envelope without effect.
-    fn try_first(self, treatment: Treatment) -> Option<Step> {
-        if self.context.avoids_retries && self.command.writes && self.capabilities()?.scripts {
-            self.plan.treatment = Some(treatment);
-            return self.send();
+    fn try_first(&mut self, treatment: Treatment) -> Planned {
+        if self.context.avoids_retries && self.command.writes && self.may_script()? {
+            self.add(Step::Treat(Treatment::Unwrap, Call::Whole));
+        } else {
+            self.add(Step::Retry(treatment));
         }
-        self.or_else(treatment).send()
+        self.send(Form::AsItCame)
     }
 
-    fn peek(self, wanted: Peek) -> Option<Step> {
-        self.plan.peek = self
-            .context
-            .capabilities
-            .peek?
-            .map(|allowed| if allowed == Peek::Get { allowed } else { wanted });
-        self.send()
+    /// For commands that only tell whether their keys exist.
+    fn count(&mut self) -> Planned {
+        if self.is_queued() && !self.may_have_expired() {
+            self.send(Form::AsItCame)
+        } else {
+            self.peek(Form::AsItCame, Peek::Header)
+        }
+    }
+
+    /// Reads the headers before the command and, if that only reads, after it too.
+    fn peek(&mut self, form: Form, wanted: Peek) -> Planned {
+        let Some(peek) = self.may_peek(wanted)? else {
+            // What is known of the ACL may be too strict, and then the check finds the envelope.
+            if self.is_queued() && !self.command.writes {
+                self.add(Step::Check(Treatment::Unwrap));
+            }
+            return self.send(form);
+        };
+        self.add(Step::Peek(peek));
+        self.send(form)?;
+        if !self.command.writes && !self.is_queued() {
+            self.add(Step::Peek(peek));
+        }
+        Ok(())
+    }
+
+    fn peek_or_retry(&mut self, form: Form, treatment: Treatment) -> Planned {
+        self.add(Step::Retry(treatment));
+        self.peek(form, Peek::Header)
     }
 
     /// An expired envelope must not make the key seem to exist.
-    fn unless_expired(self, treatment: Treatment) -> Option<Step> {
-        if self.plan.is_queued {
-            Some(Step::Check(Treatment::Purge))
-        } else {
-            self.or_else(treatment).peek(Peek::Header)
-        }
+    fn unless_expired(&mut self, form: Form, treatment: Treatment) -> Planned {
+        if self.is_queued() { self.check_if(true, form) } else { self.peek_or_retry(form, treatment) }
     }
 
-    fn treat(mut self, treatment: Treatment) -> Option<Step> {
-        if !self.command.writes && !self.plan.is_queued {
+    fn treat(&mut self, form: Form, treatment: Treatment) -> Planned {
+        let is_queued = self.is_queued();
+        if !self.command.writes && !is_queued {
             // Most often there is no envelope, and then this works on a replica and during a pause.
-            return self.or_else(treatment).peek(Peek::Header);
+            return self.peek_or_retry(form, treatment);
         }
-        self.cap_marker()?;
-        if !self.capabilities()?.scripts || self.context.tx_state == TxState::Watching {
-            return Some(Step::Check(treatment));
+        self.send(form)?;
+        if self.may_script()? && self.context.tx_state != TxState::Watching {
+            let call = self.call()?;
+            self.plan.treat(treatment, !is_queued, self.upstream.is_cluster(), call);
+            return Ok(());
         }
-        self.plan.treatment = Some(treatment);
-        self.plan.is_atomic = !self.plan.is_queued;
-        self.send()
-    }
-
-    /// A user who may not run scripts is left to the guard's follow-up.
-    fn cap_marker(&mut self) -> Option<()> {
-        if self.cache.guard.may_follow(self.command) {
-            let caps = marker::caps(self.rules, self.context.db, self.command);
-            self.plan.marker_caps = (!caps.is_empty() && self.capabilities()?.scripts).then(|| caps.into());
+        self.add(Step::Check(treatment));
+        if is_queued
+            && self.command.looks_into_strings()
+            && let Some(peek) = self.may_peek(Peek::Header)?
+        {
+            self.plan.witness(self.command, treatment, peek, true);
         }
-        Some(())
+        Ok(())
     }
 
     #[inline(always)]
-    fn set(mut self, set: Option<Set>, rule: Option<&Rc<ActiveRule>>) -> Option<Step> {
+    fn set(&mut self, set: Option<Set>, rule: Option<&Rc<ActiveRule>>) -> Planned {
         let Some(set) = set else {
             // Only `SET` has options that we may not know. Anything else has the wrong number of arguments.
             let may_run = self.command.class == Class::Set(SetForm::Set) && self.command.request.arity() > 3;
-            return if may_run { self.treat(Treatment::Lift) } else { self.send() };
+            return if may_run { self.treat(Form::AsItCame, Treatment::Lift) } else { Ok(()) };
         };
-        match rule {
+        let is_nx_fill = set.condition == Condition::IfAbsent
+            && rule.is_some_and(|rule| rule.fill_nx)
+            && !self.is_queued()
+            && self.expiry.is_fill(self.expiry.id(set.key));
+        let is_lock = set.condition == Condition::IfAbsent && !is_nx_fill;
+        let rewrite = match rule {
             Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
-            Some(rule) if !set.depends_on_old_value() && !ttl::is_counter(set.value) => {
-                self.note_overwrite(set.key, rule);
-                self.protect(&set, rule)?
-            }
-            _ => {}
-        }
-        if set.is_plain_overwrite() && set.expiry == command::Expiry::Never {
-            self.note_written(set.key, set.value, rule);
-        } else if self.cache.history.borrow().just_written.is_in_use() {
-            self.note_written(set.key, set.value, None);
-        }
-        match set.condition {
-            _ if set.depends_on_old_value() => self.treat(Treatment::Unwrap),
-            Condition::IfAbsent if rule.is_some_and(|rule| self.is_nx_fill(rule)) => {
-                self.unless_expired(Treatment::Vacate)
-            }
-            Condition::IfAbsent => self.unless_expired(Treatment::Purge),
-            _ => self.send(),
-        }
-    }
-
-    fn note_written(&self, key: &[u8], value: &[u8], rule: Option<&Rc<ActiveRule>>) {
-        let (id, now) = (self.id(key), self.context.now);
-        let just_written = &mut self.cache.history.borrow_mut().just_written;
-        if rule
-            .is_some_and(|rule| !ttl::is_counter(value) && !rule.is_marker(value) && !self.is_state(id, rule))
-        {
-            just_written.note(id, (), now);
+            Some(rule) if !is_lock && !set.depends_on_old_value() => self.protect(&set, rule)?,
+            _ => None,
+        };
+        if set.is_plain_overwrite() && set.expiry == Expiry::Never {
+            self.expiry.note_string(rule.map(Rc::as_ref), set.key, set.value);
         } else {
-            just_written.take(id, now);
+            self.expiry.history.forget_written(self.context.db, set.key, self.context.now);
+        }
+        let form = rewrite.map_or(Form::AsItCame, Form::Set);
+        match set.condition {
+            _ if set.depends_on_old_value() => self.treat(form, Treatment::Unwrap),
+            Condition::IfAbsent if is_nx_fill => self.unless_expired(form, Treatment::Vacate),
+            Condition::IfAbsent => self.unless_expired(form, Treatment::Purge),
+            _ => self.send(form),
         }
     }
 
-    fn shorten_marker(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
+    fn shorten_marker(&self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {
         let longest = rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis() as u64);
-        if !guard::can_carry_ttl(self.command) {
-            return self.cap_marker();
-        } else if !matches!(set.expiry, command::Expiry::AfterMs(asked) if asked <= longest) {
-            let whole_seconds = self.needs_whole_seconds()?;
-            let real_ms = if whole_seconds { (longest - longest % 1000).max(1000) } else { longest };
-            self.plan.expiry = rewritten(set, real_ms, None, whole_seconds);
+        if !guard::can_carry_ttl(self.command)
+            || matches!(set.expiry, Expiry::AfterMs(asked) if asked <= longest)
+        {
+            return Ok(None);
         }
-        Some(())
+        let ttl = if self.needs_whole_seconds()? {
+            Ttl::Seconds((longest / 1000).max(1))
+        } else {
+            Ttl::Millis(longest)
+        };
+        Ok(Some(Rewrite::new(set, ttl, None)))
     }
 
     #[inline]
-    fn needs_whole_seconds(&self) -> Option<bool> {
-        Some(self.command.class == Class::Set(SetForm::SetEx) && !self.capabilities()?.psetex)
+    fn needs_whole_seconds(&self) -> Planned<bool> {
+        Ok(self.command.class == Class::Set(SetForm::SetEx) && !self.capabilities()?.psetex)
+    }
+
+    #[inline]
+    fn wraps(&self, rule: &ActiveRule) -> Planned<bool> {
+        Ok(rule.stale != Stale::Off && self.capabilities()?.scripts)
     }
 
     #[inline(always)]
-    fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Option<()> {
-        let command::Expiry::AfterMs(asked_ms) = set.expiry else { return Some(()) };
-        let (id, now) = (self.id(set.key), self.context.now);
-        let is_lock = set.condition == Condition::IfAbsent && !self.is_nx_fill(rule);
-        if is_lock || self.is_state(id, rule) || self.is_written_back(id, asked_ms) {
-            return Some(());
-        }
-        let wraps = rule.stale != Stale::Off && self.capabilities()?.scripts;
-        let whole_seconds = self.needs_whole_seconds()?;
-        let timing = self.roll(rule, asked_ms, wraps);
-        self.plan.expiry = match wraps {
-            // Only Redis knows when a transaction will run.
-            true if self.plan.is_queued => Expiry::Stamped(Stamp { timing, adopts: true, wraps }),
-            true => {
-                let lifetime = Some(timing.starting(self.cache.upstream.time_at(set.key, now)));
-                rewritten(set, timing.real_ms(), lifetime, whole_seconds)
+    fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {
+        let asked_ms = match set.expiry {
+            Expiry::AfterMs(asked_ms) => Some(asked_ms),
+            // A deadline is moved only earlier, and only where a rule asks for that.
+            Expiry::AtMs(deadline) if rule.jitter.early && rule.jitter.chosen => {
+                // The probe also sets the clock.
+                self.capabilities()?;
+                let time = Some(self.time().0).filter(|&time| time > 0);
+                time.and_then(|time| deadline.checked_sub(time))
+                    .filter(|ms| (1..=command::LONGEST_TTL_MS).contains(ms))
             }
-            false => rewritten(set, timing.fresh_ms, None, whole_seconds),
+            _ => None,
         };
-        Some(())
+        let Some(asked_ms) = asked_ms.filter(|&ms| self.expiry.protects(rule, set.key, set.value, ms)) else {
+            return Ok(None);
+        };
+        let wraps = self.wraps(rule)?;
+        let timing = self.expiry.timing(rule, set.key, asked_ms, wraps, Roll(rand::random()));
+        let ttl = match set.expiry {
+            Expiry::AtMs(deadline) => Ttl::Until(UnixMillis(deadline - asked_ms + timing.real_ms())),
+            _ if self.needs_whole_seconds()? => Ttl::Seconds(timing.real_ms().div_ceil(1000)),
+            _ => Ttl::Millis(timing.real_ms()),
+        };
+        self.plan.rule = Some(rule.state.clone());
+        Ok(Some(Rewrite::new(set, ttl, wraps.then(|| timing.starting(self.time())))))
     }
 
-    #[inline]
-    fn is_fill(&self, id: KeyId) -> bool {
-        self.cache.misses.coordinator().expects_fill(id, self.context.connection, self.context.now)
+    fn set_many(&mut self) -> Planned {
+        let Self { command, context, rules, expiry, .. } = *self;
+        let Some(set) = Set::parse_msetex(&command.request).filter(Set::is_plain_overwrite) else {
+            return self.treat(Form::AsItCame, Treatment::Unwrap);
+        };
+        command.keys().for_each(|key| expiry.history.forget_written(context.db, key, context.now));
+        let Expiry::AfterMs(asked_ms) = set.expiry else { return self.send(Form::AsItCame) };
+        let mut timings = Vec::new();
+        for (key, value) in command.stored_values() {
+            timings.push(
+                match rules.find(context.db, key).filter(|rule| expiry.protects(rule, key, value, asked_ms)) {
+                    Some(rule) => Some((
+                        rule,
+                        expiry.timing(rule, key, asked_ms, self.wraps(rule)?, Roll(rand::random())),
+                    )),
+                    None => None,
+                },
+            );
+        }
+        let Some(&(rule, first)) = timings.iter().flatten().next() else { return self.send(Form::AsItCame) };
+        // Redis's one TTL may differ from the one that was asked for only if that suits every key.
+        let is_uniform = timings.iter().all(|it| it.is_some_and(|(other, _)| Rc::ptr_eq(rule, other)));
+        let real_ms = match is_uniform {
+            true if self.wraps(rule)? => {
+                timings.iter().flatten().map(|(_, it)| it.real_ms()).fold(0, u64::max)
+            }
+            true => first.real_ms(),
+            false => asked_ms,
+        };
+        let lifetimes = timings.iter().map(|it| {
+            let (rule, timing) = it.filter(|(_, timing)| is_uniform || timing.real_ms() == asked_ms)?;
+            (self.wraps(rule) == Ok(true)).then(|| timing.starting(self.time()))
+        });
+        let rewrite = RewriteMany { real_ms, lifetimes: lifetimes.collect() };
+        self.plan.rule = Some(rule.state.clone());
+        self.send(Form::SetMany(rewrite))
     }
 
-    fn is_nx_fill(&self, rule: &ActiveRule) -> bool {
-        rule.fill_nx && !self.plan.is_queued && self.is_fill(self.id(self.command.key()))
-    }
-
-    /// What is read, changed and written back must not be forgotten early.
-    #[inline]
-    fn is_state(&self, id: KeyId, rule: &ActiveRule) -> bool {
-        rule.jitter.early && self.cache.hits.has(self.context.connection, id) && !self.is_fill(id)
-    }
-
-    #[inline]
-    fn note_overwrite(&self, key: &[u8], rule: &ActiveRule) {
-        if self.is_state(self.id(key), rule) {
-            self.cache.telemetry.see_overwrite(rule, key, self.context);
+    fn expire(&mut self) -> Planned {
+        let Self { command, context, rules, .. } = *self;
+        let (is_queued, capabilities) = (self.is_queued(), self.capabilities()?);
+        // Inside a script a denied command would fail alone, where it should abort its transaction.
+        let may_be_denied = command.class == Class::GetEx || !capabilities.expire;
+        let asked = command.sliding_ttl_ms().zip(rules.find(context.db, command.key()));
+        let (asked_ms, rule) = match asked {
+            Some(asked) if !(is_queued && may_be_denied) && self.may_script()? => asked,
+            _ => return self.treat(Form::AsItCame, Treatment::Unwrap),
+        };
+        // Asked on the slow path too, or no later command could be planned without it.
+        self.context.capabilities.peek.ok_or(Question::Peek)?;
+        let stamp = self.expiry.stamp(rule, command, asked_ms);
+        self.plan.rule = Some(rule.state.clone());
+        if is_queued || context.avoids_retries || context.is_slow_path {
+            return self.send(Form::Stamped(stamp, self.call()?));
+        }
+        self.add(Step::Retry(Treatment::Unwrap));
+        if stamp.adopts.is_some() || asked_ms < SHORTEST_RETRIED_MS || rule.state.expects_stamps.get() > 0 {
+            self.send(Form::Stamped(stamp, if capabilities.evalsha { Call::ByHash } else { Call::Whole }))
+        } else if command.class == Class::GetEx {
+            self.send(Form::Unstamped(stamp))
+        } else {
+            self.peek(Form::Unstamped(stamp), Peek::Header)
         }
     }
-
-    #[inline]
-    fn is_written_back(&self, id: KeyId, asked_ms: u64) -> bool {
-        let reported = self.cache.history.borrow().reported_ttl_ms.get(id, self.context.now);
-        reported.is_some_and(|reported| ttl::is_written_back(asked_ms, reported)) && !self.is_fill(id)
-    }
-
-    #[inline]
-    fn roll(&mut self, rule: &ActiveRule, asked_ms: u64, wraps: bool) -> Timing {
-        self.plan.jittered_under = Some(rule.state.clone());
-        // With no envelope there is no early refresh to make time for.
-        let fill_time = if wraps {
-            self.cache.misses.fill_time(rule, self.command.key(), self.context.now)
-        } else {
-            Duration::ZERO
-        };
-        Timing::new(rule, asked_ms, fill_time, Roll(rand::random()))
-    }
-
-    fn expire(mut self, asked_ms: Option<u64>) -> Option<Step> {
-        let (key, now) = (self.command.key(), self.context.now);
-        let (id, rule) = (self.id(key), self.rules.find(self.context.db, key));
-        let scripts = self.capabilities()?.scripts;
-        let adopts = self.cache.history.borrow().just_written.get(id, now).is_some();
-        let Some((asked_ms, rule)) = asked_ms.zip(rule).filter(|(asked_ms, rule)| {
-            scripts && (adopts || !self.is_state(id, rule)) && !self.is_written_back(id, *asked_ms)
-        }) else {
-            return self.treat(Treatment::Unwrap);
-        };
-        let wraps = rule.stale != Stale::Off;
-        self.plan.expiry = Expiry::Stamped(Stamp { timing: self.roll(rule, asked_ms, wraps), adopts, wraps });
-        self.cap_marker()?;
-        self.send()
-    }
-}
-
-#[inline]
-fn rewritten(set: &Set, real_ms: u64, lifetime: Option<Lifetime>, whole_seconds: bool) -> Expiry {
-    Expiry::Rewritten(Rewrite {
-        real_ms,
-        lifetime,
-        whole_seconds,
-        condition: set.condition,
-        returns_old: set.returns_old,
-    })
 }

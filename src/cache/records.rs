@@ -221,5 +221,5 @@ fn seen_in(frame: &[u8]) -> Seen {
 }
 
 fn may_run_scripts(identity: &Identity) -> bool {
-    identity.account.capabilities(Instant::now()).write.is_none_or(|known| known.scripts)
+    identity.account.permissions.at(Instant::now()).write.is_none_or(|known| known.scripts)
 }

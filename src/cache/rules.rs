@@ -29,6 +29,8 @@ pub struct RuleState {
     pub(super) libraries: RefCell<BTreeSet<Library>>,
     pub(super) cap_warning: Throttle,
     pub(super) appeals: RefCell<Appeals>,
+    /// For so many more `EXPIRE`s, an envelope that needs a new header is likely.
+    pub(super) expects_stamps: Cell<u8>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
 }

@@ -1,67 +1,77 @@
-//! The Lua that runs inside Redis. Always sent whole: a `NOSCRIPT` would not stop a transaction.
+//! The Lua that runs inside Redis.
 
 use std::sync::LazyLock;
 
+use regex::Regex;
+
 use crate::resp::encode;
 
-pub struct Script(LazyLock<String>);
+/// `envelope::MAGIC`, which every script knows by that name.
+const MAGIC: &str = r"local MAGIC = '\245\0shed\193\158'";
 
-/// Puts the envelope's functions in front, and drops what Redis need not read on every call.
+/// Its source, and the hash of that.
+pub struct Script(LazyLock<(String, String)>);
+
+/// Puts the envelope's functions in front.
 pub fn with_envelope_functions(source: &str) -> String {
     compact(&[include_str!("scripts/envelope.lua"), source].concat())
 }
 
+/// Drops what Redis need not read and hash on every call.
 fn compact(source: &str) -> String {
+    static SPACED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r"\s*([=,()<>~+*/]|\.\.)\s*").expect("valid"));
     let lines = source.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
-    lines.collect::<Vec<_>>().join("\n")
+    SPACED.replace_all(&[MAGIC].into_iter().chain(lines).collect::<Vec<_>>().join("\n"), "$1").into()
 }
 
 macro_rules! script {
     ($assemble:ident, $file:literal) => {
-        Script(LazyLock::new(|| $assemble(include_str!(concat!("scripts/", $file)))))
+        Script(LazyLock::new(|| {
+            let source = $assemble(include_str!(concat!("scripts/", $file)));
+            let hash = sha1_smol::Sha1::from(&source).digest().to_string();
+            (source, hash)
+        }))
     };
 }
 
 pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
-pub static REWRAP: Script = script!(with_envelope_functions, "rewrap.lua");
-pub static STAMP: Script = script!(with_envelope_functions, "stamp.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
+pub static UNWRAP: Script = script!(compact, "unwrap.lua");
+pub static REWRAP: Script = script!(compact, "rewrap.lua");
+pub static STAMP: Script = script!(compact, "stamp.lua");
+pub static RESTART: Script = script!(compact, "restart.lua");
 pub static CAPABILITIES: Script = script!(compact, "capabilities.lua");
 
-/// Redis checks declared keys when a transaction is queued, and one refusal would abort the user's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KeysAre {
-    Declared,
-    LastArguments,
+pub enum Call {
+    /// Redis then keeps it. A `NOSCRIPT` would not stop the command that a script goes with.
+    Whole,
+    ByHash,
 }
 
 impl Script {
     pub fn source(&self) -> &str {
-        &self.0
+        &self.0.0
     }
 
+    /// Keys are always declared, as some servers insist.
     pub fn write<'k>(
         &self,
         out: &mut Vec<u8>,
+        call: Call,
         keys: impl ExactSizeIterator<Item = &'k [u8]>,
-        keys_are: KeysAre,
         arguments: &[&[u8]],
     ) {
+        let (source, hash) = &*self.0;
+        let (name, body) = if call == Call::Whole { ("EVAL", source) } else { ("EVALSHA", hash) };
         encode::array(out, 3 + keys.len() + arguments.len());
-        encode::bulk(out, b"EVAL");
-        encode::bulk(out, self.source().as_bytes());
-        let write_arguments =
-            |out: &mut Vec<u8>| arguments.iter().for_each(|argument| encode::bulk(out, argument));
-        if keys_are == KeysAre::Declared {
-            encode::number(out, keys.len() as u64);
-            keys.for_each(|key| encode::bulk(out, key));
-            write_arguments(out);
-        } else {
-            encode::number(out, 0);
-            write_arguments(out);
-            keys.for_each(|key| encode::bulk(out, key));
-        }
+        encode::bulk(out, name.as_bytes());
+        encode::bulk(out, body.as_bytes());
+        encode::number(out, keys.len() as u64);
+        keys.for_each(|key| encode::bulk(out, key));
+        arguments.iter().for_each(|argument| encode::bulk(out, argument));
     }
 }

@@ -5,27 +5,31 @@ use std::time::Instant;
 use futures_util::future::join_all;
 
 use super::{
-    Caller, Folded, Plan, Step, Treatment, TxState,
-    fold::{cannot_unwrap, envelope_in},
-    plan::{Expiry, write_peeks},
-    scripts::KeysAre,
+    caller::Caller,
+    capabilities::Prober,
+    context::{Context, TxState},
+    fold::{Folded, cannot_unwrap, envelope_in, withheld},
+    plan::{Plan, Step, Treatment, write_peeks, write_void},
+    scripts::{self, Call},
     split::Split,
     writes,
 };
 use crate::{
     command::{Class, Command},
-    protect::coordinator::Effect,
+    protect::{coordinator::Effect, own_keys::lease_name},
     resp::{
-        encode,
+        Request, encode,
         reply::{self, Frames},
     },
     upstream::{Batch, Failure, Identity, Lane, Node, Peek},
 };
 
 const WRONG_TYPE: &str = "WRONGTYPE Operation against a key holding the wrong kind of value";
+/// Of more leases than this, few exist, and it is cheaper to ask first.
+const LEASES_AT_ONCE: usize = 64;
 
 impl Caller {
-    /// The command's reply; that of a `GET` or `MGET` is still to be opened.
+    /// The command's reply; that of a lookup is still to be opened.
     pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         let Some(split) = Split::of(&self.cache.upstream, command) else {
             return self.execute_whole(command, tx_state).await;
@@ -96,26 +100,25 @@ impl Caller {
     }
 
     async fn attempt(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
-        let (step, mut plan) = self.plan(command, self.context(tx_state, Instant::now())).await?;
-        let treatment = match step {
-            Step::Check(treatment) => treatment,
-            _ => match self.run(&mut plan, command, tx_state).await? {
+        let context = Context { is_slow_path: true, ..self.context(tx_state, Instant::now()) };
+        let plan = self.plan_after_probes(command, context).await?;
+        let treatment = match plan.check() {
+            Some(treatment) => treatment,
+            None => match self.run(&plan, command, tx_state).await? {
                 Ok(reply) => return Ok(reply),
                 Err(treatment) => treatment,
             },
         };
-        let expiry = if let Expiry::Stamped(_) = plan.expiry { Expiry::AsAsked } else { plan.expiry };
-        let bare = Plan { peek: None, treatment: None, is_atomic: false, fallback: None, expiry, ..plan };
-        let remedies = match self.remedies(command, treatment, bare, tx_state).await? {
+        let remedies = match self.remedies(command, treatment, plan.bare(), tx_state).await? {
             Ok(remedies) => remedies,
             Err(refusal) => return Ok(refusal),
         };
-        for mut plan in remedies {
-            if let Ok(reply) = self.run(&mut plan, command, tx_state).await? {
+        for plan in remedies {
+            if let Ok(reply) = self.run(&plan, command, tx_state).await? {
                 return Ok(reply);
             }
         }
-        Ok(cannot_unwrap(b"Redis refused"))
+        Ok(withheld())
     }
 
     /// The plans to try in turn, or the reply if there is none.
@@ -123,54 +126,61 @@ impl Caller {
         &self,
         command: &Command,
         treatment: Treatment,
-        bare: Plan,
+        mut bare: Plan,
         tx_state: TxState,
     ) -> Result<Result<Vec<Plan>, Vec<u8>>, Failure> {
         if command.class == Class::GetRange {
-            return Ok(Ok(vec![Plan { peek: Some(Peek::Range), ..bare }]));
+            bare.steps.insert(0, Step::Peek(Peek::Range));
+            return Ok(Ok(vec![bare]));
         }
-        let (identity, keys) = (self.session.identity(), command.keys().collect::<Vec<_>>());
-        let treated = Plan { treatment: Some(treatment), ..bare.clone() };
-        let is_atomic = tx_state == TxState::Alone && command.class != Class::Blocking;
-        let atomic_first = || {
-            [is_atomic.then(|| Plan { is_atomic, ..treated.clone() }), Some(treated.clone())]
-                .into_iter()
-                .flatten()
-                .collect()
+        let identity = self.session.identity();
+        let keys: Vec<_> = bare.keys.iter().map(|&at| command.request.arg(at as usize)).collect();
+        let treated = |is_atomic| {
+            let mut plan = bare.clone();
+            plan.treat(treatment, is_atomic, self.cache.upstream.is_cluster(), Call::Whole);
+            plan
         };
-        let may_script = self
-            .context(tx_state, Instant::now())
-            .capabilities
-            .write
-            .map(|capabilities| capabilities.scripts);
+        let atomic_first = || match tx_state == TxState::Alone && command.class != Class::Blocking {
+            true => vec![treated(true), treated(false)],
+            false => vec![treated(false)],
+        };
+        let may_script = identity.account.permissions.at(Instant::now()).write.map(|it| it.scripts);
         let is_in_the_way = self.finds_envelope(&identity, &keys, treatment).await?;
         if !is_in_the_way && command.class == Class::Blocking && self.finds_string(&identity, &keys).await? {
             // Sent again, it would wait for the element that it has just passed up.
             return Ok(Err(encode::error_reply(WRONG_TYPE)));
         }
-        Ok(match (is_in_the_way, may_script) {
-            (false, _) if treatment <= Treatment::Purge || may_script != Some(true) => Ok(vec![bare]),
+        match (is_in_the_way, may_script) {
+            (false, _) if treatment <= Treatment::Purge || may_script != Some(true) => {}
             // Purging ahead of a fill would leave its readers without the stale value for a moment.
             (true, Some(true)) if treatment <= Treatment::Purge && matches!(command.class, Class::Set(_)) => {
-                Ok(atomic_first())
+                return Ok(Ok(atomic_first()));
             }
             _ => match self.treat(&identity, &keys, treatment).await? {
-                Ok(()) => Ok(atomic_first()),
-                Err(refusal) if is_in_the_way => Err(refusal),
-                Err(_) => Ok(vec![bare]),
+                Ok(()) => return Ok(Ok(atomic_first())),
+                // A replica refuses the command too, in its own words.
+                Err(refusal) if command.writes && reply::mentions(&refusal, "READONLY") => {}
+                Err(refusal) if is_in_the_way => return Ok(Err(refusal)),
+                Err(_) => {}
             },
-        })
+        }
+        if command.looks_into_strings()
+            && let Some(peek) = Prober(&self.session).peek(command.key()).await?
+        {
+            bare.witness(command, treatment, peek, false);
+        }
+        Ok(Ok(vec![bare]))
     }
 
     async fn run(
         &self,
-        plan: &mut Plan,
+        plan: &Plan,
         command: &Command,
         tx_state: TxState,
     ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
-        let writes = command.writes || plan.treatment.is_some();
+        let writes = command.writes || plan.steps.iter().any(|step| matches!(step, Step::Treat(..)));
         let frames = self.session.exchange(command.keys().next(), &plan.batch(command), writes).await?;
-        Ok(match self.cache.fold(plan, command, &frames, &self.context(tx_state, Instant::now())) {
+        Ok(match self.fold(plan, command, &frames, &self.context(tx_state, Instant::now())) {
             Folded::Reply(reply) => Ok(reply.into_owned()),
             Folded::Retry(treatment) => Err(treatment),
         })
@@ -199,6 +209,26 @@ impl Caller {
         Ok(Ok(()))
     }
 
+    /// Tells the fleet that a transaction deletes these keys. Like any lease, that is only a hint.
+    pub async fn void_leases(&self, db: u32, keys: &[&[u8]]) {
+        let upstream = &self.cache.upstream;
+        let (identity, in_cluster) =
+            (upstream.identity(&self.session.identity().account, db, false), upstream.is_cluster());
+        let ask = async |batch| upstream.exchange(&identity, Lane::Main, keys.first().copied(), &batch).await;
+        let void = async |some: &[&[u8]]| {
+            if keys.len() > LEASES_AT_ONCE {
+                let leases: Vec<_> = some.iter().map(|key| lease_name(key, in_cluster)).collect();
+                if ask(Batch::from(&Request::new(b"EXISTS", &leases))).await.is_ok_and(|it| it == b":0\r\n") {
+                    return;
+                }
+            }
+            let mut batch = Batch { frames: some.len() as u32, ..Batch::default() };
+            some.iter().for_each(|key| write_void(&mut batch.bytes, key, in_cluster));
+            drop(ask(batch).await);
+        };
+        join_all(keys.chunks(LEASES_AT_ONCE).map(void)).await;
+    }
+
     /// Whether any of the keys holds an envelope that the treatment would change.
     async fn finds_envelope(
         &self,
@@ -220,9 +250,9 @@ impl Caller {
     /// A frame for each key, or none if the user may not read strings.
     async fn peek_at(&self, identity: &Identity, keys: &[&[u8]]) -> Result<Vec<u8>, Failure> {
         let Some(&first) = keys.first() else { return Ok(Vec::new()) };
-        let Some(peek) = self.peek_allowed(first).await? else { return Ok(Vec::new()) };
-        let mut batch = Batch::default();
-        batch.frames = write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
+        let Some(peek) = Prober(&self.session).peek(first).await? else { return Ok(Vec::new()) };
+        let mut batch = Batch { frames: keys.len() as u32, ..Batch::default() };
+        write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
         self.cache.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await
     }
 
@@ -233,19 +263,18 @@ impl Caller {
         treatment: Treatment,
     ) -> Result<Result<(), Vec<u8>>, Failure> {
         let mut batch = Batch { frames: 1, ..Batch::default() };
-        treatment.min(Treatment::Unwrap).write(&mut batch.bytes, keys.iter().copied(), KeysAre::Declared);
+        scripts::TREAT.write(&mut batch.bytes, Call::Whole, keys.iter().copied(), &[treatment.name()]);
         let outcome =
             self.cache.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
         if !reply::is_error(&outcome) {
             return Ok(Ok(()));
         }
-        if self
-            .context(TxState::Alone, Instant::now())
-            .capabilities
-            .write
-            .is_some_and(|capabilities| capabilities.scripts)
+        // The user may have lost its scripts. A refusal of one key, or a replica's, says nothing of the kind.
+        let permissions = &identity.account.permissions;
+        if reply::mentions(&outcome, " run ")
+            && permissions.at(Instant::now()).write.is_some_and(|it| it.scripts)
         {
-            identity.account.forget_capabilities();
+            permissions.forget();
         }
         Ok(Err(cannot_unwrap(&outcome)))
     }

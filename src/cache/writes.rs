@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::{Cache, Context};
 use crate::{
-    command::{Class, Command, Set},
+    command::{Class, Command, KeyEffect},
     protect::coordinator::{Effect, Event, Origin},
     resp::reply,
     stats::Upset,
@@ -18,10 +18,6 @@ pub fn acknowledged(cache: &Cache, command: &Command, reply: &[u8], context: &Co
     } else if let Some(local) = &*cache.local() {
         local.evict(command, context.now);
     }
-    if command.deletes() && !reply::is_error(reply) {
-        let just_written = &mut cache.history.borrow_mut().just_written;
-        command.keys().for_each(|key| _ = just_written.take(cache.key_id(context.db, key), context.now));
-    }
     if command.class == Class::Flush || !cache.misses.coordinator().is_idle() {
         note_write(cache, command, reply, context, sent);
     }
@@ -30,20 +26,19 @@ pub fn acknowledged(cache: &Cache, command: &Command, reply: &[u8], context: &Co
 fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
     let &Context { connection, db, now, .. } = context;
     let ids = command.keys().map(|key| cache.key_id(db, key));
-    let set = if let Class::Set(form) = command.class { Set::parse(form, &command.request) } else { None };
-    let is_overwrite = command.class == Class::MSet || set.as_ref().is_some_and(Set::is_plain_overwrite);
-    let is_add = command.class == Class::MSetNx || set.is_some_and(|set| !set.depends_on_old_value());
-    let effect = match command.class {
+    let intended = command.effect(|| cache.upstream.time_at(command.key(), now).0);
+    let effect = match intended {
         _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => return,
         // A fill that Redis has no room for is not worth waiting for.
-        _ if reply::is_error(reply) && is_overwrite => Effect::Refused,
+        Some(KeyEffect::Store) if reply::is_error(reply) => Effect::Refused,
         _ if reply::is_error(reply) => return,
-        Class::Flush => return note_flush(cache, command, db, sent),
-        _ if command.deletes() => Effect::Deleted,
-        _ if is_overwrite => Effect::Stored,
-        _ if is_add && (command.positions.len() == 1 || reply == b":1\r\n") => Effect::Added,
-        class => {
-            let otherwise = (class == Class::Script).then_some(Effect::Deleted);
+        _ if command.class == Class::Flush => return note_flush(cache, command, db, sent),
+        None | Some(KeyEffect::Lookup) => return,
+        Some(KeyEffect::Delete) => Effect::Deleted,
+        Some(KeyEffect::Store) => Effect::Stored,
+        Some(KeyEffect::Add) if command.positions.len() == 1 || reply == b":1\r\n" => Effect::Added,
+        Some(KeyEffect::Add | KeyEffect::Unknown) => {
+            let otherwise = (command.class == Class::Script).then_some(Effect::Deleted);
             return ids.for_each(|id| cache.misses.note_unknown_write(id, connection, sent, otherwise));
         }
     };
@@ -69,12 +64,9 @@ pub fn is_awaited_fill(
     origin: Origin,
     replies_sent: u64,
 ) -> bool {
-    let is_fill = match command.class {
-        Class::Set(form) => Set::parse(form, &command.request).is_some_and(|set| {
-            let is_nx_fill = || cache.rules().find(db, key).is_some_and(|rule| rule.fill_nx);
-            set.is_plain_overwrite() || !set.depends_on_old_value() && is_nx_fill()
-        }),
-        class => class == Class::MSet,
+    let is_fill = match command.effect(|| 0) {
+        Some(KeyEffect::Add) => cache.rules().find(db, key).is_some_and(|rule| rule.fill_nx),
+        effect => effect == Some(KeyEffect::Store),
     };
     let nil = || cache.misses.coordinator().nil_on(cache.key_id(db, key), origin.connection);
     is_fill && nil().is_some_and(|nil| nil.seq < replies_sent)

@@ -86,7 +86,12 @@ impl Dispatcher {
             client.session().dedicate();
             // With any probe done, it can be sent from where it lies. A failure shows in the command too.
             drop(
-                Box::pin(client.caller.plan(&command, client.caller.context(tx_state, Instant::now()))).await,
+                Box::pin(
+                    client
+                        .caller
+                        .plan_after_probes(&command, client.caller.context(tx_state, Instant::now())),
+                )
+                .await,
             );
         }
         let Some(command) = self.pipeline(command, origin, Instant::now()) else {

@@ -123,8 +123,11 @@ impl Receiver {
         let context = client.caller.context(pending.tx_state, now);
         let is_redirected = client.upstream().is_cluster()
             && Redirect::find(frames, pending.plan.decisive(command)).is_some();
-        let folded =
-            if is_redirected { None } else { Some(cache.fold(&pending.plan, command, frames, &context)) };
+        let folded = if is_redirected {
+            None
+        } else {
+            Some(client.caller.fold(&pending.plan, command, frames, &context))
+        };
         let Some(Folded::Reply(reply)) = folded else {
             return client.replies.borrow_mut().set_back(pending, Setback::Retry);
         };

@@ -12,7 +12,7 @@ use super::{
     replies::{FastGet, Pending, Setback},
 };
 use crate::{
-    cache::{Cache, Context, Plan, Step, TxState, spans_slots, writes},
+    cache::{Cache, Context, Plan, TxState, spans_slots, writes},
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
@@ -101,7 +101,7 @@ impl Sender {
         };
         let mut pending = Box::new(Pending { command, plan: Plan::default(), origin, tx_state, sent: now });
         let Pending { command, plan, .. } = &mut *pending;
-        if cache.plan(command, &context, plan) != Step::Send {
+        if client.caller.plan(command, &context, plan).is_err() || plan.check().is_some() {
             return Some(pending.command);
         }
         self.note_sending(command, origin);
@@ -115,23 +115,20 @@ impl Sender {
         None
     }
 
-    /// Sends a command of a transaction. Gives its plan as it was written, to fold `EXEC`'s reply by.
-    pub fn queue(&self, link: &Link, mut pending: Pending) -> Plan {
-        let now = pending.sent;
-        self.write(link, &mut pending, now);
-        let plan = pending.plan.clone();
-        self.client.replies.borrow_mut().put_on_the_wire(pending.into(), &self.client.shared.spares);
-        plan
+    /// Sends a command of a transaction.
+    pub fn queue(&self, link: &Link, pending: Pending) {
+        let sent = pending.sent;
+        self.put_on_the_wire(link, pending.into(), sent);
     }
 
     #[inline(always)]
-    fn put_on_the_wire(&self, link: &Link, mut pending: Box<Pending>, now: Instant) {
-        self.write(link, &mut pending, now);
+    fn put_on_the_wire(&self, link: &Link, pending: Box<Pending>, now: Instant) {
+        self.write(link, &pending, now);
         self.client.replies.borrow_mut().put_on_the_wire(pending, &self.client.shared.spares);
     }
 
     #[inline(always)]
-    fn write(&self, link: &Link, Pending { command, plan, origin, .. }: &mut Pending, now: Instant) {
+    fn write(&self, link: &Link, Pending { command, plan, origin, .. }: &Pending, now: Instant) {
         link.send(Some(self.receiver.clone()), origin.seq, now, |out| {
             let is_large = command.request.bytes().len() >= LARGE;
             if is_large {

@@ -7,6 +7,8 @@ use std::{
     time::Instant,
 };
 
+use futures_util::future::{join, join_all};
+
 use super::{
     cluster,
     connection::{Client, Outcome},
@@ -16,7 +18,7 @@ use super::{
     send::{Sender, protected_destination},
 };
 use crate::{
-    cache::{Context, Folded, Plan, Step, Treatment, TxState, guard, spans_slots, writes},
+    cache::{Context, Plan, SentScripts, Treatment, TxState, guard, spans_slots, writes},
     command::{Class, Command, Connection},
     protect::coordinator::Origin,
     resp::{Request, encode, reply},
@@ -51,6 +53,7 @@ struct Transaction {
     /// Why Redis never got its `MULTI`.
     false_start: Option<Failure>,
     queued: Vec<Queued>,
+    scripts: SentScripts,
     db: u32,
     is_doomed: bool,
 }
@@ -59,8 +62,6 @@ struct Queued {
     command: Command,
     plan: Plan,
     db: u32,
-    /// What has to be done about envelopes just before `EXEC`.
-    check: Option<Treatment>,
 }
 
 pub fn ends_or_skips_queue(command: &Command) -> bool {
@@ -122,7 +123,14 @@ impl Transactions {
         };
         if reply == reply::OK {
             let (db, is_doomed) = (self.client.identity().db, false_start.is_some());
-            let transaction = Transaction { link, false_start, queued: Vec::new(), db, is_doomed };
+            let transaction = Transaction {
+                link,
+                false_start,
+                queued: Vec::new(),
+                scripts: SentScripts::default(),
+                db,
+                is_doomed,
+            };
             self.state().transaction = Some(transaction);
         }
         Ok(reply)
@@ -155,16 +163,16 @@ impl Transactions {
             return true;
         }
         let mut plan = Plan::default();
-        let step = self.client.cache().plan(command, &self.queue_context(now), &mut plan);
-        if step != Step::Probe {
-            self.queue(sender, command.clone(), step, plan, origin, now);
+        let is_planned = self.client.caller.plan(command, &self.queue_context(now), &mut plan).is_ok();
+        if is_planned {
+            self.queue(sender, command.clone(), plan, origin, now);
         }
-        step != Step::Probe
+        is_planned
     }
 
     pub async fn queue_after_probe(&self, sender: &Sender, command: Command, origin: Origin) {
-        match self.client.caller.plan(&command, self.queue_context(Instant::now())).await {
-            Ok((step, plan)) => self.queue(sender, command, step, plan, origin, Instant::now()),
+        match self.client.caller.plan_after_probes(&command, self.queue_context(Instant::now())).await {
+            Ok(plan) => self.queue(sender, command, plan, origin, Instant::now()),
             Err(failure) => self.refuse_to_queue(&self.client.report(&failure)),
         }
     }
@@ -176,22 +184,16 @@ impl Transactions {
         self.client.answer_next(error);
     }
 
-    fn queue(
-        &self,
-        sender: &Sender,
-        command: Command,
-        step: Step,
-        mut plan: Plan,
-        origin: Origin,
-        now: Instant,
-    ) {
-        let check = if let Step::Check(treatment) = step { Some(treatment) } else { None };
+    fn queue(&self, sender: &Sender, command: Command, mut plan: Plan, origin: Origin, now: Instant) {
         let Some((link, db)) =
             self.state().transaction.as_ref().map(|transaction| (transaction.link.clone(), transaction.db))
         else {
             return;
         };
         let is_refused = matches!(command.class, Class::Connection(Connection::Multi | Connection::Watch));
+        if let Some(transaction) = &mut self.state().transaction {
+            transaction.scripts.supply(&command, &mut plan);
+        }
         match link {
             Some(link) if !link.is_open() => {
                 return self.refuse_to_queue(&Failure::not_sent("the transaction was lost").reply());
@@ -209,7 +211,7 @@ impl Transactions {
                     tx_state: TxState::Queued,
                     sent: now,
                 };
-                plan = sender.queue(&link, pending);
+                sender.queue(&link, pending);
             }
             None if command.is("multi") => {
                 self.client.answer_next(&encode::error_reply("ERR MULTI calls can not be nested"))
@@ -233,7 +235,7 @@ impl Transactions {
             }
             let size = command.request.bytes().len() + size_of::<Queued>();
             self.client.holdings.transaction.update(|held| held + size);
-            transaction.queued.push(Queued { command, plan, db, check });
+            transaction.queued.push(Queued { command, plan, db });
         }
     }
 
@@ -268,15 +270,12 @@ impl Transactions {
             .transaction
             .as_mut()
             .map(|it| (it.link.clone(), std::mem::take(&mut it.queued), it.is_doomed));
-        let Some((link, mut queued, is_doomed)) = taken else { return self.client.forward(command).await };
+        let Some((link, queued, is_doomed)) = taken else { return self.client.forward(command).await };
         let sent = Instant::now();
         let refusal =
             if is_doomed { Err(encode::error_reply(ABORTED)) } else { self.clear_for_exec(&queued).await };
         let outcome = match (refusal, link) {
-            (Ok(()), Some(link)) => {
-                link.call(&Batch::from(&command.request)).await.map(|reply| (reply, Some(link)))
-            }
-            (Ok(()), None) => self.exec_in_cluster(&mut queued, command).await,
+            (Ok(()), link) => join(self.void_leases(&queued), self.run(link, &queued, command)).await.1,
             (Err(refusal), link) => {
                 // Whether or not this user may DISCARD, a malformed EXEC ends the transaction.
                 if let Some(link) = link.or(self.watching()) {
@@ -320,8 +319,8 @@ impl Transactions {
                 .map_err(|failure| failure.reply())?;
         }
         let mut checks = BTreeMap::<_, Vec<_>>::new();
-        for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.check?))) {
-            checks.entry((queued.db, treatment)).or_default().extend(queued.command.keys());
+        for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.plan.check()?))) {
+            checks.entry((queued.db, treatment)).or_default().extend(queued.plan.keys(&queued.command));
         }
         for (db, key) in
             queued.iter().filter_map(|queued| protected_destination(self.client.cache(), &queued.command))
@@ -341,11 +340,23 @@ impl Transactions {
         Ok(())
     }
 
-    async fn exec_in_cluster(
+    async fn void_leases(&self, queued: &[Queued]) {
+        let mut deleted = BTreeMap::<_, Vec<_>>::new();
+        for Queued { command, plan, db } in queued.iter().filter(|queued| queued.plan.voids_before_exec()) {
+            deleted.entry(*db).or_default().extend(plan.keys(command));
+        }
+        join_all(deleted.iter().map(|(db, keys)| self.client.caller.void_leases(*db, keys))).await;
+    }
+
+    async fn run(
         &self,
-        queued: &mut [Queued],
+        link: Option<Rc<Link>>,
+        queued: &[Queued],
         exec: &Command,
     ) -> Result<(Vec<u8>, Option<Rc<Link>>), Failure> {
+        if let Some(link) = link {
+            return Ok((link.call(&Batch::from(&exec.request)).await?, Some(link)));
+        }
         // Nothing may follow a MULTI that Redis refuses: it would run at once.
         let key = queued.iter().find_map(|queued| queued.command.keys().next()).map(<[u8]>::to_vec);
         let trial = Batch::of(&[b"MULTI"]).and(&[b"EXEC"]);
@@ -355,7 +366,7 @@ impl Transactions {
         }
         let mut batch = Batch::of(&[b"MULTI"]);
         batch.frames +=
-            queued.iter_mut().map(|queued| queued.plan.write(&queued.command, &mut batch.bytes)).sum::<u32>();
+            queued.iter().map(|queued| queued.plan.write(&queued.command, &mut batch.bytes)).sum::<u32>();
         let batch = batch.then(&exec.request);
         let watch = self.state().watch.as_ref().map(|watch| (watch.link.clone(), watch.is_broken));
         let lost_watch =
@@ -382,15 +393,12 @@ impl Transactions {
     ) -> Vec<u8> {
         let (cache, mut out, mut follow_ups) = (self.client.cache(), Vec::new(), Vec::new());
         encode::array(&mut out, queued.len());
-        for Queued { command, plan, .. } in queued {
-            let (frames, context) = (
-                results.take_frames(plan.frames()),
-                self.client.caller.context(TxState::Queued, Instant::now()),
-            );
-            let reply = match cache.fold(plan, command, frames, &context) {
-                Folded::Reply(reply) => reply,
-                Folded::Retry(_) => plan.own_frame(frames).into(),
-            };
+        // One moment for all, or a value could expire between its `TTL` and its `GET`.
+        let context = self.client.caller.context(TxState::Queued, Instant::now());
+        for Queued { command, plan, db } in queued {
+            let (frames, context) = (results.take_frames(plan.frames()), Context { db: *db, ..context });
+            let reply =
+                self.client.caller.fold(plan, command, frames, &context).or_withheld(plan.own_frame(frames));
             let reply = adopt(command, &reply).map_or(reply, Into::into);
             writes::acknowledged(cache, command, &reply, &context, sent);
             let start = out.len();

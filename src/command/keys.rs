@@ -18,6 +18,8 @@ pub enum Keys {
     },
     /// The argument at this position says how many keys follow it.
     Counted(u8),
+    /// The first argument says how many keys follow it, each with a value.
+    CountedPairs,
     /// A destination, then counted sources.
     Store,
     /// The first argument, and the one after any `STORE` or `STOREDIST`.
@@ -55,6 +57,10 @@ impl Keys {
                 (first.into()..end.min(arity)).step_by(step.max(1).into()).collect()
             }
             Self::Counted(position) => counted(position.into()).collect(),
+            Self::CountedPairs => {
+                let keys = counted(1).len() as u32;
+                (2..2 + 2 * keys).step_by(2).filter(|_| 2 + 2 * keys <= arity).collect()
+            }
             Self::Store => first.chain(counted(2)).collect(),
             Self::MayStore => {
                 first.chain((3..arity).rfind(|&at| is(at - 1, "store") || is(at - 1, "storedist"))).collect()

@@ -17,12 +17,21 @@ impl Learned {
     pub const ABSENT: Self =
         Self { spec: Spec { class: Class::Plain, keys: Keys::None, writes: false }, movable_keys: false };
 
+    /// It is not in the table, since a server that lacks it would quote the envelopes in its error.
+    pub(super) const MSETEX: Self = Self {
+        spec: Spec { class: Class::MSetEx, keys: Keys::CountedPairs, writes: true },
+        movable_keys: false,
+    };
+
     /// Reads one entry of a reply to `COMMAND INFO`.
     pub fn from_info(entry: &[u8]) -> Option<Self> {
         let fields: Vec<_> = reply::elements(entry)?.collect();
-        let [_name, _arity, flags, first, last, step, categories, rest @ ..] = fields.as_slice() else {
+        let [name, _arity, flags, first, last, step, categories, rest @ ..] = fields.as_slice() else {
             return None;
         };
+        if reply::text(name) == Some(b"msetex") {
+            return Some(Self::MSETEX);
+        }
         let has = |list, word: &[u8]| {
             reply::elements(list).is_some_and(|mut words| words.any(|each| reply::text(each) == Some(word)))
         };

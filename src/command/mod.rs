@@ -1,15 +1,17 @@
 //! What each command is: where its keys are, and what it takes to serve it.
 
+mod effect;
 mod hello;
 mod keys;
 mod learned;
 mod set;
 mod table;
 
+pub use effect::KeyEffect;
 pub use hello::Hello;
 pub use keys::{KeyPositions, Keys};
 pub use learned::{Learned, key_positions_from};
-pub use set::{Condition, Expiry, Set, expire_ttl};
+pub use set::{Condition, Expiry, LONGEST_TTL_MS, Set};
 
 use crate::resp::{self, Request};
 
@@ -25,19 +27,24 @@ pub struct Spec {
 pub enum Class {
     Get,
     MGet,
+    /// A read that also sets the TTL.
+    GetEx,
     /// Writes of one string; [`Set`] tells the forms apart.
     Set(SetForm),
     MSet,
     MSetNx,
+    MSetEx,
     /// Also an `EXPIRE` whose time is up at once.
     Delete,
+    GetDel,
+    /// Compares the value first.
+    DeleteIf,
     /// `EXPIRE` or `PEXPIRE`, with the milliseconds in its unit.
     Expire(u16),
+    ExpireAt(u16),
     /// Answered from an envelope's header.
     Inspect(Inspect),
     GetRange,
-    /// Replies with the value and changes the key.
-    Take,
     /// Handles a value without looking into it.
     Whole,
     /// Looks into strings, or might.
@@ -131,6 +138,8 @@ pub enum Channels {
 pub enum Family {
     Integer,
     Float,
+    /// With the same TTL, so that their order makes no difference.
+    Expire(u64),
     /// By the letter that the names of the type's commands start with.
     Type(u8),
 }
@@ -168,15 +177,15 @@ impl Command {
         self.keys().next().unwrap_or_default()
     }
 
-    /// A `GET` or `MGET`: the reads that can miss.
+    /// A read that can miss.
     #[inline]
     pub fn is_read(&self) -> bool {
-        matches!(self.class, Class::Get | Class::MGet)
+        matches!(self.class, Class::Get | Class::MGet | Class::GetEx)
     }
 
-    /// It removes its keys, whatever they hold.
-    pub fn deletes(&self) -> bool {
-        self.class == Class::Delete || self.class == Class::Take && self.is("getdel")
+    /// Its reply could show the bytes of an envelope, in a form that cannot be opened.
+    pub fn looks_into_strings(&self) -> bool {
+        matches!(self.class, Class::Bytes | Class::Script) || self.class == Class::Whole && !self.writes
     }
 
     /// Sending it twice does no harm. Keyless commands such as `CONFIG SET` are not writes, yet have effects.
@@ -196,6 +205,7 @@ impl Command {
             _ if self.positions.len() != 1 => None,
             (Class::Numeric, _) if self.is("incrbyfloat") => Some(Family::Float),
             (Class::Numeric, b'i' | b'd') => Some(Family::Integer),
+            (Class::Expire(_) | Class::GetEx, _) => self.sliding_ttl_ms().map(Family::Expire),
             (Class::Typed, b'r') => Some(Family::Type(b'l')),
             (Class::Typed | Class::Numeric, _) => Some(Family::Type(initial)),
             _ => None,
@@ -223,7 +233,7 @@ impl Command {
     pub fn value_positions(&self) -> impl Iterator<Item = usize> {
         let distance = match self.class {
             Class::Set(SetForm::SetEx | SetForm::PSetEx) => Some(2),
-            Class::Set(_) | Class::MSet | Class::MSetNx => Some(1),
+            Class::Set(_) | Class::MSet | Class::MSetNx | Class::MSetEx => Some(1),
             _ => None,
         };
         self.positions

@@ -1,10 +1,10 @@
 //! The arguments of commands that write a string or its TTL.
 
-use super::SetForm;
+use super::{Class, Command, SetForm};
 use crate::resp::{Request, integer};
 
 /// A longer TTL is left alone: it is no cache entry, and it nears Redis's own overflow check.
-const LONGEST_TTL_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
+pub const LONGEST_TTL_MS: u64 = 100 * 365 * 24 * 3600 * 1000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Set<'a> {
@@ -19,7 +19,9 @@ pub struct Set<'a> {
 pub enum Expiry {
     Never,
     AfterMs(u64),
-    /// A deadline, or a TTL that is not ours to touch.
+    /// A deadline, in Unix time.
+    AtMs(u64),
+    /// A time that is not ours to touch.
     Verbatim,
     Keep,
 }
@@ -46,7 +48,7 @@ impl<'a> Set<'a> {
                     ..set
                 })
             }
-            (SetForm::Set, 3..) => set.with_options(request),
+            (SetForm::Set, 3..) => set.with_options(request, 3),
             (SetForm::SetEx, 4) => Some(with_ttl(1000)),
             (SetForm::PSetEx, 4) => Some(with_ttl(1)),
             (SetForm::SetNx, 3) => Some(Self { condition: Condition::IfAbsent, ..set }),
@@ -55,8 +57,19 @@ impl<'a> Set<'a> {
         }
     }
 
-    fn with_options(mut self, request: &Request) -> Option<Self> {
-        let mut options = request.args_from(3);
+    /// The options of an `MSETEX`, with its first key and value.
+    pub fn parse_msetex(request: &'a Request) -> Option<Self> {
+        let pairs = usize::try_from(integer(request.arg(1))?).ok()?;
+        let options =
+            pairs.checked_mul(2)?.checked_add(2).filter(|&at| pairs > 0 && at <= request.arity())?;
+        let (key, value) = (request.arg(2), request.arg(3));
+        let set =
+            Self { key, value, expiry: Expiry::Never, condition: Condition::Always, returns_old: false };
+        set.with_options(request, options).filter(|set| !set.returns_old)
+    }
+
+    fn with_options(mut self, request: &Request, first: usize) -> Option<Self> {
+        let mut options = request.args_from(first);
         while let Some(option) = options.next() {
             let is = |word: &str| option.eq_ignore_ascii_case(word.as_bytes());
             let (no_expiry, no_condition) =
@@ -64,7 +77,8 @@ impl<'a> Set<'a> {
             if no_expiry && (is("ex") || is("px")) {
                 self.expiry = expiry(options.next()?, if is("ex") { 1000 } else { 1 });
             } else if no_expiry && (is("exat") || is("pxat")) {
-                self.expiry = options.next().map(|_| Expiry::Verbatim)?;
+                self.expiry = millis(options.next()?, if is("exat") { 1000 } else { 1 })
+                    .map_or(Expiry::Verbatim, Expiry::AtMs);
             } else if no_expiry && is("keepttl") {
                 self.expiry = Expiry::Keep;
             } else if no_condition && (is("nx") || is("xx")) {
@@ -89,15 +103,25 @@ impl<'a> Set<'a> {
 }
 
 #[inline(always)]
-fn expiry(ttl: &[u8], unit: u16) -> Expiry {
-    let ttl = integer(ttl).and_then(|ttl| u64::try_from(ttl).ok()?.checked_mul(unit.into()));
-    ttl.filter(|ms| (1..=LONGEST_TTL_MS).contains(ms)).map_or(Expiry::Verbatim, Expiry::AfterMs)
+fn millis(time: &[u8], unit: u16) -> Option<u64> {
+    u64::try_from(integer(time)?).ok()?.checked_mul(unit.into())
 }
 
-/// The milliseconds of an `EXPIRE` or `PEXPIRE` that has no condition and deletes nothing.
-pub fn expire_ttl(request: &Request, unit: u16) -> Option<u64> {
-    match expiry(request.arg(2), unit) {
-        Expiry::AfterMs(ms) if request.arity() == 3 => Some(ms),
-        _ => None,
+#[inline(always)]
+fn expiry(ttl: &[u8], unit: u16) -> Expiry {
+    millis(ttl, unit).filter(|ms| (1..=LONGEST_TTL_MS).contains(ms)).map_or(Expiry::Verbatim, Expiry::AfterMs)
+}
+
+impl Command {
+    /// The TTL that an `EXPIRE`, `PEXPIRE` or `GETEX` sets, if it has no condition and deletes nothing.
+    pub fn sliding_ttl_ms(&self) -> Option<u64> {
+        let request = &self.request;
+        let expiry = match (self.class, request.arity()) {
+            (Class::Expire(unit), 3) => expiry(request.arg(2), unit),
+            (Class::GetEx, 4) if request.arg_is(2, "ex") => expiry(request.arg(3), 1000),
+            (Class::GetEx, 4) if request.arg_is(2, "px") => expiry(request.arg(3), 1),
+            _ => return None,
+        };
+        if let Expiry::AfterMs(ms) = expiry { Some(ms) } else { None }
     }
 }

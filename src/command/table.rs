@@ -1,4 +1,4 @@
-//! Every command of Redis 7.0. Redis itself describes the ones that came later.
+//! Every command of Redis 7.0, and later ones that delete strings. Redis itself describes the rest.
 
 use std::sync::LazyLock;
 
@@ -36,6 +36,7 @@ const ROWS: &[(Spec, &str)] = &[
     (GET, "get"),
     (SET, "set"),
     (read(Class::MGet, ALL), "mget"),
+    (write(Class::GetEx, FIRST), "getex"),
     (SETEX, "setex"),
     (write(Class::Set(SetForm::PSetEx), FIRST), "psetex"),
     (write(Class::Set(SetForm::SetNx), FIRST), "setnx"),
@@ -43,8 +44,12 @@ const ROWS: &[(Spec, &str)] = &[
     (write(Class::MSet, PAIRS), "mset"),
     (write(Class::MSetNx, PAIRS), "msetnx"),
     (write(Class::Delete, ALL), "del unlink"),
+    (write(Class::GetDel, FIRST), "getdel"),
+    (write(Class::DeleteIf, FIRST), "delex delifeq"),
     (write(Class::Expire(1000), FIRST), "expire"),
     (write(Class::Expire(1), FIRST), "pexpire"),
+    (write(Class::ExpireAt(1000), FIRST), "expireat"),
+    (write(Class::ExpireAt(1), FIRST), "pexpireat"),
     (read(Class::Inspect(I::Count), ALL), "exists touch"),
     (read(Class::Inspect(I::Ttl), FIRST), "ttl"),
     (read(Class::Inspect(I::Pttl), FIRST), "pttl"),
@@ -54,12 +59,11 @@ const ROWS: &[(Spec, &str)] = &[
     (read(Class::Inspect(I::Type), FIRST), "type"),
     (read(Class::Inspect(I::Storage), SECOND), "memory|usage object|idletime object|freq object|refcount"),
     (read(Class::GetRange, FIRST), "getrange substr"),
-    (write(Class::Take, FIRST), "getdel getex"),
 
     (read(Class::Whole, FIRST), "dump"),
     (read(Class::Whole, SECOND), "object|encoding debug|object debug|sdslen"),
     (read(Class::Whole, Keys::Range { first: 2, last: -1, step: 1 }), "debug|digest-value"),
-    (write(Class::Whole, FIRST), "expireat pexpireat persist move restore restore-asking"),
+    (write(Class::Whole, FIRST), "persist move restore restore-asking"),
     (write(Class::Whole, TWO), "rename renamenx copy"),
     (write(Class::Whole, Keys::Migrate), "migrate"),
     (read(Class::Bytes, FIRST), "getbit bitcount bitpos bitfield_ro"),
@@ -182,16 +186,26 @@ fn search(name: &[u8], request: &Request) -> Option<Spec> {
             let blocks = (1..request.arity()).any(|at| request.arg_is(at, "block"));
             Some(Spec { class: if blocks { Class::Blocking } else { Class::Typed }, ..*spec })
         }
-        Entry::Command(_) if expires_at_once(request) => Some(write(Class::Delete, FIRST)),
+        Entry::Command(spec) if is_a_plain_delete(spec.class, request) => Some(write(Class::Delete, FIRST)),
+        // A deadline may delete the key.
+        Entry::Command(Spec { class: Class::GetEx, .. })
+            if request.arg_is(2, "exat") || request.arg_is(2, "pxat") =>
+        {
+            Some(write(Class::Bytes, FIRST))
+        }
         Entry::Command(spec) => Some(*spec),
     }
 }
 
 /// It acts and replies as a `DEL` of its key does.
-fn expires_at_once(request: &Request) -> bool {
-    request.arity() == 3
-        && ["expire", "pexpire", "expireat", "pexpireat"].iter().any(|name| request.arg_is(0, name))
-        && resp::integer(request.arg(2)).is_some_and(|time| time <= 0)
+fn is_a_plain_delete(class: Class, request: &Request) -> bool {
+    match (class, request.arity()) {
+        (Class::Expire(_) | Class::ExpireAt(_), 3) => {
+            resp::integer(request.arg(2)).is_some_and(|time| time <= 0)
+        }
+        (Class::DeleteIf, 2) => request.arg_is(0, "delex"),
+        _ => false,
+    }
 }
 
 fn entry(parts: &[&[u8]]) -> Option<&'static Entry> {

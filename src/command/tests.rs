@@ -2,7 +2,12 @@ use super::*;
 
 fn command(line: &str) -> Command {
     let words: Vec<_> = line.split(' ').collect();
-    Command::new(Request::new(words[0].as_bytes(), &words[1..]))
+    let request = Request::new(words[0].as_bytes(), &words[1..]);
+    if words[0] == "MSETEX" {
+        Command::with_spec(request, Learned::MSETEX.spec)
+    } else {
+        Command::new(request)
+    }
 }
 
 #[test]
@@ -11,6 +16,8 @@ fn keys_are_found_wherever_a_command_keeps_them() {
         ("gEt a", "a"),
         ("GET", ""),
         ("MSET a 1 b 2", "a b"),
+        ("MSETEX 2 a 1 b 2 EX 5", "a b"),
+        ("MSETEX 2 a 1 b", ""),
         ("BLPOP a b 0", "a b"),
         ("EVAL body 2 a b c", "a b"),
         ("EVAL body 9 a", ""),
@@ -58,10 +65,30 @@ fn a_table_name_is_not_a_command() {
 fn only_an_ordinary_ttl_is_ours_to_move() {
     let expiry = |line| Set::parse(SetForm::Set, &command(line).request).map(|set| set.expiry);
     assert_eq!(expiry("SET k v ex 2"), Some(Expiry::AfterMs(2000)));
-    for line in ["SET k v EX 0", "SET k v EX soon", "SET k v PX 9223372036854775807", "SET k v EXAT 5"] {
+    for line in ["SET k v EX 0", "SET k v EX soon", "SET k v PX 9223372036854775807", "SET k v EXAT -5"] {
         assert_eq!(expiry(line), Some(Expiry::Verbatim), "{line}");
     }
     for line in ["SET k v EX", "SET k v EX 1 PX 1", "SET k v NX XX", "SET k v IFEQ w"] {
         assert_eq!(expiry(line), None, "{line}");
+    }
+}
+
+#[test]
+fn a_command_says_what_it_does_to_its_keys() {
+    for (effect, lines) in [
+        (Some(KeyEffect::Lookup), "GET k; MGET k j; GETEX k EX 5"),
+        (Some(KeyEffect::Store), "SETEX k 5 v; MSET k v; MSETEX 1 k v EX 5"),
+        (Some(KeyEffect::Add), "SETNX k v; MSETNX k v; MSETEX 1 k v NX"),
+        (
+            Some(KeyEffect::Delete),
+            "DEL k; GETDEL k; EXPIRE k 0; EXPIREAT k 9; PEXPIREAT k 9000; DELEX k; DELIFEQ k v",
+        ),
+        (
+            Some(KeyEffect::Unknown),
+            "EVAL body 1 k; FCALL f 1 k; GETSET k v; SET k v XX; APPEND k v; EXPIRE k 0 NX",
+        ),
+        (None, "TTL k; EXPIRE k 5; EXPIREAT k 10; PERSIST k; EVAL_RO body 1 k; EVAL body 0; PING"),
+    ] {
+        lines.split("; ").for_each(|line| assert_eq!(command(line).effect(|| 9000), effect, "{line}"));
     }
 }

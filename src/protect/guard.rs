@@ -29,10 +29,7 @@ pub fn is_malformed(rule: &Rule, key: &[u8]) -> bool {
 pub fn only_moves_expiry(command: &Command) -> bool {
     match command.class {
         Class::Expire(_) => resp::integer(command.request.arg(2)).is_some_and(|ttl| ttl > 0),
-        // A deadline may be in the past.
-        Class::Take => {
-            command.is("getex") && !["exat", "pxat"].iter().any(|at| command.request.arg_is(2, at))
-        }
+        Class::GetEx => true,
         Class::Whole => command.is("persist"),
         _ => false,
     }

@@ -6,37 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Node, auth_check::SharedCheck, pool::Pool};
+use super::{Node, Permissions, auth_check::SharedCheck, pool::Pool};
 use crate::config::Credentials;
 
-const CAPABILITIES_TTL: Duration = Duration::from_secs(10);
 const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
-
-/// A way to see whether a string is an envelope.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Peek {
-    /// `GETRANGE`, of the header.
-    Header,
-    /// `GETRANGE`, of everything.
-    Range,
-    Get,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct WriteCapabilities {
-    /// And every command that snowshed's scripts use.
-    pub scripts: bool,
-    pub leases: bool,
-    pub psetex: bool,
-}
-
-/// What Redis lets a user do, as far as it has been asked.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Capabilities {
-    /// `Some(None)`: it may not read strings at all.
-    pub peek: Option<Option<Peek>>,
-    pub write: Option<WriteCapabilities>,
-}
 
 pub struct Account {
     pub credentials: Option<Credentials>,
@@ -45,7 +18,7 @@ pub struct Account {
     pub may_administer: Cell<bool>,
     /// Shared by the two spellings of one login.
     accepted: Rc<Cell<Option<Instant>>>,
-    capabilities: Cell<Option<(Instant, Capabilities)>>,
+    pub permissions: Permissions,
     pub(super) check: SharedCheck,
     pools: RefCell<Vec<(Rc<Node>, Rc<Pool>)>>,
 }
@@ -58,7 +31,7 @@ impl Account {
             may_see_info: false.into(),
             may_administer: false.into(),
             accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
-            capabilities: None.into(),
+            permissions: Permissions::default(),
             check: SharedCheck::default(),
             pools: RefCell::default(),
         }
@@ -91,31 +64,6 @@ impl Account {
 
     pub fn is_same_login(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.accepted, &other.accepted)
-    }
-
-    #[inline]
-    pub fn capabilities(&self, now: Instant) -> Capabilities {
-        self.capabilities
-            .get()
-            .filter(|(until, _)| now < *until)
-            .map(|(_, capabilities)| capabilities)
-            .unwrap_or_default()
-    }
-
-    pub fn learn(&self, news: Capabilities, now: Instant) {
-        let (until, known) = self
-            .capabilities
-            .get()
-            .filter(|(until, _)| now < *until)
-            .unwrap_or((now + CAPABILITIES_TTL, news));
-        self.capabilities.set(Some((
-            until,
-            Capabilities { peek: news.peek.or(known.peek), write: news.write.or(known.write) },
-        )));
-    }
-
-    pub fn forget_capabilities(&self) {
-        self.capabilities.set(None);
     }
 
     /// An open connection outlives its password, so this cannot undo a refusal.

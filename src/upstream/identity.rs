@@ -185,7 +185,7 @@ impl Upstream {
     }
 
     pub fn forget_capabilities(&self) {
-        self.identities.accounts.borrow().values().for_each(|account| account.forget_capabilities());
+        self.identities.accounts.borrow().values().for_each(|account| account.permissions.forget());
     }
 
     /// Takes a shared link out of service, for a `WAIT` to have. Others move on to a new one.

@@ -6,6 +6,7 @@ mod auth_check;
 mod backoff;
 mod batch;
 mod borrowed;
+mod capabilities;
 mod clock;
 mod connect;
 mod control;
@@ -36,10 +37,11 @@ use std::{
     time::Duration,
 };
 
-pub use account::{Account, Capabilities, Peek, WriteCapabilities};
+pub use account::Account;
 pub use activity::Activity;
 pub use batch::Batch;
 pub use borrowed::{BorrowedCredentials, is_refusal, past_a_dead_connection};
+pub use capabilities::{Access, Capabilities, Peek, Permissions, Scope, TRUSTED_FOR, WriteCapabilities};
 pub use control::ControlClient;
 pub use dial::Dialer;
 pub use failure::Failure;

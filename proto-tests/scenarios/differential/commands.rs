@@ -8,7 +8,8 @@ pub const WHOLE_VALUES: &str = "
     GET k; GET k; GET k; MGET k k k; EXISTS k k; STRLEN k; TYPE k; TTL k; PTTL k; GETRANGE k n n; DEL k;
     UNLINK k k; SET k v; SET k v EX s; SET k v PX ms; SETEX k s v; SETEX k s v; PSETEX k ms v; SET k v EXAT at;
     SET k v NX; SET k v NX EX s; SET k v XX PX ms; SET k v KEEPTTL; SET k v GET; SET k v EX s GET; SETNX k v;
-    MSET k v k v; MSETNX k v k v; GETSET k v; GETDEL k; GETEX k; GETEX k EX s; GETEX k PERSIST; EXPIRE k s;
+    MSET k v k v; MSETNX k v k v; GETSET k v; GETDEL k; GETEX k; GETEX k EX s; GETEX k PERSIST;
+    GETEX k PX ms; GETEX k EXAT at; SET k v PXAT msat; EXPIRE k s; PEXPIREAT k 1000; EXPIRE k s;
     PEXPIRE k ms; EXPIRE k s NX; EXPIRE k s XX; EXPIRE k s GT; PEXPIRE k ms LT; EXPIRE k 0; PEXPIRE k -1;
     EXPIREAT k at; PEXPIREAT k msat; EXPIREAT k 1; PERSIST k; EXPIRETIME k; PEXPIRETIME k; TOUCH k k;
     RENAME k k; RENAMENX k k; COPY k k; COPY k k REPLACE; COPY k k DB db; MOVE k db";
@@ -33,9 +34,9 @@ pub const SCRIPTS: &str = r#"
 /// From Redis 8 and Valkey. A server that lacks one refuses it, and so must snowshed.
 pub const NEWER: &str = "
     SET k v IFEQ v; SET k v IFNE v EX s; DELEX k; DELEX k IFEQ v; DELIFEQ k v; DIGEST k; MSETEX 2 k v k v EX s;
-    INCREX k";
+    MSETEX 2 k v k v PX ms; MSETEX 1 k v NX EX s; MSETEX 2 k v k v XX KEEPTTL; MSETEX 1 k v; MSETEX 2 k v; INCREX k";
 
 pub const MISTAKES: &str = "
     GET; GET k k; MGET; SET k; SETEX k 0 v; SETEX k soon v; SET k v EX s PX ms; SET k v NX XX; SET k v EX;
     SET k v EX 9223372036854775807; MSET k v k; EXPIRE k; EXPIRE k soon; EXPIRE k s NX XX; EXPIRE k s SOON;
-    EXPIRE k 9223372036854775807; TTL k k; STRLEN; GETRANGE k n soon; DEL; EVAL return 5 k; FROBNICATE k";
+    EXPIRE k 9223372036854775807; GETEX k EX 0; GETEX k SOON; TTL k k; STRLEN; GETRANGE k n soon; DEL; EVAL return 5 k; FROBNICATE k";

@@ -27,7 +27,7 @@ impl Excuses {
                 self.expired.retain(|(key, _)| !keys.contains(key));
                 return false;
             }
-            (b"GET", ..) => (slice::from_ref(expected), slice::from_ref(got)),
+            (b"GET" | b"GETEX", ..) => (slice::from_ref(expected), slice::from_ref(got)),
             (b"MGET", Reply::Array(a), Reply::Array(b)) if a.len() == b.len() => (&a[..], &b[..]),
             _ => return false,
         };
@@ -52,5 +52,5 @@ impl Excuses {
 }
 
 fn is_overwrite(args: &Args) -> bool {
-    matches!(&args[0][..], b"SET" | b"SETEX" | b"PSETEX" | b"MSET")
+    matches!(&args[0][..], b"SET" | b"SETEX" | b"PSETEX" | b"MSET" | b"MSETEX")
 }

@@ -82,6 +82,8 @@ impl Round {
                 author.transaction()
             }
             6..=8 => vec![author.line("MGET k k"), author.line("GET k")],
+            9 => author.on_one_key(&["GET k", "EXPIRE k s", "PTTL k", "GETEX k EX s", "TTL k"]),
+            10 => author.on_one_key(&["MULTI", "TTL k", "GET k", "EXEC"]),
             _ => author.commands(5),
         };
         self.batches.push((client, batch));
@@ -98,6 +100,11 @@ impl Author<'_> {
     fn transaction(&mut self) -> Vec<Args> {
         let end = if self.dice.random_bool(0.9) { "EXEC" } else { "DISCARD" };
         [vec![self.line("MULTI")], self.commands(4), vec![self.line(end)]].concat()
+    }
+
+    fn on_one_key(&mut self, templates: &[&str]) -> Vec<Args> {
+        let key = format!(" {}", self.keys.choose(self.dice).unwrap());
+        templates.iter().map(|template| self.line(&template.replace(" k", &key))).collect()
     }
 
     fn commands(&mut self, most: usize) -> Vec<Args> {

@@ -19,7 +19,7 @@ use crate::{
     command::{Class, Command},
     protect::guard::only_moves_expiry,
     resp::{encode, reply},
-    upstream::Session,
+    upstream::{Access, Session},
 };
 
 /// After this the client gets its reply, and the work goes on.
@@ -70,7 +70,11 @@ pub fn follow_up(
         .collect();
     let upstream = &session.upstream;
     let mut caps = Vec::new();
-    if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts) {
+    let is_denied =
+        |key| session.current().account.permissions.allows(Access::Script, key, context.now) == Some(false);
+    if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts)
+        || command.keys().any(is_denied)
+    {
         caps.extend(marker::caps(rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
     }
     // A script that goes with the command runs in the wrong database for this key.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use crate::{
     cache::{
         rules::{ActiveRule, ActiveRules},
-        scripts::{self, KeysAre},
+        scripts::{self, Call},
     },
     command::{Class, Command},
     protect::guard,
@@ -24,14 +24,17 @@ pub struct Cap {
 pub fn caps(rules: &ActiveRules, db: u32, command: &Command) -> Vec<Cap> {
     match command.class {
         _ if !command.writes || guard::can_carry_ttl(command) => Vec::new(),
-        Class::Set(_) | Class::MSet | Class::MSetNx => command
+        Class::Set(_) | Class::MSet | Class::MSetNx | Class::MSetEx => command
             .stored_values()
             .filter(|(key, value)| rules.find(db, key).is_some_and(|rule| rule.is_marker(value)))
             .filter_map(|(key, _)| Cap::of(rules, db, key))
             .collect(),
-        Class::Expire(_) | Class::Take | Class::Whole | Class::Bytes | Class::Script => {
-            command.keys().filter_map(|key| Cap::of(rules, db, key)).collect()
-        }
+        Class::Expire(_)
+        | Class::ExpireAt(_)
+        | Class::GetEx
+        | Class::Whole
+        | Class::Bytes
+        | Class::Script => command.keys().filter_map(|key| Cap::of(rules, db, key)).collect(),
         _ => Vec::new(),
     }
 }
@@ -42,19 +45,14 @@ impl Cap {
         Some(Self { key: key.into(), rule: rule.clone() })
     }
 
-    fn longest_ms(&self) -> String {
-        self.rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis()).to_string()
+    fn longest_ms(&self) -> u128 {
+        self.rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis())
     }
 
     /// Appends one command.
-    pub fn write(&self, out: &mut Vec<u8>, keys_are: KeysAre) {
-        let longest = self.longest_ms();
-        scripts::CAP.write(
-            out,
-            [&self.key[..]].into_iter(),
-            keys_are,
-            &[self.rule.marker(), longest.as_bytes()],
-        );
+    pub fn write(&self, out: &mut Vec<u8>, call: Call) {
+        let longest = self.longest_ms().to_string();
+        scripts::CAP.write(out, call, [&self.key[..]].into_iter(), &[self.rule.marker(), longest.as_bytes()]);
     }
 
     /// Where the script cannot go with the command.
@@ -63,14 +61,19 @@ impl Cap {
             upstream.exchange(identity, Lane::Main, Some(&self.key), &batch).await
         };
         let mut script = Batch { frames: 1, ..Batch::default() };
-        self.write(&mut script.bytes, KeysAre::Declared);
+        self.write(&mut script.bytes, Call::Whole);
         if ask(&upstream.own_identity(writer.db), script).await.is_ok_and(|answer| !reply::is_error(&answer))
         {
             return Ok(());
         }
         // A value written between these two steps expires early, which is better than a marker that never does.
-        if reply::bulk(&ask(&writer, Batch::of(&[b"GET", &self.key])).await?) == Some(self.rule.marker()) {
-            ask(&writer, Batch::of(&[b"PEXPIRE", &self.key, self.longest_ms().as_bytes(), b"LT"])).await?;
+        let found = ask(&writer, Batch::of(&[b"GET", &self.key]).and(&[b"PTTL", &self.key])).await?;
+        let mut found = reply::Frames(&found);
+        let is_marker = found.next().and_then(reply::bulk) == Some(self.rule.marker());
+        let ttl_ms = found.next().and_then(reply::integer).and_then(|ttl| u128::try_from(ttl).ok());
+        if is_marker && ttl_ms.is_none_or(|ttl| ttl > self.longest_ms()) {
+            ask(&writer, Batch::of(&[b"PEXPIRE", &self.key, self.longest_ms().to_string().as_bytes()]))
+                .await?;
         }
         Ok(())
     }

@@ -1,5 +1,5 @@
 -- Keeps the marker ARGV[1] from living longer than ARGV[2] milliseconds.
-local key, marker, longest = KEYS[1] or ARGV[#ARGV], ARGV[1], tonumber(ARGV[2])
+local key, marker, longest = KEYS[1], ARGV[1], tonumber(ARGV[2])
 local e = open(key)
 local length = e and e.length or redis.call('type', key).ok == 'string' and redis.call('strlen', key)
 if length ~= #marker or (e and contents(key) or redis.call('get', key)) ~= marker then return end

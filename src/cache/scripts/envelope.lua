@@ -1,5 +1,5 @@
 -- Goes in front of every script that handles envelopes. The layout is that of protect/envelope.rs.
-local MAGIC, LAYOUT, SIZE = '\245\0shed\193\158', '>c8BBI6I6I6I6I4', 38
+local LAYOUT, SIZE = '>c8BBI6I6I6I6I4', 38
 
 local function now()
   local time = redis.call('time')

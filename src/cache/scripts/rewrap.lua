@@ -1,6 +1,11 @@
--- Follows a command that may have left a value starting with the magic.
-for _, key in ipairs(#KEYS > 0 and KEYS or ARGV) do
-  if start(key):sub(1, 8) == MAGIC then
-    redis.call('set', key, storable(redis.call('get', key)), 'keepttl')
+-- Follows a command that may have deleted a key, or left a value that starts with the magic.
+-- ARGV has the keys' leases. It is kept short for the same reason as unwrap.lua.
+local call = redis.pcall
+for i, key in ipairs(KEYS) do
+  local head = call('getrange', key, 0, 7)
+  if head == '' then call('set', ARGV[i], '1:void', 'xx', 'keepttl') end
+  if head == MAGIC then
+    local rest = call('get', key)
+    call('set', key, head .. '\1' .. ('\0'):rep(25) .. struct.pack('>I4', #rest) .. rest, 'keepttl')
   end
 end

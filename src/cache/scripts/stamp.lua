@@ -1,27 +1,42 @@
--- Follows a command that set a TTL, and gives the key its jitter and envelope.
--- Returns 1 if it did, 0 if the value had expired, and nil if the TTL stays exact.
-local key, command, adopts, wraps = KEYS[1] or ARGV[#ARGV], ARGV[1], ARGV[2] == '1', ARGV[3] == '1'
-local ttl, fresh, stale = tonumber(ARGV[4]), tonumber(ARGV[5]), tonumber(ARGV[6])
--- A set or a hash may be an index of other keys, which must not end before them.
-if redis.call('type', key).ok ~= 'string' or not redis.acl_check_cmd(command, key, '1') then return end
-
-local old, time = open(key), now()
-if not (adopts or old and old.timed) then return end
-if old and has_expired(old) then
-  redis.call('del', key)
-  return 0
+-- Runs an EXPIRE, PEXPIRE or GETEX, and gives the key its jitter and envelope. stamp.rs packs ARGV[1].
+-- Returns an `Outcome`, or for a GETEX the value.
+local call, key, outcome = redis.call, KEYS[1]
+local form, adopts, wraps, ttl, fresh, stale, earliest = struct.unpack('>BBBI6I6I6I6', ARGV[1])
+local head = redis.pcall('getrange', key, 0, 37)
+local version, timed, due, born, old_ttl, old_stale, length, time
+if #head == 38 and head:sub(1, 8) == MAGIC then
+  version, timed, due, born, old_ttl, old_stale, length = struct.unpack('>BBI6I6I6I6I4', head, 9)
+  assert(version == 1, 'the value was written by a later snowshed')
 end
-local new = { expire_at = time + fresh, written_at = time, ttl = ttl, stale = stale }
-local value = not old and redis.call('get', key)
-if value and value:find('^[+-]?%d+$') then return end
+-- The caller's own command comes first, so that Redis judges that. A full Redis allows any write after it.
+if form == 1 then outcome = call('expire', key, ttl / 1000)
+elseif form == 2 then outcome = call('pexpire', key, ttl)
+else outcome = call('getex', key, 'px', ttl) end
 
-redis.call('pexpireat', key, new.expire_at + new.stale)
-if redis.call('type', key).ok == 'none' then return 1 end
-if wraps and old then
-  redis.call('setrange', key, 0, header(old.length, new))
-elseif wraps then
-  redis.call('set', key, header(#value, new) .. value, 'keepttl')
-elseif old then
-  redis.call('set', key, storable(contents(key)), 'keepttl')
+local plain = adopts == 1 and not version and not head.err and call('get', key)
+if timed == 1 or adopts == 1 and version or plain and not plain:find('^[+-]?%d+$') then
+  time = call('time')
+  time = time[1] * 1000 + math.floor(time[2] / 1000)
 end
-return 1
+local ends_at_ttl = timed == 1 and due + old_stale == born + old_ttl
+if timed == 1 and time > due and not ends_at_ttl then
+  -- It has expired for this caller, but other readers may still be given it.
+  call('pexpireat', key, due + old_stale)
+  if form < 3 then outcome = 0 end
+elseif time and not (ends_at_ttl and due >= time + earliest and due <= time + ttl) then
+  local bare = MAGIC .. '\1\0' .. head:sub(11)
+  if fresh + stale ~= ttl then call('pexpire', key, fresh + stale) end
+  if wraps == 1 then
+    head = struct.pack('>c8BBI6I6I6I6I4', MAGIC, 1, 1, time + fresh, time, ttl, stale, length or #plain)
+    if plain then call('set', key, head .. plain, 'keepttl') else call('setrange', key, 0, head) end
+  elseif timed == 1 then
+    local rest = call('getrange', key, 38, -1)
+    call('set', key, rest:sub(1, 8) == MAGIC and bare .. rest or rest, 'keepttl')
+  end
+  outcome = form < 3 and 2 or version and bare .. outcome:sub(39) or outcome
+-- A set or any other hash may be an index of other keys, which must not end before them.
+elseif adopts == 2 and call('type', key).ok == 'hash' then
+  call('pexpire', key, fresh)
+  outcome = 2
+end
+return outcome

@@ -1,0 +1,72 @@
+//! A new TTL for a key that may be in an envelope, as `scripts/stamp.lua` applies it.
+
+use super::scripts::{self, Call};
+use crate::{
+    command::{Class, Command},
+    protect::{
+        envelope::{Lifetime, UnixMillis},
+        ttl::Timing,
+    },
+    resp::reply,
+};
+
+/// A key that has just been filled, and so gets jitter though it has no envelope.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Adopt {
+    String = 1,
+    Hash = 2,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Stamp {
+    pub timing: Timing,
+    pub adopts: Option<Adopt>,
+    /// Otherwise any envelope is removed.
+    pub wraps: bool,
+    /// The soonest that the dice could have made the value due. `None` if no old header will do.
+    pub earliest_ms: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Absent,
+    /// The command alone was enough.
+    Plain,
+    Stamped,
+}
+
+impl Outcome {
+    pub fn of(frame: &[u8]) -> Option<Self> {
+        [Self::Absent, Self::Plain, Self::Stamped].get(usize::try_from(reply::integer(frame)?).ok()?).copied()
+    }
+}
+
+impl Stamp {
+    /// The TTL as it was asked for, on the plain value.
+    pub fn exact(asked_ms: u64) -> Self {
+        let timing = Timing { asked_ms, fresh_ms: asked_ms, stale_ms: 0 };
+        Self { timing, adopts: None, wraps: false, earliest_ms: None }
+    }
+
+    /// Whether a header could as well have been written for this TTL, and so may stay.
+    pub fn fits(&self, old: Lifetime, time: UnixMillis) -> bool {
+        let is_in_range =
+            |earliest| (time.plus(earliest)..=time.plus(self.timing.asked_ms)).contains(&old.expire_at);
+        old.ends_at_ttl() && self.earliest_ms.is_some_and(is_in_range)
+    }
+
+    /// Appends the script, which runs the command. Its argument is packed, to keep a transaction small.
+    pub fn write(&self, out: &mut Vec<u8>, call: Call, command: &Command) {
+        let form = match command.class {
+            Class::Expire(1000) => 1,
+            Class::Expire(_) => 2,
+            _ => 3,
+        };
+        let Timing { asked_ms, fresh_ms, stale_ms } = self.timing;
+        let mut packed = vec![form, self.adopts.map_or(0, |what| what as u8), self.wraps.into()];
+        for millis in [asked_ms, fresh_ms, stale_ms, self.earliest_ms.unwrap_or(asked_ms + 1)] {
+            packed.extend_from_slice(&millis.to_be_bytes()[2..]);
+        }
+        scripts::STAMP.write(out, call, command.keys(), &[&packed]);
+    }
+}
