@@ -269,9 +269,11 @@ fn release(turn: &mut Turn, id: ReadId, index: usize, outcome: Outcome) {
     if let Some(since) = want.held_since.filter(|_| read.cancelled.is_none()) {
         let waiting = turn.known.patience(library).waiting().len();
         let waiting = flight.attempt.last_release.map_or(waiting, |last| last.waiting.max(waiting));
-        flight.attempt.last_release = Some(Release { at: now, library, waiting });
         let is_stall = outcome == Outcome::Unmerged(Reason::SharedConnection);
         let has_waited = now - since >= hold::GRACE / 2;
+        if !is_stall && outcome != Outcome::Unmerged(Reason::OwnFill) {
+            flight.attempt.last_release = Some(Release { at: now, library, waiting });
+        }
         flight.attempt.has_outlasted_a_stall |= is_stall && has_waited;
         let is_unfilled = matches!(outcome, Outcome::Leased | Outcome::Unmerged(Reason::NoFill));
         let is_alone = flight.attempt.peak.is_some_and(|(peak, _)| peak == 1);
@@ -343,7 +345,7 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         _ if want.miss.has_stale => Outcome::Stale,
         _ => Outcome::Unmerged(Reason::Other),
     };
-    let nils = wants.iter().filter(|want| is_seen && want.stage.is_nil());
+    let nils = wants.iter().filter(|want| is_seen && want.stage != Stage::Repeated && outcome(want).is_nil());
     let (count, has_company) =
         (nils.clone().count(), read.request.as_ref().is_some_and(|it| it.0.has_company));
     let length = |want: &&Want| turn.permit_length(want.miss.shape);
@@ -355,7 +357,9 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         if let Some(flight) = turn.flights.touch(want.miss.subject) {
             let (origin, epoch) = (read.reader.origin, flight.lease.shared_record().map(|it| it.epoch));
             let is_alone = count == 1 && !has_company;
-            flight.nils.add(NilGrant { origin, at: now, read: id, epoch, is_void: false, is_alone });
+            // A read that may not look again is told a nil that the key has already outgrown.
+            let is_void = want.stage == Stage::Changed;
+            flight.nils.add(NilGrant { origin, at: now, read: id, epoch, is_void, is_alone });
         }
     }
     for want in wants {

@@ -320,7 +320,10 @@ fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
         Lateness::Unexplained(until) => Some(until),
         Lateness::HoldOn => None,
         Lateness::Alone => {
-            let (&id, &index) = flight.waiters.first_key_value()?;
+            let is_held = |(id, index): &(&ReadId, &usize)| {
+                turn.reads.get(**id).is_some_and(|read| read.wants()[**index].stage == Stage::Held)
+            };
+            let (&id, &index) = flight.waiters.iter().find(is_held)?;
             decide::give_up(turn, id, index);
             return None;
         }

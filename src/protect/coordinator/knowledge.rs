@@ -204,6 +204,7 @@ impl Knowledge {
             && let Some(library) = fill.suspects_pool.take()
         {
             self.patience_mut(library).retract_full_pool();
+            self.record_fill(flight, fill.since_oldest_nil, now);
         }
         // Nils that were mostly answered came from callers who all took about that long.
         if fill.writes * 2 > fill.nils

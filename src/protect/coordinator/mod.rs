@@ -278,7 +278,9 @@ fn begin_load(turn: &mut Turn, load: ReadId, miss: Miss, length: Duration) {
 
 /// Works until nothing follows from the event any more.
 fn finish(turn: &mut Turn) {
-    loop {
+    let most_steps = 1000 * (10 + turn.reads.len() + turn.flights.len());
+    for step in 0.. {
+        debug_assert!(step < most_steps, "the coordinator is going round in circles");
         if let Some(subject) = turn.changed.pop() {
             while turn.changed.pop_if(|other| *other == subject).is_some() {}
             let waiters =

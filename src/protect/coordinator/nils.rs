@@ -86,7 +86,7 @@ impl Nils {
     }
 
     pub fn add(&mut self, grant: NilGrant) {
-        if self.grants.first().is_some_and(|first| first.epoch != grant.epoch) {
+        if grant.is_void || self.grants.first().is_some_and(|first| first.epoch != grant.epoch) {
             self.doubted = self.doubted.or(Some(grant.at));
         }
         self.newest = Some(grant.at);
