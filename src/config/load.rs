@@ -130,9 +130,9 @@ fn preset_rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
     let mut rules = Vec::new();
     for uses in presets.chunk_by(|a, b| a.preset.name == b.preset.name) {
         for (number, choice) in (1..).zip(uses) {
-            for rule in choice.rules() {
+            for rule in choice.flagged_rules(table)? {
                 let name = if number == 1 { rule.name } else { format!("{}-{number}", rule.name) };
-                rules.push(rule::with_flagged(table, Rule { name, ..rule })?);
+                rules.push(Rule { name, ..rule });
             }
         }
     }

@@ -1,15 +1,20 @@
 //! Each framework's keys. In a pattern, `{}` is the application's prefix, and `{any}` is that or a default one.
 
-use super::{Part, Prefix, Preset};
+use std::time::Duration;
+
+use super::{Expiry, Holds, Part, Prefix, Preset};
 
 const PLAIN: Preset = Preset {
     name: "",
     prefix: Prefix { defaults: &[""], setting: "", separator: "", telltale: None, note: None },
     db: None,
-    own_expiry: false,
+    expiry: Expiry::Ttl,
+    client_timeout: None,
     parts: &[],
 };
-const PART: Part = Part { name: "", patterns: &[], except: &[], fill_nx: false };
+const PART: Part = Part { name: "", patterns: &[], except: &[], fill_nx: false, holds: Holds::Anything };
+/// PHP's `default_socket_timeout`, which applies to each of its Redis clients unless a read timeout is set.
+const PHP_TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 
 /// From the most distinctive key names to the least, which is the order that their rules take.
 pub static PRESETS: [Preset; 12] =
@@ -22,6 +27,7 @@ const DJANGO: Preset = Preset {
     parts: &[Part {
         patterns: &["{}*:views.decorators.cache.*", "{}*:template.cache.*"],
         fill_nx: true,
+        holds: Holds::Copies,
         ..PART
     }],
     ..PLAIN
@@ -51,7 +57,7 @@ const FASTAPI: Preset = Preset {
         note: None,
     },
     // Only its own names, `namespace:md5`: the backend can also be given any key.
-    parts: &[Part { patterns: &["{}*:????????????????????????????????"], ..PART }],
+    parts: &[Part { patterns: &["{}*:????????????????????????????????"], holds: Holds::Copies, ..PART }],
     ..PLAIN
 };
 
@@ -67,7 +73,7 @@ const KEYV: Preset = Preset {
              set one, and name it with keyv:prefix=NAMESPACE",
         ),
     },
-    own_expiry: true,
+    expiry: Expiry::Deadline,
     parts: &[Part { patterns: &["{}*"], ..PART }],
     ..PLAIN
 };
@@ -76,6 +82,7 @@ const KEYV: Preset = Preset {
 const MAGENTO: Preset = Preset {
     name: "magento",
     prefix: Prefix { setting: "id_prefix", ..PLAIN.prefix },
+    client_timeout: PHP_TIMEOUT,
     parts: &[Part { patterns: &["zc:k:{}*"], ..PART }],
     ..PLAIN
 };
@@ -92,7 +99,8 @@ const DRUPAL: Preset = Preset {
         ),
         note: None,
     },
-    own_expiry: true,
+    expiry: Expiry::InValue,
+    client_timeout: PHP_TIMEOUT,
     parts: &[Part {
         patterns: &[
             "{}bootstrap:*",
@@ -106,6 +114,8 @@ const DRUPAL: Preset = Preset {
             "{}render:*",
         ],
         except: &["*:_redis_last_delete_all"],
+        // An entry is invalidated by a write of its `valid` field.
+        holds: Holds::Invalidations,
         ..PART
     }],
     ..PLAIN
@@ -120,8 +130,9 @@ const RAILS: Preset = Preset {
         separator: ":",
         ..PLAIN.prefix
     },
-    own_expiry: true,
-    parts: &[Part { patterns: &["{}views/*", "{}jbuilder/*"], ..PART }],
+    expiry: Expiry::InValue,
+    client_timeout: Some(Duration::from_secs(1)),
+    parts: &[Part { patterns: &["{}views/*", "{}jbuilder/*"], holds: Holds::Copies, ..PART }],
     ..PLAIN
 };
 
@@ -139,26 +150,35 @@ const WORDPRESS: Preset = Preset {
              give what comes before \":posts:\" as wordpress:prefix=PREFIX",
         ),
     },
-    // Core fills these groups with `wp_cache_add`.
-    parts: &[Part {
-        patterns: &[
-            "{}posts:*",
-            "{}post_meta:*",
-            "{}terms:*",
-            "{}term_meta:*",
-            "{}comment:*",
-            "{}comment_meta:*",
-            "{}*_relationships:*",
-            "{}post-queries:*",
-            "{}term-queries:*",
-            "{}comment-queries:*",
-        ],
-        except: &["*transient:*"],
-        fill_nx: true,
-        ..PART
-    }],
+    client_timeout: Some(Duration::from_secs(1)),
+    parts: &[
+        Part {
+            name: "-changes",
+            patterns: &["{}posts:last_changed", "{}terms:last_changed", "{}comment:last_changed"],
+            holds: Holds::Invalidations,
+            ..PART
+        },
+        Part { name: "-post-queries", patterns: &["{}post-queries:*"], ..WORDPRESS_COPIES },
+        Part { name: "-term-queries", patterns: &["{}term-queries:*"], ..WORDPRESS_COPIES },
+        Part { name: "-comment-queries", patterns: &["{}comment-queries:*"], ..WORDPRESS_COPIES },
+        Part {
+            patterns: &[
+                "{}posts:*",
+                "{}post_meta:*",
+                "{}terms:*",
+                "{}term_meta:*",
+                "{}comment:*",
+                "{}comment_meta:*",
+                "{}*_relationships:*",
+            ],
+            except: &["*transient:*", "*:last_changed"],
+            ..WORDPRESS_COPIES
+        },
+    ],
     ..PLAIN
 };
+/// Core fills most of them with `wp_cache_add`.
+const WORDPRESS_COPIES: Part = Part { fill_nx: true, holds: Holds::Copies, ..PART };
 
 /// By default the cache has database 1 to itself. In database 0 it lies among sessions, locks and queues.
 const LARAVEL: Preset = Preset {
@@ -171,6 +191,7 @@ const LARAVEL: Preset = Preset {
         ..PLAIN.prefix
     },
     db: Some(1),
+    client_timeout: PHP_TIMEOUT,
     parts: &[Part {
         patterns: &["{}*"],
         except: &[
@@ -207,7 +228,8 @@ const SYMFONY: Preset = Preset {
         telltale: Some(r"([[:alnum:]+-]{10}):"),
         note: None,
     },
-    own_expiry: true,
+    expiry: Expiry::InValue,
+    client_timeout: PHP_TIMEOUT,
     // The rate limiter's SHA-1 names, used login links, and remember-me tokens.
     parts: &[Part {
         patterns: &["{}*"],
@@ -221,7 +243,7 @@ const SYMFONY: Preset = Preset {
 const ASPNET: Preset = Preset {
     name: "aspnet",
     prefix: Prefix { defaults: &[], setting: "InstanceName", ..PLAIN.prefix },
-    own_expiry: true,
+    expiry: Expiry::InValue,
     // A session is named by a bare GUID. The others are the keys of tags, which are normally absent.
     parts: &[Part {
         patterns: &["{}*"],

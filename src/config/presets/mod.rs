@@ -3,11 +3,12 @@
 mod catalogue;
 mod parse;
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 pub use catalogue::PRESETS;
 pub(super) use parse::choices;
 
+use super::{error::Result, rule::with_flagged, table::Table};
 use crate::protect::{
     glob::Glob,
     rules::{Jitter, Rule},
@@ -18,9 +19,20 @@ pub struct Preset {
     pub name: &'static str,
     pub prefix: Prefix,
     pub db: Option<u32>,
-    /// The library keeps a deadline inside each value, so jitter stays negative under `--stale`.
-    own_expiry: bool,
+    expiry: Expiry,
+    /// The framework's default read timeout, where its client may not name itself.
+    client_timeout: Option<Duration>,
     parts: &'static [Part],
+}
+
+/// How a library makes its values expire.
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Expiry {
+    Ttl,
+    /// It also keeps a deadline inside each value, so jitter stays negative under `--stale`.
+    InValue,
+    /// It also gives Redis that deadline, which only a negative jitter moves.
+    Deadline,
 }
 
 /// What an application's keys start with.
@@ -46,6 +58,16 @@ struct Part {
     patterns: &'static [&'static str],
     except: &'static [&'static str],
     fill_nx: bool,
+    holds: Holds,
+}
+
+/// What is written to a rule's keys, which decides whether `fence` may drop a write.
+#[derive(Debug, PartialEq, Eq, Hash)]
+enum Holds {
+    Copies,
+    /// Whatever the application chooses, so only the user can tell.
+    Anything,
+    Invalidations,
 }
 
 /// A preset, as one application uses it.
@@ -68,7 +90,7 @@ impl Choice {
 
     /// None if the preset needs a prefix and has not been given one.
     pub fn rules(&self) -> Vec<Rule> {
-        let Preset { name, prefix: Prefix { defaults, .. }, db, own_expiry, parts } = self.preset;
+        let Preset { name, prefix: Prefix { defaults, .. }, db, expiry, client_timeout, parts } = self.preset;
         let given = self.whole_prefix().map(|prefix| escaped(&prefix));
         let prefixes = given.as_deref().map_or(defaults.to_vec(), |given| vec![given]);
         let any_prefix: Vec<_> = given.as_deref().into_iter().chain(defaults.iter().copied()).collect();
@@ -88,12 +110,26 @@ impl Choice {
                 patterns: globs(part.patterns),
                 except: globs(part.except),
                 db: self.db.or(*db),
-                jitter: Jitter { chosen: *own_expiry, ..base.jitter },
+                jitter: Jitter { chosen: *expiry == Expiry::Deadline, ..base.jitter },
                 fill_nx: part.fill_nx,
+                fence: part.holds == Holds::Copies,
+                client_timeout: *client_timeout,
                 ..base
             }
         };
         if prefixes.is_empty() { Vec::new() } else { parts.iter().map(rule).collect() }
+    }
+
+    /// With `--stale` and the like laid over them, as far as the framework can bear it.
+    pub(super) fn flagged_rules(&self, flags: &Table) -> Result<Vec<Rule>> {
+        // Without `--stale` the default jitter is better, as it leaves time for the refresh.
+        let stays_early = self.preset.expiry == Expiry::InValue && flags.get("stale").is_some();
+        let flagged = |(mut rule, part): (Rule, &Part)| {
+            rule.jitter.chosen |= stays_early;
+            let rule = with_flagged(flags, rule)?;
+            Ok(Rule { fence: rule.fence && part.holds != Holds::Invalidations, ..rule })
+        };
+        self.rules().into_iter().zip(self.preset.parts).map(flagged).collect()
     }
 
     /// The given prefix as keys have it, whether or not the user wrote its separator.

@@ -1,4 +1,5 @@
 use super::{super::presets::PRESETS, *};
+use crate::protect::rules::Rule;
 
 /// Each preset, its database, keys that it must protect, and keys that it must not.
 const KEYS: [(&str, u32, &[&str], &[&str]); 12] = [
@@ -158,12 +159,34 @@ fn presets_expand_to_rules_that_a_file_could_hold() {
     for (flag, ..) in KEYS {
         let settings = accepted("", &["--preset", flag]);
         let pasted = accepted(&describe(&settings), &[]);
-        assert_eq!(format!("{:?}", pasted.rules), format!("{:?}", settings.rules));
+        let but_for_timeout = |rule: &std::rc::Rc<Rule>| {
+            format!("{rule:?}").replace(&format!("client_timeout: {:?}", rule.client_timeout), "")
+        };
+        assert!(
+            pasted.rules.iter().map(but_for_timeout).eq(settings.rules.iter().map(but_for_timeout)),
+            "{flag}"
+        );
+        assert!(settings.rules.iter().all(|rule| rule.jitter.chosen == (flag == "keyv")), "{flag}");
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
         assert!(early, "{flag} lets values outlive their TTL");
         let settings = accepted("", &["--preset", flag, "--stale", "60s"]);
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
         assert_eq!(early, ["aspnet", "drupal", "keyv", "rails", "symfony"].contains(&name_of(flag)));
+    }
+}
+
+#[test]
+fn only_cached_copies_are_fenced_and_never_an_invalidation() {
+    for (name, db, cached, _) in KEYS {
+        let is_fenced = |flags: &[&str], key: &str| {
+            accepted("", &[&["--preset", name], flags].concat()).rules.find(db, key.as_bytes()).unwrap().fence
+        };
+        for key in cached {
+            let invalidates = name == "drupal" || key.ends_with("last_changed");
+            let is_a_copy = ["django", "fastapi", "rails", "wordpress"].contains(&name) && !invalidates;
+            let found = [&[][..], &["--fence"], &["--fence=false"]].map(|flags| is_fenced(flags, key));
+            assert_eq!(found, [is_a_copy, !invalidates, false], "{key}");
+        }
     }
 }
 
