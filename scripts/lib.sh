@@ -56,9 +56,9 @@ need_redis() {
     export REDIS_SERVER
 }
 
-# from_conda PROGRAM SPEC: prints the path of PROGRAM, installed from conda-forge under target/tools.
+# from_conda PROGRAM SPEC [FOLDER]: prints the path of PROGRAM, installed from conda-forge under target/tools.
 from_conda() {
-    local prefix=$tools/conda/$1
+    local prefix=$tools/conda/${3:-$1}
     if [[ ! -x $prefix/bin/$1 ]]; then
         have micromamba || die "micromamba is missing. Install it to get $2 from conda-forge."
         micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$2" >&2 ||

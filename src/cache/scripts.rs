@@ -17,10 +17,14 @@ pub fn with_envelope_functions(source: &str) -> String {
     compact(&[include_str!("scripts/envelope.lua"), source].concat())
 }
 
+/// Puts the functions that ask about permissions in front. Its strings keep their spaces.
+pub fn with_acl_functions(source: &str) -> String {
+    [include_str!("scripts/may.lua"), source].concat()
+}
+
 /// Drops what Redis need not read and hash on every call.
 fn compact(source: &str) -> String {
-    static SPACED: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r"\s*([=,()<>~+*/]|\.\.)\s*").expect("valid"));
+    static SPACED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r" *([=,()<>~+*/]|\.\.) *").expect("valid"));
     let lines = source.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
     SPACED.replace_all(&[MAGIC].into_iter().chain(lines).collect::<Vec<_>>().join("\n"), "$1").into()
 }
@@ -43,7 +47,7 @@ pub static UNWRAP: Script = script!(compact, "unwrap.lua");
 pub static REWRAP: Script = script!(compact, "rewrap.lua");
 pub static STAMP: Script = script!(compact, "stamp.lua");
 pub static RESTART: Script = script!(compact, "restart.lua");
-pub static CAPABILITIES: Script = script!(compact, "capabilities.lua");
+pub static CAPABILITIES: Script = script!(with_acl_functions, "capabilities.lua");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {

@@ -25,8 +25,9 @@ const OFF_IS_NEWS_FOR_MS: u64 = 3_600_000;
 /// So long may a sidecar that missed an `OFF` take to put the `ON` back.
 const OFF_IS_WATCHED_FOR_MS: u64 = 60_000;
 const MAX_ORDERS: usize = 4096;
-/// An incident may well have filled Redis.
-const WRITE_WHEN_FULL: &str = "#!lua flags=allow-oom\nreturn redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
+/// An incident may well have filled Redis, which allows a `PERSIST`, and after it any other write.
+const WRITE_WHEN_FULL: &str =
+    "redis.call('persist', KEYS[1]) return redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
 
 /// Of two orders for one rule, the greater stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,7 +9,8 @@ if e and e.timed then
   e.stale = math.min(math.max(e.stale, stale), e.expire_at + e.stale - expire_at)
   e.expire_at = expire_at
   -- A full Redis allows this write, and after it any other.
-  redis.call('pexpireat', key, expire_at + e.stale, 'lt')
+  local left = redis.call('pttl', key)
+  if left < 0 or time + left > expire_at + e.stale then redis.call('pexpireat', key, expire_at + e.stale) end
   if start(key) ~= '' then redis.call('setrange', key, 0, header(e.length, e)) end
   return 'changed'
 end

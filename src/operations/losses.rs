@@ -157,7 +157,8 @@ impl Operations {
             return Err(io::Error::other("the primaries are not known yet").into());
         }
         let mut question = redis::cmd("INFO");
-        question.arg(&["server", "persistence", "stats", "commandstats", "errorstats"]);
+        // Redis 6 takes only one section.
+        question.arg("all");
         for node in &routes.primaries {
             let info: InfoDict = control.hurried().query_on(&node.address, 0, &question).await?;
             node.note_heard(Instant::now());

@@ -22,7 +22,7 @@ async fn query<T: FromRedisValue>(control: &ControlClient, names: &Names, comman
 }
 
 async fn server(control: &ControlClient, names: &Names) -> RedisResult<Option<String>> {
-    let info: String = query(control, names, cmd("INFO").arg("server").arg("replication")).await?;
+    let info: String = query(control, names, &cmd("INFO")).await?;
     Ok(bloom::primary_in(info.as_bytes()).map(Into::into))
 }
 

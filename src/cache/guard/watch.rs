@@ -143,7 +143,7 @@ impl Watch {
         self.sample_at = Some(self.sample_at + SAMPLE).filter(|at| *at < size).unwrap_or(0);
         let [first, last] = [self.sample_at, self.sample_at + SAMPLE - 1].map(|at| at.to_string());
         let question = Batch::of(&[b"HMGET", ledger, TRUSTED, MANIFEST])
-            .and(&[b"INFO", b"server", b"replication"])
+            .and(&[b"INFO"])
             .and(&[b"STRLEN", snapshot])
             .and(&[b"GETRANGE", snapshot, first.as_bytes(), last.as_bytes()])
             .and(&[b"HLEN", ledger])

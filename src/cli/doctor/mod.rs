@@ -70,7 +70,7 @@ async fn examine(
         match &visit.databases {
             Some(databases) => {
                 visit.findings.extend(census.take(control, node, databases).await);
-                visit.findings.extend(server::permissions(control, node, &census.specimens()).await);
+                visit.findings.extend(server::permissions(control, &census.specimens()).await);
             }
             None => census.is_complete = false,
         }

@@ -7,6 +7,7 @@ use redis::{ErrorKind, FromRedisValue, RedisError, Value, cmd};
 use crate::{
     advice::checkup::{self, Finding, Info, Level},
     cache::guard::store,
+    cache::scripts::with_acl_functions,
     config::{Address, Settings, Topology},
     protect::{bloom::Names, own_keys},
     upstream::ControlClient,
@@ -80,15 +81,20 @@ async fn slow_log(control: &ControlClient, node: &Address) -> Finding {
 }
 
 /// Asks Redis what it would allow on a key of each rule, without running any of it.
-pub async fn permissions(control: &ControlClient, node: &Address, keys: &[(&str, Vec<u8>)]) -> Vec<Finding> {
+pub async fn permissions(control: &ControlClient, keys: &[(&str, Vec<u8>)]) -> Vec<Finding> {
     const SAME_FOR_CLIENTS: &str = "the application's user needs the same";
     let user = control.credentials().and_then(|credentials| credentials.user);
     let user = format!("user \"{}\"", user.as_deref().unwrap_or(b"default").escape_ascii());
     let mut findings = Vec::new();
     for (rule, key) in keys {
         let mut question = cmd("EVAL");
-        question.arg(include_str!("permissions.lua")).arg(0).arg(key).arg(own_keys::lease_name(key, false));
-        match control.query_on::<Vec<String>>(node, 0, &question).await {
+        let script = with_acl_functions(include_str!("permissions.lua"));
+        question.arg(script).arg(1).arg(key).arg(own_keys::lease_name(key, false));
+        let lacking = match control.query::<Vec<String>>(0, key, &question).await {
+            Err(error) if refuses_the_key(&error) => Ok(vec!["access to its keys".into()]),
+            answer => answer,
+        };
+        match lacking {
             Ok(lacking) if lacking.is_empty() => {}
             Ok(lacking) => findings.push(Level::Fault.of(format!(
                 "permissions: for rule {rule:?}, {user} lacks {}: grant that with ACL SETUSER; {SAME_FOR_CLIENTS}",
@@ -109,19 +115,25 @@ pub async fn permissions(control: &ControlClient, node: &Address, keys: &[(&str,
     findings
 }
 
+/// A script's key needs both reading and writing.
+fn refuses_the_key(error: &redis::RedisError) -> bool {
+    error.code() == Some("NOPERM") && error.to_string().contains("to access")
+}
+
 /// Whether sidecars can read the filter and add to it, and whether they believe it.
 pub async fn filter(control: &ControlClient, name: &str) -> Finding {
-    const MAY_ADD: &str = "return redis.acl_check_cmd('hsetnx', ARGV[1], 'f', '') and redis.acl_check_cmd('hdel', ARGV[1], 'f')";
+    const MAY_ADD: &str = "local may = redis.acl_check_cmd \
+        return not may or may('hsetnx', KEYS[1], 'f', '') and may('hdel', KEYS[1], 'f')";
     const GRANT: &str = "grant ~snowshed:* +@read +@write +eval +info to the user in `upstream`";
     let (names, mut question) = (Names::of(name), cmd("EVAL"));
-    question.arg(MAY_ADD).arg(0).arg(&names.ledger);
+    question.arg(MAY_ADD).arg(1).arg(&names.ledger);
     let may_add = control.query::<bool>(0, &names.ledger, &question).await;
     match store::inspect(control, &names).await.map(|report| report.snapshot.err()) {
         Err(error) if is_refusal(&error) => {
             Level::Fault.of(format!("may not be read, so it refuses nothing: {GRANT}"))
         }
         Err(error) => Level::Skipped.of(format!("its state: {error}")),
-        Ok(_) if may_add == Ok(false) => {
+        Ok(_) if may_add.as_ref().map_or_else(refuses_the_key, |may| !may) => {
             Level::Fault.of(format!("may not be added to, so new rows would be refused: {GRANT}"))
         }
         Ok(Some(doubt)) => Level::Warning
