@@ -112,7 +112,7 @@ fn a_user_without_scripts_is_not_shown_an_envelope_that_comes_after_the_check() 
     writer.client().ok("SET cache:k value EX 100");
     relay.release();
     let reply = reader.read();
-    assert!(matches!(reply.items(), [Reply::Error(_)]), "{reply:?}");
+    assert!(reply.is_error(), "{reply:?}");
 }
 
 #[test]

@@ -27,17 +27,6 @@ pub enum Folded<'a> {
     Retry(Treatment),
 }
 
-impl<'a> Folded<'a> {
-    /// For a command in a transaction, which cannot be tried again. `own` is Redis's reply to it.
-    pub fn or_withheld(self, own: &'a [u8]) -> Cow<'a, [u8]> {
-        match self {
-            Self::Reply(reply) => reply,
-            Self::Retry(_) if reply::is_error(own) => own.into(),
-            Self::Retry(_) => withheld().into(),
-        }
-    }
-}
-
 pub(super) const UNREADABLE: &str =
     "ERR snowshed: this value was written by a later snowshed; upgrade this one";
 
@@ -54,7 +43,7 @@ pub(super) fn envelope_in(peek: &[u8]) -> Option<Stored<'_>> {
 }
 
 /// In place of a reply that could show an envelope.
-pub(super) fn withheld() -> Vec<u8> {
+pub fn withheld() -> Vec<u8> {
     cannot_unwrap(b"the value was in one when the command ran")
 }
 

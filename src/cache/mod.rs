@@ -39,7 +39,7 @@ use std::{
 
 pub use caller::Caller;
 pub use context::{Context, TxState};
-pub use fold::Folded;
+pub use fold::{Folded, withheld};
 pub use plan::{Plan, SentScripts, Treatment};
 pub use read::{Asker, Read};
 pub use rules::{ActiveRule, ActiveRules, RuleState};

@@ -18,7 +18,7 @@ use super::{
     send::{Sender, protected_destination},
 };
 use crate::{
-    cache::{Context, Plan, SentScripts, Treatment, TxState, guard, spans_slots, writes},
+    cache::{Context, Folded, Plan, SentScripts, Treatment, TxState, guard, spans_slots, withheld, writes},
     command::{Class, Command, Connection},
     protect::coordinator::Origin,
     resp::{Request, encode, reply},
@@ -393,12 +393,18 @@ impl Transactions {
     ) -> Vec<u8> {
         let (cache, mut out, mut follow_ups) = (self.client.cache(), Vec::new(), Vec::new());
         encode::array(&mut out, queued.len());
+        let only_reads = |it: &Queued| !it.command.writes && !it.command.positions.is_empty();
         // One moment for all, or a value could expire between its `TTL` and its `GET`.
         let context = self.client.caller.context(TxState::Queued, Instant::now());
         for Queued { command, plan, db } in queued {
             let (frames, context) = (results.take_frames(plan.frames()), Context { db: *db, ..context });
-            let reply =
-                self.client.caller.fold(plan, command, frames, &context).or_withheld(plan.own_frame(frames));
+            let reply = match self.client.caller.fold(plan, command, frames, &context) {
+                Folded::Reply(reply) => reply,
+                Folded::Retry(_) if reply::is_error(plan.own_frame(frames)) => plan.own_frame(frames).into(),
+                // As if the check had found the envelope, since nothing has been changed.
+                Folded::Retry(_) if queued.iter().all(only_reads) => return withheld(),
+                Folded::Retry(_) => withheld().into(),
+            };
             let reply = adopt(command, &reply).map_or(reply, Into::into);
             writes::acknowledged(cache, command, &reply, &context, sent);
             let start = out.len();
