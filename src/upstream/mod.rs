@@ -26,6 +26,7 @@ mod renewal;
 mod routes;
 mod sentinel;
 mod session;
+mod slot;
 mod stream;
 mod time;
 pub mod tls;
@@ -50,9 +51,10 @@ pub use identity::{Identity, Lane};
 pub use layout::Layout;
 pub use link::{Link, Listener, Recipient};
 pub use node::Node;
-pub use redirect::{Redirect, slot_of};
+pub use redirect::Redirect;
 pub use routes::Routes;
 pub use session::Session;
+pub use slot::slot_of;
 pub use stream::{Stream, lacks_descriptors, poll_fill};
 
 use crate::{

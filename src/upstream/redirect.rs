@@ -29,10 +29,6 @@ const TRY_AGAIN: [&str; 2] =
 const UNNAMED: &str =
     "the Cluster redirects to a node that it does not name; set its cluster-announce-hostname";
 
-pub fn slot_of(key: &[u8]) -> u16 {
-    redis_protocol::redis_keyslot(key)
-}
-
 pub enum Redirect<'a> {
     Moved(u16, &'a str),
     Ask(&'a str),

@@ -13,14 +13,14 @@ use tokio::{
 };
 
 use super::{
-    Activity, BorrowedCredentials, ControlClient, Failure, Layout, Node, Upstream, link::STALL, slot_of,
+    Activity, BorrowedCredentials, ControlClient, Failure, Layout, Node, Upstream, link::STALL, slot::SLOTS,
+    slot_of,
 };
 use crate::{
     config::{Address, Topology},
     stats::Throttle,
 };
 
-const SLOTS: usize = 1 << 14;
 const OFTEN: Duration = Duration::from_millis(250);
 /// In a Cluster at rest, counted in turns of [`OFTEN`].
 const SELDOM: u32 = 20;
