@@ -99,6 +99,7 @@ counters!(SidecarCounters {
     leases_kept_local: "Leases that were not recorded in Redis",
     caps_engaged: "Times that max_fills = auto began to cap fills",
     outages: "Times that a Redis server was found to be down",
+    dashboard_refreshes: "Times that a dashboard asked for the figures",
     warm_requests: "Pages requested to warm the cache",
     flushes: "FLUSHALL, FLUSHDB and SWAPDB commands",
 });

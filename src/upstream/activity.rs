@@ -20,9 +20,10 @@ impl Activity {
         Self { counters: upstream.counters.clone(), seen: 0 }
     }
 
-    /// Whether a command has come, or a connection to Redis has broken, since this was last asked.
+    /// Whether a command has come, a dashboard has looked or a connection to Redis has broken since this was last asked.
     pub fn take(&mut self) -> bool {
-        let count = self.counters.commands.get() + self.counters.upstream_failures.get();
+        let SidecarCounters { commands, dashboard_refreshes, upstream_failures, .. } = &*self.counters;
+        let count = commands.get() + dashboard_refreshes.get() + upstream_failures.get();
         std::mem::replace(&mut self.seen, count) != count
     }
 

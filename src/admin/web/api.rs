@@ -58,6 +58,7 @@ impl Api {
     pub async fn state(&self, request: &Request) -> Response {
         let (sidecar, cache, is_unlocked) = (&self.sidecar, &self.sidecar.cache, self.token.is_in(request));
         let span = request.uri().query().and_then(|query| query.strip_prefix("span=")?.parse().ok());
+        cache.upstream.counters.dashboard_refreshes.add_one();
         let state = State {
             version: env!("CARGO_PKG_VERSION"),
             now: unix_seconds(),
