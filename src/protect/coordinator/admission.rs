@@ -28,8 +28,9 @@ const LEAST_LEEWAY: Duration = Duration::from_millis(50);
 pub struct Request {
     pub rules: SmallVec<[RuleId; 1]>,
     pub priority: Priority,
-    /// Its caller has a permit for another read of the same batch, and will make one query at a time.
-    pub has_company: bool,
+    /// The automatic cap lets it pass: its row is missing, or its caller has a permit for another read of
+    /// the same batch, and will make one query at a time.
+    pub is_exempt: bool,
 }
 
 /// It has the id of the read that took it.
@@ -77,6 +78,10 @@ impl Admission {
         self.congestion.as_ref()?.limit(now)
     }
 
+    pub fn is_at_automatic_limit(&self, now: Instant) -> bool {
+        self.automatic_limit(now).is_some_and(|limit| self.in_flight() >= limit)
+    }
+
     /// A number that an operator chose is a promise, so its permits are kept for a whole lease.
     pub fn has_fixed_cap(&self, rule: RuleId) -> bool {
         self.all_rules.caps.max_fills.is_some()
@@ -89,7 +94,7 @@ impl Admission {
 
     fn fits(&self, request: &Request, now: Instant) -> bool {
         let has_room = |rule| self.by_rule.get(rule).is_none_or(|it| it.has_room(Priority::Normal, now));
-        (request.has_company || self.automatic_limit(now).is_none_or(|limit| self.in_flight() < limit))
+        (request.is_exempt || !self.is_at_automatic_limit(now))
             && self.all_rules.has_room(request.priority, now)
             && request.rules.iter().all(has_room)
     }
@@ -157,7 +162,9 @@ impl Admission {
 
     /// Keeps the permit until its `nils` are answered, or for `length`.
     pub fn spend(&mut self, read: ReadId, nils: usize, shape: ShapeId, length: Duration, now: Instant) {
-        if let Some(permit) = self.permits.get_mut(&read) {
+        if length.is_zero() {
+            self.remove(read, Limiter::end_fill);
+        } else if let Some(permit) = self.permits.get_mut(&read) {
             let (slowest_fill, ends) = (Duration::ZERO, now + length);
             permit.spent = Some(Spent { shape, unfilled: nils, last_fill: now, slowest_fill, ends });
             self.expiries.insert((ends, read));

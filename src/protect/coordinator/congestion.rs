@@ -18,6 +18,8 @@ pub struct Congestion {
     /// The slowdown that fewer fills did not cure.
     tolerated: f64,
     usual_in_flight: f64,
+    /// The last fill was. Any one may be somewhat slow by chance.
+    was_crowded: bool,
 }
 
 struct Cap {
@@ -42,7 +44,7 @@ enum Phase {
 
 impl Default for Congestion {
     fn default() -> Self {
-        Self { cap: None, tolerated: 1.0, usual_in_flight: 0.0 }
+        Self { cap: None, tolerated: 1.0, usual_in_flight: 0.0, was_crowded: false }
     }
 }
 
@@ -61,8 +63,10 @@ impl Congestion {
         self.cap.take_if(|cap| now >= cap.lifts);
         let lifts = now + UNNEEDED.max((now - began) * 3);
         let is_crowded = self.is_crowded(slowdown, load.in_flight);
+        let is_beyond_chance = is_crowded && (self.was_crowded || slowdown >= SLOW * SLOW);
+        self.was_crowded = is_crowded;
         let Some(cap) = &mut self.cap else {
-            if is_crowded && load.in_flight as f64 >= SURGE * self.usual_in_flight {
+            if is_beyond_chance && load.in_flight as f64 >= SURGE * self.usual_in_flight {
                 let (limit, phase) = ((load.in_flight / 4).max(LOWEST), Phase::Probing);
                 self.cap = Some(Cap { limit, phase, changed: now, worst: slowdown, round: (0.0, 0), lifts });
             } else if !is_crowded {

@@ -125,7 +125,10 @@ pub fn consider(turn: &mut Turn, id: ReadId, index: usize) {
         Verdict::Stale => turn.move_on(id, index, Stage::Decided(Outcome::Stale)),
         Verdict::HoldUntil(deadline) => wait(turn, id, index, Stage::Held, deadline),
         Verdict::Repeat => {
-            turn.note_attempt(want.miss.subject, |attempt| attempt.repeats += 1);
+            turn.note_attempt(want.miss.subject, |attempt| {
+                attempt.repeats += 1;
+                attempt.has_held_its_filler |= want.held_since.is_some();
+            });
             turn.move_on(id, index, Stage::Repeated);
         }
         _ if !get_permit(turn, id, index) => {}
@@ -158,6 +161,8 @@ pub fn try_permit(turn: &mut Turn, id: ReadId) -> bool {
         return false;
     };
     let has_company = turn.reads.batch_has(origin, now) != BatchHas::Nothing;
+    let is_futile = |want: &Want| turn.known.is_missing(want.miss.subject, now);
+    let is_futile = turn.reads.get(id).is_some_and(|read| matches!(read.wants(), [only] if is_futile(only)));
     let Some(read) = turn.reads.touch(id) else { return false };
     if read.request.is_none() {
         let mut rules: SmallVec<[_; 1]> = read.wants().iter().map(|want| want.miss.shape.rule).collect();
@@ -166,10 +171,10 @@ pub fn try_permit(turn: &mut Turn, id: ReadId) -> bool {
         let is_optional =
             rules.iter().all(|it| turn.known.shapes.rule(*it).policy.priority == Priority::Optional);
         let priority = if is_optional { Priority::Optional } else { Priority::Normal };
-        read.request = Some((Request { rules, priority, has_company }, false));
+        read.request = Some((Request { rules, priority, is_exempt: false }, false));
     }
     let Some((request, is_queued)) = &mut read.request else { return false };
-    request.has_company |= has_company && !turn.admission.holds(id);
+    request.is_exempt |= (has_company || is_futile) && !turn.admission.holds(id);
     let has_permit = turn.admission.try_take(id, request, now);
     *is_queued &= !has_permit;
     let has_overflowed = read.has_overflowed;
@@ -276,6 +281,9 @@ fn release(turn: &mut Turn, id: ReadId, index: usize, outcome: Outcome) {
         }
         flight.attempt.has_outlasted_a_stall |= is_stall && has_waited;
         let is_unfilled = matches!(outcome, Outcome::Leased | Outcome::Unmerged(Reason::NoFill));
+        if is_unfilled && has_waited {
+            turn.known.note_given_up(want.miss.subject, now);
+        }
         let is_alone = flight.attempt.peak.is_some_and(|(peak, _)| peak == 1);
         if is_unfilled && (is_alone || outcome == Outcome::Leased) && hold::is_own_reader(read, flight) {
             turn.known.shapes.get_mut(want.miss.shape).allow_more_repeats(is_alone, now);
@@ -346,9 +354,8 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         _ => Outcome::Unmerged(Reason::Other),
     };
     let nils = wants.iter().filter(|want| is_seen && want.stage != Stage::Repeated && outcome(want).is_nil());
-    let (count, has_company) =
-        (nils.clone().count(), read.request.as_ref().is_some_and(|it| it.0.has_company));
-    let length = |want: &&Want| turn.permit_length(want.miss.shape);
+    let (count, is_exempt) = (nils.clone().count(), read.request.as_ref().is_some_and(|it| it.0.is_exempt));
+    let length = |want: &&Want| turn.permit_length(want.miss.subject, want.miss.shape);
     match nils.clone().max_by_key(length) {
         Some(slowest) => turn.admission.spend(id, count, slowest.miss.shape, length(&slowest), now),
         None => turn.admission.hand_back(id),
@@ -356,7 +363,7 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
     for want in nils {
         if let Some(flight) = turn.flights.touch(want.miss.subject) {
             let (origin, epoch) = (read.reader.origin, flight.lease.shared_record().map(|it| it.epoch));
-            let is_alone = count == 1 && !has_company;
+            let is_alone = count == 1 && !is_exempt;
             // A read that may not look again is told a nil that the key has already outgrown.
             let is_void = want.stage == Stage::Changed;
             flight.nils.add(NilGrant { origin, at: now, read: id, epoch, is_void, is_alone });

@@ -147,14 +147,14 @@ pub enum Effect {
 
 #[derive(Clone, Debug)]
 pub enum Action {
-    /// Write `record` if Redis has exactly `replacing`, then look at the record and the subject.
+    /// Write `record` if Redis has exactly `replacing`, or nothing, then look at the record and the subject.
     Claim {
         subject: KeyId,
         version: u64,
         replacing: Seen,
         record: Record,
     },
-    /// The same, for one more nil under a lease that is late.
+    /// The same, but not in place of nothing: for one more nil under a lease that is late or has lapsed.
     TakeOver {
         subject: KeyId,
         version: u64,

@@ -34,7 +34,7 @@ impl FillTimes {
         sorted[..latest].sort_unstable();
         self.typical = (sorted[(latest - 1) / 2] + sorted[latest / 2]) / 2;
         sorted[..count].sort_unstable();
-        self.slow = sorted[count - 1 - usize::from(count > KEPT / 2)].max(self.typical);
+        self.slow = sorted[count - 1 - usize::from(count >= LATEST)].max(self.typical);
     }
 
     /// Takes out a fill that was timed wrongly, ahead of recording it again.
@@ -119,7 +119,6 @@ mod tests {
     }
 
     #[test]
-    #[allow(clippy::disallowed_methods)]
     fn slowness_needs_half_the_fills_and_lapses() {
         let (now, mut pace) = (Instant::now(), Pace::default());
         [1, 1, 3].into_iter().for_each(|millis| pace.record(MS * millis, now));

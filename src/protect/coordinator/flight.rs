@@ -19,6 +19,8 @@ const MAX_FLIGHTS: usize = 16_384;
 /// A subject counts as one more flight for each time that its name is this long.
 const NAME_BYTES_PER_FLIGHT: usize = 256;
 const POLL: Duration = Duration::from_millis(10);
+/// For a fill that should be over long before the first of those.
+const QUICK_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(40);
 const POLL_PER_FLIGHT: Duration = Duration::from_millis(1);
 
@@ -61,6 +63,8 @@ pub struct Attempt {
     pub repeats: u32,
     /// Such a connection has read again, and was not told nil.
     pub has_kept_own_reader: bool,
+    /// It was held first, and that time is no part of the fill's.
+    pub has_held_its_filler: bool,
     pub last_release: Option<Release>,
     pub has_outlasted_a_stall: bool,
     pub is_counted_in_vain: bool,
@@ -80,6 +84,7 @@ pub struct Release {
 pub struct FirstFill {
     pub at: Instant,
     pub connection: u64,
+    /// The time that later writes may correct. Zero if none could be told from this one.
     pub recorded: Option<Duration>,
     pub since_oldest_nil: Duration,
     pub nils: usize,
@@ -208,23 +213,33 @@ impl Flights {
     }
 
     /// Polls if that is due, and wakes the flight for its next poll or at `wanted`, whichever is first.
-    pub fn schedule(&mut self, subject: KeyId, wanted: Option<Instant>, now: Instant, out: &mut Vec<Action>) {
+    /// `fill_time` is its shape's.
+    pub fn schedule(
+        &mut self,
+        subject: KeyId,
+        wanted: Option<Instant>,
+        fill_time: Option<Duration>,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) {
         let Some(flight) = self.table.get_mut(&subject) else { return };
         let due = flight.next_poll.take();
         self.watched -= u32::from(due.is_some());
         if flight.needs_polling() {
             let grid = *self.grid.get_or_insert(now);
+            let age = now - flight.lease.started();
+            let step =
+                if age < POLL && fill_time.is_some_and(|it| it < POLL / 2) { QUICK_POLL } else { POLL };
             let on_grid = |at: Instant| {
-                grid + POLL * (at - grid).as_nanos().div_ceil(POLL.as_nanos()).min(u32::MAX.into()) as u32
+                grid + step * (at - grid).as_nanos().div_ceil(step.as_nanos()).min(u32::MAX.into()) as u32
             };
             let is_due = due.is_some_and(|due| on_grid(due) <= now);
             if is_due && flight.polled.is_none() {
                 flight.polled = Some(now);
                 out.push(Action::Poll { subject, version: flight.lease.version() });
             }
-            let age = now - flight.lease.started();
-            let pause = (POLL / 2 + age / 8).min(SLOWEST_POLL - POLL + POLL_PER_FLIGHT * self.watched);
-            let next = due.filter(|_| !is_due).unwrap_or(now + if is_due { pause } else { POLL / 2 });
+            let pause = (step / 2 + age / 8).min(SLOWEST_POLL - POLL + POLL_PER_FLIGHT * self.watched);
+            let next = due.filter(|_| !is_due).unwrap_or(now + if is_due { pause } else { step / 2 });
             flight.next_poll = Some(on_grid(next));
             self.watched += 1;
         } else if self.watched == 0 {

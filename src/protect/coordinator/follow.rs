@@ -122,7 +122,7 @@ fn note_filled(turn: &mut Turn, subject: KeyId) {
 
 fn note_unfilled(turn: &mut Turn, subject: KeyId) {
     let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
-    let is_slow = turn.known.seems_slow(flight);
+    let is_slow = turn.known.seems_slow(flight, now);
     let shape = turn.known.shapes.get_mut(flight.shape);
     if flight.attempt.has_kept_own_reader && flight.attempt.peak.is_none() {
         // Its filler read again, was given the old value, and saw no need to fill.
@@ -177,7 +177,6 @@ fn renew(turn: &mut Turn, subject: KeyId, in_redis: Seen) -> bool {
 
 pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, effect: Effect) {
     let now = turn.now;
-    let was_missing = turn.known.is_missing(subject, now);
     if !matches!(effect, Effect::Refused | Effect::Fenced) {
         turn.known.note_written(subject, now);
     }
@@ -189,7 +188,7 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
     let is_pooled = turn.known.shapes.get(flight.shape).is_pooled(now);
     let before = Nils {
         oldest: flight.nils.oldest_valid(),
-        likeliest: flight.nils.likeliest(connection, is_pooled, was_missing),
+        sure: flight.nils.surely_answered(connection, is_pooled),
         count: flight.nils.len(),
         connection,
         is_on_own_connection: flight.nils.on(connection).is_some(),
@@ -221,7 +220,7 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
 #[derive(Clone, Copy)]
 struct Nils {
     oldest: Option<Instant>,
-    likeliest: Option<Instant>,
+    sure: Option<Instant>,
     count: usize,
     /// The write's.
     connection: u64,
@@ -243,7 +242,7 @@ fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>
         return;
     }
     let is_awaited = matches!(flight.lease.state(), State::Theirs(_));
-    let began = nils.likeliest.or(answered.map(|nil| nil.at)).or(is_awaited.then(|| flight.lease.started()));
+    let began = nils.sure.or(answered.map(|nil| nil.at)).or(is_awaited.then(|| flight.lease.started()));
     let Some(began) = began else { return };
     let (took, since_oldest_nil) = (now - began, now - nils.oldest.unwrap_or(began));
     let (repeats, nil_count) = (flight.attempt.repeats, nils.count);
@@ -262,7 +261,12 @@ fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>
     if answered.is_some() && !nils.is_on_own_connection && repeats > 0 {
         shape.note_foreign_fill(now);
     }
-    if !turn.known.was_fill_blocked(flight, &mut fill, now, turn.out) {
+    let was_blocked = turn.known.was_fill_blocked(flight, &mut fill, now, turn.out)
+        || flight.attempt.has_held_its_filler
+        || turn.known.may_have_awaited_a_connection(subject, began, now);
+    if !was_blocked && nils.sure.is_none() && nils.oldest.is_some() {
+        fill.recorded = Some(Duration::ZERO);
+    } else if !was_blocked {
         fill.recorded = Some(took);
         let slowdown = turn.known.record_fill(flight, took, now);
         turn.known.pace.record(took, now);
@@ -304,14 +308,15 @@ pub fn review(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
 fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
     let (now, flight) = (turn.now, turn.flights.get(subject)?);
     if flight.has_value {
-        let late =
-            flight.lease.started() + turn.known.outlook(flight, now).map_or(DEFAULT / 2, Outlook::late);
+        let chosen = turn.known.shapes.policy(flight.shape).wait.map(|wait| wait / 2);
+        let learned = turn.known.outlook(flight, now).map(Outlook::late);
+        let late = flight.lease.started() + chosen.or(learned).unwrap_or(DEFAULT / 2);
         if now >= late {
             turn.wake(subject, |_| true);
         }
         return Some(late).filter(|late| now < *late);
     }
-    let lateness = hold::lateness(flight, turn.known, turn.admission.automatic_limit(now).is_some(), now);
+    let lateness = hold::lateness(flight, turn.known, turn.admission.is_at_automatic_limit(now), now);
     if !matches!(lateness, Lateness::NotLate(_) | Lateness::Missing) {
         turn.known.shapes.rule_mut(flight.shape.rule).note_late(subject, now);
     }

@@ -166,22 +166,23 @@ pub enum Lateness {
 pub fn lateness(flight: &Flight, known: &Knowledge, is_capped: bool, now: Instant) -> Lateness {
     let (rule, shape) = (known.shapes.rule(flight.shape.rule), known.shapes.get(flight.shape));
     let (outlook, started) = (known.outlook(flight, now), flight.lease.started());
-    let Some(slow) = outlook.map(|outlook| outlook.slow).or(rule.fills.slow()) else {
-        return Lateness::NotLate(None);
-    };
-    let overdue = started + (slow * 3).max(GRACE);
-    let alone = flight.attempt.alone_since.map(|since| overdue.max(since + GRACE));
+    let of_rule = || Some(Outlook { typical: rule.fills.typical()?, slow: rule.fills.slow()? });
+    let Some(usual) = outlook.or_else(of_rule) else { return Lateness::NotLate(None) };
+    let overdue = started + usual.overdue();
+    let alone = flight.attempt.alone_since.map(|since| overdue.max(since + GRACE.min(usual.typical * 2)));
     // A shape that has never been filled may be far slower than its rule's others.
     if outlook.is_none() || rule.policy.wait.is_some() {
         let is_given_up = alone.is_some_and(|at| now >= at);
         return if is_given_up { Lateness::Alone } else { Lateness::NotLate(alone) };
     }
+    // Earlier leases of the subject may have lapsed.
+    let wanted = flight.nils.oldest_valid().map_or(started, |given| given.min(started));
     let last_chance = overdue.max(started + DEFAULT);
     if now < overdue {
         Lateness::NotLate(Some(overdue))
-    } else if !is_capped && shape.newest_filled.is_some_and(|given| given > started + slow / 2) {
+    } else if !is_capped && shape.newest_filled.is_some_and(|given| given > wanted + usual.slow / 2) {
         Lateness::Missing
-    } else if is_capped || known.seems_slow(flight) {
+    } else if is_capped || known.seems_slow(flight, now) {
         Lateness::HoldOn
     } else if now >= last_chance {
         Lateness::Missing
@@ -189,5 +190,63 @@ pub fn lateness(flight: &Flight, known: &Knowledge, is_capped: bool, now: Instan
         Lateness::Suspected
     } else {
         Lateness::Unexplained(alone.map_or(last_chance, |at| at.min(last_chance)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protect::{
+        coordinator::{event::Miss, flight::Flights, lease::Terms},
+        envelope::UnixMillis,
+        recent::KeyId,
+        rules::Rule,
+    };
+
+    const MS: Duration = Duration::from_millis(1);
+
+    /// A lease that begins now, of a shape whose one fill took this long.
+    fn with_lease(fill: Duration, test: impl FnOnce(&mut Flight, &mut Knowledge, Instant)) {
+        let (now, mut known, mut flights) = (Instant::now(), Knowledge::new(), Flights::new());
+        let rule = known.shapes.define("all", (&Rule::with_defaults("*")).into());
+        let shape = known.shapes.of_key(rule, b"post:1", now);
+        known.shapes.get_mut(shape).fills.record(fill);
+        let miss =
+            Miss { subject: KeyId(1), db: 0, shape, has_stale: false, name_len: 6, time: UnixMillis(1) };
+        let flight = flights.join(&miss, now);
+        flight.lease.assume(
+            Terms { by: ReadId(1), token: 2, length: MS * 5000, is_fenced: false },
+            true,
+            now,
+        );
+        test(flight, &mut known, now);
+    }
+
+    #[test]
+    fn no_takeover_comes_before_400_ms_or_before_the_fill_should() {
+        for (fill, first) in [(30, 400), (2000, 3000)] {
+            with_lease(MS * fill, |flight, known, now| {
+                assert_eq!(next_takeover(flight, known, now), Some((now + MS * first, 2)));
+            });
+        }
+    }
+
+    #[test]
+    fn a_lease_is_given_up_after_three_fill_times_if_later_ones_are_filled() {
+        with_lease(MS * 30, |flight, known, now| {
+            known.record_fill(flight, MS * 30, now + MS * 60);
+            let at = |age| lateness(flight, known, false, now + MS * age);
+            assert_eq!([at(89), at(90)], [Lateness::NotLate(Some(now + MS * 90)), Lateness::Missing]);
+        });
+    }
+
+    #[test]
+    fn another_overdue_key_means_a_slow_database() {
+        with_lease(MS * 30, |flight, known, now| {
+            let later = now + MS * 100;
+            assert_eq!(lateness(flight, known, false, later), Lateness::Unexplained(now + DEFAULT));
+            known.shapes.rule_mut(flight.shape.rule).note_late(KeyId(2), later);
+            assert_eq!(lateness(flight, known, false, later), Lateness::HoldOn);
+        });
     }
 }

@@ -18,7 +18,9 @@ const FIRST_LEASE: Duration = Duration::from_secs(5);
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 pub const LONGEST_LEASE: Duration = Duration::from_secs(30);
 /// A fill that takes this many times the usual is slow.
-const SLOW: f64 = 2.0;
+const SLOW: f64 = 3.0;
+/// How long overdue subjects are put down to a slow database, with no slow fill to show for it.
+const LONGEST_SLOWDOWN: Duration = Duration::from_secs(3);
 /// Fewer held reads than this fill no pool.
 const SMALLEST_POOL: usize = 2;
 const SMALLEST_RAISING_POOL: usize = 4;
@@ -38,6 +40,11 @@ impl Outlook {
     pub fn late(self) -> Duration {
         (self.slow * 3 / 2).max(GRACE)
     }
+
+    /// Past this, the fill may never come.
+    pub fn overdue(self) -> Duration {
+        self.late().max(self.typical * 3)
+    }
 }
 
 pub struct Knowledge {
@@ -48,6 +55,8 @@ pub struct Knowledge {
     missing: Recent<Instant>,
     /// Subjects whose last fill was far slower than their shape's.
     slow: Recent<Duration>,
+    /// The subject that a read last waited for in vain, and until when.
+    given_up: Option<(KeyId, Instant)>,
 }
 
 impl Knowledge {
@@ -58,6 +67,7 @@ impl Knowledge {
             libraries: Library::all().map(|_| Patience::default()).collect(),
             missing: Recent::new(MEMORY),
             slow: Recent::new(MEMORY),
+            given_up: None,
         }
     }
 
@@ -85,12 +95,12 @@ impl Knowledge {
     /// How long a nil that is not answered keeps its permit. A number that an operator chose is a promise.
     pub fn permit_length(&self, shape: ShapeId, has_fixed_cap: bool) -> Duration {
         let rule = self.shapes.rule(shape.rule);
-        let slow = self.shapes.get(shape).fills.slow();
+        let fills = &self.shapes.get(shape).fills;
         if has_fixed_cap {
-            let learned = slow.map(|slow| (slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE));
+            let learned = fills.slow().map(|slow| (slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE));
             return rule.policy.lease.or(learned).unwrap_or(FIRST_LEASE);
         }
-        slow.or(rule.fills.slow()).map_or(DEFAULT, |slow| (slow * 3).clamp(GRACE, LONGEST_LEASE))
+        fills.typical().or(rule.fills.slow()).map_or(DEFAULT, |fill| (fill * 3).clamp(GRACE, LONGEST_LEASE))
     }
 
     #[inline]
@@ -122,7 +132,7 @@ impl Knowledge {
     /// A subject that nobody fills has been missed again.
     pub fn reconsider_missing(&mut self, flight: &Flight, now: Instant) {
         let Some(until) = self.missing.get(flight.subject, now) else { return };
-        if now < until && self.seems_slow(flight) {
+        if now < until && self.seems_slow(flight, now) {
             return self.note_written(flight.subject, now);
         } else if now < until {
             self.shapes.rule_mut(flight.shape.rule).note_late(flight.subject, now);
@@ -130,10 +140,13 @@ impl Knowledge {
         self.missing.note(flight.subject, until, now);
     }
 
-    /// Since this lease began, another subject has been overdue too, or a fill has come slowly.
-    pub fn seems_slow(&self, flight: &Flight) -> bool {
+    /// Since this lease began, a fill has come slowly, or another subject has been overdue too. But so are
+    /// a few dead links, which no slow fill ever explains.
+    pub fn seems_slow(&self, flight: &Flight, now: Instant) -> bool {
         let (rule, since) = (self.shapes.rule(flight.shape.rule), flight.lease.started());
-        rule.has_other_late(flight.subject, since) || rule.slow_fill_at.is_some_and(|at| at >= since)
+        let may_come = flight.nils.oldest_valid().is_none_or(|given| now < given + LONGEST_SLOWDOWN);
+        may_come && rule.has_other_late(flight.subject, since)
+            || rule.slow_fill_at.is_some_and(|at| at >= since)
     }
 
     /// Says how many times longer than usual the fill took, if that is known.
@@ -156,6 +169,15 @@ impl Knowledge {
             rule.slow_fill_at = Some(now);
         }
         slowdown
+    }
+
+    pub fn note_given_up(&mut self, subject: KeyId, now: Instant) {
+        self.given_up = Some((subject, now));
+    }
+
+    /// Another subject's waiters may have had the whole pool, until just now.
+    pub fn may_have_awaited_a_connection(&self, subject: KeyId, began: Instant, now: Instant) -> bool {
+        self.given_up.is_some_and(|(other, at)| other != subject && began < at && now < at + GRACE / 2)
     }
 
     /// Looks for signs that the fill could come only once a held connection was freed. If it is so, the
@@ -197,17 +219,17 @@ impl Knowledge {
     pub fn note_duplicate(&mut self, flight: &Flight, fill: &mut FirstFill, now: Instant) {
         fill.writes += 1;
         let shape = self.shapes.get_mut(flight.shape);
-        if fill.writes > fill.nils + 1 && fill.repeats > 0 {
-            shape.note_pooled(now);
+        if fill.writes > fill.nils && fill.repeats > 0 {
+            shape.note_pooled(fill.repeats.saturating_sub((fill.writes - fill.nils) as u32), now);
         }
         if fill.writes >= fill.nils
             && let Some(library) = fill.suspects_pool.take()
         {
             self.patience_mut(library).retract_full_pool();
-            self.record_fill(flight, fill.since_oldest_nil, now);
+            fill.recorded = Some(Duration::ZERO);
         }
         // Nils that were mostly answered came from callers who all took about that long.
-        if fill.writes * 2 > fill.nils
+        if fill.writes * 2 >= fill.nils
             && let Some(recorded) = fill.recorded.take().filter(|it| *it * 5 < fill.since_oldest_nil * 4)
         {
             self.shapes.get_mut(flight.shape).fills.retract(recorded);

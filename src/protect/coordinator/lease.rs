@@ -173,7 +173,14 @@ impl Lease {
 
     fn ask(&mut self, by: ReadId, replacing: Seen, record: Record, tries: u8, out: &mut Vec<Action>) {
         self.enter(State::Claiming { by, record, tries });
-        out.push(Action::Claim { subject: self.subject, version: self.version, replacing, record });
+        let (subject, version) = (self.subject, self.version);
+        out.push(match replacing {
+            // If the lapsed record is gone, the key may have changed since, and its epoch must not return.
+            Seen::Taken(replacing) if replacing.epoch == record.epoch => {
+                Action::TakeOver { subject, version, replacing, record }
+            }
+            _ => Action::Claim { subject, version, replacing, record },
+        });
     }
 
     /// Free → Ours, with no claim: nobody else would wait for it, or the loader records it itself.
@@ -360,3 +367,6 @@ impl Lease {
 
 /// The token of a lease that Redis was never asked to record.
 pub const UNCLAIMED: u64 = 1;
+
+#[cfg(test)]
+mod tests;

@@ -265,7 +265,7 @@ fn begin_load(turn: &mut Turn, load: ReadId, miss: Miss, length: Duration) {
     let is_free = matches!(turn.flights.join(&miss, now).lease.state(), State::Free(_));
     let priority = turn.known.shapes.rule(rule).policy.priority;
     if is_free
-        && turn.admission.try_take(load, &Request { rules: [rule].into(), priority, has_company: false }, now)
+        && turn.admission.try_take(load, &Request { rules: [rule].into(), priority, is_exempt: false }, now)
         && let Some((terms, flight)) = turn.terms(load, miss.subject).zip(turn.flights.touch(miss.subject))
     {
         turn.admission.spend(load, 1, miss.shape, length, now);
@@ -293,7 +293,9 @@ fn finish(turn: &mut Turn) {
             decide::consider_all(turn, read);
         } else if let Some(subject) = turn.flights.next_touched() {
             let wanted = follow::review(turn, subject);
-            turn.flights.schedule(subject, wanted, turn.now, turn.out);
+            let fill_time =
+                turn.flights.get(subject).and_then(|it| turn.known.shapes.get(it.shape).fills.typical());
+            turn.flights.schedule(subject, wanted, fill_time, turn.now, turn.out);
         } else {
             return;
         }

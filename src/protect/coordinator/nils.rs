@@ -63,16 +63,17 @@ impl Nils {
         self.grants.iter().find(|grant| !grant.is_void).map(|grant| grant.at)
     }
 
-    /// Where a fill on this connection is timed from. That is the oldest nil, since with a pool it often
-    /// comes on a connection that got a later one. But a caller that has read again was not filling while
-    /// it was held, and the older nils of a row that seemed `missing` may never be answered.
-    pub fn likeliest(&self, connection: u64, is_pooled: bool, missing: bool) -> Option<Instant> {
-        let oldest = self.grants.iter().find(|grant| !grant.is_void)?;
-        let own = self.on(connection).filter(|own| !own.is_void).map(|own| own.at);
-        match own {
-            _ if missing => own.or(self.newest),
-            Some(own) if !is_pooled && oldest.origin.connection == connection => Some(own),
-            _ => Some(oldest.at),
+    /// The nil that a fill on this connection surely answers. With a pool it often comes on a connection
+    /// that got another, and the older of several may be a failed query's, or a caller's that read again.
+    pub fn surely_answered(&self, connection: u64, is_pooled: bool) -> Option<Instant> {
+        let mut valid = self.grants.iter().filter(|grant| !grant.is_void);
+        let oldest = valid.next()?;
+        match valid.next() {
+            None => Some(oldest.at),
+            _ if !is_pooled && oldest.origin.connection == connection => {
+                self.on(connection).map(|own| own.at)
+            }
+            _ => None,
         }
     }
 

@@ -89,7 +89,7 @@ pub struct Shape {
     repeats: u32,
     /// Holding that connection stops the fill, as with a blocking client in an event loop.
     blocking: Option<Cut<()>>,
-    /// Such reads turned out to be other callers', from a pool.
+    /// Its callers turned out to share connections, as from a pool.
     pooled_at: Option<Instant>,
     missing_row_at: Option<Instant>,
     /// When the newest nil that has had a timely fill was given.
@@ -129,24 +129,25 @@ impl Shape {
 
     /// A caller seems to have waited for itself. If it `was_alone`, it may do so again and again.
     pub(super) fn allow_more_repeats(&mut self, was_alone: bool, now: Instant) {
-        if !self.is_pooled(now) {
-            self.repeats =
-                self.repeats.saturating_mul(REPEATS_STEP).max(if was_alone { REPEATS_STEP } else { 1 });
-        }
+        self.repeats = if self.is_pooled(now) {
+            self.repeats.saturating_add(was_alone.into()).max(1)
+        } else {
+            self.repeats.saturating_mul(REPEATS_STEP).max(if was_alone { REPEATS_STEP } else { 1 })
+        };
     }
 
     pub(super) fn note_blocking(&mut self, now: Instant) {
         self.blocking = Some(Cut::after(self.blocking, (), now));
     }
 
-    pub(super) fn note_pooled(&mut self, now: Instant) {
-        (self.repeats, self.pooled_at) = (0, Some(now));
+    /// No more than this many of a lease's repeated nils went to the caller that had the first.
+    pub(super) fn note_pooled(&mut self, repeats: u32, now: Instant) {
+        (self.repeats, self.pooled_at) = (self.repeats.min(repeats), Some(now));
     }
 
     /// A fill has come on another connection than its nil, so holding that one stops nothing.
     pub(super) fn note_foreign_fill(&mut self, now: Instant) {
-        self.blocking = None;
-        self.note_pooled(now);
+        (self.blocking, self.pooled_at) = (None, Some(now));
     }
 
     /// Counts one more lease in Redis, unless a scan has put so many there that they would evict values.
@@ -297,7 +298,6 @@ impl Shapes {
 }
 
 #[cfg(test)]
-#[allow(clippy::disallowed_methods)]
 mod tests {
     use super::*;
 

@@ -89,7 +89,12 @@ impl Turn<'_> {
         Some(Terms { by, token: *self.last_token, length, is_fenced: policy.fence })
     }
 
-    pub fn permit_length(&self, shape: ShapeId) -> Duration {
-        self.known.permit_length(shape, self.admission.has_fixed_cap(shape.rule))
+    /// A nil that nobody will answer says nothing of the database, so the automatic cap leaves it out.
+    pub fn permit_length(&self, subject: KeyId, shape: ShapeId) -> Duration {
+        let has_fixed_cap = self.admission.has_fixed_cap(shape.rule);
+        if !has_fixed_cap && self.known.is_missing(subject, self.now) {
+            return Duration::ZERO;
+        }
+        self.known.permit_length(shape, has_fixed_cap)
     }
 }
