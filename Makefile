@@ -1,4 +1,4 @@
-.PHONY: run test test-servers test-hosted test-clients test-dashboard screenshot fuzz lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-hosted test-clients test-dashboard screenshot fuzz simulate lint drill bench check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -31,6 +31,10 @@ screenshot:
 # Each target for FUZZ_SECONDS, by default 60. ONLY picks from: request reply envelope.
 fuzz:
 	@scripts/fuzz.sh $(ONLY)
+
+# Random sites in the simulator, each beside plain Redis. SEEDS=200 runs fewer, and SEED=7,9 just those.
+simulate:
+	@scripts/simulate.sh
 
 lint:
 	@scripts/lint.sh

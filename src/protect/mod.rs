@@ -1,5 +1,7 @@
 //! The decisions that protect a key. Nothing here touches a socket, the clock or entropy.
 
+#![cfg_attr(not(test), deny(clippy::disallowed_methods))]
+
 pub mod bloom;
 pub mod coordinator;
 pub mod envelope;

@@ -1,0 +1,334 @@
+//! The database's bad days, each on plain Redis and behind sidecars with a bare rule.
+
+use std::{fmt::Debug, time::Duration};
+
+use snowshed::protect::coordinator::Library;
+
+use crate::{
+    app::{Connections, Tally, Visit},
+    database::Capacity,
+    env::{Dice, Key, MS, SECOND},
+    sites::Popularity,
+    world::{Act, Setup, World, seeds, setting},
+};
+
+struct Site {
+    world: World,
+    /// Apart from the world's, so that both sides get the same traffic.
+    dice: Dice,
+    sidecars: usize,
+    last_key: u32,
+}
+
+impl Site {
+    /// Plans reads at a fixed rate. `key` is given one that has never been read.
+    fn plan(&mut self, rate: u32, seconds: f64, mut key: impl FnMut(Key, &mut Dice) -> Key) -> usize {
+        let (tally, first) = (self.world.new_tally(), self.dice.below(self.sidecars));
+        for number in 0..(f64::from(rate) * seconds) as u32 {
+            let keys = [key(self.new_key(), &mut self.dice)].into();
+            let visit = Visit { keys, cost: self.dice.between(0.9, 1.1), gives_up: None, tally };
+            self.world
+                .plan(SECOND * number / rate, Act::Visit((first + number as usize) % self.sidecars, visit));
+        }
+        tally
+    }
+
+    fn finish(&mut self, tally: usize) -> Tally {
+        self.world.run().unwrap();
+        self.world.app.tallies[tally].clone()
+    }
+
+    fn serve(&mut self, rate: u32, seconds: f64, key: Key) -> Tally {
+        let tally = self.plan(rate, seconds, |_, _| key);
+        self.finish(tally)
+    }
+
+    fn serve_new_keys(&mut self, rate: u32, seconds: f64) -> Tally {
+        let tally = self.plan(rate, seconds, |new, _| new);
+        self.finish(tally)
+    }
+
+    fn new_key(&mut self) -> Key {
+        self.last_key += 1;
+        Key::post(self.last_key)
+    }
+
+    /// Six crowds, each on a key of its own. Gives the first, and the worst of the rest.
+    fn crowds(&mut self, rate: u32, seconds: f64, key: fn(u32) -> Key) -> [Tally; 2] {
+        let first = self.serve(rate, seconds, key(0));
+        let rest = (1..6).map(|id| self.serve(rate, seconds, key(id)));
+        [first, rest.max_by_key(|crowd| (crowd.failed, crowd.p99())).unwrap()]
+    }
+}
+
+/// `holds` is given the result on plain Redis, and then snowshed's.
+fn compare<T: Debug>(setup: Setup, traffic: impl Fn(&mut Site) -> T, holds: impl Fn(&T, &T) -> bool) {
+    for seed in seeds(3) {
+        let [plain, ours] = [None, setup.policy].map(|policy| {
+            let mut world = World::new(Setup { policy, ..setup }, seed);
+            world.env.is_traced = policy.is_some() && setting("TRACE").is_some();
+            traffic(&mut Site {
+                world,
+                dice: Dice::new(!seed),
+                sidecars: setup.sidecars,
+                last_key: 1_000_000,
+            })
+        });
+        println!("SEED={seed}\n  plain Redis: {plain:?}\n  snowshed:    {ours:?}");
+        assert!(holds(&plain, &ours));
+    }
+}
+
+fn one_sidecar(query_time: Duration, connections: Connections) -> Setup {
+    let mut setup = Setup { sidecars: 1, ..Setup::new(query_time) };
+    setup.client.connections = connections;
+    setup
+}
+
+fn slow_report(site: &mut Site) -> Tally {
+    site.serve_new_keys(10, 0.6);
+    site.serve(100, 2.5, Key::post(1))
+}
+
+#[test]
+fn slow_query_runs_once() {
+    compare(Setup::new(SECOND * 2), slow_report, |plain, ours| {
+        ours.queries <= 2 && ours.failed == 0 && ours.p99() <= plain.p99() + MS * 50
+    });
+}
+
+#[test]
+fn unknown_library_is_never_timed_out_or_slowed() {
+    let mut setup = Setup::new(SECOND * 2);
+    (setup.client.library, setup.client.timeout) = (Library::default(), SECOND);
+    compare(setup, slow_report, |plain, ours| {
+        ours.failed == 0 && ours.queries * 100 <= plain.queries * 85 && ours.p99() <= plain.p99() + MS * 100
+    });
+}
+
+#[test]
+fn short_timeout_is_learned_from_one_error_on_each_sidecar() {
+    let mut setup = Setup::new(SECOND * 2);
+    setup.client.timeout = SECOND;
+    compare(
+        setup,
+        |site| [slow_report(site), site.serve(100, 2.5, Key::post(2))],
+        |[_, plain], [first, ours]| {
+            first.failed + ours.failed <= 3
+                && ours.queries <= plain.queries
+                && ours.p99() <= plain.p99() + MS * 100
+        },
+    );
+}
+
+#[test]
+fn database_that_turns_slow_is_still_protected() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(2000.0 / 30.0));
+        let tally = site.plan(150, 2.5, |_, dice| Key::post(dice.below(3) as u32));
+        site.finish(tally)
+    };
+    compare(Setup::new(MS * 30), traffic, |plain, ours| {
+        ours.queries * 15 <= plain.queries && ours.failed == 0 && ours.p99() <= plain.p99() + MS * 450
+    });
+}
+
+#[test]
+fn hot_missing_row_is_not_stalled() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.plan(30, 4.0, |new, _| new);
+        site.serve(60, 4.0, Key::missing(1))
+    };
+    compare(Setup::new(MS * 30), traffic, |plain, ours| {
+        ours.p99() <= plain.p99() + MS * 150 && ours.quantile(0.5) <= plain.quantile(0.5) + MS * 2
+    });
+}
+
+#[test]
+fn missing_rows_on_a_quiet_site_stall_once_at_most() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 0.5);
+        site.crowds(500, 0.01, Key::missing)
+    };
+    compare(Setup { sidecars: 1, ..Setup::new(MS * 20) }, traffic, |[_, plain], [first, ours]| {
+        first.p99() <= MS * 900 && ours.p99() <= plain.p99() + MS * 80
+    });
+}
+
+/// WordPress reads a missing image's key several times for each page, and Celery polls for a result.
+#[test]
+fn caller_is_not_held_behind_itself() {
+    for rereads in [2, 12] {
+        let mut setup = one_sidecar(MS, Connections::Workers(1));
+        setup.client.rereads = rereads;
+        let traffic = |site: &mut Site| {
+            site.serve_new_keys(10, 0.5);
+            site.serve(10, 0.1, Key::missing(1));
+            let tally = site.plan(10, 1.0, |new, dice| Key::missing(dice.pick(&[1, new.id])));
+            site.finish(tally)
+        };
+        compare(setup, traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+    }
+}
+
+#[test]
+fn dead_links_do_not_tie_up_a_few_workers() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(20, 1.0);
+        site.serve(1, 1.0, Key::post(1));
+        [4.0, 10.0].map(|seconds| {
+            site.plan(30, seconds, |_, dice| Key::missing(dice.below(5) as u32));
+            site.serve(50, seconds, Key::post(1))
+        })
+    };
+    compare(one_sidecar(MS * 30, Connections::Workers(4)), traffic, |[_, plain], [_, ours]| {
+        ours.p99() <= plain.p99() + MS * 5
+    });
+}
+
+#[test]
+fn slow_fills_through_a_pool_are_merged() {
+    compare(
+        Setup::new(MS * 1200),
+        |site| site.crowds(100, 0.4, Key::post),
+        |[_, plain], [_, ours]| ours.queries <= 2 && ours.p99() <= plain.p99() + MS * 50,
+    );
+}
+
+#[test]
+fn one_slow_fill_switches_nothing_off() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 1.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(100.0));
+        site.serve(100, 0.2, Key::post(10));
+        site.world.plan(Duration::ZERO, Act::SlowDown(0.01));
+        site.crowds(1000, 0.02, Key::post)
+    };
+    compare(Setup::new(MS * 30), traffic, |_, [first, ours]| first.queries <= 2 && ours.queries <= 2);
+}
+
+fn stalls_once_at_most(setup: Setup) {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(10, 0.5);
+        site.crowds(1000, 0.04, Key::post)
+    };
+    compare(setup, traffic, |[_, plain], [_, ours]| ours.failed == 0 && ours.p99() <= plain.p99() + MS * 30);
+}
+
+#[test]
+fn small_blocking_pool_stalls_once_at_most() {
+    stalls_once_at_most(one_sidecar(MS * 150, Connections::BlockingPool(10)));
+}
+
+#[test]
+fn small_raising_pool_fails_once_at_most() {
+    stalls_once_at_most(one_sidecar(MS * 150, Connections::RaisingPool(20)));
+}
+
+#[test]
+fn small_raising_pool_with_a_short_timeout_fails_once_at_most() {
+    let mut setup = one_sidecar(MS * 150, Connections::RaisingPool(20));
+    setup.client.timeout = MS * 500;
+    stalls_once_at_most(setup);
+}
+
+#[test]
+fn blocking_client_in_an_event_loop_freezes_once_at_most() {
+    stalls_once_at_most(one_sidecar(MS * 150, Connections::BlockingPool(1)));
+}
+
+#[test]
+fn shared_connection_is_not_stalled_for_a_fill_that_outlasts_the_stall() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(10, 0.5);
+        site.serve(1, 1.0, Key::post(1));
+        site.plan(200, 0.05, |_, _| Key::post(2));
+        site.serve(100, 1.0, Key::post(1))
+    };
+    compare(one_sidecar(MS * 350, Connections::Shared), traffic, |plain, ours| {
+        ours.p99() <= plain.p99() + MS * 5
+    });
+}
+
+#[test]
+fn hot_key_heals_after_an_edit_that_names_no_key() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(10, 0.6);
+        site.world.plan(MS * 100, Act::EditUnseen(Key::post(1)));
+        let tally = site.serve(100, 1.5, Key::post(1));
+        (tally, site.world.redis.value(Key::post(1), site.world.env.now).map(|value| value.row))
+    };
+    compare(Setup::new(MS * 300), traffic, |_, (ours, row)| ours.queries <= 2 && *row == Some(1));
+}
+
+fn edited_while_read(site: &mut Site) -> Tally {
+    site.serve_new_keys(30, 0.5);
+    let mut after = Duration::ZERO;
+    for _ in 0..30 {
+        after += SECOND.mul_f64(site.dice.between(0.03, 0.35));
+        site.world.plan(after, Act::Edit(site.dice.below(3), Key::post(1)));
+    }
+    site.serve(200, 6.0, Key::post(1))
+}
+
+#[test]
+fn deletes_do_not_switch_protection_off() {
+    compare(Setup::new(MS * 100), edited_while_read, |plain, ours| {
+        ours.queries <= 65 && ours.old <= plain.old.max(250) && ours.p99() <= MS * 300
+    });
+}
+
+#[test]
+fn fenced_site_never_reads_an_old_row() {
+    let mut setup = Setup::new(MS * 100);
+    setup.policy.iter_mut().for_each(|policy| policy.fence = true);
+    compare(setup, edited_while_read, |_, ours| {
+        ours.queries <= 75 && ours.old == 0 && ours.p99() <= MS * 450
+    });
+}
+
+/// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
+#[test]
+fn flush_does_not_collapse_the_database() {
+    let popularity = Popularity::new(2000, 1.0);
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 2.0);
+        site.world.plan(Duration::ZERO, Act::Flush(0));
+        let tally = site.plan(400, 10.0, |_, dice| Key::post(popularity.draw(dice)));
+        site.finish(tally)
+    };
+    let setup = Setup { capacity: Capacity { cores: 4.0, timeout: SECOND }, ..Setup::new(MS * 40) };
+    compare(setup, traffic, |plain, ours| {
+        plain.failed > 1200 && ours.failed <= 40 && ours.p99() <= MS * 2700
+    });
+}
+
+#[test]
+fn slow_origin_with_room_is_not_throttled() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 1.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
+        let [onset, later] = [site.world.new_tally(), site.world.new_tally()];
+        for number in 0..600 {
+            let (keys, tally) = ([site.new_key()].into(), if number < 300 { onset } else { later });
+            let visit = Visit { keys, cost: site.dice.between(0.9, 1.1), gives_up: None, tally };
+            site.world.plan(MS * 10 * number, Act::Visit(number as usize % 3, visit));
+        }
+        [site.finish(onset), site.finish(later)]
+    };
+    compare(Setup::new(MS * 40), traffic, |[_, plain], [onset, ours]| {
+        onset.failed + ours.failed == 0 && onset.p99() <= MS * 1700 && ours.p99() <= plain.p99() * 21 / 20
+    });
+}
+
+#[test]
+fn scan_does_not_slow_real_misses() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.plan(300, 4.0, |new, _| Key::missing(new.id));
+        site.serve_new_keys(30, 4.0)
+    };
+    compare(Setup::new(MS * 30), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+}

@@ -1,0 +1,187 @@
+//! A fleet with its Redis, application and database, and the loop that delivers their messages.
+
+use std::time::Duration;
+
+use snowshed::protect::{
+    coordinator::{Library, Policy},
+    rules::Rule,
+};
+
+use crate::{
+    app::{App, Client, Connections, Tally, Visit},
+    checks::{Breach, Promise},
+    database::Capacity,
+    env::{Env, Key, MS, Message, SECOND},
+    link::Network,
+    redis::{Command, Redis},
+    sidecar::Sidecar,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub sidecars: usize,
+    /// `None` is plain Redis.
+    pub policy: Option<Policy>,
+    pub client: Client,
+    pub network: Network,
+    pub query_times: [Duration; 3],
+    pub capacity: Capacity,
+    pub ttl: Duration,
+}
+
+impl Setup {
+    /// Three sidecars with a bare rule, and redis-py with no bound on its pool.
+    pub fn new(query_time: Duration) -> Self {
+        let client = Client {
+            connections: Connections::BlockingPool(usize::MAX),
+            library: Library::named(b"redis-py"),
+            timeout: SECOND * 5,
+            rereads: 0,
+            fills_with_nx: false,
+        };
+        Self {
+            sidecars: 3,
+            policy: Some((&Rule::with_defaults("cache:*")).into()),
+            client,
+            network: Network::LOCAL,
+            query_times: [query_time; 3],
+            capacity: Capacity::AMPLE,
+            ttl: SECOND * 86_400,
+        }
+    }
+}
+
+/// What happens to a site. The number is the instance that it happens at.
+#[derive(Clone, Debug)]
+pub enum Act {
+    Visit(usize, Visit),
+    Edit(usize, Key),
+    /// The row changes, and its delete by tag or pattern finds no key.
+    EditUnseen(Key),
+    Flush(usize),
+    /// The instance and its sidecar are replaced by new ones.
+    Crash(usize),
+    /// Queries take this many times as long as before.
+    SlowDown(f64),
+}
+
+pub struct World {
+    pub env: Env,
+    pub redis: Redis,
+    pub app: App,
+    setup: Setup,
+    /// Every one that there has been, and the index of each instance's current one.
+    sidecars: Vec<Option<Sidecar>>,
+    current: Vec<usize>,
+    acts_to_come: usize,
+}
+
+impl World {
+    pub fn new(setup: Setup, seed: u64) -> Self {
+        let mut env = Env::new(seed);
+        env.checks.first_takeover = setup.policy.and_then(|policy| policy.wait).unwrap_or(MS * 800) / 2;
+        Self {
+            env,
+            redis: Redis::default(),
+            app: App::new(&setup),
+            setup,
+            sidecars: (0..setup.sidecars).map(|id| Some(Sidecar::new(id, &setup))).collect(),
+            current: (0..setup.sidecars).collect(),
+            acts_to_come: 0,
+        }
+    }
+
+    pub fn new_tally(&mut self) -> usize {
+        self.app.tallies.push(Tally::default());
+        self.app.tallies.len() - 1
+    }
+
+    pub fn plan(&mut self, after: Duration, act: Act) {
+        self.acts_to_come += 1;
+        self.env.send(self.env.now + after, Message::Act(act));
+    }
+
+    /// Runs until all that was planned has happened, and every request has ended.
+    pub fn run(&mut self) -> Result<(), Breach> {
+        while self.acts_to_come + self.app.unfinished > 0 && self.step()? {}
+        let unfinished = self.app.unfinished;
+        self.env
+            .checks
+            .require(Promise::AnsweredOnce, unfinished == 0, || format!("{unfinished} requests hang"));
+        self.env.checks.breach.clone().map_or(Ok(()), Err)
+    }
+
+    /// Runs on until no timer is left.
+    pub fn run_out(&mut self) -> Result<(), Breach> {
+        self.run()?;
+        let deadline = self.env.now + SECOND * 900;
+        while self.step()? {
+            self.env
+                .checks
+                .require(Promise::NothingIsLeft, self.env.now < deadline, || "a timer keeps going".into());
+        }
+        for left in self.sidecars.iter().flatten().map(Sidecar::leftovers) {
+            self.env.checks.require(Promise::NothingIsLeft, left == [0; 4], || format!("{left:?}"));
+        }
+        self.run()
+    }
+
+    /// Delivers the next message, and says whether there was one.
+    fn step(&mut self) -> Result<bool, Breach> {
+        let env = &mut self.env;
+        let Some(message) = env.receive() else { return Ok(false) };
+        env.trace(format_args!("{message:?}"));
+        match message {
+            Message::Act(act) => self.act(act),
+            Message::App(message) => self.app.receive(message, env),
+            Message::Redis(packet) => self.redis.serve(packet, env),
+            Message::Database(message) => self.app.database.receive(message, env),
+            Message::Sidecar(id, message) => {
+                if let Some(sidecar) = &mut self.sidecars[id] {
+                    sidecar.receive(message, env);
+                }
+            }
+        }
+        self.env.checks.breach.clone().map_or(Ok(true), Err)
+    }
+
+    fn act(&mut self, act: Act) {
+        let env = &mut self.env;
+        self.acts_to_come -= 1;
+        match act {
+            Act::Visit(at, visit) => self.app.visit(self.current[at], visit, env),
+            Act::Edit(at, key) => self.app.edit(self.current[at], key, env),
+            Act::EditUnseen(key) => {
+                self.app.database.edit(key);
+                if self.redis.value(key, env.now).is_some() {
+                    self.redis.execute(Command::Delete(key), env);
+                }
+            }
+            Act::Flush(at) => self.app.flush(self.current[at], env),
+            Act::Crash(at) => {
+                let crashed = std::mem::replace(&mut self.current[at], self.sidecars.len());
+                self.app.crash(crashed);
+                self.sidecars[crashed] = None;
+                self.sidecars.push(Some(Sidecar::new(self.current[at], &self.setup)));
+            }
+            Act::SlowDown(by) => {
+                self.app.database.query_times = self.app.database.query_times.map(|time| time.mul_f64(by));
+            }
+        }
+    }
+}
+
+/// Those that `SEED` lists, or the first `SEEDS`.
+pub fn seeds(count: u64) -> Vec<u64> {
+    match std::env::var("SEED") {
+        Ok(list) => {
+            list.split(',').map(|seed| seed.trim().parse().expect("SEED must list numbers")).collect()
+        }
+        Err(_) => (0..setting("SEEDS").unwrap_or(count)).collect(),
+    }
+}
+
+/// A number from the environment.
+pub fn setting(name: &str) -> Option<u64> {
+    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
+}
