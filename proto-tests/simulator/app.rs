@@ -31,6 +31,8 @@ pub struct Client {
     /// How often it reads a key again after a nil, before it asks the database.
     pub rereads: u32,
     pub fills_with_nx: bool,
+    /// How long a reply takes to be acted on.
+    pub lag: Duration,
 }
 
 #[derive(Debug)]

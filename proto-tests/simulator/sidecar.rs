@@ -7,18 +7,18 @@ use std::{
 
 use snowshed::protect::{
     coordinator::{
-        Action, Cancel, Coordinator, Effect, Event, FENCE_MEMORY, Library, Miss, Misses, Origin, Outcome,
-        Outcomes, Policy, Presence, ReadId, Reader, Record, Report, RuleId, Seen,
+        Action, Cancel, Coordinator, Effect, Event, FENCE_MEMORY, Miss, Misses, Origin, Outcome, Outcomes,
+        Policy, Presence, ReadId, Reader, Record, Report, RuleId, Seen,
     },
     envelope::UnixMillis,
     rules::Caps,
 };
 
 use crate::{
-    app::{self, Answer},
+    app::{self, Answer, Client},
     checks::{Excuses, Promise},
     connection::{Connection, Entry, Stage},
-    env::{self, Env, Fault, Key, Keys, LOOPBACK, MS},
+    env::{self, Env, Fault, Key, Keys, MS},
     link::{Lane, Link},
     redis::{Command, Reply, Values},
     world::Setup,
@@ -71,7 +71,7 @@ pub struct Sidecar {
     id: usize,
     /// Without one it is a plain connection to Redis.
     policy: Option<Policy>,
-    library: Library,
+    client: Client,
     coordinator: Coordinator,
     rule: RuleId,
     link: Link,
@@ -91,12 +91,12 @@ impl Sidecar {
         let mut coordinator = Coordinator::new((id as u64 + 1) << 40);
         coordinator.set_caps(Caps::default(), true);
         let rule = setup.policy.map(|policy| coordinator.define("cache:*", policy)).unwrap_or_default();
-        let (policy, library, link) = (setup.policy, setup.client.library, Link::new(id, setup.network));
+        let (policy, client, link) = (setup.policy, setup.client, Link::new(id, setup.network));
         let (connections, reads, last_read, named, steps, answers, timer) = Default::default();
         Self {
             id,
             policy,
-            library,
+            client,
             coordinator,
             rule,
             link,
@@ -269,7 +269,8 @@ impl Sidecar {
             rereads: 0,
         };
         self.reads.insert(id, read);
-        let reader = Reader { origin, arrived: env.instant(arrived), library: self.library, cancelled };
+        let reader =
+            Reader { origin, arrived: env.instant(arrived), library: self.client.library, cancelled };
         env.trace(format_args!("    call {call} is {id:?}"));
         self.handle(Event::Missed { read: id, reader, misses }, env);
     }
@@ -287,7 +288,8 @@ impl Sidecar {
         let (Some(mut read), Some(policy)) = (self.reads.remove(&id), self.policy) else {
             return env.checks.require(Promise::AnsweredOnce, false, || format!("{id:?} is answered again"));
         };
-        let (held, longest) = (env.now - read.arrived, policy.patience(self.library) + self.link.slack());
+        let (held, longest) =
+            (env.now - read.arrived, policy.patience(self.client.library) + self.link.slack());
         env.checks.require(Promise::AnsweredInTime, held <= longest, || format!("{id:?} took {held:?}"));
         let is_refused = outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow);
         let was_cancelled = read.cancelled.is_some() || read.rereads >= MAX_REREADS;
@@ -312,7 +314,7 @@ impl Sidecar {
     fn reply(&mut self, id: u64, call: u64, answer: Answer, env: &mut Env) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
         for (call, answer) in connection.fill(call, answer, env.now) {
-            env.send(env.now + LOOPBACK, env::Message::App(app::Message::Answered(call, answer)));
+            env.send(env.now + self.client.lag, env::Message::App(app::Message::Answered(call, answer)));
         }
         let (stalling, in_the_way) = connection.blockers();
         for (read, since) in stalling {

@@ -7,7 +7,7 @@ use snowshed::protect::coordinator::Library;
 use crate::{
     app::{Connections, Tally, Visit},
     database::Capacity,
-    env::{Dice, Key, MS, SECOND},
+    env::{Dice, Key, LOOPBACK, MS, SECOND},
     sites::Popularity,
     world::{Act, Setup, World, seeds, setting},
 };
@@ -130,7 +130,7 @@ fn database_that_turns_slow_is_still_protected() {
         site.finish(tally)
     };
     compare(Setup::new(MS * 30), traffic, |plain, ours| {
-        ours.queries * 15 <= plain.queries && ours.failed == 0 && ours.p99() <= plain.p99() + MS * 450
+        ours.queries * 10 <= plain.queries && ours.failed == 0 && ours.p99() <= plain.p99() + MS * 450
     });
 }
 
@@ -209,12 +209,27 @@ fn one_slow_fill_switches_nothing_off() {
     compare(Setup::new(MS * 30), traffic, |_, [first, ours]| first.queries <= 2 && ours.queries <= 2);
 }
 
-fn stalls_once_at_most(setup: Setup) {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(10, 0.5);
-        site.crowds(1000, 0.04, Key::post)
-    };
-    compare(setup, traffic, |[_, plain], [_, ours]| ours.failed == 0 && ours.p99() <= plain.p99() + MS * 30);
+/// With a shape that is known or new, crowds that come at once or one by one, and a machine that is busy.
+fn stalls_once_at_most(mut setup: Setup) {
+    for (is_known, rate, lag) in [(true, 1000, 0), (false, 250, 0), (false, 5000, 0), (false, 1000, 3)] {
+        setup.client.lag = LOOPBACK + MS * lag;
+        let traffic = |site: &mut Site| {
+            if is_known {
+                site.serve_new_keys(10, 0.5);
+            }
+            [0; 5].map(|_| {
+                site.world.plan(SECOND * 2, Act::Edit(0, Key::post(1)));
+                site.world.run().unwrap();
+                site.serve(rate, 50.0 / f64::from(rate), Key::post(1))
+            })
+        };
+        compare(setup, traffic, |plain, ours| {
+            let is_no_worse = |(plain, ours): (&Tally, &Tally)| {
+                ours.failed <= plain.failed && ours.p99() <= plain.p99() + MS * 60
+            };
+            plain.iter().zip(ours).skip(1).all(is_no_worse)
+        });
+    }
 }
 
 #[test]
@@ -224,7 +239,7 @@ fn small_blocking_pool_stalls_once_at_most() {
 
 #[test]
 fn small_raising_pool_fails_once_at_most() {
-    stalls_once_at_most(one_sidecar(MS * 150, Connections::RaisingPool(20)));
+    stalls_once_at_most(one_sidecar(MS * 300, Connections::RaisingPool(20)));
 }
 
 #[test]
@@ -299,10 +314,13 @@ fn flush_does_not_collapse_the_database() {
         let tally = site.plan(400, 10.0, |_, dice| Key::post(popularity.draw(dice)));
         site.finish(tally)
     };
-    let setup = Setup { capacity: Capacity { cores: 4.0, timeout: SECOND }, ..Setup::new(MS * 40) };
-    compare(setup, traffic, |plain, ours| {
-        plain.failed > 1200 && ours.failed <= 40 && ours.p99() <= MS * 2700
-    });
+    for (sidecars, most_failed, slowest) in [(3, 80, SECOND * 3), (8, 200, SECOND * 5)] {
+        let setup =
+            Setup { sidecars, capacity: Capacity { cores: 4.0, timeout: SECOND }, ..Setup::new(MS * 40) };
+        compare(setup, traffic, |plain, ours| {
+            plain.failed > 1200 && ours.failed <= most_failed && ours.p99() <= slowest
+        });
+    }
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{
     app::{App, Client, Connections, Tally, Visit},
     checks::{Breach, Promise},
     database::Capacity,
-    env::{Env, Key, MS, Message, SECOND},
+    env::{Env, Key, LOOPBACK, MS, Message, SECOND},
     link::Network,
     redis::{Command, Redis},
     sidecar::Sidecar,
@@ -38,6 +38,7 @@ impl Setup {
             timeout: SECOND * 5,
             rereads: 0,
             fills_with_nx: false,
+            lag: LOOPBACK,
         };
         Self {
             sidecars: 3,

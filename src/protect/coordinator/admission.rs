@@ -1,7 +1,7 @@
 //! Rations nils across keys: a read needs a permit for them, and queues for one in turn.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::{Duration, Instant},
 };
 
@@ -21,6 +21,7 @@ use crate::protect::{
 const TICK: Duration = Duration::from_millis(5);
 /// An `MGET`'s next fill is awaited for this many times the longest that one has taken.
 const LEEWAY: u32 = 3;
+const LAPSES_KEPT: usize = 16;
 const LEAST_LEEWAY: Duration = Duration::from_millis(50);
 
 /// What a read asks for: one permit, counted under each of its rules.
@@ -58,6 +59,8 @@ pub struct Admission {
     /// One for each rule, so that a rule at its cap keeps no other waiting.
     queues: BTreeMap<RuleId, BTreeMap<ReadId, Request>>,
     next_tick: Option<Instant>,
+    /// When the last few permits ran out unanswered. Their queries may well be running still.
+    lapses: VecDeque<Instant>,
 }
 
 impl Admission {
@@ -80,6 +83,11 @@ impl Admission {
 
     pub fn is_at_automatic_limit(&self, now: Instant) -> bool {
         self.automatic_limit(now).is_some_and(|limit| self.in_flight() >= limit)
+    }
+
+    /// Whether the permits of several nils have run out since then.
+    pub fn are_several_overdue(&self, since: Instant) -> bool {
+        self.lapses.get(2).is_some_and(|at| *at >= since)
     }
 
     /// A number that an operator chose is a promise, so its permits are kept for a whole lease.
@@ -188,7 +196,8 @@ impl Admission {
 
     /// Says whether the fill was slowed by a crowd.
     pub fn note_fill(&mut self, slowdown: f64, began: Instant, now: Instant) -> bool {
-        let load = Load { in_flight: self.in_flight() + 1, is_queueing: !self.queues.is_empty() };
+        let overdue = self.lapses.iter().filter(|at| began < **at).count();
+        let load = Load { in_flight: self.in_flight() + overdue + 1, is_queueing: !self.queues.is_empty() };
         self.congestion.as_mut().is_some_and(|congestion| {
             congestion.note_fill(slowdown, began, load, now);
             congestion.limit(now).is_some() || congestion.is_crowded(slowdown, load.in_flight)
@@ -204,6 +213,8 @@ impl Admission {
             if spent.ends > now && spent.slowest_fill.is_zero() {
                 self.expiries.insert((spent.ends, read));
             } else {
+                self.lapses.push_front(now);
+                self.lapses.truncate(LAPSES_KEPT);
                 self.remove(read, Limiter::end_fill);
             }
         }

@@ -49,6 +49,11 @@ impl FillTimes {
         self.recent.front().map(|_| self.typical)
     }
 
+    /// The same, or the very last if that was slower.
+    pub(super) fn current(&self) -> Option<Duration> {
+        self.recent.front().map(|last| self.typical.max(*last))
+    }
+
     /// About the ninetieth percentile.
     pub fn slow(&self) -> Option<Duration> {
         self.recent.front().map(|_| self.slow)

@@ -92,6 +92,8 @@ pub struct FirstFill {
     pub repeats: u32,
     /// This library's pool was taken to be full, on a guess.
     pub suspects_pool: Option<Library>,
+    /// A lone read on the filler's connection was held in vain, and all writes have come on one.
+    pub suspects_blocking: bool,
 }
 
 impl Flight {

@@ -232,10 +232,7 @@ fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>
     let rule = flight.shape.rule;
     if let Some(mut fill) = flight.first_fill.filter(|_| nils.oldest.is_none()) {
         if answered.is_some() || fill.repeats > 0 {
-            if fill.repeats > 0 && fill.connection != nils.connection {
-                turn.known.shapes.get_mut(flight.shape).note_foreign_fill(now);
-            }
-            turn.known.note_duplicate(flight, &mut fill, now);
+            turn.known.note_duplicate(flight, &mut fill, nils.connection, now);
             flight.first_fill = Some(fill);
             turn.report(Report::FilledAgain { rule });
         }
@@ -255,6 +252,7 @@ fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>
         writes: 1,
         repeats,
         suspects_pool: None,
+        suspects_blocking: false,
     };
     let shape = turn.known.shapes.get_mut(flight.shape);
     shape.only_adds = effect == Effect::Added;
@@ -315,6 +313,10 @@ fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
             turn.wake(subject, |_| true);
         }
         return Some(late).filter(|late| now < *late);
+    }
+    let has_missing_rows = turn.known.shapes.get(flight.shape).has_missing_rows(now);
+    if !has_missing_rows && turn.admission.are_several_overdue(flight.lease.started()) {
+        turn.known.shapes.rule_mut(flight.shape.rule).several_late_at = Some(now);
     }
     let lateness = hold::lateness(flight, turn.known, turn.admission.is_at_automatic_limit(now), now);
     if !matches!(lateness, Lateness::NotLate(_) | Lateness::Missing) {

@@ -24,6 +24,8 @@ const LONGEST_SLOWDOWN: Duration = Duration::from_secs(3);
 /// Fewer held reads than this fill no pool.
 const SMALLEST_POOL: usize = 2;
 const SMALLEST_RAISING_POOL: usize = 4;
+/// If this many fill on one connection, and only one at a time was held, each waited for the one before.
+const CALLERS_IN_A_LOOP: usize = 3;
 
 /// How long a subject's fill should take.
 #[derive(Clone, Copy, Debug)]
@@ -100,7 +102,7 @@ impl Knowledge {
             let learned = fills.slow().map(|slow| (slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE));
             return rule.policy.lease.or(learned).unwrap_or(FIRST_LEASE);
         }
-        fills.typical().or(rule.fills.slow()).map_or(DEFAULT, |fill| (fill * 3).clamp(GRACE, LONGEST_LEASE))
+        fills.current().or(rule.fills.slow()).map_or(DEFAULT, |fill| (fill * 2 + GRACE).min(LONGEST_LEASE))
     }
 
     #[inline]
@@ -199,6 +201,7 @@ impl Knowledge {
         if !is_automatic || !attempt.has_kept_own_reader || !had_stopped_growing {
             return false;
         }
+        fill.suspects_blocking = peak == 1;
         let is_prompt = since <= typical.map_or(GRACE, |typical| (typical / 2).clamp(GRACE / 5, GRACE * 2));
         let is_as_quick_as_any = typical.is_none_or(|typical| since <= typical * 3 / 2 + GRACE / 2);
         let shape = self.shapes.get_mut(flight.shape);
@@ -216,9 +219,15 @@ impl Knowledge {
     }
 
     /// One more write has followed the flight's first fill.
-    pub fn note_duplicate(&mut self, flight: &Flight, fill: &mut FirstFill, now: Instant) {
+    pub fn note_duplicate(&mut self, flight: &Flight, fill: &mut FirstFill, connection: u64, now: Instant) {
         fill.writes += 1;
         let shape = self.shapes.get_mut(flight.shape);
+        fill.suspects_blocking &= connection == fill.connection;
+        if fill.repeats > 0 && connection != fill.connection {
+            shape.note_foreign_fill(now);
+        } else if fill.suspects_blocking && fill.writes == CALLERS_IN_A_LOOP {
+            shape.note_blocking(now);
+        }
         if fill.writes > fill.nils && fill.repeats > 0 {
             shape.note_pooled(fill.repeats.saturating_sub((fill.writes - fill.nils) as u32), now);
         }

@@ -177,6 +177,8 @@ pub struct RuleShapes {
     next_sweep: Option<Instant>,
     /// The last two keys that were wanted while their fill was late, and when.
     late: [Option<(KeyId, Instant)>; 2],
+    /// When several nils were overdue, with or without waiters.
+    pub(super) several_late_at: Option<Instant>,
     pub(super) slow_fill_at: Option<Instant>,
 }
 
@@ -223,6 +225,7 @@ impl RuleShapes {
 
     pub(super) fn has_other_late(&self, subject: KeyId, since: Instant) -> bool {
         self.late.iter().flatten().any(|(other, at)| *other != subject && *at >= since)
+            || self.several_late_at >= Some(since)
     }
 }
 
@@ -245,6 +248,7 @@ impl Shapes {
                 by_name: Default::default(),
                 next_sweep: None,
                 late: [None; 2],
+                several_late_at: None,
                 slow_fill_at: None,
             });
             self.rules.len() - 1
