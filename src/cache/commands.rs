@@ -5,7 +5,7 @@ use std::time::Instant;
 use super::{
     caller::Caller,
     capabilities::Prober,
-    context::Context,
+    context::{Context, TxState},
     expiry::ExpiryPolicy,
     fold::{self, Folded},
     plan::{Form, Plan, Step},
@@ -140,13 +140,13 @@ impl Caller {
         let is_late =
             |it: &Lifetime| time.since(it.written_at) > PROMPT_MS.max(it.expire_at.since(it.written_at) / 20);
         if lifetimes.iter().flatten().any(is_late) {
-            self.restart(command, lifetimes, context.db);
+            self.restart(command, lifetimes, context);
         }
     }
 
     /// It goes out ahead of the write's reply, on the connection that the client's next command takes.
     #[cold]
-    fn restart(&self, command: &Command, lifetimes: &[Option<Lifetime>], db: u32) {
+    fn restart(&self, command: &Command, lifetimes: &[Option<Lifetime>], context: &Context) {
         let (upstream, current) = (&self.cache.upstream, self.session.identity());
         for ((key, value), lifetime) in command.stored_values().zip(lifetimes).filter(|(_, it)| it.is_some())
         {
@@ -154,10 +154,14 @@ impl Caller {
             let mut batch = Batch { frames: 1, ..Batch::default() };
             let header = Header::for_value(value, *lifetime).encode();
             scripts::RESTART.write(&mut batch.bytes, Call::Whole, [key].into_iter(), &[&header]);
-            match db == current.db {
-                true => self.session.link(&node, Lane::Main).post(&batch),
-                false => upstream.identity(&current.account, db, false).link(&node, Lane::Main).post(&batch),
-            }
+            let link = match context.tx_state {
+                // The client leaves its transaction's connection with this reply.
+                TxState::Queued if !self.session.is_pinned() || context.db != current.db => {
+                    upstream.identity(&current.account, context.db, current.resp3).link(&node, Lane::Main)
+                }
+                _ => self.session.link(&node, Lane::Main),
+            };
+            link.post(&batch);
         }
     }
 }
