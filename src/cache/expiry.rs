@@ -73,10 +73,19 @@ impl ExpiryPolicy<'_> {
     #[inline]
     pub fn timing(&self, rule: &ActiveRule, key: &[u8], asked_ms: u64, wraps: bool, roll: Roll) -> Timing {
         // With no envelope there is no early refresh to make time for.
-        let fill_time =
-            if wraps { self.misses.fill_time(rule, key, self.context.now) } else { Duration::ZERO };
+        let fill_time = if wraps { self.fill_time(rule, key) } else { Duration::ZERO };
         let timing = Timing::new(rule, asked_ms, fill_time, roll);
         if wraps { timing } else { Timing { stale_ms: 0, ..timing } }
+    }
+
+    /// A shape's first fill is not on record until it has been stored, so it goes by its own time.
+    #[inline]
+    fn fill_time(&self, rule: &ActiveRule, key: &[u8]) -> Duration {
+        let (known, now) = (self.misses.fill_time(rule, key, self.context.now), self.context.now);
+        if !known.is_zero() || self.misses.coordinator().is_idle() {
+            return known;
+        }
+        self.misses.coordinator().fill_age(self.id(key), now).unwrap_or_default()
     }
 
     /// For a string that is written with no TTL.
