@@ -20,7 +20,9 @@ fn run(path: &Path, script: String) -> datatest_stable::Result<()> {
         if line.is_empty() || line.starts_with('#') {
             continue;
         } else if let Some(needs) = line.strip_prefix("needs ") {
-            if needs.split(' ').all(|need| stage.redis().has(need)) {
+            if needs.split(' ').all(|need| {
+                need.parse().map_or_else(|_| stage.redis().has(need), support::Redis::is_at_least)
+            }) {
                 continue;
             }
             eprintln!("{}: skipped from line {number}, which needs {needs}", path.display());

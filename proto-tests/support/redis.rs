@@ -69,11 +69,12 @@ impl Redis {
         });
     }
 
-    /// Whether the server has a command, or is of at least a major version: `"msetex"`, `"7"`.
-    pub fn has(&self, need: &str) -> bool {
-        let Ok(wanted) = need.parse::<u32>() else {
-            return !self.client().call(["COMMAND", "INFO", need]).items()[0].is_nil();
-        };
+    pub fn has(&self, command: &str) -> bool {
+        !self.client().call(["COMMAND", "INFO", command]).items()[0].is_nil()
+    }
+
+    /// Whether servers will be of at least this major version.
+    pub fn is_at_least(wanted: u32) -> bool {
         let version = Command::new(server()).arg("--version").output().expect("a version").stdout;
         let version = String::from_utf8_lossy(&version);
         version
