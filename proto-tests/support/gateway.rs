@@ -118,7 +118,7 @@ impl Conversation {
         let mut own = Vec::new();
         let slots = match &mut self.slots {
             Some(slots) => slots,
-            None if is_script(words) => &mut own,
+            None if is_script(words) || is_any("rename") => &mut own,
             None => return false,
         };
         let arguments = words.iter().skip(1);

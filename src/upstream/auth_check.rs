@@ -131,7 +131,11 @@ impl Upstream {
             }
             node.auth_links.take();
         }
-        answer
+        // Whatever became of the check, the client's own command has not been sent.
+        answer.map_err(|failure| match failure {
+            Failure::MaybeApplied(reason) => Failure::NotSent(reason),
+            other => other,
+        })
     }
 
     async fn ask_with_none(&self, node: &Rc<Node>) -> Answer {

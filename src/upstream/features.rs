@@ -191,13 +191,6 @@ impl Upstream {
         self.features.features.borrow().lacking.contains(&feature)
     }
 
-    /// For what only a command's failure has shown.
-    pub fn note_lacking(&self, feature: Feature) {
-        let mut features = Features::clone(&self.features());
-        features.lacking.insert(feature);
-        self.adopt_features(features);
-    }
-
     pub(super) fn doubt_features(&self) {
         self.features.knowledge.update(|it| if it == Knowledge::Current { Knowledge::Outdated } else { it });
     }
