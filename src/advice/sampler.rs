@@ -235,7 +235,7 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
         (_, Class::Script) => counts.script_calls += 1,
         (_, Class::Blocking) => counts.queue_commands += 1,
         (_, Class::Typed) if is_for_queues() => counts.queue_commands += 1,
-        (_, Class::Typed | Class::Bytes) => counts.structure_commands += 1,
+        (_, Class::Typed | Class::Hash(_) | Class::Bytes) => counts.structure_commands += 1,
         _ => {}
     }
 }

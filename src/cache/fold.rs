@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     command::{Class, Command, Inspect},
-    protect::envelope::{self, Header, Stored, UnixMillis},
+    protect::envelope::{self, FOR_EVER_MS, Header, Stored, UnixMillis},
     resp::{
         self, encode,
         reply::{self, Frames},
@@ -86,7 +86,7 @@ impl<'a> Replies<'a> {
     fn is_in_doubt(&self, command: &Command, treatment: Treatment, time: UnixMillis) -> bool {
         let Self { own, seen, .. } = self;
         match command.class {
-            Class::Typed | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
+            Class::Typed | Class::Hash(_) | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
             Class::Numeric => reply::has_code(own, "WRONGTYPE") || reply::mentions(own, "value is not"),
             Class::Set(_) | Class::MSetNx => {
                 (reply::is_nil(own) || own == b":0\r\n")
@@ -210,6 +210,7 @@ fn inspect(what: Inspect, header: Header, own: &[u8], time: UnixMillis, resp3: b
     }
     // Once the refresh is due, Redis's own TTL is the one that counts.
     let expire_at = header.lifetime.map(|lifetime| lifetime.expire_at).filter(|_| !header.is_due(time));
+    let expire_at = expire_at.filter(|_| header.lifetime.is_some_and(|it| it.ttl_ms != FOR_EVER_MS));
     let logical = match what {
         Inspect::Strlen => return Some(encode::integer_reply(header.value_len.into())),
         Inspect::Ttl => (expire_at?.since(time) + 500) / 1000,

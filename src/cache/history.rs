@@ -39,6 +39,10 @@ impl KeyHistory {
         KeyId(self.hasher.hash_one((db, key)))
     }
 
+    pub fn field_id(&self, db: u32, key: &[u8], field: &[u8]) -> KeyId {
+        KeyId(self.hasher.hash_one((db, key, field)))
+    }
+
     pub fn note_written(&self, id: KeyId, what: Adopt, now: Instant) {
         self.written.borrow_mut().note(id, what, now);
     }

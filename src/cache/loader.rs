@@ -15,13 +15,14 @@ use url::Url;
 
 use super::{
     misses::Misses,
+    records::Target,
     rules::{ActiveRule, ActiveRules},
     scripts,
 };
 use crate::{
     protect::{
         coordinator::{Event, ReadId, Record},
-        envelope::{self, Header, Lifetime, NO_TTL_MS, UnixMillis},
+        envelope::{self, FOR_EVER_MS, Header, Lifetime, UnixMillis},
         hot_keys::{HotKey, HotKeys},
         own_keys,
         recent::{KeyId, Recent},
@@ -165,7 +166,8 @@ impl Load {
             || loader.busy.borrow().get(key.id, now).is_some()
             || loader.upstream.is_out(Some(&key.key));
         let rule = loader.loading_rule(key, now).filter(|_| !is_untimely)?;
-        let (id, miss) = (misses.next_read(), misses.describe(key.id, key.db, &key.key, &rule, now));
+        let (id, miss) =
+            (misses.next_read(), misses.describe(key.id, key.db, &key.key, Target::String, &rule, now));
         let record = misses
             .handle(Event::LoadWanted { load: id, miss, length: patience(&rule) + TIME_TO_STORE }, now)?;
         running.insert(key.id);
@@ -238,7 +240,7 @@ impl Load {
     /// What the application's own write of this value, with the same TTL as before, would have become.
     fn arguments_of_set(&self, value: Vec<u8>) -> Vec<Vec<u8>> {
         let (rule, key, now) = (&self.rule, &self.of.key, Instant::now());
-        let asked_ms = Some(self.of.lifetime.ttl_ms).filter(|ms| *ms != NO_TTL_MS);
+        let asked_ms = Some(self.of.lifetime.ttl_ms).filter(|ms| *ms < FOR_EVER_MS);
         let (real_ms, lifetime) = match (asked_ms, rule.absence.as_ref().filter(|_| rule.is_marker(&value))) {
             (_, Some(absence)) => (Some(self.of.lifetime.ttl_ms.min(absence.ttl.as_millis() as u64)), None),
             (Some(asked_ms), None) if !ttl::is_counter(&value) => {

@@ -143,7 +143,9 @@ impl Cache {
             let is_valid = time <= lifetime.expire_at || lifetime.ends_at_ttl();
             return if is_valid { Found::Fresh(value, Some(lifetime)) } else { Found::Nothing };
         };
-        if time <= lifetime.expire_at {
+        if rule.is_outdated(context.db, key, &lifetime) {
+            Found::Nothing
+        } else if time <= lifetime.expire_at {
             Found::Fresh(value, Some(lifetime))
         } else if (lifetime.ends_at_ttl() || time <= ttl::served_until(rule, lifetime))
             && !rule.is_marker(value)

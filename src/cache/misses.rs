@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    records::{Records, Subject},
+    records::{Records, Subject, Target},
     reports::Reports,
     rules::ActiveRule,
     telemetry::Telemetry,
@@ -139,28 +139,51 @@ impl Misses {
     }
 
     /// Says how to ask Redis about a subject that the next event names.
-    pub fn name(&self, id: KeyId, key: &[u8], rule: &Rc<ActiveRule>, by: &Rc<Identity>) {
+    pub fn name(
+        &self,
+        id: KeyId,
+        key: &[u8],
+        target: Target<&[u8]>,
+        rule: &Rc<ActiveRule>,
+        by: &Rc<Identity>,
+    ) {
         let mut subjects = self.subjects.borrow_mut();
         let is_current = |known: &Rc<Subject>| {
-            Rc::ptr_eq(&known.rule, rule) && Rc::ptr_eq(&known.identity, by)
+            matches!(known.target, Target::String) == matches!(target, Target::String)
+                && Rc::ptr_eq(&known.rule, rule)
+                && Rc::ptr_eq(&known.identity, by)
                 || self.coordinator().flight(id).is_some_and(|flight| flight.is_leased)
         };
         if !subjects.get(&id).is_some_and(is_current) {
+            let target = match target {
+                Target::String => Target::String,
+                Target::Hash => Target::Hash,
+                Target::Field(field) => Target::Field(field.into()),
+            };
             subjects.insert(
                 id,
-                Rc::new(Subject { id, key: key.into(), rule: rule.clone(), identity: by.clone() }),
+                Rc::new(Subject { id, key: key.into(), target, rule: rule.clone(), identity: by.clone() }),
             );
         }
     }
 
-    pub fn describe(&self, subject: KeyId, db: u32, key: &[u8], rule: &ActiveRule, now: Instant) -> Miss {
-        let shape = self.coordinator.borrow_mut().shape_of(rule.state.id.get(), key, now);
+    pub fn describe(
+        &self,
+        subject: KeyId,
+        db: u32,
+        key: &[u8],
+        target: Target<&[u8]>,
+        rule: &ActiveRule,
+        now: Instant,
+    ) -> Miss {
+        let name = if let Target::Field(field) = target { &[key, b" ", field].concat() } else { key };
+        let shape = self.coordinator.borrow_mut().shape_of(rule.state.id.get(), name, now);
         Miss {
             subject,
             db,
             shape,
             has_stale: false,
-            name_len: key.len(),
+            name_len: name.len(),
             time: self.upstream.time_at(key, now),
         }
     }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 
 use super::{
+    fence::Checks,
     guard::marker::Cap,
     rewrite::{self, Rewrite, RewriteMany},
     rules::RuleState,
@@ -98,12 +99,19 @@ pub(super) enum Step {
     Void {
         in_cluster: bool,
     },
+    /// The same for the fields that an `HDEL` names.
+    VoidFields {
+        count: u32,
+        in_cluster: bool,
+    },
     /// The same from outside a transaction, where no ACL or slot of a lease's key can abort it.
     VoidBeforeExec,
     Multi,
     /// Reads each key's header.
     Peek(Peek),
     Treat(Treatment, Call),
+    /// The command is run by a script that checks its leases first.
+    Fence(Checks, Call),
     Command(Form),
     /// Ends a [`Treatment::Lift`], and voids the lease of each key that is left absent.
     Rewrap {
@@ -122,8 +130,9 @@ impl Step {
     #[inline]
     pub fn frames(&self, keys: usize) -> u32 {
         match self {
-            Self::Check(_) | Self::VoidBeforeExec | Self::Retry(_) => 0,
+            Self::Check(_) | Self::VoidBeforeExec | Self::Fence(..) | Self::Retry(_) => 0,
             Self::Void { .. } | Self::Peek(_) => keys as u32,
+            Self::VoidFields { count, .. } => *count,
             _ => 1,
         }
     }
@@ -135,6 +144,7 @@ impl Step {
             Self::Command(Form::Stamped(_, call)) => (&scripts::STAMP, call),
             Self::Rewrap { call, .. } => (&scripts::REWRAP, call),
             Self::Cap(_, call) => (&scripts::CAP, call),
+            Self::Fence(_, call) => (&scripts::FENCE, call),
             _ => return None,
         })
     }
@@ -142,7 +152,12 @@ impl Step {
     #[inline]
     fn write<'k>(&self, out: &mut Vec<u8>, keys: impl ExactSizeIterator<Item = &'k [u8]> + Clone) {
         match self {
-            Self::Check(_) | Self::VoidBeforeExec | Self::Retry(_) | Self::Command(_) => {}
+            Self::Check(_)
+            | Self::VoidBeforeExec
+            | Self::Retry(_)
+            | Self::Command(_)
+            | Self::VoidFields { .. }
+            | Self::Fence(..) => {}
             Self::Void { in_cluster } => keys.for_each(|key| write_void(out, key, *in_cluster)),
             Self::Multi => encode::command(out, &[b"MULTI"]),
             Self::Exec => encode::command(out, &[b"EXEC"]),
@@ -239,10 +254,20 @@ impl Plan {
         if self.steps.is_empty() {
             rewrite::write_storable(out, command);
         }
+        let mut fence = None;
         for step in &self.steps {
             match step {
+                Step::Fence(checks, call) => fence = Some((checks, *call)),
+                Step::Command(form) if let Some((checks, call)) = fence => {
+                    let mut written = Vec::new();
+                    form.write(&mut written, command);
+                    checks.write(out.buffer(), call, command, &written);
+                }
                 // These carry the client's values, which may be too large to copy.
                 Step::Command(form) => form.write(out, command),
+                Step::VoidFields { in_cluster, .. } => command.fields().for_each(|field| {
+                    void(out.buffer(), &own_keys::field_lease_name(command.key(), field, *in_cluster))
+                }),
                 _ => step.write(out.buffer(), self.keys(command)),
             }
         }
@@ -264,7 +289,7 @@ impl Plan {
         self.steps.insert(at, Step::Treat(treatment, call));
         if is_atomic && in_cluster {
             // Its redirect would be taken for the transaction's. The rewrap voids the lease as well.
-            self.steps.retain(|step| !matches!(step, Step::Void { .. }));
+            self.steps.retain(|step| !matches!(step, Step::Void { .. } | Step::VoidFields { .. }));
         }
     }
 
@@ -284,7 +309,11 @@ impl Plan {
             Step::Command(Form::Bare | Form::Stamped(..) | Form::Unstamped(_)) => {
                 Some(Step::Command(Form::AsItCame))
             }
-            Step::Command(_) | Step::Void { .. } | Step::Cap(..) => Some(step.clone()),
+            Step::Command(_)
+            | Step::Void { .. }
+            | Step::VoidFields { .. }
+            | Step::Fence(..)
+            | Step::Cap(..) => Some(step.clone()),
             _ => None,
         };
         Self { steps: self.steps.iter().filter_map(keep).collect(), ..self.clone() }
@@ -319,7 +348,11 @@ impl SentScripts {
 
 /// `rewrap.lua` writes the same mark.
 pub(super) fn write_void(out: &mut Vec<u8>, key: &[u8], in_cluster: bool) {
-    encode::command(out, &[b"SET", &own_keys::lease_name(key, in_cluster), VOID, b"XX", b"KEEPTTL"]);
+    void(out, &own_keys::lease_name(key, in_cluster));
+}
+
+fn void(out: &mut Vec<u8>, lease: &[u8]) {
+    encode::command(out, &[b"SET", lease, VOID, b"XX", b"KEEPTTL"]);
 }
 
 pub(super) fn write_peeks<'k>(out: &mut Vec<u8>, keys: impl Iterator<Item = &'k [u8]>, peek: Peek) {

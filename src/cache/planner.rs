@@ -5,6 +5,7 @@ use std::rc::Rc;
 use super::{
     context::{Context, TxState},
     expiry::ExpiryPolicy,
+    fence::{self, Fencing},
     guard::marker,
     plan::{Form, Plan, Step, Treatment},
     rewrite::{Rewrite, RewriteMany, Ttl},
@@ -12,8 +13,13 @@ use super::{
     scripts::Call,
 };
 use crate::{
-    command::{self, Class, Command, Condition, Expiry, Inspect, KeyEffect, Set, SetForm},
-    protect::{envelope::UnixMillis, guard, rules::Stale, ttl::Roll},
+    command::{self, Class, Command, Condition, Expiry, HashOp, Inspect, KeyEffect, Set, SetForm},
+    protect::{
+        envelope::{FOR_EVER_MS, UnixMillis},
+        guard,
+        rules::Stale,
+        ttl::{self, Roll, Timing},
+    },
     upstream::{Access, Peek, Permissions, Upstream, WriteCapabilities},
 };
 
@@ -64,8 +70,7 @@ impl Planner<'_> {
         let (is_queued, effect) = (self.is_queued(), command.effect(|| self.time().0));
         if effect == Some(KeyEffect::Delete) {
             command.keys().for_each(|key| self.expiry.history.forget_written(context.db, key, context.now));
-            let in_cluster = self.upstream.is_cluster();
-            self.add(if is_queued { Step::VoidBeforeExec } else { Step::Void { in_cluster } });
+            self.void_leases();
         }
         match command.class {
             Class::Set(form) => self.set(Set::parse(form, &command.request), None),
@@ -94,8 +99,8 @@ impl Planner<'_> {
             }
             Class::Numeric if is_queued => self.treat(Form::AsItCame, Treatment::Unwrap),
             Class::Numeric => self.try_first(Treatment::Unwrap),
-            Class::Typed | Class::Blocking => {
-                if command.is("hset") || command.is("hmset") {
+            Class::Typed | Class::Hash(_) | Class::Blocking => {
+                if command.class == Class::Hash(HashOp::Store) {
                     self.expiry.note_hash(command.key());
                 }
                 if is_queued { self.check_if(true, Form::AsItCame) } else { self.try_first(Treatment::Purge) }
@@ -162,9 +167,40 @@ impl Planner<'_> {
         self.plan.steps.push(step);
     }
 
+    fn void_leases(&mut self) {
+        let (command, in_cluster) = (self.command, self.upstream.is_cluster());
+        if self.is_queued() {
+            return self.add(Step::VoidBeforeExec);
+        }
+        self.add(Step::Void { in_cluster });
+        if matches!(command.class, Class::Hash(_)) {
+            self.add(Step::VoidFields { count: command.fields().count() as u32, in_cluster });
+        }
+    }
+
+    fn fence(&mut self) -> Planned {
+        let Self { command, rules, context, expiry, .. } = *self;
+        match fence::fencing(
+            command,
+            rules,
+            &expiry.misses.coordinator(),
+            expiry.history,
+            context,
+            self.upstream.is_cluster(),
+        ) {
+            Fencing::Voids => self.void_leases(),
+            Fencing::Checks(checks) if self.may_script()? => self.add(Step::Fence(checks, self.call()?)),
+            Fencing::Checks(_) | Fencing::Nothing => {}
+        }
+        Ok(())
+    }
+
     /// Adds the command itself. A user who may not run scripts leaves any marker to the guard's follow-up.
     #[inline]
     fn send(&mut self, form: Form) -> Planned {
+        if self.rules.has_fence() {
+            self.fence()?;
+        }
         self.add(Step::Command(form));
         if self.has_markers {
             let caps = marker::caps(self.rules, self.context.db, self.command);
@@ -265,7 +301,10 @@ impl Planner<'_> {
         let is_lock = set.condition == Condition::IfAbsent && !is_nx_fill;
         let rewrite = match rule {
             Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
-            Some(rule) if !is_lock && !set.depends_on_old_value() => self.protect(&set, rule)?,
+            Some(rule) if !is_lock && !set.depends_on_old_value() => {
+                let rewrite = self.protect(&set, rule)?;
+                if rule.can_outdate(set.key) { self.date(&set, rule, rewrite)? } else { rewrite }
+            }
             _ => None,
         };
         if set.is_plain_overwrite() && set.expiry == Expiry::Never {
@@ -280,6 +319,26 @@ impl Planner<'_> {
             Condition::IfAbsent => self.unless_expired(form, Treatment::Purge),
             _ => self.send(form),
         }
+    }
+
+    /// Under `invalidated_by`, every value says that it was written after the last change that is known.
+    fn date(&self, set: &Set, rule: &ActiveRule, rewrite: Option<Rewrite>) -> Planned<Option<Rewrite>> {
+        let exact =
+            |ttl, ms| Some((ttl, Timing { asked_ms: ms, fresh_ms: ms, stale_ms: 0 }.starting(self.time())));
+        let dated = match (rewrite, set.expiry) {
+            _ if !self.wraps(rule)? || ttl::is_counter(set.value) => None,
+            (Some(Rewrite { ttl, lifetime, .. }), _) => lifetime.map(|lifetime| (ttl, lifetime)),
+            (None, Expiry::AfterMs(ms)) if self.needs_whole_seconds()? => exact(Ttl::Seconds(ms / 1000), ms),
+            (None, Expiry::AfterMs(ms)) => exact(Ttl::Millis(ms), ms),
+            (None, Expiry::Never) if self.command.class == Class::Set(SetForm::Set) => {
+                exact(Ttl::Never, FOR_EVER_MS)
+            }
+            _ => None,
+        };
+        let earliest = rule.last_change(self.context.db).plus(1);
+        Ok(dated
+            .map(|(ttl, lifetime)| Rewrite::new(set, ttl, Some(lifetime.not_before(earliest))))
+            .or(rewrite))
     }
 
     fn shorten_marker(&self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {

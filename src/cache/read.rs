@@ -1,37 +1,35 @@
 //! A read that missed on a protected key, from then until it is answered.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::{Cell, Ref, RefCell},
     rc::Rc,
     time::Instant,
 };
 
+use smallvec::SmallVec;
 use tokio::task::spawn_local;
 
 use super::{
-    ActiveRules, Caller, TxState,
-    answer::{self, Substitute},
+    ActiveRules, Caller, Context, TxState,
+    answer::{Answer, Substitute},
+    group::{Group, Hashes, Lack, Part},
     guard,
-    lookup::{Found, Item},
+    lookup::Found,
     misses::Waiter,
+    records::Target,
 };
-use crate::{
-    command::Command,
-    protect::{
-        coordinator::{Cancel, Event, Miss, Misses, Origin, Outcome, Outcomes, ReadId, Reader},
-        recent::KeyMap,
-        rules::Overflow,
-    },
-    resp::reply,
+use crate::protect::{
+    coordinator::{Cancel, Event, Miss, Misses, Origin, Outcome, Outcomes, ReadId, Reader},
+    recent::KeyMap,
+    rules::Overflow,
 };
 
-/// Is given a read's reply.
 pub trait Asker {
-    fn answer(&self, read: &Read, reply: &[u8]);
+    /// With a reply for each part of the read's group.
+    fn answer(&self, read: &Read, replies: &[Vec<u8>]);
 }
 
 pub struct Read {
-    pub command: Command,
     pub origin: Origin,
     /// How many bytes its connection had sent when it missed.
     pub received: u64,
@@ -40,37 +38,34 @@ pub struct Read {
     asker: Rc<dyn Asker>,
     arrived: Instant,
     rules: Rc<ActiveRules>,
-    /// Redis's latest reply. Every value that the client gets comes from that one.
-    frames: RefCell<Vec<u8>>,
-    /// When that was judged. A value does not fall due while another key is waited for.
+    group: RefCell<Group>,
+    /// When its replies were judged. A value does not fall due while another key is waited for.
     looked: Cell<Instant>,
-    /// What the coordinator has no say in.
-    substitutes: RefCell<KeyMap<Substitute>>,
+    /// Most reads need none of it.
+    findings: RefCell<Option<Box<Findings>>>,
     cancelled: Cell<Option<Cancel>>,
     stalled_since: Cell<Option<Instant>>,
-    stage: Cell<Stage>,
+    is_reported: Cell<bool>,
+    is_answered: Cell<bool>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    New,
-    Reported,
-    Answered,
+/// What the coordinator has no say in.
+#[derive(Default)]
+struct Findings {
+    substitutes: KeyMap<Substitute>,
+    hashes: Hashes,
 }
 
 impl Read {
-    /// `frames` is what Redis first answered.
     pub fn new(
         caller: Rc<Caller>,
         asker: Rc<dyn Asker>,
-        command: Command,
+        group: Group,
         origin: Origin,
         arrived: Instant,
-        frames: Vec<u8>,
     ) -> Rc<Self> {
         let rules = caller.cache.rules().clone();
         Rc::new(Self {
-            command,
             origin,
             received: caller.received.get(),
             id: caller.cache.misses.next_read(),
@@ -78,27 +73,45 @@ impl Read {
             asker,
             arrived,
             rules,
-            frames: frames.into(),
+            group: group.into(),
             looked: Cell::new(arrived),
-            substitutes: RefCell::default(),
+            findings: RefCell::default(),
             cancelled: Cell::new(None),
             stalled_since: Cell::new(None),
-            stage: Cell::new(Stage::New),
+            is_reported: Cell::new(false),
+            is_answered: Cell::new(false),
         })
+    }
+
+    pub fn group(&self) -> Ref<'_, Group> {
+        self.group.borrow()
     }
 
     /// The asker is answered later, never from within this call.
     pub fn start(self: Rc<Self>) {
         let db = self.caller.session.current().db;
         let is_guarded = |key| self.rules.find(db, key).is_some_and(|rule| rule.absence.is_some());
-        if self.command.keys().any(is_guarded) {
-            spawn_local(async move {
-                self.screen().await;
-                self.report();
-            });
-        } else {
-            self.report();
+        let group = self.group();
+        let must_ask =
+            group.leaves_a_hash_open() || group.parts.iter().flat_map(|it| it.command.keys()).any(is_guarded);
+        drop(group);
+        if !must_ask {
+            return self.report();
         }
+        spawn_local(async move {
+            let group = self.group().clone();
+            let (hashes, substitutes) = (group.find_hashes(&self.caller).await, self.screen(&group).await);
+            self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
+            self.report();
+        });
+    }
+
+    /// Makes the command part of its group, unless the read is as good as answered.
+    pub fn adopt(&self, part: Part) -> bool {
+        let mut group = self.group.borrow_mut();
+        let is_open = self.may_reread() && !group.is_transaction;
+        group.parts.extend(is_open.then_some(part));
+        is_open
     }
 
     /// It must be answered now, with what it knows.
@@ -118,36 +131,43 @@ impl Read {
     }
 
     fn tell(&self, event: Event) {
-        if self.stage.get() == Stage::Reported {
+        if self.is_reported.get() {
             self.caller.cache.misses.handle(event, Instant::now());
         }
     }
 
     fn may_reread(&self) -> bool {
-        self.stage.get() == Stage::Reported && matches!(self.cancelled.get(), None | Some(Cancel::InTheWay))
+        !self.is_answered.get() && matches!(self.cancelled.get(), None | Some(Cancel::InTheWay))
+    }
+
+    fn lacks<'a>(&'a self, group: &'a Group, hashes: &Hashes, context: &Context) -> SmallVec<[Lack<'a>; 1]> {
+        group
+            .parts
+            .iter()
+            .flat_map(|part| part.lacks(&self.caller.cache, &self.rules, hashes, context))
+            .collect()
     }
 
     /// A stored value always wins, and during an outage nobody knows whether there is one.
-    async fn screen(&self) {
+    async fn screen(&self, group: &Group) -> KeyMap<Substitute> {
         let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, Instant::now()));
-        let frames = self.frames.borrow().clone();
-        let items = cache.look(&self.rules, &self.command, &frames, &context).unwrap_or_default();
-        let absent: Vec<_> = (items.iter())
-            .filter(|item| matches!(item.found, Found::Nothing) && !cache.upstream.is_out(Some(item.key)))
-            .filter_map(|item| Some((&**item.rule.filter(|rule| rule.absence.is_some())?, item.key)))
-            .collect();
-        let refused = guard::screen(&cache.guard, context.db, &absent).await;
-        let refused = absent.iter().zip(refused).filter(|(_, is_refused)| *is_refused);
-        let markers = refused.map(|((_, key), _)| (cache.key_id(context.db, key), Substitute::Marker));
-        self.substitutes.borrow_mut().extend(markers);
+        let mut lacks = self.lacks(group, &Hashes::default(), &context);
+        lacks.retain(|lack| {
+            matches!((lack.target, lack.found), (Target::String, Found::Nothing))
+                && lack.rule.absence.is_some()
+                && !cache.upstream.is_out(Some(lack.key))
+        });
+        let keys: Vec<_> = lacks.iter().map(|lack| (&**lack.rule, lack.key)).collect();
+        let refused = lacks.iter().zip(guard::screen(&cache.guard, context.db, &keys).await);
+        refused.filter(|(_, is_refused)| *is_refused).map(|(lack, _)| (lack.id, Substitute::Marker)).collect()
     }
 
-    /// Tells the coordinator what the latest reply lacks.
+    /// Tells the coordinator what the latest replies lack.
     fn report(self: &Rc<Self>) {
         let (misses, now) = (&self.caller.cache.misses, Instant::now());
         self.looked.set(now);
         let missing = self.missing(now);
-        if self.stage.replace(Stage::Reported) == Stage::Reported {
+        if self.is_reported.replace(true) {
             return match missing {
                 Some(missing) => self.tell(Event::Reread { read: self.id, misses: missing }),
                 None => self.cancel(Cancel::Failed),
@@ -164,90 +184,99 @@ impl Read {
 
     /// `None` if the answer will be an error.
     fn missing(&self, now: Instant) -> Option<Misses> {
-        let (cache, context, frames) =
-            (&self.caller.cache, self.caller.context(TxState::Alone, now), self.frames.borrow());
-        let items = cache.look(&self.rules, &self.command, &frames, &context).ok()?;
-        let (mut substitutes, identity) = (self.substitutes.borrow_mut(), self.caller.session.identity());
-        let mut missed = Vec::new();
-        for (item, rule) in items.iter().filter_map(|item| Some((item, item.missed_under()?))) {
-            let id = cache.key_id(context.db, item.key);
-            rule.state.libraries.borrow_mut().insert(self.caller.library.get());
-            let is_refused =
-                substitutes.remove(&id) == Some(Substitute::Marker) && matches!(item.found, Found::Nothing);
-            match if is_refused { Some(Substitute::Marker) } else { self.without_lease(item, now) } {
-                Some(substitute) => drop(substitutes.insert(id, substitute)),
-                None => missed.push((id, item, rule)),
-            }
-        }
-        if substitutes.values().any(|substitute| matches!(substitute, Substitute::Error(_))) {
-            return None;
-        }
-        if missed.len() > 1 {
+        let (cache, context, group) =
+            (&self.caller.cache, self.caller.context(TxState::Alone, now), self.group());
+        let Findings { substitutes: earlier, hashes } =
+            self.findings.take().map(|it| *it).unwrap_or_default();
+        let (mut lacks, mut substitutes) = (self.lacks(&group, &hashes, &context), KeyMap::default());
+        if lacks.len() > 1 {
             let mut seen = foldhash::HashSet::default();
-            missed.retain(|(id, ..)| seen.insert(*id));
+            lacks.retain(|lack| seen.insert(lack.id));
         }
-        let misses = missed.into_iter().map(|(id, item, rule)| {
-            cache.misses.name(id, item.key, rule, &identity);
-            let has_stale = matches!(item.found, Found::Stale(..));
-            Miss { has_stale, ..cache.misses.describe(id, context.db, item.key, rule, now) }
+        lacks.retain(|lack| {
+            let marker = earlier
+                .get(&lack.id)
+                .filter(|it| matches!((it, lack.found), (Substitute::Marker, Found::Nothing)));
+            let substitute = marker.copied().or_else(|| self.without_lease(lack, &context));
+            substitutes.extend(substitute.map(|substitute| (lack.id, substitute)));
+            substitute.is_none()
         });
-        Some(misses.collect())
+        let is_an_error = substitutes.values().any(|substitute| matches!(substitute, Substitute::Error(_)));
+        if !substitutes.is_empty() || !hashes.is_empty() {
+            self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
+        }
+        let misses = lacks.iter().map(|lack| {
+            lack.rule.state.libraries.borrow_mut().insert(self.caller.library.get());
+            cache.misses.name(lack.id, lack.key, lack.target, lack.rule, &self.caller.session.current());
+            let miss = cache.misses.describe(lack.id, context.db, lack.key, lack.target, lack.rule, now);
+            Miss { has_stale: matches!(lack.found, Found::Stale(..)), ..miss }
+        });
+        (!is_an_error).then(|| misses.collect())
     }
 
-    fn without_lease(&self, item: &Item, now: Instant) -> Option<Substitute> {
-        let (cache, rule, db) = (&self.caller.cache, item.rule?, self.caller.session.current().db);
-        let is_degraded = cache.misses.is_degraded(rule, now);
-        if is_degraded && self.stage.get() == Stage::New {
+    fn without_lease(&self, lack: &Lack, context: &Context) -> Option<Substitute> {
+        let (cache, rule) = (&self.caller.cache, lack.rule);
+        let is_degraded = cache.misses.is_degraded(rule, context.now);
+        if is_degraded {
             rule.counters().degraded_reads.add_one();
         }
-        match item.found {
+        match lack.found {
             Found::Stale(..) if is_degraded => Some(Substitute::Stale),
-            Found::Stale(_, old) if rule.loader.is_some() => {
-                let id = cache.key_id(db, item.key);
-                cache.loader.refresh_stale(id, db, item.key, old, now).then_some(Substitute::Stale)
-            }
-            _ if is_degraded && rule.fallback.is_some() => Some(Substitute::Fallback),
-            _ => is_degraded.then_some(Substitute::Error("is degraded")),
+            Found::Stale(_, old) if rule.loader.is_some() => cache
+                .loader
+                .refresh_stale(lack.id, context.db, lack.key, old, context.now)
+                .then_some(Substitute::Stale),
+            _ => is_degraded.then(|| fallback_or(lack, "is degraded")),
         }
     }
+}
+
+/// A fallback is a string.
+fn fallback_or(lack: &Lack, why: &'static str) -> Substitute {
+    let has_fallback = lack.rule.fallback.is_some() && matches!(lack.target, Target::String);
+    if has_fallback { Substitute::Fallback } else { Substitute::Error(why) }
 }
 
 impl Waiter for Read {
     fn reread(self: Rc<Self>) {
         spawn_local(async move {
             let _turn = self.caller.turn_to_reread().await;
-            if !self.may_reread() {
-                return;
-            }
-            let reply = Box::pin(self.caller.execute(&self.command, TxState::Alone)).await.ok();
-            // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
-            match reply.filter(|frames| !reply::is_error(frames) || reply::has_code(frames, "NOPERM")) {
-                Some(frames) if self.may_reread() => {
-                    self.frames.replace(frames);
-                    self.report();
+            while self.may_reread() {
+                let group = self.group().clone();
+                let Some(newer) = Box::pin(group.reread(&self.caller)).await else { break };
+                let hashes = Box::pin(newer.find_hashes(&self.caller)).await;
+                // A command that has joined meanwhile has an older reply.
+                if self.may_reread() && newer.parts.len() == self.group().parts.len() {
+                    self.group.replace(newer);
+                    if !hashes.is_empty() {
+                        self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
+                    }
+                    return self.report();
                 }
-                _ => self.cancel(Cancel::Overtaken),
             }
+            self.cancel(Cancel::Overtaken);
         });
     }
 
     fn answer(self: Rc<Self>, outcomes: Outcomes) {
-        self.stage.set(Stage::Answered);
-        let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, self.looked.get()));
-        let (frames, substitutes) = (self.frames.take(), self.substitutes.take());
-        let decided: KeyMap<_> = outcomes.into_iter().filter(|it| !it.1.is_nil()).collect();
-        let substitute = |item: &Item| {
-            let (rule, id) = (item.missed_under()?, cache.key_id(context.db, item.key));
-            substitutes.get(&id).copied().or(decided.get(&id).map(|outcome| match (outcome, rule.overflow) {
-                (Outcome::Overflow, Overflow::Fallback) => Substitute::Fallback,
-                (Outcome::Overflow, _) => Substitute::Error("has too many fills in flight"),
-                _ => Substitute::Stale,
-            }))
-        };
-        let reply = match cache.look(&self.rules, &self.command, &frames, &context) {
-            Ok(items) => answer::compose(cache, &self.command, &items, substitute, &context),
-            Err(refusal) => refusal.reply(),
-        };
-        self.asker.answer(&self, &reply);
+        self.is_answered.set(true);
+        let (context, group) = (&self.caller.context(TxState::Alone, self.looked.get()), self.group());
+        let Findings { mut substitutes, hashes } = self.findings.take().map(|it| *it).unwrap_or_default();
+        let others = outcomes.iter().filter(|(_, outcome)| !outcome.is_nil());
+        substitutes.extend(others.map(|(subject, _)| (*subject, Substitute::Stale)));
+        if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow) {
+            let why = "has too many fills in flight";
+            for lack in self.lacks(&group, &hashes, context) {
+                if let (Some(it @ Substitute::Stale), Found::Nothing) =
+                    (substitutes.get_mut(&lack.id), lack.found)
+                {
+                    let has_fallback = lack.rule.overflow == Overflow::Fallback;
+                    *it = if has_fallback { fallback_or(&lack, why) } else { Substitute::Error(why) };
+                }
+            }
+        }
+        let (cache, rules) = (&self.caller.cache, &self.rules);
+        let answer = Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, context };
+        self.asker.answer(&self, &answer.replies(&group));
     }
 }

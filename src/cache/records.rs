@@ -12,7 +12,7 @@ use super::{rules::ActiveRule, scripts};
 use crate::{
     protect::{
         coordinator::{FENCE_MEMORY, Presence, Record, Seen, VOID},
-        envelope::{self, Stored},
+        envelope::{self, Lifetime, Stored},
         own_keys,
         recent::KeyId,
     },
@@ -27,10 +27,19 @@ const MAX_FENCED_RECORDS: u32 = 50_000;
 
 pub type Observation = (Seen, Presence);
 
+#[derive(Clone, Copy)]
+pub enum Target<F> {
+    String,
+    Hash,
+    /// Of a hash that exists.
+    Field(F),
+}
+
 /// What a flight is about.
 pub struct Subject {
     pub id: KeyId,
     pub key: Box<[u8]>,
+    pub target: Target<Box<[u8]>>,
     pub rule: Rc<ActiveRule>,
     /// A reader's. Only the record and the key's presence are read with it.
     pub identity: Rc<Identity>,
@@ -49,7 +58,11 @@ impl Records {
     }
 
     fn name(&self, subject: &Subject) -> Vec<u8> {
-        own_keys::lease_name(&subject.key, self.upstream.is_cluster())
+        let in_cluster = self.upstream.is_cluster();
+        match &subject.target {
+            Target::Field(field) => own_keys::field_lease_name(&subject.key, field, in_cluster),
+            Target::String | Target::Hash => own_keys::lease_name(&subject.key, in_cluster),
+        }
     }
 
     fn lifespan_ms(&self, subject: &Subject, record: Record) -> u64 {
@@ -184,23 +197,41 @@ impl Records {
     /// The same for subjects of one reader, in one command. `None` if they have to be looked at singly.
     pub async fn look_together(&self, subjects: &[Rc<Subject>]) -> Option<Vec<Observation>> {
         let first = subjects.first().filter(|_| subjects.len() > 1 && !self.upstream.is_cluster())?;
+        let is_string = |subject: &Subject| matches!(subject.target, Target::String);
         let names: Vec<_> = subjects.iter().map(|subject| self.name(subject)).collect();
-        let keys = subjects.iter().map(|subject| &subject.key[..]);
+        let keys = subjects.iter().filter(|subject| is_string(subject)).map(|subject| &subject.key[..]);
         let mget: Vec<_> =
             [&b"MGET"[..]].into_iter().chain(names.iter().map(Vec::as_slice)).chain(keys).collect();
-        let reply = self.read(first, &Batch::of(&mget)).await;
-        let frames: Vec<_> = reply::elements(&reply)?.collect();
-        let (records, values) =
-            frames.split_at_checked(subjects.len()).filter(|it| it.0.len() == it.1.len())?;
-        let observe = |at: usize| (seen_in(records[at]), self.presence_in(&subjects[at], values[at]));
-        Some((0..subjects.len()).map(observe).collect())
+        let hashes = subjects.iter().filter(|subject| !is_string(subject));
+        let replies =
+            self.read(first, &hashes.fold(Batch::of(&mget), |batch, subject| probe(batch, subject))).await;
+        let mut probes = Frames(&replies);
+        let mut records = reply::elements(probes.take_frames(1))?;
+        let mut values = Frames(records.0);
+        values.take_frames(subjects.len() as u32);
+        let observe = |subject: &Rc<Subject>| {
+            let value = match subject.target {
+                Target::String => values.take_frames(1),
+                Target::Hash => probes.take_frames(1),
+                Target::Field(_) => probes.take_frames(2),
+            };
+            (seen_in(records.take_frames(1)), self.presence_in(subject, value))
+        };
+        Some(subjects.iter().map(observe).collect())
     }
 
     fn presence_in(&self, subject: &Subject, frame: &[u8]) -> Presence {
+        let is_outdated = |it: Lifetime| subject.rule.is_outdated(subject.identity.db, &subject.key, &it);
         let is_due =
             |header: envelope::Header| header.is_due(self.upstream.time_at(&subject.key, Instant::now()));
         match reply::bulk(frame).map(envelope::open) {
-            Some(Stored::Wrapped(header, _)) if is_due(header) => Presence::Absent,
+            // If a field's whole hash has gone, its readers have to look again just the same.
+            None if frame.starts_with(b":1\r\n") || frame == b":0\r\n:0\r\n" => Presence::Present,
+            Some(Stored::Wrapped(header, _))
+                if is_due(header) || header.lifetime.is_some_and(is_outdated) =>
+            {
+                Presence::Absent
+            }
             Some(_) => Presence::Present,
             None if reply::has_code(frame, "WRONGTYPE") => Presence::OtherType,
             None => Presence::Absent,
@@ -209,7 +240,11 @@ impl Records {
 }
 
 fn probe(batch: Batch, subject: &Subject) -> Batch {
-    batch.and(&[b"GET", &subject.key])
+    match &subject.target {
+        Target::String => batch.and(&[b"GET", &subject.key]),
+        Target::Hash => batch.and(&[b"EXISTS", &subject.key]),
+        Target::Field(field) => batch.and(&[b"HEXISTS", &subject.key, field]).and(&[b"EXISTS", &subject.key]),
+    }
 }
 
 fn seen_in(frame: &[u8]) -> Seen {

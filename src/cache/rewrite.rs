@@ -14,6 +14,7 @@ pub enum Ttl {
     /// The user may run `SETEX` but not `PSETEX`.
     Seconds(u64),
     Until(UnixMillis),
+    Never,
 }
 
 /// A `SET` or the like with another TTL, and perhaps an envelope.
@@ -39,6 +40,7 @@ impl Rewrite {
             Ttl::Millis(millis) => (b"*4\r\n$6\r\nPSETEX\r\n", b"$2\r\nPX\r\n", millis),
             Ttl::Seconds(seconds) => (b"*4\r\n$5\r\nSETEX\r\n", b"$2\r\nEX\r\n", seconds),
             Ttl::Until(deadline) => (b"", b"$4\r\nPXAT\r\n", deadline.0),
+            Ttl::Never => (b"", b"", 0),
         };
         if command.class != Class::Set(SetForm::Set) {
             out.extend_from_slice(name);
@@ -48,13 +50,17 @@ impl Rewrite {
         }
         encode::array(
             out,
-            5 + usize::from(self.condition != Condition::Always) + usize::from(self.returns_old),
+            3 + 2 * usize::from(!option.is_empty())
+                + usize::from(self.condition != Condition::Always)
+                + usize::from(self.returns_old),
         );
         out.extend_from_slice(b"$3\r\nSET\r\n");
         encode::bulk(out, request.arg(1));
         write_value(out, request.arg(2), self.lifetime);
-        out.extend_from_slice(option);
-        encode::number(out, number);
+        if !option.is_empty() {
+            out.extend_from_slice(option);
+            encode::number(out, number);
+        }
         match self.condition {
             Condition::Always => {}
             Condition::IfAbsent => encode::bulk(out, b"NX"),

@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeSet,
+    collections::{BTreeMap, BTreeSet},
     ops::Deref,
     rc::Rc,
     time::{Duration, Instant},
@@ -11,6 +11,7 @@ use std::{
 use crate::{
     protect::{
         coordinator::{Coordinator, Library, RuleId},
+        envelope::{Lifetime, UnixMillis},
         guard::Appeals,
         rules::{OnOutage, Rule, RuleSet},
     },
@@ -31,6 +32,8 @@ pub struct RuleState {
     pub(super) appeals: RefCell<Appeals>,
     /// For so many more `EXPIRE`s, an envelope that needs a new header is likely.
     pub(super) expects_stamps: Cell<u8>,
+    /// For each database, when a key of `invalidated_by` last changed, as far as is known.
+    changes: RefCell<BTreeMap<u32, UnixMillis>>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
 }
@@ -68,6 +71,26 @@ impl ActiveRule {
         self.state.libraries.borrow().iter().map(of).collect()
     }
 
+    /// A key of `invalidated_by` may itself be one of the rule's.
+    #[inline]
+    pub fn can_outdate(&self, key: &[u8]) -> bool {
+        !self.invalidated_by.is_empty() && self.invalidated_by.iter().all(|other| other.as_bytes() != key)
+    }
+
+    #[inline]
+    pub fn is_outdated(&self, db: u32, key: &[u8], lifetime: &Lifetime) -> bool {
+        self.can_outdate(key) && lifetime.written_at <= self.last_change(db)
+    }
+
+    pub fn last_change(&self, db: u32) -> UnixMillis {
+        self.state.changes.borrow().get(&db).copied().unwrap_or_default()
+    }
+
+    pub fn note_change(&self, db: u32, time: UnixMillis) {
+        let latest = self.last_change(db).max(time);
+        self.state.changes.borrow_mut().insert(db, latest);
+    }
+
     /// Empty if the rule has none.
     pub fn marker(&self) -> &[u8] {
         self.absence.as_ref().map_or(&[], |absence| &absence.marker)
@@ -83,6 +106,9 @@ impl ActiveRule {
 pub struct ActiveRules {
     pub set: Rc<RuleSet>,
     active: Vec<Rc<ActiveRule>>,
+    /// Those with an `invalidated_by`.
+    dated: Vec<Rc<ActiveRule>>,
+    has_fence: bool,
     /// Their keys may still be in envelopes.
     former: Vec<Rc<RuleSet>>,
 }
@@ -103,7 +129,24 @@ impl ActiveRules {
                 rule.name
             );
         }
-        Self { active: set.iter().map(activate).collect(), set, former }
+        let active: Vec<_> = set.iter().map(activate).collect();
+        let dated = active.iter().filter(|rule| !rule.invalidated_by.is_empty()).cloned().collect();
+        Self { has_fence: set.iter().any(|rule| rule.fence), active, dated, set, former }
+    }
+
+    #[inline]
+    pub fn has_fence(&self) -> bool {
+        self.has_fence
+    }
+
+    #[inline]
+    pub fn has_invalidators(&self) -> bool {
+        !self.dated.is_empty()
+    }
+
+    /// The rules whose values a change of this key outdates.
+    pub fn invalidated_by(&self, db: u32, key: &[u8]) -> impl Iterator<Item = &Rc<ActiveRule>> {
+        self.dated.iter().filter(move |rule| rule.db.is_none_or(|only| only == db) && !rule.can_outdate(key))
     }
 
     /// The rule that protects the key, if any.

@@ -2,13 +2,14 @@
 
 use std::time::Instant;
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 
 use super::{
     caller::Caller,
     capabilities::Prober,
     context::{Context, TxState},
     fold::{Folded, cannot_unwrap, envelope_in, withheld},
+    invalidation,
     plan::{Plan, Step, Treatment, write_peeks, write_void},
     scripts::{self, Call},
     split::Split,
@@ -31,6 +32,23 @@ const LEASES_AT_ONCE: usize = 64;
 impl Caller {
     /// The command's reply; that of a lookup is still to be opened.
     pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
+        let (upstream, identity, rules) =
+            (&self.cache.upstream, self.session.identity(), self.cache.rules().clone());
+        if invalidation::rules_of(&rules, identity.db, command).next().is_none() {
+            return self.execute_in_parts(command, tx_state).await;
+        }
+        let changes = Box::pin(invalidation::learn_changes(upstream, &identity, &rules, command));
+        let steps = Box::pin(self.execute_in_parts(command, tx_state));
+        if !command.is_read() {
+            changes.await;
+            return steps.await;
+        }
+        let reply = join(changes, steps).await.1?;
+        Box::pin(invalidation::remove_outdated(upstream, &identity, &rules, command, &reply)).await;
+        Ok(reply)
+    }
+
+    async fn execute_in_parts(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         let Some(split) = Split::of(&self.cache.upstream, command) else {
             return self.execute_whole(command, tx_state).await;
         };

@@ -2,10 +2,13 @@
 
 use std::time::Instant;
 
-use super::{Cache, Context};
+use super::{Cache, Context, fence};
 use crate::{
     command::{Class, Command, KeyEffect},
-    protect::coordinator::{Effect, Event, Origin},
+    protect::{
+        coordinator::{Effect, Event, Origin},
+        recent::KeyId,
+    },
     resp::reply,
     stats::Upset,
 };
@@ -25,7 +28,7 @@ pub fn acknowledged(cache: &Cache, command: &Command, reply: &[u8], context: &Co
 
 fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
     let &Context { connection, db, now, .. } = context;
-    let ids = command.keys().map(|key| cache.key_id(db, key));
+    let ids = subjects(cache, command, db);
     let intended = command.effect(|| cache.upstream.time_at(command.key(), now).0);
     let effect = match intended {
         _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => return,
@@ -34,6 +37,17 @@ fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context,
         _ if reply::is_error(reply) => return,
         _ if command.class == Class::Flush => return note_flush(cache, command, db, sent),
         None | Some(KeyEffect::Lookup) => return,
+        Some(KeyEffect::Store | KeyEffect::Add) if reply == fence::DROPPED => {
+            if let Some(rule) = command.keys().find_map(|key| cache.rules().find(db, key).cloned()) {
+                rule.counters().fills_fenced.add_one();
+            }
+            if command.positions.len() > 1 {
+                return ids.for_each(|id| {
+                    cache.misses.note_unknown_write(id, connection, sent, Some(Effect::Fenced))
+                });
+            }
+            Effect::Fenced
+        }
         Some(KeyEffect::Delete) => Effect::Deleted,
         Some(KeyEffect::Store) => Effect::Stored,
         Some(KeyEffect::Add) if command.positions.len() == 1 || reply == b":1\r\n" => Effect::Added,
@@ -43,6 +57,11 @@ fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context,
         }
     };
     ids.for_each(|id| cache.misses.note_write(id, connection, sent, effect, now));
+}
+
+fn subjects(cache: &Cache, command: &Command, db: u32) -> impl Iterator<Item = KeyId> {
+    let fields = command.fields().map(move |field| cache.history.field_id(db, command.key(), field));
+    command.keys().map(move |key| cache.key_id(db, key)).chain(fields)
 }
 
 fn note_flush(cache: &Cache, command: &Command, db: u32, sent: Instant) {
@@ -65,9 +84,12 @@ pub fn is_awaited_fill(
     replies_sent: u64,
 ) -> bool {
     let is_fill = match command.effect(|| 0) {
+        // The second half of a fill, which changes no value.
+        None if matches!(command.class, Class::Expire(_)) => return true,
         Some(KeyEffect::Add) => cache.rules().find(db, key).is_some_and(|rule| rule.fill_nx),
-        effect => effect == Some(KeyEffect::Store),
+        effect => effect == Some(KeyEffect::Store) || command.class == Class::Script,
     };
-    let nil = || cache.misses.coordinator().nil_on(cache.key_id(db, key), origin.connection);
-    is_fill && nil().is_some_and(|nil| nil.seq < replies_sent)
+    let fields = command.fields().map(|field| cache.history.field_id(db, key, field));
+    let nil_on = |subject| cache.misses.coordinator().nil_on(subject, origin.connection);
+    is_fill && fields.chain([cache.key_id(db, key)]).filter_map(nil_on).any(|nil| nil.seq < replies_sent)
 }

@@ -105,7 +105,14 @@ impl Dispatcher {
             return Box::pin(self.transactions.queue_after_probe(&self.sender, command, origin)).await;
         }
         client.open_entry();
-        if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
+        if command.class == Class::Connection(Connection::Exec) && tx_state == TxState::Queued {
+            let exec =
+                self.transactions.exec(&self.sender, &command, origin, |it, reply| self.adopt(it, reply));
+            if let Some(reply) = Box::pin(exec).await.unwrap_or_else(|failure| Some(client.report(&failure)))
+            {
+                client.answer(origin.seq, &reply);
+            }
+        } else if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
             let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
             client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(&failure)));
         } else {
@@ -170,9 +177,7 @@ impl Dispatcher {
         let Self { client, sender, login, subscriptions, transactions } = self;
         let (request, kind) =
             (&command.request, if let Class::Connection(kind) = command.class { Some(kind) } else { None });
-        if kind != Some(Connection::Exec) {
-            sender.drain(seq).await;
-        }
+        sender.drain(seq).await;
         match kind {
             Some(Connection::Quit) => {
                 client.close();
@@ -190,7 +195,9 @@ impl Dispatcher {
                 Ok(login.reset(seq))
             }
             _ if subscriptions.is_only_listening() => subscriptions.forward(command).await,
-            None | Some(Connection::Reset | Connection::Http) => client.forward(command).await,
+            None | Some(Connection::Reset | Connection::Http | Connection::Exec) => {
+                client.forward(command).await
+            }
             Some(Connection::Auth) => login.auth(request).await,
             Some(Connection::Hello) => login.hello(request).await,
             Some(Connection::Select) => login.select(request).await,
@@ -205,10 +212,6 @@ impl Dispatcher {
                 request.arg(1).escape_ascii()
             ))),
             Some(Connection::Multi) => transactions.multi(request).await,
-            Some(Connection::Exec) => {
-                Box::pin(transactions.exec(sender, command, seq, |command, reply| self.adopt(command, reply)))
-                    .await
-            }
             Some(Connection::Discard) => transactions.discard(command).await,
             Some(Connection::Watch) => Box::pin(transactions.watch(command)).await,
             Some(Connection::Unwatch) => transactions.unwatch(command).await,

@@ -3,13 +3,16 @@
 
 use std::time::Instant;
 
+use futures_util::future::join;
+
 use super::{cluster, connection::Client, own_keys};
 use crate::{
     cache::{
-        Cache, Context,
+        Cache, Context, fence,
         guard::{self, FollowUp},
+        hashes, invalidation,
     },
-    command::{Class, Command},
+    command::{Class, Command, HashOp},
     protect::own_keys::is_own,
     resp::{Request, encode, reply},
     upstream::IS_A_CLUSTER,
@@ -27,7 +30,8 @@ pub enum Finished {
 #[inline]
 fn note_unprotected_miss(cache: &Cache, command: &Command, reply: &[u8], context: &Context) {
     if (reply::is_nil(reply) || matches!(reply, b"*0\r\n" | b"%0\r\n" | b"~0\r\n"))
-        && (command.class == Class::Script || command.class == Class::Typed && !command.writes)
+        && (command.class == Class::Script
+            || matches!(command.class, Class::Typed | Class::Hash(_)) && !command.writes)
         && let Some(key) = command.keys().next()
         && let Some(rule) = cache.rules().find(context.db, key)
     {
@@ -45,7 +49,12 @@ pub fn finish(
     out: &mut Vec<u8>,
 ) -> Finished {
     let (cache, start) = (client.cache(), out.len());
-    if !command.is_read() || reply::is_error(reply) {
+    if command.class == Class::Hash(HashOp::Lookup)
+        && !reply::is_error(reply)
+        && !hashes::is_answered(cache, command, reply, context)
+    {
+        return Finished::Missed;
+    } else if !command.is_read() || reply::is_error(reply) {
         out.extend_from_slice(amend(client, command, reply, context.resp3).as_deref().unwrap_or(reply));
         note_unprotected_miss(cache, command, reply, context);
     } else if !cache.open(command, reply, context, out) {
@@ -54,13 +63,24 @@ pub fn finish(
     if cache.samplers.is_any_on() {
         cache.samplers.observe(&cache.rules(), command, &out[start..], context, client.caller.library.get());
     }
-    if cache.guard.may_follow(command)
-        && let Some(follow_up) =
-            guard::follow_up(&cache.guard, &cache.rules(), client.session(), command, reply, context)
-    {
-        return Finished::Pending(follow_up);
+    if cache.guard.may_follow(command) || command.writes && cache.rules().has_invalidators() {
+        return follow_up(client, command, reply, context).map_or(Finished::Written, Finished::Pending);
     }
     Finished::Written
+}
+
+fn follow_up(client: &Client, command: &Command, reply: &[u8], context: &Context) -> Option<FollowUp> {
+    let (cache, rules) = (client.cache(), client.cache().rules());
+    let notice =
+        invalidation::follow_up(&cache.upstream, &client.identity(), &rules, context.db, command, reply);
+    let guard = cache
+        .guard
+        .may_follow(command)
+        .then(|| guard::follow_up(&cache.guard, &rules, client.session(), command, reply, context));
+    match (notice, guard.flatten()) {
+        (Some(notice), Some(guard)) => Some(Box::pin(async { join(notice, guard).await.1 })),
+        (notice, guard) => notice.or(guard),
+    }
 }
 
 #[inline]
@@ -78,7 +98,7 @@ fn amend(client: &Client, command: &Command, reply: &[u8], resp3: bool) -> Optio
             client.cache().forget_permissions();
             None
         }
-        _ => None,
+        _ => fence::acknowledgement(command, reply),
     }
 }
 

@@ -7,18 +7,24 @@ use std::{
     time::Instant,
 };
 
+use smallvec::SmallVec;
+
 use super::connection::Client;
 use crate::{
-    cache::{Asker, Read, TxState},
-    command::Command,
+    cache::{Asker, Group, Part, Read, TxState},
+    command::{Class, Command, HashOp},
     protect::{
         coordinator::{Cancel, Origin},
         recent::KeyId,
     },
+    resp::encode,
 };
 
 /// Across all clients. Beyond it, a miss is not held.
 const MAX_HELD_READS: usize = 100_000;
+
+/// In a pipeline. A longer group's other commands are answered apart.
+const MAX_PARTS: usize = 16;
 
 pub struct HeldReads {
     client: Rc<Client>,
@@ -41,25 +47,49 @@ impl HeldReads {
         self.by_seq.borrow().is_empty()
     }
 
-    /// Fills the read's reply entry later. `frames` is what Redis replied to it.
-    pub fn resolve_miss(self: &Rc<Self>, command: Command, origin: Origin, sent: Instant, frames: Vec<u8>) {
+    fn keys(&self, read: &Read) -> SmallVec<[KeyId; 1]> {
+        read.group().parts.iter().flat_map(|part| self.client.key_ids(&part.command)).collect()
+    }
+
+    /// Fills the group's reply entries later.
+    pub fn hold(self: &Rc<Self>, group: Group, origin: Origin, sent: Instant) {
         let (client, held_reads) = (&self.client, &self.client.shared.held_reads);
-        let read = Read::new(client.caller.clone(), self.clone(), command, origin, sent, frames);
+        let read = Read::new(client.caller.clone(), self.clone(), group, origin, sent);
+        let keys = self.keys(&read);
         if self.is_empty() {
             self.others.set(None);
         }
-        self.by_key.borrow_mut().extend(client.key_ids(&read.command).map(|key| (key, origin.seq)));
+        self.by_key.borrow_mut().extend(keys.iter().map(|key| (*key, origin.seq)));
         self.by_seq.borrow_mut().insert(origin.seq, read.clone());
         self.stalling.update(|stalling| stalling.min(origin.seq));
         if client.caller.has_left.get() {
             read.cancel(Cancel::HungUp);
-        } else if client.order.borrow().is_overtaken(origin.seq, client.key_ids(&read.command))
+        } else if client.order.borrow().is_overtaken(origin.seq, keys.into_iter())
             || held_reads.get() >= MAX_HELD_READS
         {
             read.cancel(Cancel::Overtaken);
         }
         held_reads.update(|count| count + 1);
         read.start();
+    }
+
+    /// Adds the command to the latest held read of its key, if their replies must agree. A lookup that
+    /// repeats one of that group's is another caller's.
+    pub fn adopt(&self, command: &Command, origin: Origin, part: impl FnOnce() -> Part) -> bool {
+        let is_of_a_hash = command.class == Class::Hash(HashOp::Lookup);
+        let Some(key) =
+            self.client.key_ids(command).next().filter(|_| is_of_a_hash || command.describes_key())
+        else {
+            return false;
+        };
+        let latest = self.by_key.borrow().range((key, 0)..(key, origin.seq)).next_back().map(|(_, seq)| *seq);
+        let belongs = |read: &&Rc<Read>| {
+            let parts = &read.group().parts;
+            let is_new = parts.iter().all(|part| part.command.request.bytes() != command.request.bytes());
+            parts.len() < MAX_PARTS && (!is_of_a_hash || is_new && read.origin.batch == origin.batch)
+        };
+        let by_seq = self.by_seq.borrow();
+        latest.and_then(|seq| by_seq.get(&seq)).filter(belongs).is_some_and(|read| read.adopt(part()))
     }
 
     /// A command on this key is being sent, which no held read may see. If it is their fill, they may see
@@ -95,30 +125,36 @@ impl HeldReads {
 }
 
 impl Asker for HeldReads {
-    fn answer(&self, read: &Read, reply: &[u8]) {
+    fn answer(&self, read: &Read, replies: &[Vec<u8>]) {
         let (client, seq, mut has_peers) = (&self.client, read.origin.seq, false);
-        let cache = client.cache();
-        if cache.samplers.is_any_on() {
-            let context = client.caller.context(TxState::Alone, Instant::now());
+        let (cache, group, now) = (client.cache(), read.group(), Instant::now());
+        for (part, reply) in group.parts.iter().zip(replies).filter(|_| cache.samplers.is_any_on()) {
             cache.samplers.observe(
                 &cache.rules(),
-                &read.command,
+                &part.command,
                 reply,
-                &context,
+                &client.caller.context(TxState::Alone, now),
                 client.caller.library.get(),
             );
         }
         self.by_seq.borrow_mut().remove(&seq);
-        for key in client.key_ids(&read.command) {
+        for key in self.keys(read) {
             let mut by_key = self.by_key.borrow_mut();
             by_key.remove(&(key, seq));
             // An earlier read of the same key is not in this one's way.
             has_peers |= by_key.range((key, 0)..(key, seq)).next().is_some();
         }
-        client.replies.borrow_mut().fill(seq, (!has_peers).then(Instant::now), |out| {
-            out.extend_from_slice(reply);
-            true
-        });
+        let fill = |seq, reply: &[u8]| {
+            client.replies.borrow_mut().fill(seq, (!has_peers).then_some(now), |out| {
+                out.extend_from_slice(reply);
+                true
+            });
+        };
+        if group.is_transaction {
+            fill(seq, &encode::array_reply(replies));
+        } else {
+            group.parts.iter().zip(replies).for_each(|(part, reply)| fill(part.seq, reply));
+        }
         client.shared.held_reads.update(|count| count - 1);
         client.write_or_wake();
     }

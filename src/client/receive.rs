@@ -16,7 +16,7 @@ use super::{
     replies::{Pending, Setback},
 };
 use crate::{
-    cache::{Context, Folded, TxState, writes},
+    cache::{Context, Folded, Group, Part, TxState, writes},
     command::Command,
     protect::coordinator::Origin,
     resp::{LARGE, Output, Sink, reply},
@@ -30,19 +30,30 @@ pub struct Receiver {
     client: Rc<Client>,
     /// Many clients never miss.
     held: OnceCell<Rc<HeldReads>>,
+    /// A key's `TTL` or the like, kept back until the lookup just behind it has hit or missed.
+    preface: Cell<Option<Box<Part>>>,
     /// The reads on the wire have been recalled once already.
     pub is_retrying: Cell<bool>,
 }
 
 impl Receiver {
     pub fn new(client: Rc<Client>) -> Rc<Self> {
-        Rc::new(Self { client, held: OnceCell::new(), is_retrying: Cell::new(false) })
+        Rc::new(Self {
+            client,
+            held: OnceCell::new(),
+            preface: Cell::new(None),
+            is_retrying: Cell::new(false),
+        })
     }
 
     /// `None` while no read is held.
     #[inline]
     pub fn held(&self) -> Option<&Rc<HeldReads>> {
         self.held.get().filter(|held| !held.is_empty())
+    }
+
+    pub fn hold(&self, group: Group, origin: Origin, sent: Instant) {
+        self.held.get_or_init(|| HeldReads::new(self.client.clone())).hold(group, origin, sent);
     }
 
     /// The fast path. False if it was no plain `GET`, or its reply has to take the long way.
@@ -163,7 +174,16 @@ impl Receiver {
         context: &Context,
     ) {
         let (client, mut finished) = (&self.client, Finished::Written);
-        client.order.borrow_mut().unanswered_reads -= usize::from(command.is_read());
+        client.order.borrow_mut().unanswered_reads -= usize::from(command.is_lookup());
+        let part = || Part { command: command.clone(), seq: origin.seq, reply: reply.to_vec() };
+        if self.held().is_some_and(|held| held.adopt(command, origin, part)) {
+            return;
+        } else if command.describes_key()
+            && client.replies.borrow_mut().is_looking_up(origin.seq + 1, command.key())
+            && client.cache().rules().find(context.db, command.key()).is_some()
+        {
+            return self.release_preface(self.preface.replace(Some(part().into())));
+        }
         let mut withheld = Vec::new();
         client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
             let out = out.buffer();
@@ -177,8 +197,14 @@ impl Receiver {
         match finished {
             Finished::Written => {}
             Finished::Missed => {
-                let held = self.held.get_or_init(|| HeldReads::new(client.clone()));
-                held.resolve_miss(command.clone(), origin, sent, reply.to_vec());
+                let preface = self.preface.take();
+                let (preface, other) = match preface {
+                    Some(it) if it.seq + 1 == origin.seq => (Some(*it), None),
+                    other => (None, other),
+                };
+                self.preface.set(other);
+                let parts = preface.into_iter().chain([part()]).collect();
+                self.hold(Group { parts, is_transaction: false }, origin, sent);
             }
             Finished::Pending(follow_up) => {
                 let client = client.clone();
@@ -187,6 +213,21 @@ impl Receiver {
                     client.write_or_wake();
                 });
             }
+        }
+    }
+
+    fn release_preface(&self, preface: Option<Box<Part>>) {
+        if let Some(part) = preface {
+            self.client.answer(part.seq, &part.reply);
+        }
+    }
+
+    /// The lookup with this place has come off the wire, and has not been held.
+    #[inline(always)]
+    fn release_preface_of(&self, seq: u64) {
+        match self.preface.take() {
+            Some(part) if part.seq + 1 != seq => self.preface.set(Some(part)),
+            preface => self.release_preface(preface),
         }
     }
 }
@@ -203,6 +244,7 @@ impl Recipient for Receiver {
         }) {
             self.receive_in_full(seq, frames, now);
         }
+        self.release_preface_of(seq);
         self.client.write_or_wake();
     }
 
@@ -225,6 +267,7 @@ impl Recipient for Receiver {
 
     fn recall(&self, seq: u64) {
         self.set_aside(seq, 0);
+        self.release_preface_of(seq);
         self.client.wake();
     }
 }

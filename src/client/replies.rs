@@ -220,6 +220,15 @@ impl Replies {
         self.entries.get_mut(seq.checked_sub(self.first)? as usize)
     }
 
+    /// Whether this command is a lookup of just that key, and Redis has yet to answer it.
+    pub fn is_looking_up(&mut self, seq: u64, key: &[u8]) -> bool {
+        match self.entry(seq).map(|entry| &entry.progress) {
+            Some(Progress::FastGet(get)) => get.key() == key,
+            Some(Progress::OnTheWire(it)) => it.command.is_lookup() && it.command.keys().eq([key]),
+            _ => false,
+        }
+    }
+
     /// `seq` is the command that asks for the mode.
     pub fn set_mode(&mut self, mode: ReplyMode, seq: u64) {
         if (self.mode, mode) != (ReplyMode::Off, ReplyMode::SkipNext) {

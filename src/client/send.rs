@@ -12,7 +12,7 @@ use super::{
     replies::{FastGet, Pending, Setback},
 };
 use crate::{
-    cache::{Cache, Context, Plan, TxState, spans_slots, writes},
+    cache::{Cache, Context, Plan, TxState, invalidation, spans_slots, writes},
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
@@ -74,6 +74,7 @@ impl Sender {
             && !client.order.borrow().has_tentative()
             && client.cache().local().is_none()
             && client.cache().outage.is_empty()
+            && !client.cache().rules().has_invalidators()
     }
 
     /// Gives the command back if it has to be a barrier command.
@@ -88,6 +89,7 @@ impl Sender {
             || !client.replies.borrow().window.is_open_to_writes() && !command.is_repeatable()
             || client.order.borrow().has_tentative() && self.must_wait(&command, origin, &context)
             || cache.outage.has_outdated(context.db, &command)
+            || invalidation::rules_of(&cache.rules(), context.db, &command).next().is_some()
         {
             return Some(command);
         } else if command.is_read()
@@ -207,9 +209,9 @@ impl Sender {
     #[inline(always)]
     fn note_sending(&self, command: &Command, origin: Origin) {
         let (client, held) = (&self.client, self.receiver.held());
-        if command.is_read() {
+        if command.is_lookup() {
             client.order.borrow_mut().unanswered_reads += 1;
-        } else if client.order.borrow().unanswered_reads > 0 || held.is_some() {
+        } else if (client.order.borrow().unanswered_reads > 0 || held.is_some()) && !command.describes_key() {
             let sent = client.replies.borrow().sent();
             if command.class == Class::Flush {
                 self.overtake_all(origin.seq);

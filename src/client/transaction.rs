@@ -18,7 +18,10 @@ use super::{
     send::{Sender, protected_destination},
 };
 use crate::{
-    cache::{Context, Folded, Plan, SentScripts, Treatment, TxState, guard, spans_slots, withheld, writes},
+    cache::{
+        Context, Folded, Group, Part, Plan, SentScripts, Treatment, TxState, fold_transaction, guard,
+        invalidation, spans_slots, withheld, writes,
+    },
     command::{Class, Command, Connection},
     protect::coordinator::Origin,
     resp::{Request, encode, reply},
@@ -257,21 +260,23 @@ impl Transactions {
         self.client.holdings.transaction.set(0);
     }
 
-    /// `adopt` sees each reply first, and may replace it.
+    /// `adopt` sees each reply first, and may replace it. Gives no reply if the transaction is held.
     pub async fn exec(
         &self,
         sender: &Sender,
         command: &Command,
-        seq: u64,
+        origin: Origin,
         adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
-    ) -> Outcome {
+    ) -> Result<Option<Vec<u8>>, Failure> {
         let taken = self
             .state()
             .transaction
             .as_mut()
             .map(|it| (it.link.clone(), std::mem::take(&mut it.queued), it.is_doomed));
-        let Some((link, queued, is_doomed)) = taken else { return self.client.forward(command).await };
-        let sent = Instant::now();
+        let Some((link, queued, is_doomed)) = taken else {
+            return self.client.forward(command).await.map(Some);
+        };
+        let (sent, is_watched) = (Instant::now(), self.watching().is_some());
         let refusal =
             if is_doomed { Err(encode::error_reply(ABORTED)) } else { self.clear_for_exec(&queued).await };
         let outcome = match (refusal, link) {
@@ -285,7 +290,7 @@ impl Transactions {
                 Ok((refusal, None))
             }
         };
-        sender.drain(seq).await;
+        sender.drain(origin.seq).await;
         self.end();
         let (reply, link) = outcome?;
         if let Some(link) = link {
@@ -297,8 +302,31 @@ impl Transactions {
                 self.client.session().note_own_write(&link, writes.find_map(|it| it.command.keys().next()));
             }
         }
-        let Some(results) = reply::elements(&reply) else { return Ok(reply) };
-        Ok(self.fold_results(&queued, results, sent, adopt).await)
+        let Some(results) = reply::elements(&reply) else { return Ok(Some(reply)) };
+        if !is_watched && let Some(group) = self.as_missed_read(&queued, reply::Frames(results.0), origin.seq)
+        {
+            sender.receiver.hold(group, origin, sent);
+            return Ok(None);
+        }
+        Ok(Some(self.fold_results(&queued, results, sent, adopt).await))
+    }
+
+    /// A transaction that only reads can be run again, and so can wait for a fill like any read.
+    fn as_missed_read(&self, queued: &[Queued], results: reply::Frames, seq: u64) -> Option<Group> {
+        let only_reads = |Queued { command, .. }: &Queued| {
+            !command.writes
+                && (command.is_lookup() || matches!(command.class, Class::Inspect(_) | Class::Typed))
+        };
+        let (caller, now) = (&self.client.caller, Instant::now());
+        let is_protected = |key| caller.cache.rules().find(self.client.identity().db, key).is_some();
+        let may_miss =
+            queued.iter().all(only_reads) && queued.iter().flat_map(|it| it.command.keys()).any(is_protected);
+        let commands = queued.iter().map(|queued| (&queued.command, &queued.plan));
+        let replies = may_miss.then(|| fold_transaction(caller, commands, results))??;
+        let parts =
+            queued.iter().zip(replies).map(|(it, reply)| Part { command: it.command.clone(), seq, reply });
+        let group = Group { parts: parts.collect(), is_transaction: true };
+        group.has_missed(&caller.cache, &caller.context(TxState::Alone, now)).then_some(group)
     }
 
     /// The error is the reply to give instead of running the transaction.
@@ -318,6 +346,14 @@ impl Transactions {
                 .await
                 .map_err(|failure| failure.reply())?;
         }
+        let (identity, rules) = (self.client.identity(), self.client.cache().rules().clone());
+        let reads = queued.iter().filter(|queued| rules.has_invalidators() && queued.command.is_read());
+        join_all(
+            reads.map(|it| {
+                invalidation::learn_changes(self.client.upstream(), &identity, &rules, &it.command)
+            }),
+        )
+        .await;
         let mut checks = BTreeMap::<_, Vec<_>>::new();
         for (queued, treatment) in queued.iter().filter_map(|queued| Some((queued, queued.plan.check()?))) {
             checks.entry((queued.db, treatment)).or_default().extend(queued.plan.keys(&queued.command));

@@ -1,6 +1,6 @@
 //! What a command does to its keys, as far as a fill under way is concerned.
 
-use super::{Class, Command, Set};
+use super::{Class, Command, HashOp, Set};
 use crate::resp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +18,7 @@ pub enum KeyEffect {
 }
 
 impl Command {
-    /// What it does to each of its keys; `None` if it only describes them or moves their expiry.
+    /// What it does to each of its keys and fields; `None` if it only describes them or moves their expiry.
     ///
     /// `unix_ms` gives the time on Redis's clock, and is called only to judge a deadline.
     #[inline]
@@ -30,12 +30,14 @@ impl Command {
         };
         let time = || resp::integer(self.request.arg(2));
         Some(match self.class {
-            Class::Get | Class::MGet | Class::GetEx => KeyEffect::Lookup,
+            Class::Get | Class::MGet | Class::GetEx | Class::Hash(HashOp::Lookup) => KeyEffect::Lookup,
             Class::Set(form) => store(Set::parse(form, &self.request)),
             Class::MSetEx => store(Set::parse_msetex(&self.request)),
-            Class::MSet => KeyEffect::Store,
-            Class::MSetNx => KeyEffect::Add,
-            Class::Delete | Class::GetDel | Class::DeleteIf => KeyEffect::Delete,
+            Class::MSet | Class::Hash(HashOp::Store) => KeyEffect::Store,
+            Class::MSetNx | Class::Hash(HashOp::Add) => KeyEffect::Add,
+            Class::Delete | Class::GetDel | Class::DeleteIf | Class::Hash(HashOp::Delete) => {
+                KeyEffect::Delete
+            }
             Class::Expire(_) if time()? > 0 => return None,
             Class::ExpireAt(unit) if time()?.saturating_mul(unit.into()) > unix_ms() as i64 => return None,
             // With a condition, the time may be up and the key stay.

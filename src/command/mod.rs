@@ -52,7 +52,9 @@ pub enum Class {
     Script,
     /// Fails harmlessly on an envelope, but might work on the value inside.
     Numeric,
-    /// For hashes, lists and the other types: fails on any string.
+    /// The hash commands that caches use. They fail on any string.
+    Hash(HashOp),
+    /// For lists and the other types, and the rest of the hash commands: fails on any string.
     Typed,
     Blocking,
     /// Touches neither a value nor the connection.
@@ -67,6 +69,14 @@ pub enum Class {
     Connection(Connection),
     /// Not in the table: ask Redis.
     Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HashOp {
+    Lookup,
+    Store,
+    Add,
+    Delete,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -177,7 +187,26 @@ impl Command {
         self.keys().next().unwrap_or_default()
     }
 
+    /// The fields that a [`Class::Hash`] command names.
+    pub fn fields(&self) -> impl Iterator<Item = &[u8]> {
+        let step = if matches!(self.class, Class::Hash(HashOp::Store | HashOp::Add)) { 2 } else { 1 };
+        let end = if matches!(self.class, Class::Hash(_)) { self.request.arity() } else { 0 };
+        (2..end).step_by(step).map(|at| self.request.arg(at))
+    }
+
     /// A read that can miss.
+    #[inline]
+    pub fn is_lookup(&self) -> bool {
+        self.is_read() || self.class == Class::Hash(HashOp::Lookup)
+    }
+
+    /// It tells of one key's TTL, existence or the like.
+    #[inline]
+    pub fn describes_key(&self) -> bool {
+        matches!(self.class, Class::Inspect(_)) && self.positions.len() == 1
+    }
+
+    /// A lookup of strings.
     #[inline]
     pub fn is_read(&self) -> bool {
         matches!(self.class, Class::Get | Class::MGet | Class::GetEx)
@@ -207,7 +236,7 @@ impl Command {
             (Class::Numeric, b'i' | b'd') => Some(Family::Integer),
             (Class::Expire(_) | Class::GetEx, _) => self.sliding_ttl_ms().map(Family::Expire),
             (Class::Typed, b'r') => Some(Family::Type(b'l')),
-            (Class::Typed | Class::Numeric, _) => Some(Family::Type(initial)),
+            (Class::Typed | Class::Hash(_) | Class::Numeric, _) => Some(Family::Type(initial)),
             _ => None,
         }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use super::{Channels, Class, Connection as C, Inspect as I, Keys, SetForm, Spec};
+use super::{Channels, Class, Connection as C, HashOp, Inspect as I, Keys, SetForm, Spec};
 use crate::resp::{self, Request};
 
 const NONE: Keys = Keys::None;
@@ -76,12 +76,16 @@ const ROWS: &[(Spec, &str)] = &[
     (write(Class::Numeric, ALL), "pfcount pfmerge"),
     (write(Class::Numeric, SECOND), "pfdebug"),
 
-    (read(Class::Typed, FIRST), "hget hmget hgetall hkeys hvals hlen hexists hstrlen hrandfield hscan \
+    (read(Class::Hash(HashOp::Lookup), FIRST), "hget hmget hgetall"),
+    (write(Class::Hash(HashOp::Store), FIRST), "hset hmset"),
+    (write(Class::Hash(HashOp::Add), FIRST), "hsetnx"),
+    (write(Class::Hash(HashOp::Delete), FIRST), "hdel"),
+    (read(Class::Typed, FIRST), "hkeys hvals hlen hexists hstrlen hrandfield hscan \
         lindex llen lpos lrange scard sismember smismember smembers srandmember sscan sort_ro \
         zcard zcount zlexcount zmscore zrandmember zrange zrangebylex zrangebyscore zrank zrevrange \
         zrevrangebylex zrevrangebyscore zrevrank zscan zscore xlen xpending xrange xrevrange \
         geodist geohash geopos geosearch georadius_ro georadiusbymember_ro"),
-    (write(Class::Typed, FIRST), "hset hsetnx hmset hdel hincrby hincrbyfloat \
+    (write(Class::Typed, FIRST), "hincrby hincrbyfloat \
         linsert lpop lpush lpushx lrem lset ltrim rpop rpush rpushx sadd spop srem \
         zadd zincrby zpopmax zpopmin zrem zremrangebylex zremrangebyrank zremrangebyscore \
         xack xadd xautoclaim xclaim xdel xsetid xtrim geoadd"),

@@ -146,6 +146,7 @@ impl Page {
         self.maybe("max_held", rule.max_held.map(|count| count as i64));
         self.set("max_stall", duration(rule.max_stall));
         self.set("fence", rule.fence);
+        self.maybe("invalidated_by", Some(rule.invalidated_by.clone()).filter(|keys| !keys.is_empty()));
         self.set("fill_nx", rule.fill_nx);
         self.maybe("local", rule.local.map(duration));
         self.caps(rule.caps);

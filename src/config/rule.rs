@@ -23,6 +23,9 @@ pub(super) const OUTAGES: &[(&str, OnOutage)] = &[("error", OnOutage::Error), ("
 /// Whether the guard only counts.
 pub(super) const GUARDS: &[(&str, bool)] = &[("enforce", false), ("shadow", true)];
 
+/// Each costs every read of the rule's keys a command.
+const MAX_INVALIDATORS: usize = 8;
+
 pub(super) fn parse(table: &Table) -> Result<Rule> {
     table.refuse_unknown(Section::Rule)?;
     let matching = table.require("match", "\"cache:*\"")?;
@@ -37,6 +40,7 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         max_stall: table
             .scalar("max_stall", duration(Duration::ZERO..=5 * MINUTE))?
             .unwrap_or(base.max_stall),
+        invalidated_by: invalidated_by(table)?,
         fill_nx: table.scalar("fill_nx", values::boolean)?.unwrap_or(base.fill_nx),
         local: table.scalar("local", duration(Duration::ZERO..=5 * SECOND))?.filter(|age| !age.is_zero()),
         caps: Caps {
@@ -60,7 +64,11 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
     }
     match rule.stale {
         Stale::Off => {
-            table.forbid(&["loader"], "needs an old value to serve meanwhile, so `stale` cannot be zero")?
+            table.forbid(&["loader"], "needs an old value to serve meanwhile, so `stale` cannot be zero")?;
+            table.forbid(
+                &["invalidated_by"],
+                "needs envelopes to date the values, so `stale` cannot be zero",
+            )?
         }
         Stale::Auto if rule.loader.is_some() => rule = rule.with_stale(Stale::Window(AUTO_WINDOW)),
         _ => {}
@@ -79,6 +87,18 @@ pub(super) fn with_flagged(table: &Table, rule: Rule) -> Result<Rule> {
         fence: table.scalar("fence", values::boolean)?.unwrap_or(rule.fence),
         ..rule
     })
+}
+
+fn invalidated_by(table: &Table) -> Result<Vec<String>> {
+    let Some(entry) = table.get("invalidated_by") else { return Ok(Vec::new()) };
+    let keys = entry.texts(|key| match key.is_empty() || key.contains('*') {
+        true => Err("expected the whole name of a key, such as \"wp:posts:last_changed\"".into()),
+        false => Ok(key.to_owned()),
+    })?;
+    if keys.len() > MAX_INVALIDATORS {
+        return Err(entry.error(format!("expected at most {MAX_INVALIDATORS} keys")));
+    }
+    Ok(keys)
 }
 
 fn bytes(table: &Table, as_text: &str, as_hex: &str) -> Result<Option<Vec<u8>>> {

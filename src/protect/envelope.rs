@@ -10,6 +10,9 @@ const LARGEST_FIELD: u64 = (1 << 48) - 1;
 /// The `ttl_ms` of a value that was written with no TTL, and wrapped by a soft expiry.
 pub const NO_TTL_MS: u64 = (1 << 48) - 1;
 
+/// The `ttl_ms` of one that has no TTL, and is wrapped only to say when it was written.
+pub const FOR_EVER_MS: u64 = 1 << 47;
+
 /// A moment on Redis's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct UnixMillis(pub u64);
@@ -54,6 +57,11 @@ pub enum Freshness {
 }
 
 impl Lifetime {
+    pub fn not_before(self, earliest: UnixMillis) -> Self {
+        let shift = earliest.since(self.written_at);
+        Self { written_at: self.written_at.plus(shift), expire_at: self.expire_at.plus(shift), ..self }
+    }
+
     #[inline]
     pub fn freshness(&self, now: UnixMillis) -> Freshness {
         if now <= self.expire_at {

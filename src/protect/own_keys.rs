@@ -31,15 +31,29 @@ static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
 
 /// Starts with the key, to match its ACL pattern. In a Cluster it also shares the key's slot.
 pub fn lease_name(key: &[u8], cluster: bool) -> Vec<u8> {
+    name_beside(key, b"", cluster)
+}
+
+/// A field's own bytes could make a hash tag. Two fields that share a checksum only share a hint.
+pub fn field_lease_name(key: &[u8], field: &[u8], cluster: bool) -> Vec<u8> {
+    name_beside(key, format!("~{:08x}", crc32fast::hash(field)).as_bytes(), cluster)
+}
+
+fn name_beside(key: &[u8], infix: &[u8], cluster: bool) -> Vec<u8> {
     if !cluster {
-        return [key, MARK.as_bytes(), b"fill"].concat();
+        return [key, infix, MARK.as_bytes(), b"fill"].concat();
     }
     // CRC16 is linear, so the letters that hash to the difference cancel it.
-    let mut name = [key, MARK.as_bytes(), &[0; 4]].concat();
+    let mut name = [key, infix, MARK.as_bytes(), &[0; 4]].concat();
     let difference = redis_keyslot(&name) ^ redis_keyslot(key);
     name.truncate(name.len() - 4);
     name.extend_from_slice(&STEERING[usize::from(difference)]);
     name
+}
+
+/// Says when a key in a rule's `invalidated_by` last changed.
+pub fn change_name(key: &[u8]) -> Vec<u8> {
+    [key, MARK.as_bytes(), b"time"].concat()
 }
 
 /// A key that the whole fleet shares.
@@ -62,7 +76,8 @@ mod tests {
         fn a_lease_shares_its_keys_prefix_and_slot(key in "[a-c{}:]{0,12}") {
             let name = lease_name(key.as_bytes(), true);
             prop_assert!(name.starts_with(key.as_bytes()) && is_own(&name) && !is_own(key.as_bytes()));
-            prop_assert_eq!(redis_keyslot(&name), redis_keyslot(key.as_bytes()));
+            let of_field = field_lease_name(key.as_bytes(), b"{f}", true);
+            prop_assert_eq!([name, of_field].map(|it| redis_keyslot(&it)), [redis_keyslot(key.as_bytes()); 2]);
         }
     }
 

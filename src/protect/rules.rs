@@ -30,6 +30,8 @@ pub struct Rule {
     pub max_stall: Duration,
     /// A fill that answers a nil from before a delete is not stored.
     pub fence: bool,
+    /// A value that was written before one of these keys last changed is a miss.
+    pub invalidated_by: Vec<String>,
     /// `None` follows the shape's fill times.
     pub lease: Option<Duration>,
     pub max_held: Option<usize>,
@@ -60,6 +62,7 @@ impl Rule {
             client_timeout: None,
             max_stall: Duration::from_millis(250),
             fence: false,
+            invalidated_by: Vec::new(),
             lease: None,
             max_held: None,
             fill_nx: false,

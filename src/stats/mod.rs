@@ -69,6 +69,7 @@ counters!(RuleCounters {
     fills: "Misses answered by a write",
     duplicate_fills: "Further writes in answer to one miss",
     hits_overwritten: "Writes over a hit that another caller had just read and overwritten too",
+    fills_fenced: "Fills that were not stored because their key had changed since the miss",
     leases_unfilled: "Leases that lapsed with no write",
     reads_held: "Reads that waited for another caller's fill",
     holds_timed_out: "Holds that ended with nil at their deadline",

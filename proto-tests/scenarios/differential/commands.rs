@@ -20,7 +20,8 @@ pub const PARTS_OF_VALUES: &str = "
     DUMP k; RESTORE k 0 dump; RESTORE k ms dump REPLACE; PFADD k v; PFCOUNT k; PFMERGE k k";
 
 pub const OTHER_TYPES: &str = "
-    HSET k field v; HGETALL k; RPUSH k v; LPOP k; LRANGE k 0 -1; LMOVE k k LEFT RIGHT; LMPOP 2 k k LEFT;
+    HSET k field v; HMSET k field v other v; HSETNX k other v; HDEL k field; HGETALL k; HGET k field;
+    HMGET k field other; RPUSH k v; LPOP k; LRANGE k 0 -1; LMOVE k k LEFT RIGHT; LMPOP 2 k k LEFT;
     BLPOP k k 0.001; SADD k v; SCARD k; SINTERCARD 2 k k; SUNIONSTORE k k k; ZADD k n v; ZRANGE k 0 -1 WITHSCORES;
     ZUNIONSTORE k 2 k k; SORT k ALPHA STORE k; XLEN k";
 

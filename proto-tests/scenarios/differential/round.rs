@@ -84,6 +84,9 @@ impl Round {
             6..=8 => vec![author.line("MGET k k"), author.line("GET k")],
             9 => author.on_one_key(&["GET k", "EXPIRE k s", "PTTL k", "GETEX k EX s", "TTL k"]),
             10 => author.on_one_key(&["MULTI", "TTL k", "GET k", "EXEC"]),
+            11 => author.on_one_key(&["PTTL k", "GET k", "EXISTS k"]),
+            12 => author.on_one_key(&["HMGET k field other", "HGET k field", "TTL k"]),
+            13 => author.on_one_key(&["MULTI", "HGETALL k", "TYPE k", "EXEC"]),
             _ => author.commands(5),
         };
         self.batches.push((client, batch));

@@ -1,0 +1,173 @@
+//! A lookup that missed, with the commands whose replies must agree with it: its key's `TTL`, another
+//! read of its hash, or the rest of a transaction that only reads. They are read again together.
+
+use std::{rc::Rc, time::Instant};
+
+use futures_util::future::join_all;
+use smallvec::SmallVec;
+
+use super::{
+    ActiveRule, ActiveRules, Cache, Caller, Context, Folded, Plan, TxState,
+    hashes::{self, Absent},
+    lookup::Found,
+    records::Target,
+};
+use crate::{
+    command::{Class, Command, HashOp},
+    protect::recent::{KeyId, KeyMap},
+    resp::reply::{self, Frames},
+    upstream::{Batch, Lane},
+};
+
+#[derive(Clone)]
+pub struct Part {
+    pub command: Command,
+    /// Its place in the connection's replies. A transaction's parts share that of the `EXEC`.
+    pub seq: u64,
+    /// Redis's latest.
+    pub reply: Vec<u8>,
+}
+
+#[derive(Clone, Default)]
+pub struct Group {
+    pub parts: SmallVec<[Part; 1]>,
+    pub is_transaction: bool,
+}
+
+/// A protected subject that has no fresh value.
+pub(super) struct Lack<'a> {
+    pub id: KeyId,
+    pub key: &'a [u8],
+    pub target: Target<&'a [u8]>,
+    pub rule: &'a Rc<ActiveRule>,
+    pub found: Found<'a>,
+}
+
+/// Whether each hash exists, where its reply has left that open.
+pub(super) type Hashes = KeyMap<bool>;
+
+impl Part {
+    pub(super) fn lacks<'a>(
+        &'a self,
+        cache: &Cache,
+        rules: &'a ActiveRules,
+        hashes: &Hashes,
+        context: &Context,
+    ) -> SmallVec<[Lack<'a>; 1]> {
+        let (Self { command, reply, .. }, db) = (self, context.db);
+        let whole = |key, target, rule, found| Lack { id: cache.key_id(db, key), key, target, rule, found };
+        if command.is_read() {
+            let items = cache.look(rules, command, reply, context).unwrap_or_default().into_iter();
+            return items
+                .filter_map(|it| Some(whole(it.key, Target::String, it.missed_under()?, it.found)))
+                .collect();
+        }
+        let (key, is_lookup) = (command.key(), command.class == Class::Hash(HashOp::Lookup));
+        let Some(rule) = rules.find(db, key).filter(|_| is_lookup) else { return SmallVec::new() };
+        let fields = match hashes::absent(command, reply) {
+            Absent::Nothing => SmallVec::new(),
+            Absent::Fields(fields) => fields,
+            Absent::AllFields(fields) if hashes.get(&cache.key_id(db, key)) == Some(&true) => fields,
+            Absent::AllFields(_) | Absent::Hash => {
+                return [whole(key, Target::Hash, rule, Found::Nothing)].into();
+            }
+        };
+        let lack = |field| {
+            let id = cache.history.field_id(db, key, field);
+            Lack { id, key, target: Target::Field(field), rule, found: Found::Nothing }
+        };
+        fields.into_iter().map(lack).collect()
+    }
+
+    fn leaves_hash_open(&self) -> bool {
+        self.command.class == Class::Hash(HashOp::Lookup)
+            && matches!(hashes::absent(&self.command, &self.reply), Absent::AllFields(_))
+    }
+}
+
+impl Group {
+    pub fn has_missed(&self, cache: &Cache, context: &Context) -> bool {
+        self.parts
+            .iter()
+            .any(|part| !part.lacks(cache, &cache.rules(), &Hashes::default(), context).is_empty())
+    }
+
+    pub(super) fn leaves_a_hash_open(&self) -> bool {
+        self.parts.iter().any(Part::leaves_hash_open)
+    }
+
+    pub(super) async fn find_hashes(&self, caller: &Caller) -> Hashes {
+        let (cache, identity) = (&caller.cache, caller.session.identity());
+        let exists = async |key: &[u8]| {
+            let answer = cache
+                .upstream
+                .exchange(&identity, Lane::Reads, Some(key), &Batch::of(&[b"EXISTS", key]))
+                .await;
+            (cache.key_id(identity.db, key), answer.is_ok_and(|answer| answer == b":1\r\n"))
+        };
+        let open = self.parts.iter().filter(|part| part.leaves_hash_open());
+        join_all(open.map(|part| exists(part.command.key()))).await.into_iter().collect()
+    }
+
+    /// The group with newer replies, unless Redis has none to give.
+    pub(super) async fn reread(mut self, caller: &Caller) -> Option<Self> {
+        let replies = if self.is_transaction {
+            self.run_transaction(caller).await?
+        } else {
+            let replies =
+                join_all(self.parts.iter().map(|part| caller.execute(&part.command, TxState::Alone)));
+            replies.await.into_iter().collect::<Result<_, _>>().ok()?
+        };
+        for (part, reply) in self.parts.iter_mut().zip(replies) {
+            // A user who has lost the key meanwhile must not be shown it, but gains nothing from other errors.
+            if reply::is_error(&reply) && !reply::has_code(&reply, "NOPERM") && !reply::is_error(&part.reply)
+            {
+                return None;
+            }
+            part.reply = reply;
+        }
+        Some(self)
+    }
+
+    /// In one piece, so that a shared connection can carry it: the client's own may be in another transaction.
+    async fn run_transaction(&self, caller: &Caller) -> Option<Vec<Vec<u8>>> {
+        let (mut batch, mut plans) = (Batch::of(&[b"MULTI"]), Vec::new());
+        for Part { command, .. } in &self.parts {
+            let plan = caller
+                .plan_after_probes(command, caller.context(TxState::Queued, Instant::now()))
+                .await
+                .ok()?;
+            batch.frames += plan.write(command, &mut batch.bytes);
+            plans.push(plan);
+        }
+        let (key, batch) =
+            (self.parts.iter().find_map(|part| part.command.keys().next()), batch.and(&[b"EXEC"]));
+        let frames = caller
+            .cache
+            .upstream
+            .exchange(&caller.session.identity(), Lane::Reads, key, &batch)
+            .await
+            .ok()?;
+        let (commands, results) = (self.parts.iter().map(|part| &part.command), Frames(&frames).last()?);
+        fold_transaction(caller, commands.zip(&plans), reply::elements(results)?)
+    }
+}
+
+/// The reply to each command of a transaction that only reads, unless one could show an envelope.
+pub fn fold_transaction<'a>(
+    caller: &Caller,
+    commands: impl Iterator<Item = (&'a Command, &'a Plan)>,
+    mut results: Frames,
+) -> Option<Vec<Vec<u8>>> {
+    let context = caller.context(TxState::Queued, Instant::now());
+    let fold = |(command, plan): (_, &Plan)| match caller.fold(
+        plan,
+        command,
+        results.take_frames(plan.frames()),
+        &context,
+    ) {
+        Folded::Reply(reply) => Some(reply.into_owned()),
+        Folded::Retry(_) => None,
+    };
+    commands.map(fold).collect()
+}

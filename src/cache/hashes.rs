@@ -1,0 +1,62 @@
+//! What the reply to an `HGET`, `HMGET` or `HGETALL` lacks. Hashes have no envelopes.
+
+use smallvec::SmallVec;
+
+use super::{Cache, Context, TxState};
+use crate::{
+    command::Command,
+    resp::reply::{self, Frames},
+};
+
+pub(super) enum Absent<'a> {
+    Nothing,
+    Hash,
+    /// Other fields were there.
+    Fields(SmallVec<[&'a [u8]; 1]>),
+    /// These fields, or the whole hash: the reply does not say which.
+    AllFields(SmallVec<[&'a [u8]; 1]>),
+}
+
+pub(super) fn absent<'a>(command: &'a Command, reply: &[u8]) -> Absent<'a> {
+    if command.request.arity() == 2 {
+        return if matches!(reply, b"*0\r\n" | b"%0\r\n") { Absent::Hash } else { Absent::Nothing };
+    }
+    let values = reply::elements(reply).unwrap_or(Frames(reply));
+    let nils = command.fields().zip(values).filter(|(_, value)| reply::is_nil(value));
+    let fields: SmallVec<_> = nils.map(|(field, _)| field).collect();
+    match fields.len() {
+        0 => Absent::Nothing,
+        count if count == command.request.arity() - 2 => Absent::AllFields(fields),
+        _ => Absent::Fields(fields),
+    }
+}
+
+/// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].
+pub fn is_answered(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
+    let is_rationed = context.tx_state == TxState::Alone
+        && cache.rules().find(context.db, command.key()).is_some()
+        && !matches!(absent(command, reply), Absent::Nothing);
+    if !is_rationed {
+        count(cache, command, reply, context);
+    }
+    !is_rationed
+}
+
+pub(super) fn count(cache: &Cache, command: &Command, reply: &[u8], context: &Context) {
+    let (rules, key, &Context { db, now, .. }) = (cache.rules(), command.key(), context);
+    let (rule, absent) = (rules.find(db, key), absent(command, reply));
+    let is_miss = matches!(absent, Absent::Hash | Absent::AllFields(_));
+    cache.telemetry.see_read(db, key, rule, is_miss);
+    let Some(counters) = rule.map(|rule| rule.counters()) else { return };
+    if is_miss {
+        counters.misses.add_one();
+        return counters.fills_awaited.add_one();
+    }
+    counters.hits.add_one();
+    cache.misses.note_hit(|| cache.key_id(db, key), now);
+    if matches!(absent, Absent::Nothing) {
+        command
+            .fields()
+            .for_each(|field| cache.misses.note_hit(|| cache.history.field_id(db, key, field), now));
+    }
+}
