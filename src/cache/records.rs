@@ -22,6 +22,8 @@ use crate::{
 
 /// Twice this, with Redis answering other things in between, and the lease is not coming.
 const CLAIM_TIMEOUT: Duration = Duration::from_millis(40);
+/// The first miss opens the connection for leases, which over TLS takes several round trips.
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
 /// A fence keeps a record for minutes. Beyond this many that nobody has filled, a scan would evict values.
 const MAX_FENCED_RECORDS: u32 = 50_000;
 
@@ -129,6 +131,12 @@ impl Records {
         }
         let batch = Batch { decisive: Some(0), ..probe(write, subject) };
         let give_up = async {
+            let link = upstream.node_for(key).map(|node| subject.identity.link(&node, Lane::Leases));
+            let start = Instant::now();
+            while link.as_ref().is_some_and(|link| link.is_connecting()) && start.elapsed() < CONNECT_TIMEOUT
+            {
+                sleep(CLAIM_TIMEOUT / 4).await;
+            }
             sleep(CLAIM_TIMEOUT).await;
             let value = self.presence(subject).await;
             sleep(CLAIM_TIMEOUT).await;

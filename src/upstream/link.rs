@@ -256,6 +256,10 @@ impl Link {
         self.0.failure.get().is_none()
     }
 
+    pub fn is_connecting(&self) -> bool {
+        self.is_open() && !self.0.is_connected.get()
+    }
+
     pub fn failure(&self) -> Option<Failure> {
         self.0.failure.get().cloned()
     }
