@@ -171,6 +171,10 @@ fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
         (!rule.except.is_empty()).then(|| format!("except = {}", globs(&rule.except))),
         rule.db.map(|db| format!("db = {db}")),
         rule.jitter.chosen.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
+        (!rule.invalidated_by.is_empty()).then(|| {
+            let keys: Vec<_> = rule.invalidated_by.iter().map(|key| quoted(key)).collect();
+            format!("invalidated_by = [{}]", keys.join(", "))
+        }),
         rule.fence.then(|| "fence = true  # these keys are only cached copies".into()),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
         (u128::from(slowest_ms) >= Policy::from(rule).patience(library).as_millis()).then(|| {

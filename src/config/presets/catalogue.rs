@@ -12,7 +12,14 @@ const PLAIN: Preset = Preset {
     client_timeout: None,
     parts: &[],
 };
-const PART: Part = Part { name: "", patterns: &[], except: &[], fill_nx: false, holds: Holds::Anything };
+const PART: Part = Part {
+    name: "",
+    patterns: &[],
+    except: &[],
+    invalidated_by: &[],
+    fill_nx: false,
+    holds: Holds::Anything,
+};
 /// PHP's `default_socket_timeout`, which applies to each of its Redis clients unless a read timeout is set.
 const PHP_TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 
@@ -158,9 +165,24 @@ const WORDPRESS: Preset = Preset {
             holds: Holds::Invalidations,
             ..PART
         },
-        Part { name: "-post-queries", patterns: &["{}post-queries:*"], ..WORDPRESS_COPIES },
-        Part { name: "-term-queries", patterns: &["{}term-queries:*"], ..WORDPRESS_COPIES },
-        Part { name: "-comment-queries", patterns: &["{}comment-queries:*"], ..WORDPRESS_COPIES },
+        Part {
+            name: "-post-queries",
+            patterns: &["{}post-queries:*"],
+            invalidated_by: &["posts:last_changed", "terms:last_changed"],
+            ..WORDPRESS_COPIES
+        },
+        Part {
+            name: "-term-queries",
+            patterns: &["{}term-queries:*"],
+            invalidated_by: &["terms:last_changed"],
+            ..WORDPRESS_COPIES
+        },
+        Part {
+            name: "-comment-queries",
+            patterns: &["{}comment-queries:*"],
+            invalidated_by: &["comment:last_changed"],
+            ..WORDPRESS_COPIES
+        },
         Part {
             patterns: &[
                 "{}posts:*",

@@ -11,7 +11,7 @@ pub(super) use parse::choices;
 use super::{error::Result, rule::with_flagged, table::Table};
 use crate::protect::{
     glob::Glob,
-    rules::{Jitter, Rule},
+    rules::{Jitter, Rule, Stale},
 };
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -57,6 +57,8 @@ struct Part {
     name: &'static str,
     patterns: &'static [&'static str],
     except: &'static [&'static str],
+    /// Keys, without the prefix.
+    invalidated_by: &'static [&'static str],
     fill_nx: bool,
     holds: Holds,
 }
@@ -104,6 +106,8 @@ impl Choice {
             };
             patterns.iter().flat_map(expand).map(|pattern| Glob::new(pattern.as_bytes())).collect()
         };
+        let key_prefix =
+            self.whole_prefix().or(defaults.first().map(ToString::to_string)).unwrap_or_default();
         let rule = |part: &Part| {
             let base = Rule::with_defaults(&format!("{name}{}", part.name));
             Rule {
@@ -111,6 +115,7 @@ impl Choice {
                 except: globs(part.except),
                 db: self.db.or(*db),
                 jitter: Jitter { chosen: *expiry == Expiry::Deadline, ..base.jitter },
+                invalidated_by: part.invalidated_by.iter().map(|key| format!("{key_prefix}{key}")).collect(),
                 fill_nx: part.fill_nx,
                 fence: part.holds == Holds::Copies,
                 client_timeout: *client_timeout,
@@ -126,7 +131,11 @@ impl Choice {
         let stays_early = self.preset.expiry == Expiry::InValue && flags.get("stale").is_some();
         let flagged = |(mut rule, part): (Rule, &Part)| {
             rule.jitter.chosen |= stays_early;
-            let rule = with_flagged(flags, rule)?;
+            let mut rule = with_flagged(flags, rule)?;
+            // Only an envelope dates a value.
+            if rule.stale == Stale::Off {
+                rule.invalidated_by.clear();
+            }
             Ok(Rule { fence: rule.fence && part.holds != Holds::Invalidations, ..rule })
         };
         self.rules().into_iter().zip(self.preset.parts).map(flagged).collect()

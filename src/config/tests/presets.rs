@@ -191,6 +191,19 @@ fn only_cached_copies_are_fenced_and_never_an_invalidation() {
 }
 
 #[test]
+fn wordpress_s_queries_are_invalidated_by_its_own_keys() {
+    let keys = |flags: &[&str], key: &str| {
+        accepted("", flags).rules.find(0, key.as_bytes()).unwrap().invalidated_by.clone()
+    };
+    assert_eq!(keys(&["--preset", "wordpress"], "wp:term-queries:a"), ["wp:terms:last_changed"]);
+    assert_eq!(
+        keys(&["--preset", "wordpress:prefix=[a]"], "[a]:post-queries:a"),
+        ["[a]:posts:last_changed", "[a]:terms:last_changed"]
+    );
+    assert!(keys(&["--preset", "wordpress", "--stale", "0s"], "wp:term-queries:a").is_empty());
+}
+
+#[test]
 fn a_prefix_and_a_database_may_be_a_flag_a_string_or_a_table() {
     let session = format!("shop_{}", "Zq".repeat(20));
     for (file, args) in [
