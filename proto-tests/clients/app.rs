@@ -7,6 +7,7 @@ use std::{
     process::{Child, Command, Stdio},
     sync::mpsc::{Receiver, channel},
     thread,
+    time::Instant,
 };
 
 use crate::support::{Port, TIMEOUT};
@@ -17,6 +18,8 @@ pub struct Storm {
     pub rows: usize,
     /// To the origin.
     pub calls: usize,
+    /// Only to be printed: a busy machine makes it anything.
+    pub took_ms: u128,
 }
 
 pub struct App {
@@ -47,11 +50,11 @@ impl App {
 
     /// Has all callers read one key, in the named way.
     pub fn storm(&mut self, read: &str) -> Storm {
-        let answer = self.ask(read);
+        let (started, answer) = (Instant::now(), self.ask(read));
         let counts =
             answer.split_once(' ').and_then(|(rows, calls)| rows.parse().ok().zip(calls.parse().ok()));
         let (rows, calls) = counts.unwrap_or_else(|| panic!("expected two counts: {answer}"));
-        Storm { rows, calls }
+        Storm { rows, calls, took_ms: started.elapsed().as_millis() }
     }
 
     /// Uses the library's counters, locks and sessions, and tells what came of it.

@@ -4,6 +4,8 @@
 pub mod support;
 
 mod app;
+mod limits;
+mod replayed;
 mod wordpress;
 
 use std::{thread, time::Duration};
@@ -40,7 +42,7 @@ impl Library {
 
         let spared = |calls: &usize| (1..=2).contains(calls);
         assert!(plain.calls.iter().all(|&calls| calls > 10), "there was no stampede to prevent");
-        assert!(advised.calls.iter().all(spared), "the advised setup let callers through");
+        assert!(calls(&advised).iter().all(spared), "the advised setup let callers through");
         assert!(calls(&bare).iter().all(spared), "the bare rule let callers through");
 
         assert_eq!([&plain.state, &advised.state, &bare.state], [self.state; 3]);
@@ -141,6 +143,13 @@ fn cacheops() {
 #[test]
 fn flask() {
     Library::new("python/flask_app.py", "view", |sidecar| sidecar.flags("--preset flask")).check();
+}
+
+#[test]
+fn fastapi() {
+    let fastapi =
+        Library::new("python/fastapi_app.py", "endpoint", |sidecar| sidecar.flags("--preset fastapi"));
+    Library { state: "after_clear=edited", ..fastapi }.check();
 }
 
 #[test]

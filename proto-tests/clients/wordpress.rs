@@ -72,11 +72,13 @@ fn wordpress() {
     let sidecar = Sidecar::to(redis.url()).flags("--preset wordpress").start();
     let mut blog = Blog::install(&sidecar.port);
     let ours = blog.incidents(&redis);
-    let (held, our_ms) = (sidecar.stat("reads_held"), blog.median_lone_visit_ms());
+    let waits = || ["reads_held", "reads_queued"].map(|name| sidecar.stat(name));
+    let (before, our_ms, after) = (waits(), blog.median_lone_visit_ms(), waits());
+    let [holds, queued] = [after[0] - before[0], after[1] - before[1]];
     println!("plain {plain:?} and {plain_ms:.1} ms alone, advised {ours:?} and {our_ms:.1} ms alone");
 
+    assert!(holds <= 10, "lone visitors were held {holds} times, for ten images that do not exist");
+    assert_eq!(queued, 0, "lone visitors queued for permits");
     assert!(plain.iter().all(|&queries| queries > 5), "there was no stampede to prevent");
     assert!(ours.iter().all(|queries| (1..=2).contains(queries)), "the preset let visitors through");
-    let holds = sidecar.stat("reads_held") - held;
-    assert!(holds <= 10, "lone visitors were held {holds} times, for ten images that do not exist");
 }

@@ -1,0 +1,61 @@
+//! Clients that a hold can hurt. snowshed may take one round to learn that, and must then be no worse than Redis.
+
+use std::thread;
+
+use crate::{
+    UNTIL_EXPIRED,
+    app::{App, Storm},
+    support::{Port, Redis, Sidecar},
+};
+
+struct Round {
+    storm: Storm,
+    /// Reads that were held and then went to the origin all the same.
+    held_in_vain: i64,
+}
+
+fn later_rounds(script: &str, read: &str, port: &Port, held_in_vain: impl Fn() -> i64) -> [Round; 3] {
+    let mut app = App::start(script, port);
+    let [_, later @ ..] = [(); 4].map(|()| {
+        thread::sleep(UNTIL_EXPIRED);
+        let before = held_in_vain();
+        let (storm, held_in_vain) = (app.storm(read), held_in_vain() - before);
+        let Storm { rows, calls, took_ms } = storm;
+        print!("{rows} rows, {calls} calls, {held_in_vain} in vain, {took_ms} ms; ");
+        Round { storm, held_in_vain }
+    });
+    println!();
+    later
+}
+
+#[track_caller]
+fn assert_no_worse(script: &str, read: &str, pattern: &str) {
+    let redis = Redis::start();
+    let plain = later_rounds(script, read, &redis.port, || 0);
+    let sidecar = Sidecar::start(&redis, pattern);
+    let held_in_vain = || sidecar.stat("reads_held") - sidecar.stat("origin_calls_saved");
+    let ours = later_rounds(script, read, &sidecar.port, held_in_vain);
+
+    assert!(sidecar.stat("leases_granted") > 0, "the rule selected nothing");
+    let fewest_rows = plain.iter().map(|round| round.storm.rows).min();
+    assert!(fewest_rows > Some(0), "the application does not work");
+    for Round { storm, held_in_vain } in ours {
+        assert!(Some(storm.rows) >= fewest_rows, "more callers failed than on Redis");
+        assert!(held_in_vain <= 0, "callers still wait for nothing");
+    }
+}
+
+#[test]
+fn django_redis_with_a_timeout_of_half_a_second() {
+    assert_no_worse("python/django_redis_app.py", "short_timeout", ":1:post:*");
+}
+
+#[test]
+fn django_with_four_workers_and_dead_links() {
+    assert_no_worse("python/django_app.py", "dead_link", ":1:views.*");
+}
+
+#[test]
+fn celery_results_that_are_polled() {
+    assert_no_worse("python/celery_app.py", "poll", "celery-task-meta-*");
+}
