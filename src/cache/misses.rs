@@ -22,7 +22,10 @@ use super::{
 };
 use crate::{
     protect::{
-        coordinator::{Action, Coordinator, Effect, Event, Miss, Outcomes, Presence, ReadId, Record, Seen},
+        coordinator::{
+            Action, Coordinator, Effect, Event, Figures, Miss, Outcomes, Presence, ReadId, Record, Seen,
+            Topic,
+        },
         recent::{KeyId, KeyMap},
         rules::{Caps, Priority},
     },
@@ -127,6 +130,10 @@ impl Misses {
         let mut coordinator = self.coordinator.borrow_mut();
         let shape = coordinator.shape_of(rule.state.id.get(), key, now);
         coordinator.book_unprotected(shape);
+    }
+
+    pub fn learn(&self, rule: &ActiveRule, topic: &Topic, figures: Figures) {
+        self.coordinator.borrow_mut().learn(rule.state.id.get(), topic, figures, Instant::now());
     }
 
     pub fn next_read(&self) -> ReadId {

@@ -233,8 +233,9 @@ impl Records {
         let is_due =
             |header: envelope::Header| header.is_due(self.upstream.time_at(&subject.key, Instant::now()));
         match reply::bulk(frame).map(envelope::open) {
-            // If a field's whole hash has gone, its readers have to look again just the same.
-            None if frame.starts_with(b":1\r\n") || frame == b":0\r\n:0\r\n" => Presence::Present,
+            None if frame.starts_with(b":1\r\n") => Presence::Present,
+            // The field's whole hash has gone, so the fill under way may carry an old row.
+            None if frame == b":0\r\n:0\r\n" => Presence::OtherType,
             Some(Stored::Wrapped(header, _))
                 if is_due(header) || header.lifetime.is_some_and(is_outdated) =>
             {

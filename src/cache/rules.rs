@@ -27,7 +27,7 @@ pub struct RuleState {
     /// Its id in the coordinator.
     pub id: Cell<RuleId>,
     /// Those of the clients that have missed.
-    pub(super) libraries: RefCell<BTreeSet<Library>>,
+    pub libraries: RefCell<BTreeSet<Library>>,
     pub(super) cap_warning: Throttle,
     pub(super) appeals: RefCell<Appeals>,
     /// For so many more `EXPIRE`s, an envelope that needs a new header is likely.

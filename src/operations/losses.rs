@@ -112,6 +112,7 @@ impl Operations {
         (*known, *pending) = (latest, news.max(*pending));
         if news.is_some() {
             self.stop_warming();
+            self.losses.update(|count| count + 1);
         }
         // A Cluster is flushed node by node. Once that is over, every sidecar sees the same histories.
         if pending.is_none() || news.is_some() || !self.is_redis_serving().await {

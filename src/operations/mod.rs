@@ -2,6 +2,7 @@
 
 mod degrade;
 mod expire;
+mod lessons;
 mod losses;
 pub mod sweep;
 pub mod unwrap;
@@ -30,6 +31,8 @@ pub struct Operations {
     /// The latest that this sidecar began.
     warm_up: RefCell<Option<Rc<RefCell<warm::WarmUp>>>>,
     is_leaving: Cell<bool>,
+    /// How many flushes and restarts have been noticed.
+    losses: Rc<Cell<u64>>,
 }
 
 impl Operations {
@@ -41,10 +44,12 @@ impl Operations {
             warm: RefCell::default(),
             warm_up: RefCell::default(),
             is_leaving: Cell::new(false),
+            losses: Rc::default(),
         });
         operations.apply(settings);
         spawn_local(operations.clone().follow_orders());
         spawn_local(operations.clone().watch_for_losses());
+        spawn_local(lessons::share(operations.cache.clone(), operations.losses.clone()));
         operations
     }
 

@@ -13,6 +13,7 @@ mod follow;
 mod hold;
 mod knowledge;
 mod lease;
+mod lessons;
 mod library;
 mod nils;
 mod patience;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 
 pub use event::*;
 pub use follow::FENCE_MEMORY;
+pub use lessons::{Figures, Topic};
 pub use library::Library;
 pub use nils::Fence;
 pub use patience::Patience;
@@ -182,6 +184,15 @@ impl Coordinator {
                 |given| now >= given + self.known.lease_length(flight, now).max(Duration::from_secs(1));
             (flight.nils.fence(), flight.nils.newest().is_some_and(is_late))
         })
+    }
+
+    pub fn lessons(&self, rule: RuleId, now: Instant) -> impl Iterator<Item = (Topic, Figures)> {
+        lessons::of_rule(&self.known, rule, now)
+    }
+
+    /// Takes on another sidecar's lesson.
+    pub fn learn(&mut self, rule: RuleId, topic: &Topic, figures: Figures, now: Instant) {
+        lessons::learn(&mut self.known, rule, topic, figures, now);
     }
 
     pub fn rule(&self, rule: RuleId) -> &RuleShapes {
