@@ -43,7 +43,7 @@ impl ExpiryPolicy<'_> {
     /// What is read, changed and written back must not be forgotten early.
     #[inline]
     fn is_state(&self, id: KeyId, rule: &ActiveRule) -> bool {
-        rule.jitter.early && self.history.hits.has(self.context.connection, id) && !self.is_fill(id)
+        rule.jitter.early && self.history.has_hit(id, self.context) && !self.is_fill(id)
     }
 
     #[inline]

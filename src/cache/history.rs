@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::stamp::Adopt;
+use super::{context::Context, stamp::Adopt};
 use crate::protect::{
     hits::Hits,
     recent::{KeyId, Recent},
@@ -14,8 +14,12 @@ use crate::protect::{
 
 const LIFESPAN: Duration = Duration::from_secs(1);
 
+/// A page's bulk read touches most of its cache, so its hits count for one or two of these only.
+const BULK_PERIOD: Duration = Duration::from_millis(200);
+
 pub struct KeyHistory {
-    pub hits: Hits,
+    hits: Hits,
+    began: Instant,
     hasher: foldhash::quality::RandomState,
     /// Written with no TTL. An `EXPIRE` may be the second half of that.
     written: RefCell<Recent<Adopt>>,
@@ -26,6 +30,7 @@ impl Default for KeyHistory {
     fn default() -> Self {
         Self {
             hits: Hits::default(),
+            began: Instant::now(),
             hasher: Default::default(),
             written: Recent::new(LIFESPAN).into(),
             reported_ttl_ms: Recent::new(LIFESPAN).into(),
@@ -41,6 +46,25 @@ impl KeyHistory {
 
     pub fn field_id(&self, db: u32, key: &[u8], field: &[u8]) -> KeyId {
         KeyId(self.hasher.hash_one((db, key, field)))
+    }
+
+    #[inline]
+    pub fn note_hit(&self, id: KeyId, is_one_of_many: bool, context: &Context) {
+        self.hits
+            .note(context.connection, if is_one_of_many { self.in_period(id, 0, context.now) } else { id });
+    }
+
+    /// Whether a write on this connection follows a hit of its key.
+    #[inline]
+    pub fn has_hit(&self, id: KeyId, context: &Context) -> bool {
+        let ids = [id, self.in_period(id, 0, context.now), self.in_period(id, 1, context.now)];
+        ids.into_iter().any(|id| self.hits.has(context.connection, id))
+    }
+
+    #[inline]
+    fn in_period(&self, id: KeyId, ago: u64, now: Instant) -> KeyId {
+        let period = (now - self.began).as_millis() as u64 / BULK_PERIOD.as_millis() as u64;
+        KeyId(self.hasher.hash_one((id, period.wrapping_sub(ago))))
     }
 
     pub fn note_written(&self, id: KeyId, what: Adopt, now: Instant) {

@@ -78,7 +78,7 @@ impl Cache {
 
     #[inline(always)]
     pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut impl Sink) -> bool {
-        match self.look_at(&self.rules(), key, frame, context) {
+        match self.look_at(&self.rules(), key, frame, false, context) {
             Ok(item) if item.is_rationed(context) => return false,
             Ok(item) => self.write_item(&item, context, out),
             Err(refusal) => out.extend_from_slice(&refusal.reply()),
@@ -96,7 +96,11 @@ impl Cache {
         let values =
             if command.class != Class::MGet { Some(reply::Frames(frames)) } else { reply::elements(frames) };
         let values = values.ok_or(Refusal::FromRedis(frames))?;
-        command.keys().zip(values).map(|(key, frame)| self.look_at(rules, key, frame, context)).collect()
+        command
+            .keys()
+            .zip(values)
+            .map(|(key, frame)| self.look_at(rules, key, frame, command.positions.len() > 1, context))
+            .collect()
     }
 
     #[inline(always)]
@@ -105,6 +109,7 @@ impl Cache {
         rules: &'a ActiveRules,
         key: &'a [u8],
         frame: &'a [u8],
+        is_one_of_many: bool,
         context: &Context,
     ) -> Result<Item<'a>, Refusal<'a>> {
         let rule = rules.find(context.db, key);
@@ -119,7 +124,7 @@ impl Cache {
             },
         };
         if rule.is_some_and(|rule| rule.jitter.early) && !matches!(found, Found::Nothing) {
-            self.history.hits.note(context.connection, self.key_id(context.db, key));
+            self.history.note_hit(self.key_id(context.db, key), is_one_of_many, context);
         }
         Ok(Item { key, rule, found })
     }
