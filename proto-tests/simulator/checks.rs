@@ -15,6 +15,7 @@ pub enum Promise {
     AnsweredInTime,
     OneNilForALease,
     VoidLeaseNeverRevives,
+    NobodyWaitsForAVoidLease,
     NoOldRowUnderAFence,
     PermitsBalance,
     TimerMovesOn,
@@ -58,6 +59,8 @@ pub struct Checks {
     /// Those that no write has answered, oldest first, each with its sidecar.
     open_nils: Vec<(usize, Key, Duration)>,
     has_been_late: bool,
+    /// The lease that each sidecar last saw, and whether a delete through it has voided that since.
+    followed: foldhash::HashMap<(usize, Key), (Record, bool)>,
 }
 
 impl Checks {
@@ -78,6 +81,28 @@ impl Checks {
         let is_due = record.nils == 1 || age + MS * 2 >= self.first_takeover;
         self.require(Promise::OneNilForALease, is_due, || format!("{key:?} is taken over after {age:?}"));
         *self.unused_leases.entry(key).or_default() += 1;
+    }
+
+    /// The sidecar has been told of this lease.
+    pub fn note_followed(&mut self, sidecar: usize, key: Key, record: Record) {
+        let followed = self.followed.entry((sidecar, key)).or_insert((record, false));
+        if followed.0.epoch != record.epoch {
+            *followed = (record, false);
+        }
+    }
+
+    pub fn note_delete(&mut self, sidecar: usize, key: Key, sent: Duration) {
+        if let Some((record, is_void)) = self.followed.get_mut(&(sidecar, key)) {
+            let is_older = Duration::from_millis(record.started.0 + 2) < sent;
+            *is_void |= is_older && self.void_epochs.contains(&record.epoch);
+        }
+    }
+
+    /// Under a fence, or once leases are no longer all in Redis, a read may wait for something else.
+    pub fn note_held(&mut self, sidecar: usize, key: Key, is_fenced: bool) {
+        let is_void = self.followed.get(&(sidecar, key)).is_some_and(|(_, is_void)| *is_void);
+        let is_kept = !is_void || is_fenced || self.has_been_late || self.has_local_leases;
+        self.require(Promise::NobodyWaitsForAVoidLease, is_kept, || format!("{key:?} is held"));
     }
 
     pub fn note_write(&mut self, sidecar: usize, key: Key, now: Duration) {

@@ -172,10 +172,12 @@ impl Sidecar {
                 self.begin_read(connection, call, values, env)
             }
             (Purpose::Call { connection, call, sent }, reply) => {
-                let sent = env.instant(sent);
-                if let Reply::Wrote(key, Effect::Stored | Effect::Added | Effect::Fenced) = reply {
-                    env.checks.note_write(self.id, key, env.now);
+                match reply {
+                    Reply::Wrote(key, Effect::Deleted) => env.checks.note_delete(self.id, key, sent),
+                    Reply::Wrote(key, _) => env.checks.note_write(self.id, key, env.now),
+                    _ => {}
                 }
+                let sent = env.instant(sent);
                 match reply {
                     Reply::Wrote(key, effect) if self.knows(key, env) => {
                         self.handle(Event::Wrote { subject: key.subject(), connection, sent, effect }, env)
@@ -223,6 +225,10 @@ impl Sidecar {
             }
             _ => {}
         }
+    }
+
+    fn is_fenced(&self) -> bool {
+        self.policy.is_some_and(|policy| policy.fence)
     }
 
     fn knows(&self, key: Key, env: &Env) -> bool {
@@ -326,6 +332,9 @@ impl Sidecar {
     }
 
     fn handle(&mut self, event: Event, env: &mut Env) {
+        if let Event::Observed { subject, record: Seen::Taken(record), .. } = event {
+            env.checks.note_followed(self.id, Key::of(subject), record);
+        }
         let mut actions = Vec::new();
         self.coordinator.handle(event, env.instant(env.now), &mut actions);
         actions.into_iter().for_each(|action| self.act(action, env));
@@ -375,6 +384,9 @@ impl Sidecar {
                 self.named.remove(&Key::of(subject));
                 return;
             }
+            Action::Report(Report::Held { subject, .. }) => {
+                return env.checks.note_held(self.id, Key::of(subject), self.is_fenced());
+            }
             Action::Report(report) => return env.checks.has_local_leases |= report == Report::KeptLocal,
             Action::Load { .. } => unreachable!("no rule has a loader"),
         };
@@ -397,8 +409,7 @@ impl Sidecar {
             return drop(self.steps.remove(&key));
         };
         let ends = Duration::from_millis(record.started.0 + record.length_ms);
-        let is_fenced = self.policy.is_some_and(|policy| policy.fence);
-        let lifespan = if is_fenced { FENCE_MEMORY } else { ends.saturating_sub(env.now).max(MS) };
+        let lifespan = if self.is_fenced() { FENCE_MEMORY } else { ends.saturating_sub(env.now).max(MS) };
         let swap = Command::Swap { key, replacing, record, may_be_absent, lifespan };
         let purpose = Purpose::Write { version, unless: (replacing == Seen::Absent).then_some(record) };
         if self.link.is_paused(CLAIM_TIMEOUT, env) {

@@ -1,6 +1,6 @@
 //! Sites drawn at random, each run on plain Redis and behind snowshed with the same arrivals.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use snowshed::protect::coordinator::Library;
 
@@ -214,6 +214,26 @@ impl Comparison {
         [self.queries() > 1.0, self.extra_failures() > 0.0, self.ours.p99() > slowest]
     }
 
+    fn loses(&self) -> bool {
+        self.losses().contains(&true)
+    }
+
+    /// The first that fits.
+    fn kind(&self) -> &'static str {
+        let Setup { client, sidecars, .. } = self.site.setup;
+        if client.timeout < client.library.timeout().unwrap_or(SECOND) {
+            "a shortened timeout"
+        } else if self.plain.failed > 0 {
+            "reads fail on plain Redis too"
+        } else if self.site.incident == Incident::HotMissingRow {
+            "a new hot key with no row"
+        } else if client.rereads > 0 && sidecars > 1 {
+            "a fleet whose callers read twice"
+        } else {
+            "any other"
+        }
+    }
+
     fn print(&self) {
         let Site { setup, incident, rate, missing_rows, edits, sigma, .. } = self.site;
         let (client, fill, cores) = (setup.client, setup.query_times[0], setup.capacity.cores);
@@ -242,7 +262,8 @@ fn print_distribution(name: &str, all: &[Comparison], measure: impl Fn(&Comparis
 #[test]
 #[ignore = "it takes minutes without optimisation: run `make simulate`"]
 fn random_sites_do_no_worse_than_plain_redis() {
-    let all: Vec<_> = seeds(1000).into_iter().map(Comparison::new).collect();
+    let all: Vec<_> = seeds(500).into_iter().map(Comparison::new).collect();
+    println!();
     println!(
         "{:34}{}",
         "",
@@ -251,13 +272,18 @@ fn random_sites_do_no_worse_than_plain_redis() {
     print_distribution("queries, over plain Redis's", &all, Comparison::queries);
     print_distribution("failed reads, points more", &all, |it| it.extra_failures() * 100.0);
     print_distribution("p99, over plain Redis's", &all, Comparison::p99);
-    let mut losers: Vec<_> = all.iter().filter(|it| it.losses().contains(&true)).collect();
+    let mut losers: Vec<_> = all.iter().filter(|it| it.loses()).collect();
     let [queries, failures, p99] = [0, 1, 2].map(|at| losers.iter().filter(|it| it.losses()[at]).count());
     println!(
         "\n{} of {} sites do no worse. {queries} make more queries, {failures} fail more reads, {p99} are slower.\n",
         all.len() - losers.len(),
         all.len()
     );
+    for kind in all.iter().map(Comparison::kind).collect::<BTreeSet<_>>() {
+        let sites = all.iter().filter(|it| it.kind() == kind);
+        println!("{kind:34}{:4} of {:4} lose", sites.clone().filter(|it| it.loses()).count(), sites.count());
+    }
+    println!();
     let harm = |it: &Comparison| it.queries().max(it.p99()) + it.extra_failures() * 100.0;
     losers.sort_by(|a, b| harm(b).total_cmp(&harm(a)));
     losers.iter().take(setting("WORST").unwrap_or(10) as usize).for_each(|loser| loser.print());

@@ -173,6 +173,14 @@ fn caller_is_not_held_behind_itself() {
     }
 }
 
+/// Magento reads a key again just before it fills it.
+#[test]
+fn filler_that_reads_again_is_not_taken_for_a_full_pool() {
+    let mut setup = one_sidecar(MS * 5, Connections::Workers(50));
+    setup.client.rereads = 1;
+    compare(setup, |site| site.crowds(10_000, 0.005, Key::post), |_, [_, ours]| ours.queries == 1);
+}
+
 #[test]
 fn dead_links_do_not_tie_up_a_few_workers() {
     let traffic = |site: &mut Site| {
@@ -211,7 +219,9 @@ fn one_slow_fill_switches_nothing_off() {
 
 /// With a shape that is known or new, crowds that come at once or one by one, and a machine that is busy.
 fn stalls_once_at_most(mut setup: Setup) {
-    for (is_known, rate, lag) in [(true, 1000, 0), (false, 250, 0), (false, 5000, 0), (false, 1000, 3)] {
+    for (is_known, rate, lag) in
+        [(true, 1000, 0), (false, 250, 0), (false, 5000, 0), (false, 1000, 3), (false, 250, 12)]
+    {
         setup.client.lag = LOOPBACK + MS * lag;
         let traffic = |site: &mut Site| {
             if is_known {
@@ -235,6 +245,13 @@ fn stalls_once_at_most(mut setup: Setup) {
 #[test]
 fn small_blocking_pool_stalls_once_at_most() {
     stalls_once_at_most(one_sidecar(MS * 150, Connections::BlockingPool(10)));
+}
+
+#[test]
+fn small_blocking_pool_with_a_short_timeout_stalls_once_at_most() {
+    let mut setup = one_sidecar(MS * 100, Connections::BlockingPool(10));
+    setup.client.timeout = SECOND;
+    stalls_once_at_most(setup);
 }
 
 #[test]

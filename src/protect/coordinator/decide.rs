@@ -360,10 +360,10 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         Some(slowest) => turn.admission.spend(id, count, slowest.miss.shape, length(&slowest), now),
         None => turn.admission.hand_back(id),
     }
+    let is_alone = count == 1 && !is_exempt && !turn.reads.is_behind_another(read.reader.origin);
     for want in nils {
         if let Some(flight) = turn.flights.touch(want.miss.subject) {
             let (origin, epoch) = (read.reader.origin, flight.lease.shared_record().map(|it| it.epoch));
-            let is_alone = count == 1 && !is_exempt;
             // A read that may not look again is told a nil that the key has already outgrown.
             let is_void = want.stage == Stage::Changed;
             flight.nils.add(NilGrant { origin, at: now, read: id, epoch, is_void, is_alone });

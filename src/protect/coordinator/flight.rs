@@ -87,11 +87,12 @@ pub struct FirstFill {
     /// The time that later writes may correct. Zero if none could be told from this one.
     pub recorded: Option<Duration>,
     pub since_oldest_nil: Duration,
+    pub newest_nil: Instant,
     pub nils: usize,
     pub writes: usize,
     pub repeats: u32,
-    /// This library's pool was taken to be full, on a guess.
-    pub suspects_pool: Option<Library>,
+    /// It may have had no connection until this release. With whether fewer reads are held for it already.
+    pub suspects_pool: Option<(Release, bool)>,
     /// A lone read on the filler's connection was held in vain, and all writes have come on one.
     pub suspects_blocking: bool,
 }

@@ -188,6 +188,7 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
     let is_pooled = turn.known.shapes.get(flight.shape).is_pooled(now);
     let before = Nils {
         oldest: flight.nils.oldest_valid(),
+        newest: flight.nils.newest(),
         sure: flight.nils.surely_answered(connection, is_pooled),
         count: flight.nils.len(),
         connection,
@@ -220,6 +221,7 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
 #[derive(Clone, Copy)]
 struct Nils {
     oldest: Option<Instant>,
+    newest: Option<Instant>,
     sure: Option<Instant>,
     count: usize,
     /// The write's.
@@ -248,6 +250,7 @@ fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>
         connection: nils.connection,
         recorded: None,
         since_oldest_nil,
+        newest_nil: nils.newest.unwrap_or(began),
         nils: nil_count,
         writes: 1,
         repeats,

@@ -208,8 +208,13 @@ impl Knowledge {
         if peak < SMALLEST_POOL && (is_prompt || is_as_quick_as_any && shape.is_pooled(now)) {
             shape.note_blocking(now);
         } else if peak >= SMALLEST_POOL && is_prompt || peak >= SMALLEST_RAISING_POOL && is_as_quick_as_any {
-            // A pool that raises an error when it is full fails the fill, and a takeover replaces it.
-            fill.suspects_pool = (!is_prompt).then_some(release.library);
+            // A pool that raises an error when it is full fails the fill, and a takeover replaces it. But a
+            // prompt fill after one more nil may be from a filler that had only read again.
+            let is_acted_on = !is_prompt || fill.nils > 2;
+            fill.suspects_pool = Some((release, is_acted_on));
+            if !is_acted_on {
+                return true;
+            }
             self.patience_mut(release.library).note_full_pool(release.waiting, now);
         } else {
             return false;
@@ -227,15 +232,22 @@ impl Knowledge {
             shape.note_foreign_fill(now);
         } else if fill.suspects_blocking && fill.writes == CALLERS_IN_A_LOOP {
             shape.note_blocking(now);
+            fill.recorded = None;
         }
         if fill.writes > fill.nils && fill.repeats > 0 {
             shape.note_pooled(fill.repeats.saturating_sub((fill.writes - fill.nils) as u32), now);
         }
         if fill.writes >= fill.nils
-            && let Some(library) = fill.suspects_pool.take()
+            && let Some((release, is_acted_on)) = fill.suspects_pool.take()
         {
-            self.patience_mut(library).retract_full_pool();
-            fill.recorded = Some(Duration::ZERO);
+            // The last caller's fill has waited for nobody.
+            let took = now - fill.newest_nil;
+            match (took * 2 < fill.since_oldest_nil, is_acted_on) {
+                (true, false) => self.patience_mut(release.library).note_full_pool(release.waiting, now),
+                (false, true) => self.patience_mut(release.library).retract_full_pool(),
+                _ => {}
+            }
+            self.record_fill(flight, took.min(fill.since_oldest_nil), now);
         }
         // Nils that were mostly answered came from callers who all took about that long.
         if fill.writes * 2 >= fill.nils

@@ -18,7 +18,7 @@ pub struct NilGrant {
     pub epoch: Option<u64>,
     /// The key has been deleted or filled since.
     pub is_void: bool,
-    /// Its caller was given no other nil with it.
+    /// Its caller was given it at once, and no other nil with it.
     pub is_alone: bool,
 }
 

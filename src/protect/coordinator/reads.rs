@@ -226,6 +226,12 @@ impl Reads {
         }
     }
 
+    /// Whether a reply on this connection would be kept behind an earlier read.
+    pub fn is_behind_another(&self, origin: Origin) -> bool {
+        let Origin { connection, batch, .. } = origin;
+        self.waiting.range((connection, 0, ReadId(0))..(connection, batch, ReadId(0))).next().is_some()
+    }
+
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().map(|(deadline, _)| *deadline)
     }
