@@ -61,6 +61,8 @@ pub enum Message {
     App(app::Message),
     Sidecar(usize, sidecar::Message),
     Redis(Packet),
+    /// This sidecar may exchange lessons.
+    Share(usize),
     Database(database::Message),
 }
 

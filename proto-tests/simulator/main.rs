@@ -6,6 +6,7 @@ mod checks;
 mod connection;
 mod database;
 mod env;
+mod lessons;
 mod link;
 mod redis;
 mod sidecar;

@@ -72,8 +72,10 @@ pub struct Sidecar {
     /// Without one it is a plain connection to Redis.
     policy: Option<Policy>,
     client: Client,
-    coordinator: Coordinator,
-    rule: RuleId,
+    pub coordinator: Coordinator,
+    pub rule: RuleId,
+    /// It has had a miss or a fill since this was last cleared.
+    pub is_active: bool,
     link: Link,
     connections: foldhash::HashMap<u64, Connection>,
     reads: BTreeMap<ReadId, Read>,
@@ -99,6 +101,7 @@ impl Sidecar {
             client,
             coordinator,
             rule,
+            is_active: false,
             link,
             connections,
             reads,
@@ -335,6 +338,7 @@ impl Sidecar {
         if let Event::Observed { subject, record: Seen::Taken(record), .. } = event {
             env.checks.note_followed(self.id, Key::of(subject), record);
         }
+        self.is_active |= matches!(event, Event::Missed { .. } | Event::Reread { .. } | Event::Wrote { .. });
         let mut actions = Vec::new();
         self.coordinator.handle(event, env.instant(env.now), &mut actions);
         actions.into_iter().for_each(|action| self.act(action, env));

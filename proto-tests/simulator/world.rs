@@ -12,6 +12,7 @@ use crate::{
     checks::{Breach, Promise},
     database::Capacity,
     env::{Env, Key, LOOPBACK, MS, Message, SECOND},
+    lessons::Lessons,
     link::Network,
     redis::{Command, Redis},
     sidecar::Sidecar,
@@ -70,6 +71,7 @@ pub struct World {
     pub env: Env,
     pub redis: Redis,
     pub app: App,
+    lessons: Lessons,
     setup: Setup,
     /// Every one that there has been, and the index of each instance's current one.
     sidecars: Vec<Option<Sidecar>>,
@@ -85,6 +87,7 @@ impl World {
             env,
             redis: Redis::default(),
             app: App::new(&setup),
+            lessons: Lessons::default(),
             setup,
             sidecars: (0..setup.sidecars).map(|id| Some(Sidecar::new(id, &setup))).collect(),
             current: (0..setup.sidecars).collect(),
@@ -140,6 +143,14 @@ impl World {
             Message::Sidecar(id, message) => {
                 if let Some(sidecar) = &mut self.sidecars[id] {
                     sidecar.receive(message, env);
+                    if std::mem::take(&mut sidecar.is_active) {
+                        self.lessons.note_activity(id, env);
+                    }
+                }
+            }
+            Message::Share(id) => {
+                if let Some(sidecar) = &mut self.sidecars[id] {
+                    self.lessons.share(id, &mut sidecar.coordinator, sidecar.rule, env);
                 }
             }
         }
@@ -163,7 +174,9 @@ impl World {
                 let crashed = std::mem::replace(&mut self.current[at], self.sidecars.len());
                 self.app.crash(crashed);
                 self.sidecars[crashed] = None;
-                self.sidecars.push(Some(Sidecar::new(self.current[at], &self.setup)));
+                let mut sidecar = Sidecar::new(self.current[at], &self.setup);
+                self.lessons.join(self.current[at], &mut sidecar.coordinator, sidecar.rule, env);
+                self.sidecars.push(Some(sidecar));
             }
             Act::SlowDown(by) => {
                 self.app.database.query_times = self.app.database.query_times.map(|time| time.mul_f64(by));

@@ -36,7 +36,7 @@ pub fn of_rule(known: &Knowledge, rule: RuleId, now: Instant) -> impl Iterator<I
         });
     let libraries = Library::all().map(move |library| {
         let patience = known.patience(library);
-        let room = patience.max_waiting(now).map_or(0, |most| most as u64 + 1);
+        let room = patience.settled_max_waiting(now).map_or(0, |most| most as u64 + 1);
         (
             Topic::Library(library),
             Figures([micros(patience.limit(now)), micros(Some(patience.survived(now))), room]),

@@ -80,6 +80,11 @@ impl Patience {
         Cut::in_force(self.pool, now)
     }
 
+    /// The same, once it is too late for later fills to take the guess back.
+    pub(super) fn settled_max_waiting(&self, now: Instant) -> Option<usize> {
+        Cut::in_force(self.pool.filter(|cut| now + cut.length >= cut.until + LONGEST), now)
+    }
+
     pub fn survived(&self, now: Instant) -> Duration {
         self.survived.filter(|(_, at)| now < *at + MEMORY).map_or(Duration::ZERO, |(length, _)| length)
     }
