@@ -20,6 +20,18 @@ fn commands_run_though_their_client_has_gone() {
 }
 
 #[test]
+fn a_client_that_has_gone_keeps_its_writes_while_it_waits_for_its_turn() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    // Redis is never silent for long, but takes over 6 s to come to the write.
+    let slow = ["CLIENT PAUSE 400".encode(), "SELECT 0".encode()].concat().repeat(16);
+    sidecar.client().write(&[slow, "RPUSH order first".encode()].concat());
+    until("the first client to start", || redis.calls("client|pause") + redis.calls("client") > 1);
+    sidecar.client().send("RPUSH order second");
+    until("both writes", || redis.client().call("LLEN order") == 2);
+}
+
+#[test]
 fn a_write_from_before_a_thaw_never_undoes_a_later_delete() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:*");

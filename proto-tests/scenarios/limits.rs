@@ -33,15 +33,19 @@ fn max_clients_is_cut_to_the_limit_on_open_files() {
 #[test]
 fn running_out_of_descriptors_is_no_outage_and_leaves_nobody_waiting() {
     let redis = Redis::start();
-    let sidecar = Sidecar::to(redis.url()).rule("cache:* on_outage=miss").open_files(400).start();
+    let launch = Sidecar::to(redis.url()).rule("cache:* on_outage=miss").set("outage_timeout=60s");
+    let sidecar = launch.open_files(400).start();
     let mut early = admitted(&sidecar);
     early.ok("SETEX cache:k 600 row");
     // Each takes a second descriptor, for a connection of its own.
     let mut crowd: Vec<_> = (0..300).map(|_| admitted(&sidecar)).collect();
     let replies: Vec<_> = crowd.iter_mut().map(|client| client.call("SUBSCRIBE news")).collect();
-    assert!(!replies[0].is_error() && replies[299].is_error());
-    crowd.extend((0..20).map(|_| sidecar.client()));
-    assert!(crowd[319].read().fails_with("ERR max number of clients reached"));
+    assert!(!replies[0].is_error() && replies.iter().any(|reply| reply.is_error()));
+    // An idle connection to Redis may close at any moment, and make room for one more.
+    until("a refusal", || {
+        let newcomer = crowd.push_mut(sidecar.client());
+        newcomer.try_call("PING").is_ok_and(|reply| reply.fails_with("ERR max number of clients reached"))
+    });
     assert_eq!(early.call("GET cache:k"), "row");
     drop(crowd);
     assert_eq!(admitted(&sidecar).call("GET cache:k"), "row");

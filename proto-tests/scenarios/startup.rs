@@ -90,6 +90,20 @@ fn protected_mode_refuses_outsiders_until_redis_has_a_password() {
 }
 
 #[test]
+fn protected_mode_refuses_outsiders_that_came_during_an_outage() {
+    let mut redis = Redis::start();
+    redis.kill();
+    let sidecar = Sidecar::start(&redis, "cache:* on_outage=miss");
+    sidecar.await_log("is unavailable");
+    let [Some(mut plain), Some(mut logging_in)] = [(); 2].map(|()| outsider(&sidecar)) else { return };
+    assert!(plain.call("PING").is_error() && logging_in.call("PING").is_error());
+    redis.restart();
+    until("recovery", || sidecar.client().call("SET k v") == "OK");
+    assert!(plain.call("GET k").fails_with("DENIED"));
+    assert!(logging_in.call("AUTH default anything").fails_with("DENIED"));
+}
+
+#[test]
 fn protected_mode_can_be_switched_off() {
     let redis = Redis::start();
     let sidecar = Sidecar::to(redis.url()).set("protected_mode=false").start();

@@ -15,6 +15,8 @@ use crate::{
 };
 
 const NODE_ID: &str = "736e6f7773686564000000000000000000000000";
+/// Each node has only a moment to name the primaries, and a slow one may need longer.
+const DISCOVERY_RETRIES: usize = 5;
 
 const ON_EVERY_NODE: &[(&str, &[&str])] = &[
     ("script", &["load", "flush", "exists"]),
@@ -44,8 +46,13 @@ pub fn is_about_routing(command: &Command) -> bool {
 
 /// In an order that every sidecar agrees on.
 async fn primaries(client: &Client) -> Result<Vec<Rc<Node>>, Failure> {
-    client.upstream().discover().await?;
-    let mut primaries = client.upstream().routes().primaries.clone();
+    let (upstream, mut retries) = (client.upstream(), 0..DISCOVERY_RETRIES);
+    while let Err(failure) = upstream.discover().await {
+        if upstream.is_any_down() || retries.next().is_none() {
+            return Err(failure);
+        }
+    }
+    let mut primaries = upstream.routes().primaries.clone();
     primaries.sort_by_cached_key(|node| node.address.to_string());
     Ok(primaries)
 }

@@ -24,8 +24,8 @@ use crate::{
     resp::{Limits, RequestScanner},
 };
 
-/// With no reply for this long, a client's unsent commands are dropped. It may only have shut down its
-/// sending side, and still want its replies.
+/// With no reply for this long, to a client or to those ahead of it, its unsent commands are dropped.
+/// It may only have shut down its sending side, and still want its replies.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// Redis too would let other clients in during a longer backlog.
 const MAX_SCANNED: usize = 1 << 20;
@@ -39,12 +39,21 @@ pub struct Departures {
     /// The hash of a key that is yet to be written, and the writer's turn.
     unsent: RefCell<BTreeSet<(u64, u64)>>,
     sent: Notify,
+    /// When any of them last had a reply.
+    last_reply: Cell<Option<Instant>>,
     hasher: foldhash::quality::RandomState,
 }
 
 impl Departures {
     /// `started` is a command that has been taken off the `backlog`, and perhaps not sent.
-    pub fn add(self: &Rc<Self>, started: Option<&Command>, backlog: &[u8], task: &Waker) -> Departure {
+    /// The client has had `replies` so far.
+    pub fn add(
+        self: &Rc<Self>,
+        started: Option<&Command>,
+        backlog: &[u8],
+        replies: u64,
+        task: &Waker,
+    ) -> Departure {
         let turn = self.next_turn.replace(self.next_turn.get() + 1);
         let mut backlog = BytesMut::from(&backlog[..backlog.len().min(MAX_SCANNED)]);
         let mut scanner = RequestScanner::default();
@@ -54,7 +63,8 @@ impl Departures {
         }
         self.unsent.borrow_mut().extend(keys.iter().map(|key| (*key, turn)));
         self.tasks.borrow_mut().insert(turn, task.clone());
-        Departure { all: self.clone(), turn, keys, replies: 0, timer: Box::pin(sleep(TIMEOUT)) }
+        let (is_queued, timer) = (self.are_ahead(&keys, turn), Box::pin(sleep(TIMEOUT)));
+        Departure { all: self.clone(), turn, keys, replies, is_queued, timer }
     }
 
     fn written_by(&self, command: &Command) -> Vec<u64> {
@@ -111,6 +121,8 @@ pub struct Departure {
     turn: u64,
     keys: Vec<u64>,
     replies: u64,
+    /// Others were ahead of it when it hung up, or when its time last ran out.
+    is_queued: bool,
     timer: Pin<Box<Sleep>>,
 }
 
@@ -128,10 +140,21 @@ impl Departure {
     /// Ready once the client is to be given up on. It has had `replies` so far.
     pub fn poll_abandoned(&mut self, replies: u64, cx: &mut Context<'_>) -> Poll<()> {
         if std::mem::replace(&mut self.replies, replies) != replies {
-            self.timer.as_mut().reset(Instant::now() + TIMEOUT);
+            let now = Instant::now();
+            self.all.last_reply.set(Some(now));
+            self.timer.as_mut().reset(now + TIMEOUT);
         }
-        if self.all.tasks.borrow().contains_key(&self.turn) {
+        while self.all.tasks.borrow().contains_key(&self.turn) {
             ready!(self.timer.as_mut().poll(cx));
+            // Waiting for its turn at a Redis that answers must not cost it its writes.
+            let was_queued =
+                std::mem::replace(&mut self.is_queued, self.all.are_ahead(&self.keys, self.turn));
+            match self.all.last_reply.get().map(|at| at + TIMEOUT) {
+                Some(later) if was_queued && later > self.timer.deadline() => {
+                    self.timer.as_mut().reset(later)
+                }
+                _ => break,
+            }
         }
         Poll::Ready(())
     }

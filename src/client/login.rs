@@ -73,6 +73,14 @@ impl Login {
 
     /// Whether Redis lets a new connection in with these credentials. If not, its reply.
     async fn try_login(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
+        match self.verdict_on(account).await? {
+            // An outage may have left open whether Redis asks for a password at all.
+            Ok(()) if self.is_remote.get() => Ok(Box::pin(self.refuse_remote()).await),
+            verdict => Ok(verdict),
+        }
+    }
+
+    async fn verdict_on(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let verdict = self.client.upstream().check_account(account).await;
         verdict.or_else(|failure| if self.can_stand_in(account) { Ok(Ok(())) } else { Err(failure) })
     }
@@ -94,14 +102,15 @@ impl Login {
         if !self.is_remote.get() {
             return Ok(());
         }
-        match self.try_login(&self.client.upstream().account(None)).await {
+        match self.verdict_on(&self.client.upstream().account(None)).await {
             Ok(Ok(())) => {
                 self.client.upstream().counters.connections_rejected.add_one();
                 self.client.close();
                 return Err(encode::error_reply(DENIED));
             }
             Err(failure) if !self.client.upstream().is_out(None) => return Err(failure.reply()),
-            _ => self.is_remote.set(false),
+            Err(_) => {}
+            Ok(Err(_)) => self.is_remote.set(false),
         }
         Ok(())
     }

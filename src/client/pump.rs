@@ -172,9 +172,9 @@ impl Pump {
             Poll::Ready(Ok(0) | Err(_)) => {
                 client.stop_reading();
                 if self.barrier.is_some() || !self.is_starved || !client.replies.borrow().is_idle() {
-                    let started = self.barrier_write.as_deref();
+                    let (started, sent) = (self.barrier_write.as_deref(), client.replies.borrow().sent());
                     self.departure =
-                        Some(client.shared.departures.add(started, &self.input, cx.waker()).into());
+                        Some(client.shared.departures.add(started, &self.input, sent, cx.waker()).into());
                 }
             }
             Poll::Ready(Ok(_)) if self.input.len() > MAX_REQUEST + (MAX_REQUEST >> 4) => {

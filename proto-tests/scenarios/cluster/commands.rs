@@ -266,6 +266,16 @@ fn an_error_from_a_script_is_not_the_word_of_the_cluster() {
 }
 
 #[test]
+fn a_command_for_every_node_waits_out_a_pause() {
+    let cluster = Cluster::start();
+    let sidecar = sidecar(&cluster);
+    let mut client = sidecar.client();
+    client.ok("SET k v");
+    cluster.nodes.iter().for_each(|node| node.client().ok("CLIENT PAUSE 2500"));
+    assert_eq!(client.call("DBSIZE"), 1);
+}
+
+#[test]
 fn a_plain_url_to_a_cluster_node_says_so() {
     let bus = Port::reserve();
     let node = Redis::with(&format!("--cluster-enabled yes --cluster-port {bus}"));
