@@ -130,9 +130,9 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
 }
 
 /// Counts a client for as long as it is connected.
-struct Seat(Rc<Sidecar>);
+struct CountedClient(Rc<Sidecar>);
 
-impl Drop for Seat {
+impl Drop for CountedClient {
     fn drop(&mut self) {
         self.0.clients.update(|count| count - 1);
     }
@@ -151,12 +151,12 @@ async fn accept_clients(listener: Listener, sidecar: Rc<Sidecar>, service: Rc<Se
         }
         counters.connections_received.add_one();
         sidecar.clients.update(|count| count + 1);
-        let (seat, peer) = (
-            Seat(sidecar.clone()),
+        let (counted, peer) = (
+            CountedClient(sidecar.clone()),
             Peer { reached, is_remote: settings.protected_mode && !is_from_this_host },
         );
         let Some(tls) = sidecar.secrets.acceptor.borrow().clone() else {
-            spawn_local(futures_util::FutureExt::map(service.serve(stream, peer), move |()| drop(seat)));
+            spawn_local(futures_util::FutureExt::map(service.serve(stream, peer), move |()| drop(counted)));
             continue;
         };
         let (handshake, service) =
@@ -165,7 +165,7 @@ async fn accept_clients(listener: Listener, sidecar: Rc<Sidecar>, service: Rc<Se
             if let Ok(Ok(stream)) = handshake.await {
                 service.serve(Box::new(stream), peer).await;
             }
-            drop(seat);
+            drop(counted);
         });
     }
 }

@@ -34,7 +34,7 @@ fn max_miss_rate_allows_a_burst_and_then_its_rate() {
     let nils = replies.iter().filter(|reply| reply.is_nil()).count();
     assert!(nils >= 20 && nils as f64 <= allowed, "{nils} nils where {allowed} were allowed");
     assert!(replies.iter().all(|reply| reply.is_nil() || *reply == "busy"));
-    until("the allowance to return", || client.call("GET cache:later").is_nil());
+    until("a permit to return", || client.call("GET cache:later").is_nil());
 }
 
 #[test]

@@ -53,8 +53,8 @@ fn tls_upstream_that_asks_for_a_client_certificate() {
 
 #[test]
 fn tls_upstream_that_fails_verification_is_never_used() {
-    let (authority, stranger) = (Authority::create(), Authority::create());
-    for (name, trusted) in [("127.0.0.1", &stranger), ("another.test", &authority)] {
+    let (authority, unrelated) = (Authority::create(), Authority::create());
+    for (name, trusted) in [("127.0.0.1", &unrelated), ("another.test", &authority)] {
         let (redis, port) = authority.redis(name, false);
         let sidecar = over_tls("127.0.0.1", &port).set(&format!("upstream_ca={}", trusted.root())).start();
         assert_unreachable(&sidecar);

@@ -4,8 +4,15 @@ use std::{cell::Cell, rc::Rc, time::Instant};
 
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
-use super::{Cache, Context, TxState};
-use crate::{protect::coordinator::Library, upstream::Session};
+use super::{
+    Cache, Context, Folded, Plan, TxState, commands::Commands, completion::Completion, envelopes::Envelopes,
+    slow_path::SlowPath,
+};
+use crate::{
+    command::Command,
+    protect::coordinator::Library,
+    upstream::{Failure, Session},
+};
 
 const REREADS_AT_ONCE: usize = 64;
 
@@ -40,17 +47,43 @@ impl Caller {
 
     #[inline]
     pub fn context(&self, tx_state: TxState, now: Instant) -> Context {
-        let identity = self.session.current();
-        Context {
-            connection: self.id,
-            db: identity.db,
-            resp3: identity.resp3,
-            tx_state,
-            capabilities: identity.account.permissions.at(now),
-            avoids_retries: false,
-            is_slow_path: false,
-            now,
-        }
+        Context::new(&self.session, self.id, tx_state, now)
+    }
+
+    #[inline(always)]
+    pub fn commands(&self) -> Commands<'_> {
+        Commands { cache: &self.cache, session: &self.session }
+    }
+
+    #[inline(always)]
+    pub fn completion(&self) -> Completion<'_> {
+        Completion { cache: &self.cache, session: &self.session }
+    }
+
+    pub fn envelopes(&self) -> Envelopes<'_> {
+        Envelopes { upstream: &self.cache.upstream, session: &self.session }
+    }
+
+    /// Runs the command on the slow path.
+    pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
+        SlowPath { cache: &self.cache, session: &self.session, connection: self.id }
+            .execute(command, tx_state)
+            .await
+    }
+
+    pub async fn plan_after_probes(&self, command: &Command, context: Context) -> Result<Plan, Failure> {
+        self.commands().plan_after_probes(command, context).await
+    }
+
+    #[inline(always)]
+    pub fn fold<'a>(
+        &self,
+        plan: &Plan,
+        command: &Command,
+        frames: &'a [u8],
+        context: &Context,
+    ) -> Folded<'a> {
+        self.commands().fold(plan, command, frames, context)
     }
 
     /// It is not reading its replies. Says whether that has just ended.

@@ -3,13 +3,13 @@
 use std::time::Instant;
 
 use super::{
-    caller::Caller,
+    Cache,
     capabilities::Prober,
-    context::{Context, TxState},
+    context::{Context, Question, TxState},
     expiry::ExpiryPolicy,
     fold::{self, Folded},
     plan::{Form, Plan, Step},
-    planner::{Planner, Question},
+    planner::Planner,
     rewrite::{Rewrite, Ttl},
     scripts::{self, Call},
     split::spans_slots,
@@ -19,17 +19,22 @@ use crate::{
     protect::envelope::{Header, Lifetime, UnixMillis},
     resp::{encode, reply},
     stats::Upset,
-    upstream::{Batch, Failure, Lane},
+    upstream::{Batch, Failure, Lane, Session},
 };
 
 /// A write whose reply comes later than this, and than a twentieth of its value's life, has its header moved on.
 const PROMPT_MS: u64 = 20;
 
-impl Caller {
+pub struct Commands<'c> {
+    pub(super) cache: &'c Cache,
+    pub(super) session: &'c Session,
+}
+
+impl Commands<'_> {
     /// Fills in a blank plan.
     #[inline(always)]
     pub fn plan(&self, command: &Command, context: &Context, plan: &mut Plan) -> Result<(), Question> {
-        let cache = &self.cache;
+        let cache = self.cache;
         // Redis refuses a command that spans slots, whatever its keys hold.
         if matches!(command.class, Class::Get | Class::MGet) || spans_slots(&cache.upstream, command) {
             return Ok(());
@@ -58,7 +63,7 @@ impl Caller {
 
     /// Asks Redis whatever the planner needs to know.
     pub async fn plan_after_probes(&self, command: &Command, mut context: Context) -> Result<Plan, Failure> {
-        let prober = Prober(&self.session);
+        let prober = Prober(self.session);
         loop {
             context.now = Instant::now();
             let mut plan = Plan::default();
@@ -103,8 +108,8 @@ impl Caller {
         time: UnixMillis,
         context: &Context,
     ) -> Folded<'a> {
-        let cache = &self.cache;
-        // The guard will not replace the stand-in's 0, which would pass for an answer.
+        let cache = self.cache;
+        // The guard will not replace the permission check's 0, which would pass for an answer.
         if matches!(plan.form(), Form::AsksPermission) && cache.guard.addressed_by(command).is_none() {
             let error = "ERR snowshed: a reload removed this filter before the command ran";
             return Folded::Reply(encode::error_reply(error).into());

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::upstream::Capabilities;
+use crate::upstream::{Access, Capabilities, Session, WriteCapabilities};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TxState {
@@ -12,6 +12,17 @@ pub enum TxState {
     /// Inside the client's `MULTI`, where nothing can be tried again.
     Queued,
 }
+
+/// What Redis must be asked about the user before the command can be planned.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Question {
+    Peek,
+    Writes,
+    /// To the key at this position.
+    Access(Access, u32),
+}
+
+pub type Planned<T = ()> = Result<T, Question>;
 
 /// Who sends a command, and when.
 #[derive(Clone, Copy)]
@@ -26,4 +37,26 @@ pub struct Context {
     /// It goes alone, so a plan that may need a second try saves nothing.
     pub is_slow_path: bool,
     pub now: Instant,
+}
+
+impl Context {
+    #[inline]
+    pub(super) fn new(session: &Session, connection: u64, tx_state: TxState, now: Instant) -> Self {
+        let identity = session.current();
+        Self {
+            connection,
+            db: identity.db,
+            resp3: identity.resp3,
+            tx_state,
+            capabilities: identity.account.permissions.at(now),
+            avoids_retries: false,
+            is_slow_path: false,
+            now,
+        }
+    }
+
+    #[inline]
+    pub(super) fn write_capabilities(&self) -> Planned<WriteCapabilities> {
+        self.capabilities.write.ok_or(Question::Writes)
+    }
 }

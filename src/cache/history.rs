@@ -8,11 +8,15 @@ use std::{
 
 use super::{context::Context, stamp::Adopt};
 use crate::protect::{
+    envelope::Lifetime,
     hits::Hits,
     recent::{KeyId, Recent},
 };
 
 const LIFESPAN: Duration = Duration::from_secs(1);
+
+/// Longer than most fills, after which the old value is gone anyway.
+const RENEWAL_LIFESPAN: Duration = Duration::from_secs(10);
 
 /// A page's bulk read touches most of its cache, so its hits count for one or two of these only.
 const BULK_PERIOD: Duration = Duration::from_millis(200);
@@ -24,6 +28,8 @@ pub struct KeyHistory {
     /// Written with no TTL. An `EXPIRE` may be the second half of that.
     written: RefCell<Recent<Adopt>>,
     reported_ttl_ms: RefCell<Recent<u64>>,
+    /// By expired value and connection.
+    failed_renewals: RefCell<Recent<()>>,
 }
 
 impl Default for KeyHistory {
@@ -34,6 +40,7 @@ impl Default for KeyHistory {
             hasher: Default::default(),
             written: Recent::new(LIFESPAN).into(),
             reported_ttl_ms: Recent::new(LIFESPAN).into(),
+            failed_renewals: Recent::new(RENEWAL_LIFESPAN).into(),
         }
     }
 }
@@ -91,7 +98,21 @@ impl KeyHistory {
         self.reported_ttl_ms.borrow().get(id, now)
     }
 
+    /// A `GETEX` was told nil for this value. If it came back to that connection, it would seem to have the new TTL.
+    pub fn note_failed_to_renew(&self, key: &[u8], value: Lifetime, context: &Context) {
+        self.failed_renewals.borrow_mut().note(self.renewal_id(key, value, context), (), context.now);
+    }
+
+    pub fn has_failed_to_renew(&self, key: &[u8], value: Lifetime, context: &Context) -> bool {
+        self.failed_renewals.borrow().get(self.renewal_id(key, value, context), context.now).is_some()
+    }
+
+    fn renewal_id(&self, key: &[u8], value: Lifetime, context: &Context) -> KeyId {
+        KeyId(self.hasher.hash_one((context.db, key, value.written_at.0, context.connection)))
+    }
+
     pub fn sweep(&self, now: Instant) {
+        self.failed_renewals.borrow_mut().sweep(now);
         self.written.borrow_mut().sweep(now);
         self.reported_ttl_ms.borrow_mut().sweep(now);
     }

@@ -9,7 +9,7 @@ use std::{
 use futures_util::{StreamExt, stream};
 use hyper::StatusCode;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
-use redis::RedisResult;
+use redis::{Cmd, FromRedisValue, RedisResult};
 use tokio::{task::spawn_local, time::sleep};
 use url::Url;
 
@@ -184,7 +184,7 @@ impl Load {
 
     async fn run(self) {
         let loader = &self.loader;
-        let outcome = match self.step("begin", &[self.record.length_ms.to_string().into()]).await {
+        let outcome = match self.claim().await {
             Ok(true) => self.fetch_and_store().await,
             Ok(false) => return loader.busy.borrow_mut().note(self.of.id, (), Instant::now()),
             Err(error) => Err(format!("Redis gives no lease: {error}")),
@@ -212,14 +212,12 @@ impl Load {
         let outcome = match self.fetch().await {
             Ok(value) => {
                 self.took.set(Some(asked.elapsed()));
-                let stored = self.step("store", &self.arguments_of_set(value)).await;
+                let stored = self.replace_if_unchanged(&self.arguments_of_set(value)).await;
                 stored.map_err(|error| format!("Redis does not take its value: {error}"))
             }
             Err(why) => Err(why),
         };
-        if outcome.is_err() {
-            drop(self.step("abandon", &[]).await);
-        }
+        self.release().await;
         outcome
     }
 
@@ -257,17 +255,45 @@ impl Load {
         [stored].into_iter().chain(expiry).collect()
     }
 
-    async fn step(&self, step: &str, arguments: &[Vec<u8>]) -> RedisResult<bool> {
-        let (upstream, key) = (&self.loader.upstream, &self.of.key[..]);
-        let old = if self.replacing == Replacing::OldValue { self.of.lifetime } else { Lifetime::default() };
+    /// The key is looked at last, since a fill that ends a lease has been stored by then.
+    async fn claim(&self) -> RedisResult<bool> {
+        let mut take = redis::cmd("SET");
+        take.arg(self.lease()).arg(self.record.encode()).arg("NX").arg("PX").arg(self.record.length_ms);
+        if !self.query(&take).await? {
+            return Ok(false);
+        }
+        let is_wanted = self.replace_if_unchanged(&[]).await;
+        if !matches!(is_wanted, Ok(true)) {
+            self.release().await;
+        }
+        is_wanted
+    }
+
+    async fn release(&self) {
+        let mut call = redis::cmd("EVAL");
+        call.arg(scripts::SWAP.source()).arg(1).arg(self.lease()).arg(self.record.encode());
+        drop(self.query::<redis::Value>(&call).await);
+    }
+
+    /// With no arguments it only looks. A refresh names one key, since a sharded service may keep the lease elsewhere.
+    async fn replace_if_unchanged(&self, arguments_of_set: &[Vec<u8>]) -> RedisResult<bool> {
+        let (old, lease) = (self.of.lifetime, (self.replacing == Replacing::Nothing).then(|| self.lease()));
         let mut call = redis::cmd("EVAL");
         call.arg(scripts::LOAD.source())
-            .arg(2)
-            .arg(key)
-            .arg(own_keys::lease_name(key, upstream.is_cluster()));
-        call.arg(step).arg(self.record.encode()).arg(old.written_at.0).arg(old.expire_at.0).arg(arguments);
-        let work = async |control: ControlClient| control.query(self.of.db, key, &call).await;
-        self.loader.credentials.run(upstream, work).await
+            .arg(1 + usize::from(lease.is_some()))
+            .arg(&self.of.key[..])
+            .arg(lease);
+        call.arg(old.written_at.0).arg(old.expire_at.0).arg(self.record.encode()).arg(arguments_of_set);
+        self.query(&call).await
+    }
+
+    fn lease(&self) -> Vec<u8> {
+        own_keys::lease_name(&self.of.key, self.loader.upstream.is_cluster())
+    }
+
+    async fn query<T: FromRedisValue>(&self, call: &Cmd) -> RedisResult<T> {
+        let work = async |control: ControlClient| control.query(self.of.db, &self.of.key, call).await;
+        self.loader.credentials.run(&self.loader.upstream, work).await
     }
 }
 

@@ -1,10 +1,18 @@
 //! Opens the reply to a `GET`, `GETEX` or `MGET`. A hit ends here.
 
-use std::rc::Rc;
+use std::{cell::RefCell, rc::Rc};
 
 use smallvec::SmallVec;
 
-use super::{ActiveRule, ActiveRules, Cache, Context, TxState, fold::UNREADABLE};
+use super::{
+    context::{Context, TxState},
+    fold::UNREADABLE,
+    history::KeyHistory,
+    loader::Loader,
+    misses::Misses,
+    rules::{ActiveRule, ActiveRules},
+    telemetry::Telemetry,
+};
 use crate::{
     command::{Class, Command},
     protect::{
@@ -12,6 +20,8 @@ use crate::{
         ttl,
     },
     resp::{Sink, encode, reply},
+    stats::Throttle,
+    upstream::Upstream,
 };
 
 #[derive(Clone, Copy)]
@@ -27,6 +37,8 @@ pub(super) struct Item<'a> {
     pub key: &'a [u8],
     pub rule: Option<&'a Rc<ActiveRule>>,
     pub found: Found<'a>,
+    /// A `GETEX` reads it.
+    is_renewed: bool,
 }
 
 impl<'a> Item<'a> {
@@ -57,14 +69,25 @@ impl Refusal<'_> {
     }
 }
 
-impl Cache {
-    /// Appends the client's reply, unless a protected key has missed and needs a [`super::Read`].
+/// Judges the values that Redis returns, and counts what their readers are given.
+pub struct Lookup<'c> {
+    pub(super) rules: &'c RefCell<Rc<ActiveRules>>,
+    pub(super) upstream: &'c Upstream,
+    pub(super) history: &'c KeyHistory,
+    pub(super) misses: &'c Rc<Misses>,
+    pub(super) loader: &'c Loader,
+    pub(super) telemetry: &'c Telemetry,
+    pub(super) uncovered_warning: &'c Throttle,
+}
+
+impl Lookup<'_> {
+    /// Appends the client's reply, unless a protected key has missed and needs a `Read`.
     #[inline]
     pub fn open(&self, command: &Command, frames: &[u8], context: &Context, out: &mut impl Sink) -> bool {
         if command.class != Class::MGet {
             return self.open_one(command.key(), frames, context, out);
         }
-        let rules = self.rules();
+        let rules = self.rules.borrow();
         match self.look(&rules, command, frames, context) {
             Ok(items) if items.iter().any(|item| item.is_rationed(context)) => return false,
             Ok(items) => {
@@ -78,7 +101,7 @@ impl Cache {
 
     #[inline(always)]
     pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut impl Sink) -> bool {
-        match self.look_at(&self.rules(), key, frame, false, context) {
+        match self.look_at(&self.rules.borrow(), key, frame, false, context) {
             Ok(item) if item.is_rationed(context) => return false,
             Ok(item) => self.write_item(&item, context, out),
             Err(refusal) => out.extend_from_slice(&refusal.reply()),
@@ -96,15 +119,22 @@ impl Cache {
         let values =
             if command.class != Class::MGet { Some(reply::Frames(frames)) } else { reply::elements(frames) };
         let values = values.ok_or(Refusal::FromRedis(frames))?;
-        command
-            .keys()
-            .zip(values)
-            .map(|(key, frame)| self.look_at(rules, key, frame, command.positions.len() > 1, context))
-            .collect()
+        let look = |(key, frame)| {
+            let mut item = self.look_at(rules, key, frame, command.positions.len() > 1, context)?;
+            item.is_renewed = command.class == Class::GetEx;
+            // Another `GETEX` is another caller's on a shared connection, and may have the old value.
+            if let (Found::Stale(_, old), false) = (item.found, item.is_renewed)
+                && self.history.has_failed_to_renew(key, old, context)
+            {
+                item.found = Found::Nothing;
+            }
+            Ok(item)
+        };
+        command.keys().zip(values).map(look).collect()
     }
 
     #[inline(always)]
-    pub(super) fn look_at<'a>(
+    fn look_at<'a>(
         &self,
         rules: &'a ActiveRules,
         key: &'a [u8],
@@ -124,9 +154,9 @@ impl Cache {
             },
         };
         if rule.is_some_and(|rule| rule.jitter.early) && !matches!(found, Found::Nothing) {
-            self.history.note_hit(self.key_id(context.db, key), is_one_of_many, context);
+            self.history.note_hit(self.history.id(context.db, key), is_one_of_many, context);
         }
-        Ok(Item { key, rule, found })
+        Ok(Item { key, rule, found, is_renewed: false })
     }
 
     #[inline(always)]
@@ -183,6 +213,9 @@ impl Cache {
                 return encode::bulk(out, value);
             }
             Found::Stale(..) | Found::Nothing => {
+                if let (Found::Stale(_, old), true) = (item.found, item.is_renewed) {
+                    self.history.note_failed_to_renew(item.key, old, context);
+                }
                 if let Some(rule) = item.rule {
                     rule.counters().misses.add_one();
                     if context.tx_state != TxState::Alone {
@@ -202,9 +235,9 @@ impl Cache {
     #[inline(always)]
     fn note_hit(&self, rule: &Rc<ActiveRule>, key: &[u8], lifetime: Option<Lifetime>, context: &Context) {
         rule.counters().hits.add_one();
-        self.misses.note_hit(|| self.key_id(context.db, key), context.now);
+        self.misses.note_hit(|| self.history.id(context.db, key), context.now);
         if let Some(lifetime) = lifetime.filter(|_| rule.loader.is_some()) {
-            self.loader.note_read(self.key_id(context.db, key), context.db, key, lifetime, context.now);
+            self.loader.note_read(self.history.id(context.db, key), context.db, key, lifetime, context.now);
         }
     }
 }

@@ -4,7 +4,9 @@ mod answer;
 mod caller;
 mod capabilities;
 mod commands;
+mod completion;
 mod context;
+mod envelopes;
 mod expiry;
 pub mod fence;
 mod fold;
@@ -28,6 +30,7 @@ mod rewrite;
 mod rules;
 mod sampling;
 pub mod scripts;
+mod set;
 mod slow_path;
 mod split;
 mod stamp;
@@ -42,6 +45,7 @@ use std::{
 };
 
 pub use caller::Caller;
+pub use completion::Settled;
 pub use context::{Context, TxState};
 pub use fold::{Folded, withheld};
 pub use group::{Group, Part, fold_transaction};
@@ -50,7 +54,10 @@ pub use read::{Asker, Read};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
 pub use split::spans_slots;
 
-use crate::{config::Settings, protect::recent::KeyId, stats::Throttle, upstream::Upstream};
+use crate::{
+    command::Command, config::Settings, protect::recent::KeyId, resp::Sink, stats::Throttle,
+    upstream::Upstream,
+};
 
 const UPKEEP: Duration = Duration::from_millis(200);
 
@@ -112,6 +119,26 @@ impl Cache {
     #[inline]
     pub fn local(&self) -> Ref<'_, Option<local::LocalTier>> {
         self.local.borrow()
+    }
+
+    #[inline(always)]
+    pub fn lookup(&self) -> lookup::Lookup<'_> {
+        let Self { rules, upstream, history, misses, loader, telemetry, uncovered_warning, .. } = self;
+        lookup::Lookup { rules, upstream, history, misses, loader, telemetry, uncovered_warning }
+    }
+
+    fn look<'a>(
+        &self,
+        rules: &'a ActiveRules,
+        command: &'a Command,
+        frames: &'a [u8],
+        context: &Context,
+    ) -> Result<smallvec::SmallVec<[lookup::Item<'a>; 1]>, lookup::Refusal<'a>> {
+        self.lookup().look(rules, command, frames, context)
+    }
+
+    fn write_item(&self, item: &lookup::Item, context: &Context, out: &mut impl Sink) {
+        self.lookup().write_item(item, context, out);
     }
 
     /// What users may do has changed.

@@ -3,39 +3,23 @@
 use std::rc::Rc;
 
 use super::{
-    context::{Context, TxState},
+    context::{Context, Planned, Question, TxState},
     expiry::ExpiryPolicy,
     fence::{self, Fencing},
     guard::marker,
     plan::{Form, Plan, Step, Treatment},
-    rewrite::{Rewrite, RewriteMany, Ttl},
     rules::{ActiveRule, ActiveRules},
     scripts::Call,
+    set::SetPolicy,
 };
 use crate::{
     command::{self, Class, Command, Condition, Expiry, HashOp, Inspect, KeyEffect, Set, SetForm},
-    protect::{
-        envelope::{FOR_EVER_MS, UnixMillis},
-        guard,
-        rules::Stale,
-        ttl::{self, Roll, Timing},
-    },
-    upstream::{Access, Peek, Permissions, Upstream, WriteCapabilities},
+    protect::rules::Stale,
+    upstream::{Access, Peek, Permissions, Upstream},
 };
 
 /// A shorter TTL could be up by the time of a second try.
 const SHORTEST_RETRIED_MS: u64 = 1000;
-
-/// What Redis must be asked about the user before the command can be planned.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Question {
-    Peek,
-    Writes,
-    /// To the key at this position.
-    Access(Access, u32),
-}
-
-type Planned<T = ()> = Result<T, Question>;
 
 pub struct Planner<'a> {
     pub command: &'a Command,
@@ -67,7 +51,8 @@ impl Planner<'_> {
 
     fn choose_by_class(&mut self) -> Planned {
         let Self { command, context, rules, .. } = *self;
-        let (is_queued, effect) = (self.is_queued(), command.effect(|| self.time().0));
+        let (is_queued, effect) =
+            (self.is_queued(), command.effect(|| self.upstream.time_at(command.key(), context.now).0));
         if effect == Some(KeyEffect::Delete) {
             command.keys().for_each(|key| self.expiry.history.forget_written(context.db, key, context.now));
             self.void_leases();
@@ -115,16 +100,6 @@ impl Planner<'_> {
         self.context.tx_state == TxState::Queued
     }
 
-    #[inline]
-    fn time(&self) -> UnixMillis {
-        self.upstream.time_at(self.command.key(), self.context.now)
-    }
-
-    #[inline]
-    fn capabilities(&self) -> Planned<WriteCapabilities> {
-        self.context.capabilities.write.ok_or(Question::Writes)
-    }
-
     /// Redis checks keys as a transaction is queued, and one refusal would abort it. Elsewhere a refusal is harmless.
     fn has(&self, access: Access) -> Planned<bool> {
         let mut has_all = true;
@@ -137,7 +112,7 @@ impl Planner<'_> {
     }
 
     fn may_script(&self) -> Planned<bool> {
-        Ok(self.capabilities()?.scripts && self.has(Access::Script)?)
+        Ok(self.context.write_capabilities()?.scripts && self.has(Access::Script)?)
     }
 
     fn may_peek(&self, wanted: Peek) -> Planned<Option<Peek>> {
@@ -151,7 +126,11 @@ impl Planner<'_> {
 
     /// Only in a transaction is a script sure to be there when its hash comes; see [`super::plan::SentScripts`].
     fn call(&self) -> Planned<Call> {
-        Ok(if self.is_queued() && self.capabilities()?.evalsha { Call::ByHash } else { Call::Whole })
+        Ok(if self.is_queued() && self.context.write_capabilities()?.evalsha {
+            Call::ByHash
+        } else {
+            Call::Whole
+        })
     }
 
     /// Under other rules Redis itself drops a value when it expires.
@@ -300,10 +279,13 @@ impl Planner<'_> {
             && self.expiry.is_fill(self.expiry.id(set.key));
         let is_lock = set.condition == Condition::IfAbsent && !is_nx_fill;
         let rewrite = match rule {
-            Some(rule) if rule.is_marker(set.value) => self.shorten_marker(&set, rule)?,
+            Some(rule) if rule.is_marker(set.value) => self.set_policy().shorten_marker(&set, rule)?,
             Some(rule) if !is_lock && !set.depends_on_old_value() => {
-                let rewrite = self.protect(&set, rule)?;
-                if rule.can_outdate(set.key) { self.date(&set, rule, rewrite)? } else { rewrite }
+                let rewrite = self.set_policy().protect(&set, rule)?;
+                if rewrite.is_some() {
+                    self.plan.rule = Some(rule.state.clone());
+                }
+                if rule.can_outdate(set.key) { self.set_policy().date(&set, rule, rewrite)? } else { rewrite }
             }
             _ => None,
         };
@@ -321,79 +303,6 @@ impl Planner<'_> {
         }
     }
 
-    /// Under `invalidated_by`, every value says that it was written after the last change that is known.
-    fn date(&self, set: &Set, rule: &ActiveRule, rewrite: Option<Rewrite>) -> Planned<Option<Rewrite>> {
-        let exact =
-            |ttl, ms| Some((ttl, Timing { asked_ms: ms, fresh_ms: ms, stale_ms: 0 }.starting(self.time())));
-        let dated = match (rewrite, set.expiry) {
-            _ if !self.wraps(rule)? || ttl::is_counter(set.value) => None,
-            (Some(Rewrite { ttl, lifetime, .. }), _) => lifetime.map(|lifetime| (ttl, lifetime)),
-            (None, Expiry::AfterMs(ms)) if self.needs_whole_seconds()? => exact(Ttl::Seconds(ms / 1000), ms),
-            (None, Expiry::AfterMs(ms)) => exact(Ttl::Millis(ms), ms),
-            (None, Expiry::Never) if self.command.class == Class::Set(SetForm::Set) => {
-                exact(Ttl::Never, FOR_EVER_MS)
-            }
-            _ => None,
-        };
-        let earliest = rule.last_change(self.context.db).plus(1);
-        Ok(dated
-            .map(|(ttl, lifetime)| Rewrite::new(set, ttl, Some(lifetime.not_before(earliest))))
-            .or(rewrite))
-    }
-
-    fn shorten_marker(&self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {
-        let longest = rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis() as u64);
-        if !guard::can_carry_ttl(self.command)
-            || matches!(set.expiry, Expiry::AfterMs(asked) if asked <= longest)
-        {
-            return Ok(None);
-        }
-        let ttl = if self.needs_whole_seconds()? {
-            Ttl::Seconds((longest / 1000).max(1))
-        } else {
-            Ttl::Millis(longest)
-        };
-        Ok(Some(Rewrite::new(set, ttl, None)))
-    }
-
-    #[inline]
-    fn needs_whole_seconds(&self) -> Planned<bool> {
-        Ok(self.command.class == Class::Set(SetForm::SetEx) && !self.capabilities()?.psetex)
-    }
-
-    #[inline]
-    fn wraps(&self, rule: &ActiveRule) -> Planned<bool> {
-        Ok(rule.stale != Stale::Off && self.capabilities()?.scripts)
-    }
-
-    #[inline(always)]
-    fn protect(&mut self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {
-        let asked_ms = match set.expiry {
-            Expiry::AfterMs(asked_ms) => Some(asked_ms),
-            // A deadline is moved only earlier, and only where a rule asks for that.
-            Expiry::AtMs(deadline) if rule.jitter.early && rule.jitter.chosen => {
-                // The probe also sets the clock.
-                self.capabilities()?;
-                let time = Some(self.time().0).filter(|&time| time > 0);
-                time.and_then(|time| deadline.checked_sub(time))
-                    .filter(|ms| (1..=command::LONGEST_TTL_MS).contains(ms))
-            }
-            _ => None,
-        };
-        let Some(asked_ms) = asked_ms.filter(|&ms| self.expiry.protects(rule, set.key, set.value, ms)) else {
-            return Ok(None);
-        };
-        let wraps = self.wraps(rule)?;
-        let timing = self.expiry.timing(rule, set.key, asked_ms, wraps, Roll(rand::random()));
-        let ttl = match set.expiry {
-            Expiry::AtMs(deadline) => Ttl::Until(UnixMillis(deadline - asked_ms + timing.real_ms())),
-            _ if self.needs_whole_seconds()? => Ttl::Seconds(timing.real_ms().div_ceil(1000)),
-            _ => Ttl::Millis(timing.real_ms()),
-        };
-        self.plan.rule = Some(rule.state.clone());
-        Ok(Some(Rewrite::new(set, ttl, wraps.then(|| timing.starting(self.time())))))
-    }
-
     fn set_many(&mut self) -> Planned {
         let Self { command, context, rules, expiry, .. } = *self;
         let Some(set) = Set::parse_msetex(&command.request).filter(Set::is_plain_overwrite) else {
@@ -401,40 +310,25 @@ impl Planner<'_> {
         };
         command.keys().for_each(|key| expiry.history.forget_written(context.db, key, context.now));
         let Expiry::AfterMs(asked_ms) = set.expiry else { return self.send(Form::AsItCame) };
-        let mut timings = Vec::new();
-        for (key, value) in command.stored_values() {
-            timings.push(
-                match rules.find(context.db, key).filter(|rule| expiry.protects(rule, key, value, asked_ms)) {
-                    Some(rule) => Some((
-                        rule,
-                        expiry.timing(rule, key, asked_ms, self.wraps(rule)?, Roll(rand::random())),
-                    )),
-                    None => None,
-                },
-            );
-        }
-        let Some(&(rule, first)) = timings.iter().flatten().next() else { return self.send(Form::AsItCame) };
-        // Redis's one TTL may differ from the one that was asked for only if that suits every key.
-        let is_uniform = timings.iter().all(|it| it.is_some_and(|(other, _)| Rc::ptr_eq(rule, other)));
-        let real_ms = match is_uniform {
-            true if self.wraps(rule)? => {
-                timings.iter().flatten().map(|(_, it)| it.real_ms()).fold(0, u64::max)
-            }
-            true => first.real_ms(),
-            false => asked_ms,
-        };
-        let lifetimes = timings.iter().map(|it| {
-            let (rule, timing) = it.filter(|(_, timing)| is_uniform || timing.real_ms() == asked_ms)?;
-            (self.wraps(rule) == Ok(true)).then(|| timing.starting(self.time()))
-        });
-        let rewrite = RewriteMany { real_ms, lifetimes: lifetimes.collect() };
+        let protected = self.set_policy().protect_many(rules, asked_ms)?;
+        let Some((rule, rewrite)) = protected else { return self.send(Form::AsItCame) };
         self.plan.rule = Some(rule.state.clone());
         self.send(Form::SetMany(rewrite))
     }
 
+    #[inline(always)]
+    fn set_policy(&self) -> SetPolicy<'_> {
+        SetPolicy {
+            command: self.command,
+            context: self.context,
+            upstream: self.upstream,
+            expiry: self.expiry,
+        }
+    }
+
     fn expire(&mut self) -> Planned {
         let Self { command, context, rules, .. } = *self;
-        let (is_queued, capabilities) = (self.is_queued(), self.capabilities()?);
+        let (is_queued, capabilities) = (self.is_queued(), self.context.write_capabilities()?);
         // Inside a script a denied command would fail alone, where it should abort its transaction.
         let may_be_denied = command.class == Class::GetEx || !capabilities.expire;
         let asked = command.sliding_ttl_ms().zip(rules.find(context.db, command.key()));

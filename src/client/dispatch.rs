@@ -168,7 +168,7 @@ impl Dispatcher {
         }
         if let Some((db, key)) = protected_destination(client.cache(), command) {
             // Redis says what is wrong with the database, and any other failure shows in the command too.
-            drop(client.caller.clear_envelopes(db, &[key], Treatment::Purge).await);
+            drop(client.caller.envelopes().clear(db, &[key], Treatment::Purge).await);
         }
         client.caller.execute(command, tx_state).await
     }

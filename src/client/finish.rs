@@ -57,7 +57,7 @@ pub fn finish(
     } else if !command.is_read() || reply::is_error(reply) {
         out.extend_from_slice(amend(client, command, reply, context.resp3).as_deref().unwrap_or(reply));
         note_unprotected_miss(cache, command, reply, context);
-    } else if !cache.open(command, reply, context, out) {
+    } else if !cache.lookup().open(command, reply, context, out) {
         return Finished::Missed;
     }
     if cache.samplers.is_any_on() {

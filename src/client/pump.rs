@@ -137,7 +137,7 @@ impl Pump {
     }
 
     /// For such a client, either its commands or their replies must be kept. This picks the smaller.
-    fn allowance(&self) -> usize {
+    fn extra_room(&self) -> usize {
         let (client, socket) = (&self.client, self.client.socket.borrow());
         let Some(socket) = socket.as_ref().filter(|socket| socket.is_unread()) else { return 0 };
         let replied = socket.written + client.replies.borrow().unwritten().len() as u64;
@@ -187,8 +187,8 @@ impl Pump {
             Poll::Ready(Ok(size)) => {
                 client.caller.received.update(|received| received + size as u64);
                 (self.batch, self.is_starved) = (self.batch + 1, false);
-                let allowance = if self.input.len() > MAX_BACKLOG { self.allowance() } else { 0 };
-                client.replies.borrow_mut().allowance = allowance;
+                let extra_room = if self.input.len() > MAX_BACKLOG { self.extra_room() } else { 0 };
+                client.replies.borrow_mut().extra_room = extra_room;
                 client.holdings.input.set(self.input.len());
                 client.note_intake(size);
             }

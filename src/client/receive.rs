@@ -16,11 +16,11 @@ use super::{
     replies::{Pending, Setback},
 };
 use crate::{
-    cache::{Context, Folded, Group, Part, TxState, writes},
+    cache::{Context, Folded, Group, Part, Settled, TxState},
     command::Command,
     protect::coordinator::Origin,
     resp::{LARGE, Output, Sink, reply},
-    upstream::{Failure, Node, Recipient, Redirect},
+    upstream::{Failure, Recipient, Redirect},
 };
 
 /// Past this much that a client has not taken, its reads are put off.
@@ -61,7 +61,7 @@ impl Receiver {
     fn answer_get(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
         let (client, cache) = (&self.client, self.client.cache());
         let open = |key: &[u8], out: &mut Output| {
-            cache.open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
+            cache.lookup().open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
         };
         let is_answered = !reply::is_error(frame)
             && !cache.samplers.is_any_on()
@@ -142,9 +142,16 @@ impl Receiver {
         let Some(Folded::Reply(reply)) = folded else {
             return client.replies.borrow_mut().set_back(pending, Setback::Retry);
         };
-        if reply::is_error(&reply) && Node::is_outage_reply(&reply) {
-            let reply = client.caller.note_outage_reply(command, pending.tx_state, reply.into_owned());
-            return self.conclude(command, pending.origin, pending.sent, &reply, &context);
+        if let Settled::Outage(answer) =
+            client.caller.completion().settle(command, &reply, &context, pending.sent)
+        {
+            return self.conclude(
+                command,
+                pending.origin,
+                pending.sent,
+                answer.as_deref().unwrap_or(&reply),
+                &context,
+            );
         }
         self.note_accepted_credentials(now);
         if command.is_read()
@@ -153,7 +160,6 @@ impl Receiver {
         {
             local.keep(&client.session().current(), command, &reply, pending.sent);
         }
-        writes::acknowledged(cache, command, &reply, &context, pending.sent);
         self.conclude(command, pending.origin, pending.sent, &reply, &context);
     }
 

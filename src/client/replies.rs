@@ -104,7 +104,7 @@ pub struct Replies {
     parked_bytes: usize,
     pub window: Window,
     /// A client that does not read may have this much unwritten, where that is less than its commands take.
-    pub allowance: usize,
+    pub extra_room: usize,
     unfinished: BTreeMap<u64, (Box<Pending>, Setback)>,
     mode: ReplyMode,
     /// Pushes, each with the entry that it follows.
@@ -164,7 +164,7 @@ impl Replies {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.window.is_open()
-            && self.out.len() < MAX_UNWRITTEN + self.allowance
+            && self.out.len() < MAX_UNWRITTEN + self.extra_room
             && self.parked_bytes < MAX_PARKED
             && self.entries.len() < MAX_ENTRIES
     }

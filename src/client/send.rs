@@ -103,7 +103,7 @@ impl Sender {
         };
         let mut pending = Box::new(Pending { command, plan: Plan::default(), origin, tx_state, sent: now });
         let Pending { command, plan, .. } = &mut *pending;
-        if client.caller.plan(command, &context, plan).is_err() || plan.check().is_some() {
+        if client.caller.commands().plan(command, &context, plan).is_err() || plan.check().is_some() {
             return Some(pending.command);
         }
         self.note_sending(command, origin);
@@ -304,7 +304,7 @@ impl Sender {
             Setback::Failed(failure)
                 if !self.client.upstream().can_try_elsewhere(command.keys().next(), &failure) =>
             {
-                caller.recover(command, tx_state, failure).await
+                caller.completion().recover(command, caller.context(tx_state, Instant::now()), failure).await
             }
             _ => caller.execute(command, tx_state).await,
         };

@@ -166,7 +166,8 @@ impl Transactions {
             return true;
         }
         let mut plan = Plan::default();
-        let is_planned = self.client.caller.plan(command, &self.queue_context(now), &mut plan).is_ok();
+        let is_planned =
+            self.client.caller.commands().plan(command, &self.queue_context(now), &mut plan).is_ok();
         if is_planned {
             self.queue(sender, command.clone(), plan, origin, now);
         }
@@ -366,7 +367,7 @@ impl Transactions {
         for ((db, treatment), mut keys) in checks {
             keys.sort_unstable();
             keys.dedup();
-            match self.client.caller.clear_envelopes(db, &keys, treatment).await {
+            match self.client.caller.envelopes().clear(db, &keys, treatment).await {
                 // A database that cannot be selected has no envelopes.
                 Err(Failure::Refused(_)) | Ok(Ok(())) => {}
                 Err(failure) => return Err(failure.reply()),
@@ -381,7 +382,8 @@ impl Transactions {
         for Queued { command, plan, db } in queued.iter().filter(|queued| queued.plan.voids_before_exec()) {
             deleted.entry(*db).or_default().extend(plan.keys(command));
         }
-        join_all(deleted.iter().map(|(db, keys)| self.client.caller.void_leases(*db, keys))).await;
+        join_all(deleted.iter().map(|(db, keys)| self.client.caller.envelopes().void_leases(*db, keys)))
+            .await;
     }
 
     async fn run(
@@ -463,7 +465,7 @@ impl Transactions {
         self.client.cache().outage.delete_outdated(db, command).await?;
         if keys.iter().any(|key| self.client.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
-            drop(self.client.caller.clear_envelopes(db, &keys, Treatment::Unwrap).await?);
+            drop(self.client.caller.envelopes().clear(db, &keys, Treatment::Unwrap).await?);
         }
         self.client.session().dedicate();
         let (reply, link) = self

@@ -1,7 +1,7 @@
 use std::sync::{Arc, RwLock};
 
 use super::{Deployment, await_watch, on_each_deployment};
-use crate::support::{Client, Redis, Sidecar, Site, rule, until};
+use crate::support::{Client, Gateway, Profile, Redis, Sidecar, Site, rule, until};
 
 /// An endpoint that answers only while nobody holds the lock.
 fn endpoint(status: u16, body: &str) -> (Site, Arc<RwLock<()>>) {
@@ -44,6 +44,18 @@ fn one_request_refreshes_for_the_whole_fleet(redis: Deployment) {
     until("the loaded value", || clients[1].call("GET post:a&b") == "new");
     assert_eq!(site.paths(), ["/load?key=post%3Aa%26b"]);
     assert!((950..=1001).contains(&clients[0].call("TTL post:a&b").int()));
+}
+
+#[test]
+fn a_value_is_refreshed_behind_one_sharded_address() {
+    let (redis, (site, _gate)) = (Redis::start(), endpoint(200, "new"));
+    let gateway = Gateway::new(&redis, Profile::Enterprise);
+    let sidecar = Sidecar::to(gateway.url()).rule(&loading_from(&site)).start();
+    let mut client = sidecar.client();
+    client.ok("PSETEX post:1 1000 old");
+    until("the expiry", || client.call("EXISTS post:1") == 0);
+    assert_eq!(client.call("GET post:1"), "old");
+    until("the loaded value", || client.call("GET post:1") == "new");
 }
 
 on_each_deployment!(hot_keys_are_reloaded_after_a_restart);

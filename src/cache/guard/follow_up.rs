@@ -55,7 +55,7 @@ pub fn follow_up(
     context: &Context,
 ) -> Option<FollowUp> {
     if command.class == Class::Bloom {
-        // The reply is to a stand-in, which asked only for permission.
+        // The reply is to a substitute command, which asked only for permission.
         let is_permitted = !reply::is_error(reply) || reply::has_code(reply, "WRONGTYPE");
         let filter = guard.addressed_by(command).filter(|_| is_permitted)?;
         return Some(answer_for(&filter, command, context.resp3));

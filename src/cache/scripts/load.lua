@@ -1,15 +1,10 @@
--- Begins, stores or abandons (ARGV[1]) a load of KEYS[1] under the lease KEYS[2], whose note is ARGV[2].
--- ARGV[3] and ARGV[4] are when the old value was written and expires, or 0 if there is none.
-local key, lease, step, note = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
-local is_reload, is_ours, e = ARGV[3] == '0', redis.call('get', lease) == note, open(key)
-local is_unchanged = is_reload and redis.call('type', key).ok == 'none'
-  or e and e.timed and e.written_at == tonumber(ARGV[3]) and e.expire_at == tonumber(ARGV[4])
-
-if step == 'begin' then
-  return is_unchanged and redis.call('set', lease, note, 'nx', 'px', ARGV[5]) and 1 or 0
+-- Says whether KEYS[1] still has the value that was written at ARGV[1] and expires at ARGV[2], and if so
+-- sets it to any ARGV[4] and what follows. With a KEYS[2], the key must be absent instead, and that lease
+-- must hold the record ARGV[3] by the time of the write: deleting an absent key leaves no other trace.
+local key, lease, e = KEYS[1], KEYS[2], open(KEYS[1])
+local is_unchanged = e and e.timed and e.written_at == tonumber(ARGV[1]) and e.expire_at == tonumber(ARGV[2])
+if lease then
+  is_unchanged = redis.call('type', key).ok == 'none' and (not ARGV[4] or redis.call('get', lease) == ARGV[3])
 end
--- Deleting an absent key leaves no trace but a void lease.
-local stores = step == 'store' and is_unchanged and (is_ours or not is_reload)
-if is_ours then redis.call('del', lease) end
-if stores then redis.call('set', key, unpack(ARGV, 5)) end
-return stores and 1 or 0
+if is_unchanged and ARGV[4] then redis.call('set', key, unpack(ARGV, 4)) end
+return is_unchanged and 1 or 0

@@ -1,0 +1,88 @@
+//! Takes in what came of a command, whichever way it was sent: a write is noted, and an outage answered.
+
+use std::time::Instant;
+
+use super::{
+    Cache,
+    context::{Context, TxState},
+    writes,
+};
+use crate::{
+    command::{Class, Command},
+    protect::coordinator::Effect,
+    resp::reply,
+    upstream::{Failure, Node, Session},
+};
+
+pub struct Completion<'c> {
+    pub(super) cache: &'c Cache,
+    pub(super) session: &'c Session,
+}
+
+pub enum Settled {
+    Served,
+    /// Redis serves no key for now. With the reply that stands for its error, if there is one.
+    Outage(Option<Vec<u8>>),
+}
+
+impl Settled {
+    pub fn in_outage(self) -> Option<Vec<u8>> {
+        if let Self::Outage(answer) = self { answer } else { None }
+    }
+}
+
+impl Completion<'_> {
+    /// Takes in the folded reply to a command that was sent at `sent`.
+    #[inline]
+    pub fn settle(&self, command: &Command, reply: &[u8], context: &Context, sent: Instant) -> Settled {
+        if !(reply::is_error(reply) && Node::is_outage_reply(reply)) {
+            writes::acknowledged(self.cache, command, reply, context, sent);
+            return Settled::Served;
+        }
+        // A script may have made the error up.
+        let key = command.keys().next().filter(|_| command.class != Class::Script);
+        if let Some(node) = key.and_then(|key| self.cache.upstream.node_for(Some(key))) {
+            node.note_outage_reply(reply, self.session.identity(), command.key());
+        }
+        Settled::Outage(self.answer_in_outage(command, context))
+    }
+
+    /// What a client is told after a command got no reply.
+    pub async fn recover(
+        &self,
+        command: &Command,
+        context: Context,
+        failure: Failure,
+    ) -> Result<Vec<u8>, Failure> {
+        if let Some(local) = self.cache.local().as_ref().filter(|_| command.writes) {
+            local.evict(command, Instant::now());
+        }
+        self.cache.upstream.examine_for(command.keys().next()).await;
+        self.answer_in_outage(command, &context).ok_or(failure)
+    }
+
+    fn answer_in_outage(&self, command: &Command, context: &Context) -> Option<Vec<u8>> {
+        let (cache, identity, now) = (self.cache, self.session.identity(), Instant::now());
+        let awaits_fill = |key: &[u8]| {
+            cache.misses.coordinator().expects_fill(cache.key_id(identity.db, key), context.connection, now)
+        };
+        let reply = match context.tx_state {
+            TxState::Alone => cache.outage.answer(&cache.rules(), &identity, command, awaits_fill, now),
+            _ => None,
+        };
+        if reply.is_none() {
+            cache.outage.evict(identity.db, command);
+        } else if command.writes {
+            for key in command.keys() {
+                cache.misses.note_write(
+                    cache.key_id(identity.db, key),
+                    context.connection,
+                    now,
+                    Effect::Stored,
+                    now,
+                );
+            }
+        }
+        reply
+    }
+}
