@@ -98,6 +98,22 @@ fn misses_under_a_rule_are_counted_and_a_covered_counter_is_pointed_out() {
 }
 
 #[test]
+fn a_transaction_gets_a_rule_if_it_only_reads() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::to(redis.url()).start();
+    let advice = advice_on(&sidecar, || {
+        let mut callers = [sidecar.client(), sidecar.client()];
+        for (key, other) in [("page:1", "TTL page:1"), ("feed:1", "INCR visits")] {
+            let read = ["MULTI", other, &format!("GET {key}"), "EXEC"];
+            callers.iter_mut().for_each(|caller| drop(caller.pipeline(read)));
+            callers.iter_mut().for_each(|caller| caller.ok(["SETEX", key, "60", "row"]));
+        }
+    });
+    assert!(advice.matches("[[rule]]").count() == 1 && advice.contains("match = \"page:"), "{advice}");
+    assert!(advice.contains("not protected"), "{advice}");
+}
+
+#[test]
 fn it_logs_in_over_a_unix_socket() {
     let (redis, folder) = (Redis::with("--requirepass hunter2"), tempfile::tempdir().unwrap());
     let _sidecar = Sidecar::to(redis.url()).listen_on(folder.path().join("s")).start();

@@ -4,15 +4,16 @@ use std::time::Instant;
 
 use super::info::as_field_value;
 use crate::{
-    cache::Caller,
+    cache::{Caller, invalidation},
+    command::Command,
     protect::{
         coordinator::{Record, Seen},
-        envelope::{self, Freshness, Header, Stored, UnixMillis},
+        envelope::{self, FOR_EVER_MS, Freshness, Header, Stored, UnixMillis},
         own_keys,
         rules::Coverage,
         shape::shape_of,
     },
-    resp::{encode, reply},
+    resp::{Request, encode, reply},
     upstream::{Batch, Failure, Lane},
 };
 
@@ -25,6 +26,10 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
     let Some(real_ms) = reply::integer(&real_ttl) else { return Ok(real_ttl) };
     let start = ask(&[b"GETRANGE", key, b"0", (envelope::HEADER_LEN - 1).to_string().as_bytes()]).await?;
     let lease = ask(&[b"GET", &own_keys::lease_name(key, cache.upstream.is_cluster())]).await?;
+    let (rules, read) = (cache.rules().clone(), Command::new(Request::new(b"GET", [key])));
+    invalidation::learn_changes(&cache.upstream, &identity, &rules, &read).await;
+    let is_outdated =
+        |it| rules.find(identity.db, key).is_some_and(|rule| rule.is_outdated(identity.db, key, &it));
 
     let now = Instant::now();
     let time = cache.upstream.time_at(key, now);
@@ -32,6 +37,7 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
         cache.misses.coordinator().flight(cache.key_id(identity.db, key)).filter(|flight| flight.is_leased);
     let (state, logical_ms) = match reply::bulk(&start).map(envelope::open) {
         _ if real_ms == -2 => ("absent", real_ms),
+        Some(Stored::Wrapped(header, _)) if header.lifetime.is_some_and(is_outdated) => ("outdated", -2),
         Some(Stored::Wrapped(header, _)) => age(header, real_ms, time),
         Some(Stored::Unreadable) => ("written by a later snowshed", real_ms),
         _ => ("plain", real_ms),
@@ -63,6 +69,7 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
 fn age(header: Header, real_ms: i64, time: UnixMillis) -> (&'static str, i64) {
     let Some(lifetime) = header.lifetime else { return ("plain", real_ms) };
     match lifetime.freshness(time) {
+        Freshness::Fresh if lifetime.ttl_ms == FOR_EVER_MS => ("fresh", real_ms),
         Freshness::Fresh => ("fresh", lifetime.expire_at.since(time) as i64),
         Freshness::Stale => ("stale", -2),
         Freshness::Expired => ("expired", -2),

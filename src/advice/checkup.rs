@@ -245,7 +245,11 @@ pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding 
         let counts = &shape.counts;
         [
             (counts.script_calls, "scripts"),
-            (counts.structure_commands + counts.queue_commands, "commands for other types than strings"),
+            (
+                counts.structure_commands + counts.queue_commands,
+                "commands that neither read nor store a cached value",
+            ),
+            (counts.unprotected_misses, "misses in transactions that write or watch"),
             (counts.takes, "GETDEL and GETSET"),
         ]
     });

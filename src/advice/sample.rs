@@ -158,7 +158,7 @@ counts! {
     deletes,
     /// Additions to a set that lists cached keys.
     taggings,
-    /// Of strings, whatever came before them.
+    /// Of strings and hashes, whatever came before them.
     writes,
     /// First writes after a miss.
     fills,
@@ -185,11 +185,14 @@ counts! {
     increments,
     /// New TTLs for old values.
     renewals,
+    /// `GETEX` that hit, and that missed.
+    sliding_hits,
+    sliding_misses,
     /// `GETDEL` and `GETSET`.
     takes,
     script_calls,
     queue_commands,
-    /// Commands for hashes, sets and bits, and others that do more than store a string.
+    /// Commands for sets and bits, and others that do more than read or store a string or a hash.
     structure_commands,
 }
 

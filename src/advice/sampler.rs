@@ -1,6 +1,9 @@
 //! Follows each key's reads and writes for a while, and sums them up by shape.
 
-use std::{sync::LazyLock, time::Instant};
+use std::{
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use regex::bytes::Regex;
 
@@ -12,7 +15,7 @@ use super::{
     verdict::Verdict,
 };
 use crate::{
-    command::{Class, Command, Condition, Expiry, Set},
+    command::{Class, Command, Condition, Expiry, HashOp, Set},
     protect::{
         coordinator::Library,
         recent::{KeyId, KeyMap},
@@ -28,6 +31,8 @@ pub(super) const MAX_KEYS: usize = 50_000;
 const FAIR_SHARE: u64 = 200;
 /// These are shared out in the same way.
 pub(super) const MAX_QUERIES: usize = 50_000;
+/// The replies to one pipeline come within this long.
+const TOGETHER: Duration = Duration::from_millis(1);
 const PICKLE: u8 = 0x80;
 static TAG: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"(?i-u)(^|[^a-z])(tags?|zc:ti):").expect("a valid pattern"));
@@ -56,6 +61,8 @@ pub struct Sampler {
     queries: usize,
     unlisted: u64,
     pattern_searches: u64,
+    /// The subject, connection and time of the latest `HMGET`.
+    last_hmget: Option<(KeyId, u64, Instant)>,
 }
 
 impl Sampler {
@@ -70,12 +77,13 @@ impl Sampler {
             queries: 0,
             unlisted: 0,
             pattern_searches: 0,
+            last_hmget: None,
         }
     }
 
     pub fn observe(&mut self, exchange: &Exchange, rules: &RuleSet, id_of: impl Fn(&[u8]) -> KeyId) {
         let Exchange { command, reply, db, connection, library, may_be_held, now } = *exchange;
-        if reply::is_error(reply) {
+        if reply::is_error(reply) || self.continues_a_read(exchange, &id_of) {
             return;
         }
         self.pattern_searches += u64::from(is_pattern_search(command));
@@ -86,7 +94,9 @@ impl Sampler {
         let (mut elements, mut values) = (elements.into_iter().flatten(), command.stored_values());
         for key in command.keys() {
             let (frame, value) = (elements.next().unwrap_or(reply), values.next().unwrap_or_default().1);
-            let (id, mut event) = (id_of(key), event_of(command, value, frame));
+            let id =
+                entry_of(command).map_or_else(|| id_of(key), |field| id_of(&[key, b" ", field].concat()));
+            let mut event = event_of(command, value, frame);
             let known = self.stories.get(&id).map(|story| story.shape);
             let Some(position) = known.or_else(|| self.meet(db, key, id, rules)) else {
                 self.unlisted += 1;
@@ -95,7 +105,7 @@ impl Sampler {
             let shape = &mut self.shapes[position];
             count(shape, command, event);
             shape.counts.taggings += u64::from(is_tagging);
-            if let Event::Read { is_hit: false, is_listed } = &mut event {
+            if let Event::Read { is_hit: false, is_listed, .. } = &mut event {
                 let room =
                     if (shape.queries.len() as u64) < FAIR_SHARE { MAX_QUERIES } else { MAX_QUERIES / 2 };
                 *is_listed = may_be_held && self.queries < room && self.stories.contains_key(&id);
@@ -112,6 +122,15 @@ impl Sampler {
                 None => shape.counts.unfollowed += 1,
             }
         }
+    }
+
+    /// An `HGET` just behind an `HMGET` of its hash is the same caller's, and makes no second query.
+    fn continues_a_read(&mut self, exchange: &Exchange, id_of: impl Fn(&[u8]) -> KeyId) -> bool {
+        let Exchange { command, connection, now, .. } = *exchange;
+        let this = command.is("hmget").then(|| (id_of(command.key()), connection, now));
+        std::mem::replace(&mut self.last_hmget, this).is_some_and(|(id, by, at)| {
+            command.is("hget") && (id, by) == (id_of(command.key()), connection) && now < at + TOGETHER
+        })
     }
 
     /// Finds a new key's shape, and starts its story if there is room.
@@ -191,9 +210,32 @@ fn is_pattern_search(command: &Command) -> bool {
         || command.is("scan") && (2..command.request.arity()).any(|at| command.request.arg_is(at, "match"))
 }
 
-fn event_of<'a>(command: &Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
+/// The field, if it is an id and not a name such as `data`: the hash is then a whole cache.
+fn entry_of(command: &Command) -> Option<&[u8]> {
+    let mut fields = command.fields();
+    let is_an_id = |field: &&[u8]| !field.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'_');
+    fields.next().filter(|field| is_an_id(field) && fields.next().is_none())
+}
+
+fn event_of<'a>(command: &'a Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
     match command.class {
-        Class::Get | Class::MGet => Event::Read { is_hit: !reply::is_nil(frame), is_listed: false },
+        Class::Get | Class::MGet | Class::GetEx => {
+            Event::Read { is_hit: !reply::is_nil(frame), is_listed: false, is_of_a_string: true }
+        }
+        Class::Hash(HashOp::Lookup) => {
+            let is_empty =
+                frame == b"%0\r\n" || reply::elements(frame).is_some_and(|mut all| all.all(reply::is_nil));
+            Event::Read {
+                is_hit: !is_empty && !reply::is_nil(frame),
+                is_listed: false,
+                is_of_a_string: false,
+            }
+        }
+        Class::Hash(op @ (HashOp::Store | HashOp::Add)) => {
+            // The others are likely to be dates and flags.
+            let longest = command.request.args_from(3).step_by(2).max_by_key(|value| value.len());
+            Event::Write { value: longest.unwrap_or_default(), if_absent: op == HashOp::Add, ttl_ms: None }
+        }
         Class::Set(form) => Set::parse(form, &command.request).map_or(Event::Other, |set| Event::Write {
             value,
             if_absent: set.condition == Condition::IfAbsent,
@@ -203,7 +245,7 @@ fn event_of<'a>(command: &Command, value: &'a [u8], frame: &[u8]) -> Event<'a> {
             Event::Write { value, if_absent: command.class == Class::MSetNx, ttl_ms: None }
         }
         Class::Expire(_) => Event::Expire(command.sliding_ttl_ms()),
-        Class::Delete => Event::Delete,
+        Class::Delete | Class::Hash(HashOp::Delete) => Event::Delete,
         _ => Event::Other,
     }
 }
@@ -221,6 +263,8 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
             counts.reads += 1;
             counts.hits += u64::from(is_hit);
             counts.mget_reads += u64::from(class == Class::MGet);
+            counts.sliding_hits += u64::from(class == Class::GetEx && is_hit);
+            counts.sliding_misses += u64::from(class == Class::GetEx && !is_hit);
         }
         _ if command.is("getdel") || command.is("getset") => counts.takes += 1,
         (Event::Write { value, ttl_ms, .. }, _) => {
@@ -229,13 +273,12 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
             counts.pickles += u64::from(value.first() == Some(&PICKLE));
             ttl_ms.inspect(|&ms| shape.note_ttl(ms));
         }
-        (_, Class::GetEx) => counts.renewals += 1,
         (Event::Delete, _) => counts.deletes += 1,
         (_, Class::Numeric) => counts.increments += 1,
         (_, Class::Script) => counts.script_calls += 1,
         (_, Class::Blocking) => counts.queue_commands += 1,
         (_, Class::Typed) if is_for_queues() => counts.queue_commands += 1,
-        (_, Class::Typed | Class::Hash(_) | Class::Bytes) => counts.structure_commands += 1,
+        (_, Class::Typed | Class::Bytes) => counts.structure_commands += 1,
         _ => {}
     }
 }

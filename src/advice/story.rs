@@ -18,6 +18,8 @@ pub enum Event<'a> {
         is_hit: bool,
         /// A miss is to be listed among its shape's queries.
         is_listed: bool,
+        /// Only a string can be refreshed while its old value is served.
+        is_of_a_string: bool,
     },
     Write {
         value: &'a [u8],
@@ -93,11 +95,12 @@ impl Story {
                 }
                 (self.last, self.last_at_ms) = (Last::Hit, at_ms);
             }
-            Event::Read { is_hit: false, is_listed } => {
+            Event::Read { is_hit: false, is_listed, is_of_a_string } => {
                 if self.owed == 0 || self.miss != Miss::Open {
                     (self.missed_at, self.owed, self.miss) = (at, 0, Miss::Open);
                     let has_expired = self.expiry_second.is_some_and(|second| second <= at_ms / 1000);
                     self.is_refresh = has_expired
+                        && is_of_a_string
                         && self.last == Last::Hit
                         && at_ms.saturating_sub(self.last_at_ms) < HOT_MS;
                     self.unanswered.forget();

@@ -155,7 +155,17 @@ fn what_only_behaves_like_a_login_lock_counter_or_queue_is_left_out() {
         (vec![("SETNX K me", ":1\r\n"), fill[2]], "SET NX"),
         (vec![fill[1], fill[2]], "no miss before"),
         (vec![("RPUSH K job", ":1\r\n")], "queue"),
-        (vec![("HGETALL K", "*0\r\n")], "not a plain string"),
+        (vec![("SMEMBERS K", "*0\r\n")], "not a plain string"),
+        (
+            vec![
+                ("HGETALL K", "%0\r\n"),
+                ("HSET K user ada", ":1\r\n"),
+                ("HGET K user", HIT),
+                ("EXPIRE K 60", ":1\r\n"),
+            ],
+            "its TTL is renewed",
+        ),
+        (vec![("HGET K n", NIL), ("HSET K n 1", ":1\r\n"), ("HGET K n", HIT)], "numbers"),
         (vec![fill[0]], "never filled"),
         (vec![fill[0], fill[1]], "never read back"),
     ] {

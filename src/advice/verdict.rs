@@ -44,11 +44,13 @@ fn danger_in_use(shape: &Shape) -> Option<&'static str> {
     let is_most_writes = |count: u64| count > 0 && count * 2 >= counts.writes;
     let is_django = names::django_prefix_len(&shape.name) > 0 || is_most_writes(counts.pickles);
     let fills_with_nx = is_django || shape.may_be_from("wordpress");
+    // A cache with a time-to-idle makes its misses with `GETEX` too.
+    let renewals = counts.renewals + if counts.sliding_misses == 0 { counts.sliding_hits } else { 0 };
     [
         (counts.queue_commands > 0, "looks like a queue: it is used with list, stream or pop commands"),
         (counts.increments > 0, "looks like a counter: it is incremented"),
         (counts.script_calls > 0, "looks like a lock or a rate limit: scripts use it"),
-        (counts.structure_commands > 0, "is not a plain string, so snowshed cannot share its fills"),
+        (counts.structure_commands > 0, "is not a plain string or hash, so snowshed cannot share its fills"),
         (counts.takes > 0, "looks like a one-time code or a lock: it is read with GETDEL or GETSET"),
         (
             is_common(counts.claims) || counts.nx_fills > 0 && !fills_with_nx,
@@ -60,7 +62,7 @@ fn danger_in_use(shape: &Shape) -> Option<&'static str> {
         ),
         (is_most_writes(counts.releases), "looks like a lock: whoever writes it soon deletes it"),
         (is_common(counts.rewrites), "looks like a login or a rate limit: it is read and then written back"),
-        (is_common(counts.renewals), "looks like a login or a lock: its TTL is renewed"),
+        (is_common(renewals), "looks like a login or a lock: its TTL is renewed"),
     ]
     .into_iter()
     .find_map(|(applies, why)| applies.then_some(why))

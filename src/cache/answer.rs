@@ -74,13 +74,16 @@ impl Answer<'_> {
         if command.class == Class::MGet {
             encode::array(&mut out, items.len());
         }
+        // To an `MGET`, a key of another type is nil too.
+        let mut elements = reply::elements(reply).into_iter().flatten();
         for item in &items {
+            let may_exist = elements.next().is_some_and(reply::is_nil);
             let Some(rule) = item.missed_under() else {
                 cache.write_item(item, context, &mut out);
                 continue;
             };
             let value = self.substitute(item);
-            if let Some(given) = given {
+            if let Some(given) = given.as_mut().filter(|_| value.is_some() || !may_exist) {
                 given.insert(self.id(item.key), value.map(<[u8]>::len));
             }
             if let Some(value) = value {

@@ -36,6 +36,8 @@ pub struct Context {
     pub avoids_retries: bool,
     /// It goes alone, so a plan that may need a second try saves nothing.
     pub is_slow_path: bool,
+    /// Its transaction only reads and watches nothing, so a miss in it can be held.
+    pub is_repeatable: bool,
     pub now: Instant,
 }
 
@@ -51,6 +53,7 @@ impl Context {
             capabilities: identity.account.permissions.at(now),
             avoids_retries: false,
             is_slow_path: false,
+            is_repeatable: false,
             now,
         }
     }

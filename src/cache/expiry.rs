@@ -99,9 +99,11 @@ impl ExpiryPolicy<'_> {
     }
 
     /// A hash that answers a miss is a cached copy, and no index of other keys.
-    pub fn note_hash(&self, key: &[u8]) {
+    pub fn note_hash(&self, rule: Option<&ActiveRule>, key: &[u8]) {
         if self.is_fill(self.id(key)) {
             self.history.note_written(self.id(key), Adopt::Hash, self.context.now);
+        } else if let Some(rule) = rule.filter(|rule| self.is_state(self.id(key), rule)) {
+            self.telemetry.see_overwrite(rule, key, self.context);
         }
     }
 

@@ -50,7 +50,7 @@ pub fn fencing(
             && rules.invalidated_by(db, key).next().is_none()
     };
     let (mut checks, mut fills, mut are_all_late) = (vec![Vec::new()], 0, true);
-    for (place, key) in (1..).zip(command.keys()).filter(|(_, key)| is_fenced(key)) {
+    for (place, key) in (1_i32..).zip(command.keys()).filter(|(_, key)| is_fenced(key)) {
         let fields = command.fields().map(|field| (history.field_id(db, key, field), Some(field)));
         for (subject, field) in fields.chain([(history.id(db, key), None)]) {
             let (fence, is_late) = coordinator.fence(subject, context.now);
@@ -62,9 +62,9 @@ pub fn fencing(
             };
             fills += usize::from(!epoch.is_empty());
             are_all_late &= is_late || epoch.is_empty();
-            let lease = match field {
-                Some(field) => own_keys::field_lease_name(key, field, in_cluster),
-                None => own_keys::lease_name(key, in_cluster),
+            let (place, lease) = match field {
+                Some(field) => (-place, own_keys::field_lease_name(key, field, in_cluster)),
+                None => (place, own_keys::lease_name(key, in_cluster)),
             };
             checks.extend([format!("{place}").into(), lease, epoch.into()]);
         }

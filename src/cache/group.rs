@@ -14,7 +14,10 @@ use super::{
 };
 use crate::{
     command::{Class, Command, HashOp},
-    protect::recent::{KeyId, KeyMap},
+    protect::{
+        recent::{KeyId, KeyMap},
+        shape::shape_of,
+    },
     resp::reply::{self, Frames},
     upstream::{Batch, Lane},
 };
@@ -83,6 +86,18 @@ impl Part {
         self.command.class == Class::Hash(HashOp::Lookup)
             && matches!(hashes::absent(&self.command, &self.reply), Absent::AllFields(_))
     }
+
+    /// Such fields have been waited for in vain and never filled, so their hash most likely exists.
+    /// A fence has to be sure.
+    fn names_only_optional_fields(&self, cache: &Cache, db: u32) -> bool {
+        let (rules, coordinator, key) = (cache.rules(), cache.misses.coordinator(), self.command.key());
+        let Some(rule) = rules.find(db, key).filter(|rule| !rule.fence) else { return false };
+        let (shapes, mut name) = (coordinator.rule(rule.state.id.get()), Vec::new());
+        self.command.fields().all(|field| {
+            shape_of(&hashes::field_name(key, field), &mut name);
+            shapes.named(&name).is_some_and(|shape| !shape.is_held())
+        })
+    }
 }
 
 impl Group {
@@ -105,8 +120,17 @@ impl Group {
                 .await;
             (cache.key_id(identity.db, key), answer.is_ok_and(|answer| answer == b":1\r\n"))
         };
-        let open = self.parts.iter().filter(|part| part.leaves_hash_open());
-        join_all(open.map(|part| exists(part.command.key()))).await.into_iter().collect()
+        let (optional, open): (Vec<_>, Vec<_>) = (self.parts.iter())
+            .filter(|part| {
+                part.leaves_hash_open() && cache.rules().find(identity.db, part.command.key()).is_some()
+            })
+            .partition(|part| part.names_only_optional_fields(cache, identity.db));
+        let found = join_all(open.iter().map(|part| exists(part.command.key()))).await;
+        optional
+            .iter()
+            .map(|part| (cache.key_id(identity.db, part.command.key()), true))
+            .chain(found)
+            .collect()
     }
 
     /// The group with newer replies, unless Redis has none to give.

@@ -31,6 +31,11 @@ pub(super) fn absent<'a>(command: &'a Command, reply: &[u8]) -> Absent<'a> {
     }
 }
 
+/// What the field's shape is taken from.
+pub(super) fn field_name(key: &[u8], field: &[u8]) -> Vec<u8> {
+    [key, b" ", field].concat()
+}
+
 /// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].
 pub fn is_answered(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let is_rationed = context.tx_state == TxState::Alone
@@ -53,6 +58,10 @@ pub(super) fn count(cache: &Cache, command: &Command, reply: &[u8], context: &Co
         return counters.fills_awaited.add_one();
     }
     counters.hits.add_one();
+    // One field may be one of many entries, and a write of another replaces nothing.
+    if command.request.arity() != 3 {
+        cache.history.note_hit(cache.key_id(db, key), false, context);
+    }
     cache.misses.note_hit(|| cache.key_id(db, key), now);
     if matches!(absent, Absent::Nothing) {
         command

@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{
+    hashes,
     records::{Records, Subject, Target},
     reports::Reports,
     rules::ActiveRule,
@@ -183,7 +184,7 @@ impl Misses {
         rule: &ActiveRule,
         now: Instant,
     ) -> Miss {
-        let name = if let Target::Field(field) = target { &[key, b" ", field].concat() } else { key };
+        let name = if let Target::Field(field) = target { &hashes::field_name(key, field) } else { key };
         let shape = self.coordinator.borrow_mut().shape_of(rule.state.id.get(), name, now);
         Miss {
             subject,

@@ -210,6 +210,10 @@ impl Plan {
             .find_map(|step| if let Step::Check(treatment) = step { Some(*treatment) } else { None })
     }
 
+    pub fn is_fenced(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Fence(..)))
+    }
+
     pub fn voids_before_exec(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::VoidBeforeExec))
     }

@@ -86,7 +86,8 @@ impl Planner<'_> {
             Class::Numeric => self.try_first(Treatment::Unwrap),
             Class::Typed | Class::Hash(_) | Class::Blocking => {
                 if command.class == Class::Hash(HashOp::Store) {
-                    self.expiry.note_hash(command.key());
+                    self.expiry
+                        .note_hash(rules.find(context.db, command.key()).map(Rc::as_ref), command.key());
                 }
                 if is_queued { self.check_if(true, Form::AsItCame) } else { self.try_first(Treatment::Purge) }
             }

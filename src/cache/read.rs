@@ -33,6 +33,8 @@ pub struct Read {
     pub origin: Origin,
     /// How many bytes its connection had sent when it missed.
     pub received: u64,
+    /// How many it had sent before it first wrote to one of the read's keys.
+    pub written_at: Cell<u64>,
     id: ReadId,
     caller: Rc<Caller>,
     asker: Rc<dyn Asker>,
@@ -68,6 +70,7 @@ impl Read {
         Rc::new(Self {
             origin,
             received: caller.received.get(),
+            written_at: Cell::new(u64::MAX),
             id: caller.cache.misses.next_read(),
             caller,
             asker,
@@ -100,7 +103,8 @@ impl Read {
         }
         spawn_local(async move {
             let group = self.group().clone();
-            let (hashes, substitutes) = (group.find_hashes(&self.caller).await, self.screen(&group).await);
+            let hashes = Box::pin(group.find_hashes(&self.caller)).await;
+            let substitutes = Box::pin(self.screen(&group)).await;
             self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
             self.report();
         });
@@ -160,6 +164,23 @@ impl Read {
         let keys: Vec<_> = lacks.iter().map(|lack| (&**lack.rule, lack.key)).collect();
         let refused = lacks.iter().zip(guard::screen(&cache.guard, context.db, &keys).await);
         refused.filter(|(_, is_refused)| *is_refused).map(|(lack, _)| (lack.id, Substitute::Marker)).collect()
+    }
+
+    async fn look_again(self: &Rc<Self>) {
+        while self.may_reread() {
+            let group = self.group().clone();
+            let Some(newer) = group.reread(&self.caller).await else { break };
+            let hashes = newer.find_hashes(&self.caller).await;
+            // A command that has joined meanwhile has an older reply.
+            if self.may_reread() && newer.parts.len() == self.group().parts.len() {
+                self.group.replace(newer);
+                if !hashes.is_empty() {
+                    self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
+                }
+                return self.report();
+            }
+        }
+        self.cancel(Cancel::Overtaken);
     }
 
     /// Tells the coordinator what the latest replies lack.
@@ -241,20 +262,8 @@ impl Waiter for Read {
     fn reread(self: Rc<Self>) {
         spawn_local(async move {
             let _turn = self.caller.turn_to_reread().await;
-            while self.may_reread() {
-                let group = self.group().clone();
-                let Some(newer) = Box::pin(group.reread(&self.caller)).await else { break };
-                let hashes = Box::pin(newer.find_hashes(&self.caller)).await;
-                // A command that has joined meanwhile has an older reply.
-                if self.may_reread() && newer.parts.len() == self.group().parts.len() {
-                    self.group.replace(newer);
-                    if !hashes.is_empty() {
-                        self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
-                    }
-                    return self.report();
-                }
-            }
-            self.cancel(Cancel::Overtaken);
+            // A whole crowd may be waiting for its turn, so the task itself is kept small.
+            Box::pin(self.look_again()).await;
         });
     }
 

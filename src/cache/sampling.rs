@@ -58,14 +58,14 @@ impl Samplers {
         context: &Context,
         library: Library,
     ) {
-        let Context { db, connection, tx_state, now, .. } = *context;
+        let Context { db, connection, tx_state, is_repeatable, now, .. } = *context;
         let exchange = Exchange {
             command,
             reply,
             db,
             connection,
             library,
-            may_be_held: tx_state == TxState::Alone,
+            may_be_held: tx_state == TxState::Alone || is_repeatable,
             now,
         };
         for sampler in self.running.borrow_mut().iter_mut().flatten() {

@@ -74,7 +74,7 @@ impl HeldReads {
     }
 
     /// Adds the command to the latest held read of its key, if their replies must agree. A lookup that
-    /// repeats one of that group's is another caller's.
+    /// repeats one of that group's is another caller's, and what follows a write must show that write.
     pub fn adopt(&self, command: &Command, origin: Origin, part: impl FnOnce() -> Part) -> bool {
         let is_of_a_hash = command.class == Class::Hash(HashOp::Lookup);
         let Some(key) =
@@ -86,7 +86,9 @@ impl HeldReads {
         let belongs = |read: &&Rc<Read>| {
             let parts = &read.group().parts;
             let is_new = parts.iter().all(|part| part.command.request.bytes() != command.request.bytes());
-            parts.len() < MAX_PARTS && (!is_of_a_hash || is_new && read.origin.batch == origin.batch)
+            parts.len() < MAX_PARTS
+                && origin.offset < read.written_at.get()
+                && (!is_of_a_hash || is_new && read.origin.batch == origin.batch)
         };
         let by_seq = self.by_seq.borrow();
         latest.and_then(|seq| by_seq.get(&seq)).filter(belongs).is_some_and(|read| read.adopt(part()))
@@ -96,8 +98,11 @@ impl HeldReads {
     /// it unless it had arrived when they missed: it then has this offset.
     pub fn overtake(&self, key: KeyId, fill_at: Option<u64>) {
         let by_seq = self.by_seq.borrow();
-        let overtaken =
-            |seq| by_seq.get(&seq).filter(|read| fill_at.is_none_or(|offset| offset < read.received));
+        let overtaken = |seq| {
+            let (read, offset) = (by_seq.get(&seq)?, fill_at.unwrap_or(0));
+            read.written_at.update(|earlier| earlier.min(offset));
+            (fill_at.is_none() || offset < read.received).then_some(read)
+        };
         let mut by_key = self.by_key.borrow_mut();
         let reads = by_key.extract_if((key, 0)..=(key, u64::MAX), |(_, seq)| overtaken(*seq).is_some());
         reads.filter_map(|(_, seq)| overtaken(seq)).for_each(|read| read.cancel(Cancel::Overtaken));

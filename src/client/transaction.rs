@@ -304,24 +304,21 @@ impl Transactions {
             }
         }
         let Some(results) = reply::elements(&reply) else { return Ok(Some(reply)) };
-        if !is_watched && let Some(group) = self.as_missed_read(&queued, reply::Frames(results.0), origin.seq)
+        let is_repeatable = !is_watched && queued.iter().all(|queued| queued.command.is_plain_read());
+        if is_repeatable
+            && let Some(group) = self.as_missed_read(&queued, reply::Frames(results.0), origin.seq)
         {
             sender.receiver.hold(group, origin, sent);
             return Ok(None);
         }
-        Ok(Some(self.fold_results(&queued, results, sent, adopt).await))
+        Ok(Some(self.fold_results(&queued, results, sent, is_repeatable, adopt).await))
     }
 
     /// A transaction that only reads can be run again, and so can wait for a fill like any read.
     fn as_missed_read(&self, queued: &[Queued], results: reply::Frames, seq: u64) -> Option<Group> {
-        let only_reads = |Queued { command, .. }: &Queued| {
-            !command.writes
-                && (command.is_lookup() || matches!(command.class, Class::Inspect(_) | Class::Typed))
-        };
         let (caller, now) = (&self.client.caller, Instant::now());
         let is_protected = |key| caller.cache.rules().find(self.client.identity().db, key).is_some();
-        let may_miss =
-            queued.iter().all(only_reads) && queued.iter().flat_map(|it| it.command.keys()).any(is_protected);
+        let may_miss = queued.iter().flat_map(|it| it.command.keys()).any(is_protected);
         let commands = queued.iter().map(|queued| (&queued.command, &queued.plan));
         let replies = may_miss.then(|| fold_transaction(caller, commands, results))??;
         let parts =
@@ -379,8 +376,15 @@ impl Transactions {
 
     async fn void_leases(&self, queued: &[Queued]) {
         let mut deleted = BTreeMap::<_, Vec<_>>::new();
-        for Queued { command, plan, db } in queued.iter().filter(|queued| queued.plan.voids_before_exec()) {
-            deleted.entry(*db).or_default().extend(plan.keys(command));
+        // A fill may begin by deleting its key, and must not be fenced out by that.
+        let mut filled = foldhash::HashSet::default();
+        for Queued { command, plan, db } in queued.iter().rev() {
+            let keys = plan.keys(command).map(|key| (*db, key));
+            if plan.is_fenced() {
+                filled.extend(keys);
+            } else if plan.voids_before_exec() {
+                deleted.entry(*db).or_default().extend(keys.filter(|it| !filled.contains(it)).map(|it| it.1));
+            }
         }
         join_all(deleted.iter().map(|(db, keys)| self.client.caller.envelopes().void_leases(*db, keys)))
             .await;
@@ -427,6 +431,7 @@ impl Transactions {
         queued: &[Queued],
         mut results: reply::Frames<'_>,
         sent: Instant,
+        is_repeatable: bool,
         adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
     ) -> Vec<u8> {
         let (cache, mut out, mut follow_ups) = (self.client.cache(), Vec::new(), Vec::new());
@@ -435,7 +440,8 @@ impl Transactions {
         // One moment for all, or a value could expire between its `TTL` and its `GET`.
         let context = self.client.caller.context(TxState::Queued, Instant::now());
         for Queued { command, plan, db } in queued {
-            let (frames, context) = (results.take_frames(plan.frames()), Context { db: *db, ..context });
+            let (frames, context) =
+                (results.take_frames(plan.frames()), Context { db: *db, is_repeatable, ..context });
             let reply = match self.client.caller.fold(plan, command, frames, &context) {
                 Folded::Reply(reply) => reply,
                 Folded::Retry(_) if reply::is_error(plan.own_frame(frames)) => plan.own_frame(frames).into(),

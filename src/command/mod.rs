@@ -200,6 +200,11 @@ impl Command {
         self.is_read() || self.class == Class::Hash(HashOp::Lookup)
     }
 
+    /// It reads keys and does nothing else, so it may be run again with a lookup that has missed.
+    pub fn is_plain_read(&self) -> bool {
+        !self.writes && (self.is_lookup() || matches!(self.class, Class::Inspect(_) | Class::Typed))
+    }
+
     /// It tells of one key's TTL, existence or the like.
     #[inline]
     pub fn describes_key(&self) -> bool {

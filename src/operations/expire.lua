@@ -10,6 +10,7 @@ if e and e.timed then
   e.expire_at = expire_at
   -- A full Redis allows this write, and after it any other.
   local left = redis.call('pttl', key)
+  if left < 0 then e.ttl = ttl end
   if left < 0 or time + left > expire_at + e.stale then redis.call('pexpireat', key, expire_at + e.stale) end
   if start(key) ~= '' then redis.call('setrange', key, 0, header(e.length, e)) end
   return 'changed'

@@ -143,3 +143,22 @@ fn many_hits_and_then_many_overwrites() {
     assert!(warning.contains("callers read the key cache:menu and wrote it again"));
     assert!(watched.metric("hits_overwritten_total{rule=\"pages\"}") >= 9.0);
 }
+
+#[test]
+fn overwrites_of_a_hash_count_unless_it_holds_many_entries() {
+    let redis = Redis::start();
+    let watched = Watched::pages(&redis);
+    let mut callers: Vec<_> = (0..12).map(|_| watched.sidecar.client()).collect();
+    callers[0].pipeline(["HSET cache:posts 1 row", "HSET cache:menu data v1 checksum 1"]);
+    for caller in &mut callers {
+        caller.call("HGET cache:posts 1");
+        caller.call("HSET cache:posts 2 row");
+    }
+    assert_eq!(watched.metric("hits_overwritten_total{rule=\"pages\"}"), 0.0);
+
+    let warning = diagnose(&watched, "overwrites", |_, _| {
+        callers.iter_mut().for_each(|caller| drop(caller.call("HGETALL cache:menu")));
+        callers.iter_mut().for_each(|caller| caller.ok("HMSET cache:menu data v2 checksum 2"));
+    });
+    assert!(warning.contains("callers read the key cache:menu and wrote it again"));
+}

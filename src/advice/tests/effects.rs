@@ -77,3 +77,39 @@ fn small_pools_tags_and_deletes_by_pattern_are_mentioned() {
         assert_eq!(text.contains(habit.unwrap_or("deleted by")), habit.is_some(), "{text}");
     }
 }
+
+#[test]
+fn hashes_and_sliding_reads_are_replayed_as_gets_are() {
+    let (nils, values) = ("*2\r\n$-1\r\n$-1\r\n", "*2\r\n$2\r\n-1\r\n$3\r\nrow\r\n");
+    let aspnet = ["HMSET K absexp -1 sldexp -1 data row", "EXPIRE K 60"];
+    let (one_each, one_for_all) = (["post:1", "post:2", "post:3"], ["posts"; 3]);
+    for (keys, reads, fill) in [
+        (one_each, &[("HMGET K absexp data", nils, values)][..], &aspnet[..]),
+        (one_each, &[("HMGET K absexp sldexp", nils, values), ("HGET K data", NIL, HIT)], &aspnet),
+        (one_each, &[("HGETALL K", "*0\r\n", values)], &["HMSET K valid 1 data row", "EXPIRE K 60"]),
+        (one_for_all, &[("HGET K #", NIL, HIT)], &["HSET K # row"]),
+        (one_each, &[("GETEX K EX 60", NIL, HIT)], &["SET K row PX 60000"]),
+    ] {
+        let mut traffic = Traffic::new();
+        for (number, key) in keys.into_iter().enumerate() {
+            let mut all_run = |steps: Vec<(&str, &str)>| {
+                for connection in TEN {
+                    traffic.connection = connection;
+                    for (line, reply) in &steps {
+                        traffic.run(key, &line.replace('#', &number.to_string()), reply);
+                    }
+                    traffic.wait(1);
+                }
+                traffic.wait(90);
+            };
+            all_run(reads.iter().map(|(line, miss, _)| (*line, *miss)).collect());
+            all_run(fill.iter().map(|line| (*line, OK)).collect());
+            all_run(reads.iter().map(|(line, _, hit)| (*line, *hit)).collect());
+        }
+        let (text, rules) = traffic.advice();
+        assert!(
+            rules.find(0, keys[0].as_bytes()).is_some() && text.contains("saved: 27."),
+            "{reads:?}\n{text}"
+        );
+    }
+}

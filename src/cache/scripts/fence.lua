@@ -1,15 +1,17 @@
 -- Runs a fill, except on the keys whose lease has been voided since its nil.
 -- ARGV[1] says how many leases follow, as (place in KEYS, name, epoch); a lease with no epoch is voided
 -- instead. Then comes whether a dropped fill deletes its key, and then the command.
+-- A field's place is negative. Its hash existed at the nil, and a delete of that names no field.
 local first, dropped = 3 * ARGV[1] + 3
 for at = 2, first - 2, 3 do
-  local lease, epoch = ARGV[at + 1], ARGV[at + 2]
+  local place, lease, epoch = tonumber(ARGV[at]), ARGV[at + 1], ARGV[at + 2]
   local record = epoch == '' and redis.pcall('set', lease, '1:void', 'xx', 'keepttl') or redis.pcall('get', lease)
   -- A table is an error, or the reply to that SET.
   if epoch ~= '' and type(record) ~= 'table'
-    and epoch ~= (record and (record:match('^1:%d+:%d+:%d+:%d+:(%d+)') or record:match('^1:(%d+)'))) then
+    and (epoch ~= (record and (record:match('^1:%d+:%d+:%d+:%d+:(%d+)') or record:match('^1:(%d+)')))
+      or place < 0 and redis.pcall('exists', KEYS[-place]) == 0) then
     dropped = dropped or {}
-    dropped[tonumber(ARGV[at])] = true
+    dropped[math.abs(place)] = true
   end
 end
 if not dropped then return redis.pcall(unpack(ARGV, first)) end
