@@ -46,8 +46,18 @@ fn assert_no_worse(script: &str, read: &str, pattern: &str) {
 }
 
 #[test]
+fn django_redis_with_a_pool_of_20() {
+    assert_no_worse("python/django_redis_app.py", "small_pool", ":1:post:*");
+}
+
+#[test]
 fn django_redis_with_a_timeout_of_half_a_second() {
     assert_no_worse("python/django_redis_app.py", "short_timeout", ":1:post:*");
+}
+
+#[test]
+fn django_redis_blocking_an_event_loop() {
+    assert_no_worse("python/django_redis_app.py", "event_loop", ":1:post:*");
 }
 
 #[test]
@@ -56,6 +66,16 @@ fn django_with_four_workers_and_dead_links() {
 }
 
 #[test]
+fn cashews_with_its_blocking_pool_of_10() {
+    assert_no_worse("python/cashews_app.py", "one_pool", "post:*");
+}
+
+#[test]
 fn celery_results_that_are_polled() {
     assert_no_worse("python/celery_app.py", "poll", "celery-task-meta-*");
+}
+
+#[test]
+fn ioredis_with_a_slow_fill_on_its_one_connection() {
+    assert_no_worse("node/ioredis.mjs", "slow", "app:*");
 }

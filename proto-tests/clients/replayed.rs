@@ -67,6 +67,13 @@ fn drupal() {
 }
 
 #[test]
+fn magento() {
+    let save: Commands =
+        &["MULTI", "HMSET KEY d row t BLOCK m 1 i 0", "EXPIRE KEY 7200", "SADD zc:ti:BLOCK KEY", "EXEC"];
+    check("magento", "zc:k:69d_BLOCK_", &["HGET KEY d"], &[&["HGET KEY t"], save]);
+}
+
+#[test]
 fn spring() {
     check("spring", "posts::", &["GET KEY"], &[&["SET KEY row"]]);
 }
