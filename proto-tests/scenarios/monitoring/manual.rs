@@ -26,7 +26,8 @@ fn found(pattern: &str, text: &str) -> BTreeSet<String> {
 /// The names in the first column of the manual's tables under that heading.
 fn documented(heading: &str) -> BTreeSet<String> {
     let section = MANUAL.split_once(&format!("# {heading}\n")).expect(heading).1.split("\n#").next().unwrap();
-    found(r"(?m)^\| `(\w+)", section)
+    let cells = Vec::from_iter(found(r"(?m)^\| (`.*?) \|", section));
+    found(r"`(\w+)", &cells.join(" "))
 }
 
 #[track_caller]
