@@ -179,5 +179,6 @@ fn users_who_may_not_read_the_orders_are_not_tried_over_and_over() {
     }
     let figure = direct.info("errorstats", "errorstat_NOPERM").unwrap();
     let refusals: i64 = figure.trim_start_matches("count=").parse().unwrap();
-    assert!((USERS..USERS + 10).contains(&refusals), "{refusals}");
+    // Once for the orders, and once for what the rule has learned.
+    assert!((USERS..USERS * 2 + 10).contains(&refusals), "{refusals}");
 }

@@ -250,7 +250,15 @@ impl Sidecar {
             let key = keys[at];
             self.named.insert(key);
             let shape = self.coordinator.shape_of(self.rule, key.shape_name().as_bytes(), env.instant(now));
-            Miss { subject: key.subject(), db: 0, shape, has_stale: values[at].is_some(), name_len: 16, time }
+            Miss {
+                subject: key.subject(),
+                db: 0,
+                shape,
+                has_stale: values[at].is_some(),
+                is_field: false,
+                name_len: 16,
+                time,
+            }
         };
         (0..keys.len()).filter(|at| !is_fresh(at)).map(describe).collect()
     }

@@ -69,6 +69,7 @@ pub fn replay(rule: &Rule, shapes: &[&Shape], sample: &Sample, began: Instant) -
                 db: shape.db,
                 shape: shape_id,
                 has_stale: query.is_refresh,
+                is_field: false,
                 name_len: shape.name.len(),
                 time: UnixMillis(batch / 1000),
             };

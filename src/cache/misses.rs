@@ -191,6 +191,7 @@ impl Misses {
             db,
             shape,
             has_stale: false,
+            is_field: matches!(target, Target::Field(_)),
             name_len: name.len(),
             time: self.upstream.time_at(key, now),
         }

@@ -15,8 +15,8 @@ use self::{
 };
 use crate::support::{Client, Cluster, Command, Port, Redis, Reply, Sidecar, dice, from_env, until};
 
-/// Ends a `BLPOP` within 2 ms of its timeout.
-const PROMPT: &str = "--hz 500";
+/// Ends a `BLPOP` within 2 ms of its timeout, and lists a hash's fields in the order of their writes.
+const PREDICTABLE: &str = "--hz 500 --hash-max-ziplist-value 100000";
 
 struct Trial {
     protocol: u8,
@@ -74,10 +74,12 @@ fn protected_values_that_look_like_envelopes() {
 #[test]
 fn on_a_cluster() {
     let (bus, cluster) = (Port::reserve(), Cluster::start());
-    let plain = Redis::with(&format!("{PROMPT} --cluster-enabled yes --cluster-port {bus}"));
+    let plain = Redis::with(&format!("{PREDICTABLE} --cluster-enabled yes --cluster-port {bus}"));
     plain.client().ok("CLUSTER ADDSLOTSRANGE 0 16383");
     until("a cluster of one", || plain.client().call("CLUSTER INFO").text().contains("cluster_state:ok"));
-    cluster.nodes.iter().for_each(|node| node.client().ok("CONFIG SET hz 500"));
+    for setting in ["hz 500", "hash-max-ziplist-value 100000"] {
+        cluster.nodes.iter().for_each(|node| node.client().ok(format!("CONFIG SET {setting}")));
+    }
     let trial = Trial { commands: &TRIAL.commands[..4], databases: 1, ..TRIAL };
     trial.compare(&plain, &cluster.nodes[0], cluster.url());
 }
@@ -90,7 +92,7 @@ fn ordinary_values(_: &Sidecar, _: &Redis) -> Vec<Vec<u8>> {
 
 impl Trial {
     fn on_one_server(&self) {
-        let (plain, upstream) = (Redis::with(PROMPT), Redis::with(PROMPT));
+        let (plain, upstream) = (Redis::with(PREDICTABLE), Redis::with(PREDICTABLE));
         self.compare(&plain, &upstream, upstream.url());
     }
 

@@ -299,7 +299,8 @@ fn release(turn: &mut Turn, id: ReadId, index: usize, outcome: Outcome) {
             turn.report(Report::TimedOut { rule: want.miss.shape.rule });
         }
         if is_new {
-            turn.note_in_vain(want.miss.shape, false);
+            // A key may be a missing row, but a field that nobody fills is most likely optional.
+            turn.note_in_vain(want.miss.shape, want.miss.is_field);
         }
     }
     turn.move_on(id, index, Stage::Decided(outcome));

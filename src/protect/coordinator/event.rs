@@ -43,6 +43,7 @@ pub struct Miss {
     pub db: u32,
     pub shape: ShapeId,
     pub has_stale: bool,
+    pub is_field: bool,
     /// The length of its name, which the driver keeps until [`Action::Forget`].
     pub name_len: usize,
     /// On the server that holds it.

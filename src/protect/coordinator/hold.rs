@@ -211,8 +211,15 @@ mod tests {
         let rule = known.shapes.define("all", (&Rule::with_defaults("*")).into());
         let shape = known.shapes.of_key(rule, b"post:1", now);
         known.shapes.get_mut(shape).fills.record(fill);
-        let miss =
-            Miss { subject: KeyId(1), db: 0, shape, has_stale: false, name_len: 6, time: UnixMillis(1) };
+        let miss = Miss {
+            subject: KeyId(1),
+            db: 0,
+            shape,
+            has_stale: false,
+            is_field: false,
+            name_len: 6,
+            time: UnixMillis(1),
+        };
         let flight = flights.join(&miss, now);
         flight.lease.assume(
             Terms { by: ReadId(1), token: 2, length: MS * 5000, is_fenced: false },

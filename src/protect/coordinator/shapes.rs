@@ -106,9 +106,9 @@ impl Shape {
         self.fills.typical().is_some() || self.leases_in_vain < LEASES_IN_VAIN
     }
 
-    pub(super) fn note_in_vain(&mut self, has_timed_out: bool) {
+    pub(super) fn note_in_vain(&mut self, is_conclusive: bool) {
         self.leases_in_vain =
-            if has_timed_out { LEASES_IN_VAIN } else { self.leases_in_vain.saturating_add(1) };
+            if is_conclusive { LEASES_IN_VAIN } else { self.leases_in_vain.saturating_add(1) };
     }
 
     pub fn has_missing_rows(&self, now: Instant) -> bool {

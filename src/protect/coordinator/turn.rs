@@ -72,10 +72,10 @@ impl Turn<'_> {
     }
 
     /// A lease of this shape has been waited for in vain, perhaps for all the time that it had.
-    pub fn note_in_vain(&mut self, id: ShapeId, has_timed_out: bool) {
+    pub fn note_in_vain(&mut self, id: ShapeId, is_conclusive: bool) {
         let shape = self.known.shapes.get_mut(id);
         let was_held = shape.is_held();
-        shape.note_in_vain(has_timed_out);
+        shape.note_in_vain(is_conclusive);
         if was_held && !shape.is_held() {
             self.report(Report::HoldsCut { shape: id, why: Reason::NoFill });
         }
