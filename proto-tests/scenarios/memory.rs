@@ -131,6 +131,11 @@ fn a_large_value_costs_about_its_own_size() {
     for key in ["cache:big", "plain"] {
         client.ok(["SET", key, &value, "EX", "600"]);
         assert!(client.call(["GET", key]) == value);
+        assert!(sidecar.client().call(["MGET", key, "other"]).items()[0] == value);
+        assert!(client.call(["GETEX", key]) == value);
+        assert_eq!(client.call(["DEL", key]), 1);
+        assert_eq!(client.call(["HSET", key, "field", &value]), 1);
+        assert!(client.call(["HGETALL", key]).items()[1] == value);
     }
     gauge.grew_by_under(60);
 }

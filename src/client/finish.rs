@@ -14,7 +14,7 @@ use crate::{
     },
     command::{Class, Command, HashOp},
     protect::own_keys::is_own,
-    resp::{Request, encode, reply},
+    resp::{Request, Sink, encode, reply},
     upstream::IS_A_CLUSTER,
 };
 
@@ -39,16 +39,27 @@ fn note_unprotected_miss(cache: &Cache, command: &Command, reply: &[u8], context
     }
 }
 
-/// Appends the client's reply to `out`.
+/// Nothing will look at the finished reply, so [`relay`] is all that it needs.
 #[inline]
-pub fn finish(
+pub fn is_only_relayed(cache: &Cache, command: &Command) -> bool {
+    !cache.samplers.is_any_on() && !may_have_follow_up(cache, command)
+}
+
+#[inline]
+fn may_have_follow_up(cache: &Cache, command: &Command) -> bool {
+    cache.guard.may_follow(command) || command.writes && cache.rules().has_invalidators()
+}
+
+/// Appends the client's reply to `out`, which need not copy a large value.
+#[inline]
+pub fn relay(
     client: &Client,
     command: &Command,
     reply: &[u8],
     context: &Context,
-    out: &mut Vec<u8>,
+    out: &mut impl Sink,
 ) -> Finished {
-    let (cache, start) = (client.cache(), out.len());
+    let cache = client.cache();
     if command.class == Class::Hash(HashOp::Lookup)
         && !reply::is_error(reply)
         && !hashes::is_answered(cache, command, reply, context)
@@ -60,10 +71,25 @@ pub fn finish(
     } else if !cache.lookup().open(command, reply, context, out) {
         return Finished::Missed;
     }
+    Finished::Written
+}
+
+/// Relays the reply, shows it to the samplers, and starts any follow-up.
+pub fn finish(
+    client: &Client,
+    command: &Command,
+    reply: &[u8],
+    context: &Context,
+    out: &mut Vec<u8>,
+) -> Finished {
+    let (cache, start) = (client.cache(), out.len());
+    if let Finished::Missed = relay(client, command, reply, context, out) {
+        return Finished::Missed;
+    }
     if cache.samplers.is_any_on() {
         cache.samplers.observe(&cache.rules(), command, &out[start..], context, client.caller.library.get());
     }
-    if cache.guard.may_follow(command) || command.writes && cache.rules().has_invalidators() {
+    if may_have_follow_up(cache, command) {
         return follow_up(client, command, reply, context).map_or(Finished::Written, Finished::Pending);
     }
     Finished::Written

@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 use super::{
     connection::Client,
-    finish::{Finished, finish},
+    finish::{Finished, finish, is_only_relayed, relay},
     held::HeldReads,
     replies::{Pending, Setback},
 };
@@ -192,6 +192,10 @@ impl Receiver {
         }
         let mut withheld = Vec::new();
         client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
+            if is_only_relayed(client.cache(), command) {
+                finished = relay(client, command, reply, context, out);
+                return matches!(finished, Finished::Written);
+            }
             let out = out.buffer();
             let start = out.len();
             finished = finish(client, command, reply, context, out);
