@@ -1,5 +1,5 @@
-//! A lookup that missed, with the commands whose replies must agree with it: its key's `TTL`, another
-//! read of its hash, or the rest of a transaction that only reads. They are read again together.
+//! A lookup that missed, with the commands whose replies must agree with it: its key's `TTL` or `EXPIRE`,
+//! another read of its hash, or the rest of a transaction that only reads. They are run again together.
 
 use std::{rc::Rc, time::Instant};
 
@@ -137,6 +137,13 @@ impl Group {
     pub(super) async fn reread(mut self, caller: &Caller) -> Option<Self> {
         let replies = if self.is_transaction {
             self.run_transaction(caller).await?
+        } else if self.parts.iter().any(|part| part.command.writes) {
+            // Renewing a TTL can take two steps, and what follows must see both.
+            let mut replies = Vec::new();
+            for part in &self.parts {
+                replies.push(caller.execute(&part.command, TxState::Alone).await.ok()?);
+            }
+            replies
         } else {
             let replies =
                 join_all(self.parts.iter().map(|part| caller.execute(&part.command, TxState::Alone)));

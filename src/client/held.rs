@@ -78,7 +78,7 @@ impl HeldReads {
     pub fn adopt(&self, command: &Command, origin: Origin, part: impl FnOnce() -> Part) -> bool {
         let is_of_a_hash = command.class == Class::Hash(HashOp::Lookup);
         let Some(key) =
-            self.client.key_ids(command).next().filter(|_| is_of_a_hash || command.describes_key())
+            self.client.key_ids(command).next().filter(|_| is_of_a_hash || command.can_follow_a_miss())
         else {
             return false;
         };

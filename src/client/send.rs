@@ -211,7 +211,9 @@ impl Sender {
         let (client, held) = (&self.client, self.receiver.held());
         if command.is_lookup() {
             client.order.borrow_mut().unanswered_reads += 1;
-        } else if (client.order.borrow().unanswered_reads > 0 || held.is_some()) && !command.describes_key() {
+        } else if (client.order.borrow().unanswered_reads > 0 || held.is_some())
+            && !command.can_follow_a_miss()
+        {
             let sent = client.replies.borrow().sent();
             if command.class == Class::Flush {
                 self.overtake_all(origin.seq);

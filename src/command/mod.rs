@@ -211,6 +211,12 @@ impl Command {
         matches!(self.class, Class::Inspect(_)) && self.positions.len() == 1
     }
 
+    /// It leaves its key's value as it is, so an earlier read of that key may still wait for a fill.
+    #[inline]
+    pub fn can_follow_a_miss(&self) -> bool {
+        self.describes_key() || matches!(self.class, Class::Expire(_)) && self.sliding_ttl_ms().is_some()
+    }
+
     /// A lookup of strings.
     #[inline]
     pub fn is_read(&self) -> bool {
