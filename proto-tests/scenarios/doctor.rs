@@ -222,6 +222,42 @@ fn a_client_that_reads_envelopes_straight_from_redis_is_a_fault() {
 }
 
 #[test]
+fn a_client_that_would_get_envelopes_is_found_before_the_rules_are_loaded() {
+    let redis = Redis::with(SOUND);
+    let sidecar = Sidecar::to(redis.url()).start();
+    let (url, port, mut direct) = (redis.url(), &sidecar.port, redis.client());
+    let with_its_ttl = || drop(direct.pipeline(["MULTI", "TTL cache:1", "GET cache:1", "EXEC"]));
+    during(|| doctor_beside(port, &url, &["cache:*"]), with_its_ttl)
+        .says("warning", "at 127.0.0.1 bypass the sidecar to read protected keys, and would get")
+        .says("Faults: 0", "");
+}
+
+#[test]
+fn each_rule_is_told_what_it_has_saved_and_cost() {
+    let (redis, rules) = (
+        Redis::with(SOUND),
+        ["post:* wait=60s lease=60s", "flag:* wait=400ms lease=60s", "hot:* wait=0s lease=60s"],
+    );
+    let sidecar = rules.iter().fold(Sidecar::to(redis.url()), |launch, rule| launch.rule(rule)).start();
+    let (mut filler, mut waiter) = (sidecar.client(), sidecar.client());
+    filler.call("GET post:1");
+    waiter.send("GET post:1");
+    sidecar.await_stat("reads_held", 1);
+    filler.ok("SETEX post:1 600 row");
+    waiter.read();
+    // Each name is a shape of its own, which has to be waited for once.
+    for name in ["red", "green", "blue", "black", "white", "grey", "pink", "teal"] {
+        filler.call(format!("GET flag:{name}"));
+        waiter.call(format!("GET flag:{name}"));
+    }
+    (0..12).for_each(|_| drop(sidecar.client().call("GET hot:1")));
+    doctor_beside(&sidecar.port, &redis.url(), &rules)
+        .says("ok", "queries saved: 1 of 2; reads held for nothing: 0 ms")
+        .says("warning", "queries saved: 0 of 16")
+        .says("warning", "misses not merged: 11, as they were cancelled, or `wait` is zero");
+}
+
+#[test]
 fn clients_may_bypass_a_redis_with_no_envelopes() {
     let redis = Redis::with(SOUND);
     let mut direct = redis.client();

@@ -1,4 +1,4 @@
-//! Every example of settings that the project ships passes `snowshed check`.
+//! Every example of settings that the project ships passes `snowshed check`, and the manual's links lead somewhere.
 
 use std::{
     fs,
@@ -34,6 +34,31 @@ fn switched_off_settings_are_valid_when_switched_on() {
 fn toml_blocks_in_the_manual_are_valid() {
     let pages = ["README.md", "docs"].into_iter().flat_map(|name| files(&root().join(name), "md"));
     assert_valid(&pages.flat_map(|page| toml_blocks(&page)).collect::<Vec<_>>());
+}
+
+#[test]
+fn links_between_pages_lead_to_a_heading() {
+    let link = Regex::new(r"\]\(([\w./-]+\.md)?(?:#([^)]+))?\)").unwrap();
+    let anchor = |heading: &str| {
+        let kept = heading.chars().filter(|it| it.is_alphanumeric() || " -_".contains(*it));
+        kept.collect::<String>().trim().to_lowercase().replace(' ', "-")
+    };
+    let pages = ["README.md", "CHANGELOG.md", "proto-tests/README.md", "docs"];
+    let (mut count, mut broken) = (0, Vec::new());
+    for page in pages.into_iter().flat_map(|name| files(&root().join(name), "md")) {
+        for found in link.captures_iter(&fs::read_to_string(&page).unwrap()) {
+            let target = found.get(1).map_or(page.clone(), |path| page.with_file_name(path.as_str()));
+            let has_heading = |text: String| {
+                let mut headings = text.lines().filter(|line| line.starts_with('#'));
+                found.get(2).is_none_or(|wanted| headings.any(|heading| anchor(heading) == wanted.as_str()))
+            };
+            count += 1;
+            if !fs::read_to_string(target).is_ok_and(has_heading) {
+                broken.push(format!("{}: {}", page.display(), &found[0]));
+            }
+        }
+    }
+    assert!(count > 0 && broken.is_empty(), "{}", broken.join("\n"));
 }
 
 /// A misspelt variable would be ignored in silence.

@@ -5,12 +5,15 @@ use std::{collections::HashMap, fmt, time::Duration};
 use bytesize::ByteSize;
 
 use super::{RuleNote, Sample};
-use crate::protect::coordinator::Library;
+use crate::protect::coordinator::{Library, Reason};
 use crate::protect::rules::{Rule, Span};
 
 const NEARLY_FULL: f64 = 0.9;
 /// Fragmentation below this many bytes says nothing, whatever its ratio.
 const NOTABLE_WASTE: u64 = 100 << 20;
+/// A rule may spend this much on learning its keys and clients.
+const NOTABLE_WAIT_MS: u64 = 1000;
+const NOTABLE_MISSES: u64 = 10;
 const SMALL_JITTER: f64 = 0.05;
 const LARGE_JITTER: f64 = 0.5;
 /// Spreads a burst of expiries well enough, however long the TTL.
@@ -79,10 +82,14 @@ impl<'a> Info<'a> {
 pub fn version(info: &Info) -> Finding {
     let (redis, valkey) = (info.text("redis_version"), info.text("valkey_version"));
     let name = if valkey.is_empty() { format!("Redis {redis}") } else { format!("Valkey {valkey}") };
-    match redis.split('.').next().and_then(|major| major.parse::<u32>().ok()) {
-        Some(7..) => Level::Ok.of(format!("reachable, and runs {name}")),
-        Some(_) => Level::Fault.of(format!("{name} is too old: upgrade to 7.0 or later")),
-        None => Level::Skipped.of("version: INFO does not tell it; snowshed needs Redis 7.0 or later"),
+    let mut numbers = redis.split('.').map_while(|number| number.parse::<u32>().ok());
+    match numbers.next().zip(numbers.next()) {
+        Some((7.., _) | (6, 2..)) => Level::Ok.of(format!("reachable, and runs {name}")),
+        Some((6, _)) => {
+            Level::Warning.of(format!("{name} lacks commands that snowshed uses: upgrade to 6.2 or later"))
+        }
+        Some(_) => Level::Fault.of(format!("{name} is too old: upgrade to 6.2 or later")),
+        None => Level::Skipped.of("version: INFO does not tell it; snowshed needs Redis 6.2 or later"),
     }
 }
 
@@ -265,6 +272,49 @@ pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding 
              sidecar or reads them in ways that are not protected",
         ),
         None => Level::Skipped.of("reads: the sidecar has seen none yet"),
+    }
+}
+
+/// What the rule has saved and cost since the sidecar started, and what keeps it from saving more.
+pub fn account(running: &RuleNote) -> Vec<Finding> {
+    let RuleNote { saved, misses, held_in_vain_ms, .. } = *running;
+    if saved + misses == 0 {
+        return Vec::new();
+    }
+    let balance = format!(
+        "queries saved: {saved} of {}; reads held for nothing: {held_in_vain_ms} ms in all",
+        saved + misses
+    );
+    let spared_ms = saved.saturating_mul(running.slowest_fill_ms.unwrap_or(0));
+    let balance = if held_in_vain_ms > spared_ms.max(NOTABLE_WAIT_MS) {
+        Level::Warning.of(format!(
+            "{balance}, more time than the rule has saved: narrow the rule to the shapes that gain in \
+             SNOWSHED SHAPES, or set wait = \"0s\""
+        ))
+    } else {
+        Level::Ok.of(balance)
+    };
+    let unmerged = Reason::ALL.into_iter().filter_map(|why| {
+        let count = *running.unmerged.get(why.name())?;
+        let level = if count > saved.max(NOTABLE_MISSES) { Level::Warning } else { Level::Ok };
+        Some(level.of(format!("misses not merged: {count}, as {}", obstacle(why))))
+    });
+    [balance].into_iter().chain(unmerged).collect()
+}
+
+fn obstacle(why: Reason) -> &'static str {
+    match why {
+        Reason::NoFill => "no fill came: list flags under `except`, and set `absent` for missing rows",
+        Reason::PoolFull => "held reads had filled the client's pool, or `max_held`: enlarge it",
+        Reason::SharedConnection => {
+            "other replies were waiting on their connection: raise `max_stall`, or use a pool"
+        }
+        Reason::ClientTimeout => {
+            "the fill outlasted the client's timeout, or `wait`: raise it, or set `stale`"
+        }
+        Reason::OwnFill => "their callers had a fill of their own to make",
+        Reason::UnprotectedRead => "they were a kind of read that is not protected",
+        Reason::Other => "they were cancelled, or `wait` is zero",
     }
 }
 

@@ -18,8 +18,8 @@ pub fn of_shape(shape: &Shape) -> Option<String> {
     let callers = most_at_once(shape);
     (callers >= LEAST_CROWD && callers > connections).then(|| {
         format!(
-            "had {callers} callers at once on a pool of {connections} connections; a held read keeps its \
-             connection, so if the pool cannot grow, set `max_held` below its size"
+            "had {callers} callers at once on a pool of {connections} connections. A held read keeps its \
+             connection: that is fine if the pool can grow to {callers}; if not, set `max_held` below its limit"
         )
     })
 }

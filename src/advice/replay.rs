@@ -21,6 +21,8 @@ use crate::protect::{
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effects {
+    /// The misses that were replayed, and how many of them would not have reached the database.
+    pub queries: usize,
     pub saved: u64,
     /// How many callers would have been done later than they were, by how much in all, and at worst.
     pub delayed: u64,
@@ -97,7 +99,8 @@ pub fn replay(rule: &Rule, shapes: &[&Shape], sample: &Sample, began: Instant) -
     replay.run();
     let account = replay.coordinator.rule(id).account;
     let obstacles = Reason::ALL.into_iter().filter(|why| account.unmerged(*why) > 0);
-    Effects { obstacle: obstacles.max_by_key(|why| account.unmerged(*why)), ..replay.effects }
+    let obstacle = obstacles.max_by_key(|why| account.unmerged(*why));
+    Effects { queries: callers.len(), obstacle, ..replay.effects }
 }
 
 impl Replay<'_> {

@@ -132,10 +132,10 @@ fn duration(ms: u64) -> String {
 }
 
 fn toml(Suggestion { rules, preset, shapes, effects }: &Suggestion) -> String {
-    let reads: u64 = shapes.iter().map(|shape| shape.counts.reads).sum();
-    let Effects { saved, delayed, delay, worst_delay, .. } = *effects;
+    let Effects { queries, saved, delayed, delay, worst_delay, .. } = *effects;
     let waiting = match delayed {
         0 => "none".into(),
+        1 => format!("{} ms for one read", delay.as_millis()),
         _ => {
             format!("{} ms over {delayed} reads, {} ms at worst", delay.as_millis(), worst_delay.as_millis())
         }
@@ -153,7 +153,7 @@ fn toml(Suggestion { rules, preset, shapes, effects }: &Suggestion) -> String {
     let rules: Vec<_> =
         rules.iter().map(|rule| rule_toml(rule, slowest_ms, library.unwrap_or_default())).collect();
     format!(
-        "\n{preset}# Reads: {reads}. Queries that it would have saved: {saved}. Waiting that it would have added: {waiting}.\n{}",
+        "\n{preset}# Queries that it would have saved: {saved} of {queries}. Waiting that it would have added: {waiting}.\n{}",
         rules.join("\n")
     )
 }

@@ -1,6 +1,6 @@
 //! What `SNOWSHED SAMPLE` replies, as JSON. It holds shapes and counts, and no value.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -36,6 +36,12 @@ pub struct RuleNote {
     pub reads: u64,
     /// The longest hold for each library that has missed.
     pub patience_ms: Vec<(String, u64)>,
+    /// The rest is its account since the sidecar started.
+    pub saved: u64,
+    pub misses: u64,
+    pub held_in_vain_ms: u64,
+    /// By the reason's name.
+    pub unmerged: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

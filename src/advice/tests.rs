@@ -230,7 +230,7 @@ fn slugs_make_one_shape_and_a_login_cannot_hide_among_them() {
     let (text, rules) = traffic.advice();
     assert!(rules.len() == 1 && rules.find(0, b"post:never-seen").is_some(), "{text}");
     assert!(rules.find(0, b"post:editor-invite").or(rules.find(0, b"post:editor-session")).is_none());
-    assert!(text.contains("Reads: 300."), "{text}");
+    assert!(text.contains("saved: 100 of 200."), "{text}");
 }
 
 #[test]
@@ -373,4 +373,12 @@ proptest! {
         let text = report(&traffic.sample(), Instant::now());
         prop_assert!(!text.contains(['Q', 'J', 'Z', 'q', 'z']), "{text}");
     }
+}
+
+#[test]
+fn redis_6_2_is_recent_enough() {
+    use super::checkup::{Info, Level, version};
+    let levels = ["5.0.14", "6.0.20", "6.2.14", "10.0.0", ""]
+        .map(|number| version(&Info::parse(&format!("redis_version:{number}"))).level);
+    assert_eq!(levels, [Level::Fault, Level::Warning, Level::Ok, Level::Ok, Level::Skipped]);
 }

@@ -13,7 +13,7 @@ use super::{
 use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
-    protect::coordinator::{Coordinator, Library},
+    protect::coordinator::{Coordinator, Library, Reason},
     protect::recent::KeyId,
     stats::Tally,
 };
@@ -77,17 +77,21 @@ impl Samplers {
 impl Sampling<'_> {
     pub fn finish(self, rules: &ActiveRules, coordinator: &Coordinator, now: Instant) -> Sample {
         let sampler = self.all.running.borrow_mut()[self.index].take();
-        let notes = rules.iter().map(|rule| RuleNote {
-            name: rule.name.clone(),
-            slowest_fill_ms: coordinator
-                .rule(rule.state.id.get())
-                .fills
-                .slow()
-                .map(|took| took.as_millis() as u64),
-            patience_ms: (rule.patience(coordinator, now).iter())
-                .map(|(library, most)| (library.name().into(), most.as_millis() as u64))
-                .collect(),
-            reads: Tally::of(rule.counters()).reads(),
+        let notes = rules.iter().map(|rule| {
+            let (known, tally) = (coordinator.rule(rule.state.id.get()), Tally::of(rule.counters()));
+            let unmerged = Reason::ALL.map(|why| (why.name().into(), known.account.unmerged(why)));
+            RuleNote {
+                name: rule.name.clone(),
+                slowest_fill_ms: known.fills.slow().map(|took| took.as_millis() as u64),
+                patience_ms: (rule.patience(coordinator, now).iter())
+                    .map(|(library, most)| (library.name().into(), most.as_millis() as u64))
+                    .collect(),
+                reads: tally.reads(),
+                saved: tally.origin_calls_saved,
+                misses: tally.misses,
+                held_in_vain_ms: known.account.held_in_vain.as_millis() as u64,
+                unmerged: unmerged.into_iter().filter(|(_, count)| *count > 0).collect(),
+            }
         });
         Sample { rules: notes.collect(), ..sampler.map(|sampler| sampler.finish(now)).unwrap_or_default() }
     }

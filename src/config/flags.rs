@@ -34,7 +34,7 @@ pub struct Flags {
     /// rails, spring, symfony or wordpress. Add its prefix and database as in laravel:prefix=shop_,db=0
     #[arg(long, env = "SNOWSHED_PRESET", value_name = "NAME")]
     pub preset: Vec<String>,
-    /// Spread expiry by up to this share of the TTL or duration; negative is earlier [default: 15%]
+    /// Spread expiry by up to this share of the TTL or duration; negative is earlier [default: -15%; 15% with a --stale span]
     #[arg(long, env = "SNOWSHED_JITTER", value_name = "SPAN", allow_hyphen_values = true)]
     pub jitter: Option<String>,
     /// How long an expired value is served while one caller refreshes it [default: auto]

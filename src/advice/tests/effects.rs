@@ -20,7 +20,10 @@ fn from(library: &'static str) -> Traffic {
 #[test]
 fn a_burst_is_one_query_and_nobody_is_later_for_it() {
     let (text, rules) = advice_on(Traffic::new(), &TEN, 100);
-    assert!(rules == 1 && text.contains("saved: 27. Waiting that it would have added: none."), "{text}");
+    assert!(
+        rules == 1 && text.contains("saved: 27 of 30. Waiting that it would have added: none."),
+        "{text}"
+    );
     assert!(!text.contains("What limits"), "{text}");
 }
 
@@ -48,7 +51,7 @@ fn a_hot_key_is_refreshed_early_however_slow_its_fill() {
     traffic.stampede(&[1], "post:1", 350).wait(59_500).run("post:1", "GET K", HIT).wait(500);
     traffic.stampede(&[1; 10], "post:1", 350);
     let text = traffic.advice().0;
-    assert!(text.contains("saved: 9.") && text.contains("shared connections"), "{text}");
+    assert!(text.contains("saved: 9 of 11.") && text.contains("shared connections"), "{text}");
 }
 
 #[test]
@@ -56,7 +59,7 @@ fn waiting_for_a_row_that_does_not_exist_is_a_cost() {
     let mut traffic = Traffic::new();
     traffic.stampede(&TEN, "post:1", 100).each(&TEN, "post:404", "GET K", NIL).wait(2000);
     let text = traffic.advice().0;
-    assert!(text.contains("saved: 9.") && text.contains("ms over 9 reads"), "{text}");
+    assert!(text.contains("saved: 9 of 20.") && text.contains("ms over 9 reads"), "{text}");
 }
 
 #[test]
@@ -108,7 +111,7 @@ fn hashes_and_sliding_reads_are_replayed_as_gets_are() {
         }
         let (text, rules) = traffic.advice();
         assert!(
-            rules.find(0, keys[0].as_bytes()).is_some() && text.contains("saved: 27."),
+            rules.find(0, keys[0].as_bytes()).is_some() && text.contains("saved: 27 of 30."),
             "{reads:?}\n{text}"
         );
     }

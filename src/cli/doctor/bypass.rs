@@ -26,8 +26,6 @@ const MAX_COMMANDS: usize = 20_000;
 const MAX_BYTES: u64 = 64 << 20;
 const READS: [&str; 5] = ["get", "mget", "getex", "getdel", "getset"];
 const MAX_NAMED: usize = 5;
-const REMEDY: &str =
-    "point them at a sidecar, or run `snowshed unwrap` and set stale = \"0s\" until they all are";
 
 /// A line of `CLIENT LIST`.
 struct Connection {
@@ -39,13 +37,13 @@ struct Connection {
 /// By a connection's address: whether any key that it read is protected.
 type Readers = BTreeMap<String, bool>;
 
-pub async fn check(control: &ControlClient, node: &Address, rules: &RuleSet) -> Finding {
+pub async fn check(control: &ControlClient, node: &Address, rules: &RuleSet, has_envelopes: bool) -> Finding {
     let look = async {
         let mut connections = list(control, node).await?;
         // Hosted services forbid `MONITOR`, and leave only each connection's last command to go by.
         let readers = watch(control, node, rules).await.unwrap_or_default();
         connections.extend(list(control, node).await?);
-        RedisResult::Ok(judge(&connections, &readers))
+        RedisResult::Ok(judge(&connections, &readers, has_envelopes))
     };
     look.await.unwrap_or_else(|error| Level::Skipped.of(format!("clients that bypass the sidecar: {error}")))
 }
@@ -83,7 +81,7 @@ fn read_in(line: &str) -> Option<(u32, &str, Vec<Vec<u8>>)> {
     READS.contains(&name.as_str()).then_some((db.parse().ok()?, address, keys))
 }
 
-fn judge(connections: &[Connection], readers: &Readers) -> Finding {
+fn judge(connections: &[Connection], readers: &Readers, has_envelopes: bool) -> Finding {
     let (sidecars, others): (Vec<_>, Vec<_>) = connections.iter().partition(|it| it.name == CONNECTION_NAME);
     let sidecar_hosts: BTreeSet<_> = sidecars.iter().map(|it| host(&it.address)).collect();
     let relayed: BTreeSet<_> = sidecars.iter().map(|it| it.address.as_str()).collect();
@@ -100,15 +98,22 @@ fn judge(connections: &[Connection], readers: &Readers) -> Finding {
         others.iter().filter(|it| READS.contains(&&*it.last_command) && !readers.contains_key(&it.address));
     suspects.extend(idle.map(|it| it.address.as_str()));
 
+    let (level, get, unwrap) = match has_envelopes {
+        true => (Level::Fault, "get", ", and run `snowshed unwrap`"),
+        false => (Level::Warning, "would get", ""),
+    };
+    let harm = format!(
+        "{get} envelopes for values: point them at a sidecar, or until then set stale = \"0s\"{unwrap}"
+    );
     if !caught.is_empty() {
-        Level::Fault.of(format!(
-            "clients at {} bypass the sidecar to read protected keys, and get envelopes for values: {REMEDY} \
+        level.of(format!(
+            "clients at {} bypass the sidecar to read protected keys, and {harm} \
              (a sidecar of version 0.1 looks the same)",
             hosts(&caught),
         ))
     } else if !suspects.is_empty() {
         Level::Warning.of(format!(
-            "clients at {} seem to bypass the sidecar; if they read protected keys, they get envelopes for values: {REMEDY}",
+            "clients at {} seem to bypass the sidecar; if they read protected keys, they {harm}",
             hosts(&suspects),
         ))
     } else {

@@ -82,9 +82,11 @@ async fn examine(
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
-    if census.has_envelopes {
-        let findings =
-            join_all(layout.primaries.iter().map(|node| bypass::check(control, node, &settings.rules))).await;
+    let sidecar = Remote::connect(settings).await;
+    // With neither, snowshed is not in use yet, and every client is direct.
+    if census.has_envelopes || sidecar.is_ok() {
+        let check = |node| bypass::check(control, node, &settings.rules, census.has_envelopes);
+        let findings = join_all(layout.primaries.iter().map(check)).await;
         for (node, finding) in layout.primaries.iter().zip(findings) {
             chart.print(&format!("Clients of {node}"), &[finding])?;
         }
@@ -92,7 +94,7 @@ async fn examine(
     for name in settings.rules.filter_names() {
         chart.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
     }
-    let sample = async { Remote::connect(settings).await?.sample(SAMPLE, pending::<()>()).await }.await;
+    let sample = async { sidecar?.sample(SAMPLE, pending::<()>()).await }.await;
     if let Err(error) = &sample {
         chart.print("Sidecar", &[Level::Skipped.of(format!("reads and fill times: {error}"))])?;
     }
@@ -117,5 +119,6 @@ fn as_it_runs(rule: &Rule, matches: &Matches, sample: &Sample) -> Vec<Finding> {
     let Some(running) = sample.rules.iter().find(|running| running.name == rule.name) else {
         return vec![Level::Warning.of("the running sidecar does not have this rule: reload or restart it")];
     };
-    [checkup::reads(running, sample, matches)].into_iter().chain(checkup::fill_time(rule, running)).collect()
+    let reads = vec![checkup::reads(running, sample, matches)];
+    [reads, checkup::fill_time(rule, running), checkup::account(running)].concat()
 }
