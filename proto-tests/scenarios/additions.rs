@@ -17,17 +17,21 @@ fn cost(redis: &Redis, client: &mut Client, templates: &str) -> [i64; 2] {
     client.ok("MULTI");
     let (bytes, memory) =
         (admin.count("stats", "total_net_input_bytes"), admin.count("memory", "used_memory"));
+    // It runs first, when all the rest has been queued.
+    assert_eq!(client.call("INFO memory"), "QUEUED");
     assert!(client.pipeline(for_each_key(templates)).iter().all(|reply| *reply == "QUEUED"));
-    let memory = admin.count("memory", "used_memory") - memory;
-    assert_eq!(client.call("EXEC").items().len(), for_each_key(templates).len());
-    [admin.count("stats", "total_net_input_bytes") - bytes, memory]
+    let results = client.call("EXEC");
+    assert_eq!(results.items().len(), 1 + for_each_key(templates).len());
+    let info = results.items()[0].text();
+    let queued = info.lines().find_map(|line| line.strip_prefix("used_memory:")?.parse::<i64>().ok());
+    [admin.count("stats", "total_net_input_bytes") - bytes, queued.unwrap() - memory]
 }
 
 #[test]
 fn a_transaction_costs_at_most_three_times_what_it_does_direct() {
     const CONSTANT: i64 = 16 << 10;
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecars = ["cache:*", "cache:* stale=60s"].map(|rule| Sidecar::start(&redis, rule));
     for templates in [
         "SETEX k 100 v",
         "SET k v; EXPIRE k 100",
@@ -37,13 +41,55 @@ fn a_transaction_costs_at_most_three_times_what_it_does_direct() {
         "HSET k f v; EXPIRE k 100",
         "TTL k; GET k",
         "EXISTS k",
-        "SET k v NX",
+        "SETNX k v",
+        "APPEND k v",
+        "SETBIT k 1 1; EXPIRE k 100",
+        "GETBIT k 1",
+        "PERSIST k",
+        "GETSET k v",
+        "HDEL k f",
+        "EVAL return 1 k",
     ] {
         let direct = cost(&redis, &mut redis.client(), templates);
-        let proxied = cost(&redis, &mut sidecar.client(), templates);
-        let is_within = direct.iter().zip(proxied).all(|(direct, proxied)| proxied <= 3 * direct + CONSTANT);
-        assert!(is_within, "{templates}: bytes and memory are {proxied:?}, and direct {direct:?}");
+        for proxied in sidecars.iter().map(|sidecar| cost(&redis, &mut sidecar.client(), templates)) {
+            let is_within =
+                direct.iter().zip(proxied).all(|(direct, proxied)| proxied <= 3 * direct + CONSTANT);
+            assert!(is_within, "{templates}: bytes and memory are {proxied:?}, and direct {direct:?}");
+        }
     }
+}
+
+#[test]
+fn a_large_transaction_follows_its_selects_and_aborts_on_a_late_mistake() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let mut client = sidecar.client();
+    client.pipeline(["SELECT 1", "SETEX cache:k 100 one", "SELECT 0", "SETEX cache:k 100 zero"]);
+    let mut exec = |rest: &[&str]| {
+        client.ok("MULTI");
+        client.pipeline(for_each_key("PERSIST k"));
+        client.pipeline(rest.iter().copied());
+        client.call("EXEC")
+    };
+    assert!(exec(&["APPEND cache:k !", "APPEND cache:k"]).is_error());
+    let results = exec(&["APPEND cache:k !", "SELECT 1", "APPEND cache:k !", "GET cache:k"]);
+    assert_eq!(results.items()[KEYS], 5);
+    assert_eq!(results.items()[KEYS + 3], "one!");
+}
+
+#[test]
+fn a_shared_script_goes_on_past_an_envelope_that_it_cannot_read() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let mut client = sidecar.client();
+    client.pipeline(["SETEX cache:later 100 ada", "SETEX cache:usual 100 ada"]);
+    assert!(!redis.client().call("SETRANGE cache:later 8 9").is_error());
+    client.ok("MULTI");
+    client.pipeline(for_each_key("PERSIST k"));
+    let replies =
+        client.pipeline(["BITCOUNT cache:later", "APPEND cache:usual !", "EXEC", "GET cache:usual"]);
+    assert!(replies[2].items()[KEYS].is_error());
+    assert_eq!(replies[3], "ada!");
 }
 
 #[test]

@@ -65,7 +65,7 @@ impl Answer<'_> {
         } else if command.class == Class::Hash(HashOp::Lookup) && !reply::is_error(reply) {
             hashes::count(cache, command, reply, context);
         }
-        let items = match command.is_read().then(|| cache.look(rules, command, reply, context)) {
+        let items = match command.is_read().then(|| cache.lookup().look(rules, command, reply, context)) {
             None => return reply.clone(),
             Some(Err(refusal)) => return refusal.reply(),
             Some(Ok(items)) => items,
@@ -79,7 +79,7 @@ impl Answer<'_> {
         for item in &items {
             let may_exist = elements.next().is_some_and(reply::is_nil);
             let Some(rule) = item.missed_under() else {
-                cache.write_item(item, context, &mut out);
+                cache.lookup().write_item(item, context, &mut out);
                 continue;
             };
             let value = self.substitute(item);
@@ -90,7 +90,7 @@ impl Answer<'_> {
                 encode::bulk(&mut out, value);
             } else {
                 rule.counters().fills_awaited.add_one();
-                cache.write_item(item, context, &mut out);
+                cache.lookup().write_item(item, context, &mut out);
             }
         }
         out

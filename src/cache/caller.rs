@@ -5,7 +5,7 @@ use std::{cell::Cell, rc::Rc, time::Instant};
 use tokio::sync::{Notify, Semaphore, SemaphorePermit};
 
 use super::{
-    Cache, Context, Folded, Plan, TxState, commands::Commands, completion::Completion, envelopes::Envelopes,
+    Cache, Context, TxState, commands::Commands, completion::Completion, envelopes::Envelopes,
     slow_path::SlowPath,
 };
 use crate::{
@@ -69,21 +69,6 @@ impl Caller {
         SlowPath { cache: &self.cache, session: &self.session, connection: self.id }
             .execute(command, tx_state)
             .await
-    }
-
-    pub async fn plan_after_probes(&self, command: &Command, context: Context) -> Result<Plan, Failure> {
-        self.commands().plan_after_probes(command, context).await
-    }
-
-    #[inline(always)]
-    pub fn fold<'a>(
-        &self,
-        plan: &Plan,
-        command: &Command,
-        frames: &'a [u8],
-        context: &Context,
-    ) -> Folded<'a> {
-        self.commands().fold(plan, command, frames, context)
     }
 
     /// It is not reading its replies. Says whether that has just ended.

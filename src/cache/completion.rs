@@ -35,8 +35,12 @@ impl Completion<'_> {
     /// Takes in the folded reply to a command that was sent at `sent`.
     #[inline]
     pub fn settle(&self, command: &Command, reply: &[u8], context: &Context, sent: Instant) -> Settled {
+        self.evict_copies(command, context.now);
         if !(reply::is_error(reply) && Node::is_outage_reply(reply)) {
-            writes::acknowledged(self.cache, command, reply, context, sent);
+            if command.writes && (command.class == Class::Flush || !self.cache.misses.coordinator().is_idle())
+            {
+                writes::note_write(self.cache, command, reply, context, sent);
+            }
             return Settled::Served;
         }
         // A script may have made the error up.
@@ -54,11 +58,18 @@ impl Completion<'_> {
         context: Context,
         failure: Failure,
     ) -> Result<Vec<u8>, Failure> {
-        if let Some(local) = self.cache.local().as_ref().filter(|_| command.writes) {
-            local.evict(command, Instant::now());
-        }
+        self.evict_copies(command, Instant::now());
         self.cache.upstream.examine_for(command.keys().next()).await;
         self.answer_in_outage(command, &context).ok_or(failure)
+    }
+
+    #[inline]
+    fn evict_copies(&self, command: &Command, now: Instant) {
+        if command.writes
+            && let Some(local) = &*self.cache.local()
+        {
+            local.evict(command, now);
+        }
     }
 
     fn answer_in_outage(&self, command: &Command, context: &Context) -> Option<Vec<u8>> {
@@ -74,13 +85,8 @@ impl Completion<'_> {
             cache.outage.evict(identity.db, command);
         } else if command.writes {
             for key in command.keys() {
-                cache.misses.note_write(
-                    cache.key_id(identity.db, key),
-                    context.connection,
-                    now,
-                    Effect::Stored,
-                    now,
-                );
+                let id = cache.key_id(identity.db, key);
+                cache.misses.note_write(id, context.connection, now, Effect::Stored, now);
             }
         }
         reply

@@ -38,6 +38,8 @@ pub struct Context {
     pub is_slow_path: bool,
     /// Its transaction only reads and watches nothing, so a miss in it can be held.
     pub is_repeatable: bool,
+    /// Its transaction is so large that a script is cheaper than a peek.
+    pub shares_scripts: bool,
     pub now: Instant,
 }
 
@@ -54,6 +56,7 @@ impl Context {
             avoids_retries: false,
             is_slow_path: false,
             is_repeatable: false,
+            shares_scripts: false,
             now,
         }
     }

@@ -38,14 +38,11 @@ impl Envelopes<'_> {
     ) -> Result<Result<(), Vec<u8>>, Failure> {
         let identity = self.upstream.identity(&self.session.identity().account, db, false);
         if self.finds_envelope(&identity, keys, needed.max(Treatment::Unwrap)).await? {
-            let outcome = self.treat(&identity, keys, needed).await?;
+            // A purge alone would leave an envelope that may expire before the command runs.
+            let outcome = self.treat(&identity, keys, Treatment::Unwrap).await?;
             let remains = needed == Treatment::Lift || outcome.is_err();
             if remains && self.finds_envelope(&identity, keys, needed).await? {
                 return Ok(outcome.and(Err(cannot_unwrap(b"not allowed"))));
-            }
-            if needed == Treatment::Purge && outcome.is_ok() {
-                // It might expire before the command runs.
-                return self.treat(&identity, keys, Treatment::Unwrap).await;
             }
         }
         Ok(Ok(()))

@@ -27,6 +27,12 @@ pub enum Folded<'a> {
     Retry(Treatment),
 }
 
+impl Folded<'_> {
+    pub fn reply(&self) -> Option<&[u8]> {
+        if let Self::Reply(reply) = self { Some(reply) } else { None }
+    }
+}
+
 pub(super) const UNREADABLE: &str =
     "ERR snowshed: this value was written by a later snowshed; upgrade this one";
 

@@ -7,10 +7,10 @@ use futures_util::future::join_all;
 use smallvec::SmallVec;
 
 use super::{
-    ActiveRule, ActiveRules, Cache, Caller, Context, Folded, Plan, TxState,
+    ActiveRule, ActiveRules, Cache, Caller, Context, Queue, Queued, TxState,
     hashes::{self, Absent},
     lookup::Found,
-    records::Target,
+    records::{Target, field_name},
 };
 use crate::{
     command::{Class, Command, HashOp},
@@ -60,7 +60,7 @@ impl Part {
         let (Self { command, reply, .. }, db) = (self, context.db);
         let whole = |key, target, rule, found| Lack { id: cache.key_id(db, key), key, target, rule, found };
         if command.is_read() {
-            let items = cache.look(rules, command, reply, context).unwrap_or_default().into_iter();
+            let items = cache.lookup().look(rules, command, reply, context).unwrap_or_default().into_iter();
             return items
                 .filter_map(|it| Some(whole(it.key, Target::String, it.missed_under()?, it.found)))
                 .collect();
@@ -94,7 +94,7 @@ impl Part {
         let Some(rule) = rules.find(db, key).filter(|rule| !rule.fence) else { return false };
         let (shapes, mut name) = (coordinator.rule(rule.state.id.get()), Vec::new());
         self.command.fields().all(|field| {
-            shape_of(&hashes::field_name(key, field), &mut name);
+            shape_of(&field_name(key, field), &mut name);
             shapes.named(&name).is_some_and(|shape| !shape.is_held())
         })
     }
@@ -162,43 +162,16 @@ impl Group {
 
     /// In one piece, so that a shared connection can carry it: the client's own may be in another transaction.
     async fn run_transaction(&self, caller: &Caller) -> Option<Vec<Vec<u8>>> {
-        let (mut batch, mut plans) = (Batch::of(&[b"MULTI"]), Vec::new());
+        let (context, mut queue) = (caller.context(TxState::Queued, Instant::now()), Queue::default());
         for Part { command, .. } in &self.parts {
-            let plan = caller
-                .plan_after_probes(command, caller.context(TxState::Queued, Instant::now()))
-                .await
-                .ok()?;
-            batch.frames += plan.write(command, &mut batch.bytes);
-            plans.push(plan);
+            let plan = caller.commands().plan_after_probes(command, context).await.ok()?;
+            queue.keep(Queued { command: command.clone(), plan, db: context.db });
         }
-        let (key, batch) =
-            (self.parts.iter().find_map(|part| part.command.keys().next()), batch.and(&[b"EXEC"]));
-        let frames = caller
-            .cache
-            .upstream
-            .exchange(&caller.session.identity(), Lane::Reads, key, &batch)
-            .await
-            .ok()?;
-        let (commands, results) = (self.parts.iter().map(|part| &part.command), Frames(&frames).last()?);
-        fold_transaction(caller, commands.zip(&plans), reply::elements(results)?)
+        let batch = queue.write_kept(Batch::of(&[b"MULTI"])).and(&[b"EXEC"]);
+        let (upstream, identity) = (&caller.cache.upstream, caller.session.identity());
+        let frames = upstream.exchange(&identity, Lane::Reads, queue.keys().next(), &batch).await.ok()?;
+        let results = reply::elements(Frames(&frames).last()?)?;
+        let folded = queue.fold(caller, results, Context { now: Instant::now(), ..context });
+        folded.iter().map(|it| it.reply().map(<[u8]>::to_vec)).collect()
     }
-}
-
-/// The reply to each command of a transaction that only reads, unless one could show an envelope.
-pub fn fold_transaction<'a>(
-    caller: &Caller,
-    commands: impl Iterator<Item = (&'a Command, &'a Plan)>,
-    mut results: Frames,
-) -> Option<Vec<Vec<u8>>> {
-    let context = caller.context(TxState::Queued, Instant::now());
-    let fold = |(command, plan): (_, &Plan)| match caller.fold(
-        plan,
-        command,
-        results.take_frames(plan.frames()),
-        &context,
-    ) {
-        Folded::Reply(reply) => Some(reply.into_owned()),
-        Folded::Retry(_) => None,
-    };
-    commands.map(fold).collect()
 }

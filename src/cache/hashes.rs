@@ -31,11 +31,6 @@ pub(super) fn absent<'a>(command: &'a Command, reply: &[u8]) -> Absent<'a> {
     }
 }
 
-/// What the field's shape is taken from.
-pub(super) fn field_name(key: &[u8], field: &[u8]) -> Vec<u8> {
-    [key, b" ", field].concat()
-}
-
 /// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].
 pub fn is_answered(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let is_rationed = context.tx_state == TxState::Alone

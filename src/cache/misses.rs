@@ -15,8 +15,7 @@ use tokio::{
 };
 
 use super::{
-    hashes,
-    records::{Records, Subject, Target},
+    records::{Records, Subject, Target, field_name},
     reports::Reports,
     rules::ActiveRule,
     telemetry::Telemetry,
@@ -184,7 +183,7 @@ impl Misses {
         rule: &ActiveRule,
         now: Instant,
     ) -> Miss {
-        let name = if let Target::Field(field) = target { &hashes::field_name(key, field) } else { key };
+        let name = if let Target::Field(field) = target { &field_name(key, field) } else { key };
         let shape = self.coordinator.borrow_mut().shape_of(rule.state.id.get(), name, now);
         Miss {
             subject,

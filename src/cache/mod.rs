@@ -23,11 +23,13 @@ mod near_cache;
 mod outage;
 mod plan;
 mod planner;
+mod queue;
 mod read;
 mod records;
 mod reports;
 mod rewrite;
 mod rules;
+mod run;
 mod sampling;
 pub mod scripts;
 mod set;
@@ -48,16 +50,14 @@ pub use caller::Caller;
 pub use completion::Settled;
 pub use context::{Context, TxState};
 pub use fold::{Folded, withheld};
-pub use group::{Group, Part, fold_transaction};
-pub use plan::{Plan, SentScripts, Treatment};
+pub use group::{Group, Part};
+pub use plan::{Plan, Treatment};
+pub use queue::{Queue, Queued};
 pub use read::{Asker, Read};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
-pub use split::spans_slots;
+pub use split::{CROSS_SLOT, spans_slots};
 
-use crate::{
-    command::Command, config::Settings, protect::recent::KeyId, resp::Sink, stats::Throttle,
-    upstream::Upstream,
-};
+use crate::{config::Settings, protect::recent::KeyId, stats::Throttle, upstream::Upstream};
 
 const UPKEEP: Duration = Duration::from_millis(200);
 
@@ -125,20 +125,6 @@ impl Cache {
     pub fn lookup(&self) -> lookup::Lookup<'_> {
         let Self { rules, upstream, history, misses, loader, telemetry, uncovered_warning, .. } = self;
         lookup::Lookup { rules, upstream, history, misses, loader, telemetry, uncovered_warning }
-    }
-
-    fn look<'a>(
-        &self,
-        rules: &'a ActiveRules,
-        command: &'a Command,
-        frames: &'a [u8],
-        context: &Context,
-    ) -> Result<smallvec::SmallVec<[lookup::Item<'a>; 1]>, lookup::Refusal<'a>> {
-        self.lookup().look(rules, command, frames, context)
-    }
-
-    fn write_item(&self, item: &lookup::Item, context: &Context, out: &mut impl Sink) {
-        self.lookup().write_item(item, context, out);
     }
 
     /// What users may do has changed.

@@ -13,7 +13,7 @@ use super::{
     stamp::Stamp,
 };
 use crate::{
-    command::{Class, Command, KeyPositions},
+    command::{Class, Command, HashOp, KeyPositions},
     protect::{
         coordinator::VOID,
         envelope::{self, Stored, UnixMillis},
@@ -210,12 +210,42 @@ impl Plan {
             .find_map(|step| if let Step::Check(treatment) = step { Some(*treatment) } else { None })
     }
 
-    pub fn is_fenced(&self) -> bool {
+    pub(super) fn is_fenced(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::Fence(..)))
     }
 
-    pub fn voids_before_exec(&self) -> bool {
+    pub(super) fn voids_before_exec(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::VoidBeforeExec))
+    }
+
+    pub(super) fn treatment(&self) -> Option<Treatment> {
+        self.steps.iter().find_map(|step| if let Step::Treat(it, _) = step { Some(*it) } else { None })
+    }
+
+    pub(super) fn peeks(&self) -> bool {
+        self.steps.iter().any(|step| matches!(step, Step::Peek(_) | Step::Check(_)))
+    }
+
+    /// A delete is so short that its peek and its lease cost more than twice as much.
+    pub(super) fn could_share_a_script(&self, command: &Command) -> bool {
+        self.treatment().is_some()
+            || matches!(command.class, Class::Delete | Class::Hash(HashOp::Delete)) && self.peeks()
+    }
+
+    pub(super) fn take_treatment(&mut self) -> Vec<Step> {
+        let is_treatment = |step: &Step| matches!(step, Step::Treat(..) | Step::Rewrap { .. });
+        let taken = self.steps.iter().filter(|step| is_treatment(step)).cloned().collect();
+        self.steps.retain(|step| !is_treatment(step));
+        taken
+    }
+
+    pub(super) fn replace_form(&mut self, form: Form) {
+        let at = self.own_step();
+        self.steps[at] = Step::Command(form);
+    }
+
+    fn own_step(&self) -> usize {
+        self.steps.iter().position(|step| matches!(step, Step::Command(_))).unwrap_or(0)
     }
 
     /// Until it is answered, it may turn out that it has to be sent again.
@@ -226,8 +256,7 @@ impl Plan {
 
     /// The position of the command's own frame.
     fn position(&self) -> u32 {
-        let before = self.steps.iter().take_while(|step| !matches!(step, Step::Command(_)));
-        before.map(|step| step.frames(self.keys.len())).sum()
+        self.steps[..self.own_step()].iter().map(|step| step.frames(self.keys.len())).sum()
     }
 
     #[inline]
@@ -280,9 +309,9 @@ impl Plan {
 
     /// Puts the script of a treatment in front of the command and, if `is_atomic`, both in a transaction.
     pub(super) fn treat(&mut self, treatment: Treatment, is_atomic: bool, in_cluster: bool, call: Call) {
-        let mut at = self.steps.iter().position(|step| matches!(step, Step::Command(_))).unwrap_or(0);
+        let mut at = self.own_step();
         if treatment == Treatment::Lift {
-            self.steps[at] = Step::Command(Form::Bare);
+            self.replace_form(Form::Bare);
             self.steps.insert(at + 1, Step::Rewrap { in_cluster, call });
         }
         if is_atomic {
@@ -299,7 +328,7 @@ impl Plan {
 
     /// Has the reply withheld if an envelope has come since the keys were checked, and could show in it.
     pub(super) fn witness(&mut self, command: &Command, treatment: Treatment, peek: Peek, is_atomic: bool) {
-        let at = self.steps.iter().position(|step| matches!(step, Step::Command(_))).unwrap_or(0);
+        let at = self.own_step();
         if !command.writes && !is_atomic {
             self.steps.insert(at + 1, Step::Peek(peek));
         }
@@ -326,7 +355,7 @@ impl Plan {
 
 /// The scripts that a transaction has sent whole, which Redis still has when it comes to the rest.
 #[derive(Default)]
-pub struct SentScripts {
+pub(super) struct SentScripts {
     sent: SmallVec<[&'static Script; 4]>,
     of_the_client: usize,
 }

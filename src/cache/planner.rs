@@ -46,7 +46,16 @@ impl Planner<'_> {
         }
         let may_be_wrapped = |at: &&u32| rules.may_be_wrapped(context.db, command.request.arg(**at as usize));
         self.plan.keys.extend(command.positions.iter().filter(may_be_wrapped).copied());
-        if self.plan.keys.is_empty() { Ok(()) } else { self.choose_by_class() }
+        if self.plan.keys.is_empty() {
+            return Ok(());
+        }
+        self.choose_by_class()?;
+        let is_costly = context.shares_scripts && self.plan.could_share_a_script(command);
+        if is_costly && self.plan.treatment().is_none() && self.may_script()? {
+            self.plan.steps.retain(|step| !matches!(step, Step::Peek(_) | Step::Check(_)));
+            self.plan.treat(Treatment::Purge, false, false, self.call()?);
+        }
+        Ok(())
     }
 
     fn choose_by_class(&mut self) -> Planned {

@@ -37,6 +37,11 @@ pub enum Target<F> {
     Field(F),
 }
 
+/// What a field's shape is taken from.
+pub fn field_name(key: &[u8], field: &[u8]) -> Vec<u8> {
+    [key, b" ", field].concat()
+}
+
 /// What a flight is about.
 pub struct Subject {
     pub id: KeyId,

@@ -9,6 +9,7 @@ use std::{
 };
 
 use crate::{
+    command::Command,
     protect::{
         coordinator::{Coordinator, Library, RuleId},
         envelope::{Lifetime, UnixMillis},
@@ -153,6 +154,12 @@ impl ActiveRules {
     #[inline]
     pub fn find(&self, db: u32, key: &[u8]) -> Option<&Rc<ActiveRule>> {
         self.set.find(db, key).map(|rule| &self.active[rule.index])
+    }
+
+    /// An expired envelope there must not make the key seem to exist.
+    #[inline]
+    pub fn protected_destination<'c>(&self, command: &'c Command) -> Option<(u32, &'c [u8])> {
+        command.destination().filter(|(db, key)| self.may_be_wrapped(*db, key))
     }
 
     /// The key is protected, or was earlier in this process's life.

@@ -8,6 +8,8 @@ use crate::{
     upstream::{Upstream, slot_of},
 };
 
+pub const CROSS_SLOT: &str = "CROSSSLOT Keys in request don't hash to the same slot";
+
 #[inline]
 pub fn spans_slots(upstream: &Upstream, command: &Command) -> bool {
     command.positions.len() > 1 && upstream.is_cluster() && {

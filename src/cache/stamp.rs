@@ -64,9 +64,10 @@ impl Stamp {
         };
         let Timing { asked_ms, fresh_ms, stale_ms } = self.timing;
         let mut packed = vec![form, self.adopts.map_or(0, |what| what as u8), self.wraps.into()];
-        for millis in [asked_ms, fresh_ms, stale_ms, self.earliest_ms.unwrap_or(asked_ms + 1)] {
+        for millis in [fresh_ms, stale_ms, self.earliest_ms.unwrap_or(asked_ms + 1)] {
             packed.extend_from_slice(&millis.to_be_bytes()[2..]);
         }
+        packed.extend(format!("{}\0", if form == 1 { asked_ms / 1000 } else { asked_ms }).bytes());
         scripts::STAMP.write(out, call, command.keys(), &[&packed]);
     }
 }

@@ -13,20 +13,8 @@ use crate::{
     stats::Upset,
 };
 
-/// Takes in Redis's reply to a command that was sent at `sent`.
-#[inline]
-pub fn acknowledged(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
-    if !command.writes {
-        return;
-    } else if let Some(local) = &*cache.local() {
-        local.evict(command, context.now);
-    }
-    if command.class == Class::Flush || !cache.misses.coordinator().is_idle() {
-        note_write(cache, command, reply, context, sent);
-    }
-}
-
-fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
+/// Takes in Redis's reply to a write that was sent at `sent`.
+pub(super) fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
     let &Context { connection, db, now, .. } = context;
     let ids = subjects(cache, command, db);
     let intended = command.effect(|| cache.upstream.time_at(command.key(), now).0);

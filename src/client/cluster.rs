@@ -7,7 +7,7 @@ use rand::seq::IndexedRandom;
 
 use super::connection::{Client, Outcome};
 use crate::{
-    cache::{TxState, writes},
+    cache::TxState,
     command::{Class, Command},
     config::Address,
     resp::{Request, encode, reply},
@@ -74,13 +74,8 @@ pub async fn fan_out(client: &Client, command: &Command) -> Outcome {
         join_all(nodes.iter().map(|node| call(client, node, &command.request, command.writes))).await;
     let merged = replies.into_iter().collect::<Result<Vec<_>, _>>().map(|replies| merge(command, &replies));
     let reply = merged.as_deref().unwrap_or(reply::OK);
-    writes::acknowledged(
-        client.cache(),
-        command,
-        reply,
-        &client.caller.context(TxState::Alone, Instant::now()),
-        sent,
-    );
+    let context = client.caller.context(TxState::Alone, Instant::now());
+    client.caller.completion().settle(command, reply, &context, sent);
     merged
 }
 

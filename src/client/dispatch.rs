@@ -11,7 +11,7 @@ use super::{
     connection::{Client, Outcome},
     login::Login,
     own_keys,
-    send::{LARGEST_SHARED, Sender, protected_destination},
+    send::{LARGEST_SHARED, Sender},
     subscriptions::Subscriptions,
     transaction::{self, Transactions},
     unknown::{self, Knowledge},
@@ -85,14 +85,8 @@ impl Dispatcher {
         if is_large {
             client.session().dedicate();
             // With any probe done, it can be sent from where it lies. A failure shows in the command too.
-            drop(
-                Box::pin(
-                    client
-                        .caller
-                        .plan_after_probes(&command, client.caller.context(tx_state, Instant::now())),
-                )
-                .await,
-            );
+            let context = client.caller.context(tx_state, Instant::now());
+            drop(Box::pin(client.caller.commands().plan_after_probes(&command, context)).await);
         }
         let Some(command) = self.pipeline(command, origin, Instant::now()) else {
             if is_large {
@@ -166,7 +160,8 @@ impl Dispatcher {
             }
             _ => {}
         }
-        if let Some((db, key)) = protected_destination(client.cache(), command) {
+        let destination = client.cache().rules().protected_destination(command);
+        if let Some((db, key)) = destination {
             // Redis says what is wrong with the database, and any other failure shows in the command too.
             drop(client.caller.envelopes().clear(db, &[key], Treatment::Purge).await);
         }
@@ -213,8 +208,8 @@ impl Dispatcher {
             ))),
             Some(Connection::Multi) => transactions.multi(request).await,
             Some(Connection::Discard) => transactions.discard(command).await,
-            Some(Connection::Watch) => Box::pin(transactions.watch(command)).await,
-            Some(Connection::Unwatch) => transactions.unwatch(command).await,
+            Some(Connection::Watch) => Box::pin(transactions.watch.add(command)).await,
+            Some(Connection::Unwatch) => transactions.watch.unwatch(command).await,
             Some(Connection::Wait) => {
                 // A client that waits once will do so again, and then needs nobody else's connection.
                 login.pin();

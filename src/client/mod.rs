@@ -24,6 +24,7 @@ mod subscriptions;
 mod transaction;
 mod unknown;
 mod wait;
+mod watch;
 mod window;
 
 use std::{

@@ -137,7 +137,7 @@ impl Receiver {
         let folded = if is_redirected {
             None
         } else {
-            Some(client.caller.fold(&pending.plan, command, frames, &context))
+            Some(client.caller.commands().fold(&pending.plan, command, frames, &context))
         };
         let Some(Folded::Reply(reply)) = folded else {
             return client.replies.borrow_mut().set_back(pending, Setback::Retry);

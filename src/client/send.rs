@@ -12,7 +12,7 @@ use super::{
     replies::{FastGet, Pending, Setback},
 };
 use crate::{
-    cache::{Cache, Context, Plan, TxState, invalidation, spans_slots, writes},
+    cache::{Context, Plan, TxState, invalidation, spans_slots, writes},
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
@@ -164,7 +164,7 @@ impl Sender {
             Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
         );
         !is_always_a_barrier
-            && protected_destination(client.cache(), command).is_none()
+            && client.cache().rules().protected_destination(command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || client.session().is_dedicated())
             && !(client.upstream().is_cluster()
                 && (spans_slots(client.upstream(), command) || cluster::fans_out(command)))
@@ -319,10 +319,4 @@ impl Sender {
         self.quiet().await;
         self.client.until(|| self.client.replies.borrow().sent() == seq).await;
     }
-}
-
-/// An expired envelope there must not make the key seem to exist.
-#[inline]
-pub fn protected_destination<'c>(cache: &Cache, command: &'c Command) -> Option<(u32, &'c [u8])> {
-    command.destination().filter(|(db, key)| cache.rules().may_be_wrapped(*db, key))
 }

@@ -63,7 +63,7 @@ impl Excuses {
             excused &= expected == got
                 || expected.is_nil()
                     && (self.told_nil.contains(key)
-                        || later.iter().any(|it| is_overwrite(it) && it.contains(key)))
+                        || later.iter().any(|it| may_store(it) && it.contains(key)))
                     && matches!(got, Reply::Bulk(value) if may_stand_in(value));
             if got.is_nil() {
                 self.told_nil.insert(key.clone());
@@ -75,6 +75,11 @@ impl Excuses {
     fn may_be_served(&self, key: &[u8]) -> bool {
         self.told_nil.contains(key) && self.expired.iter().any(|(expired, _)| expired == key)
     }
+}
+
+/// A read that such a command follows is answered with what it knows, and takes no lease.
+fn may_store(args: &Args) -> bool {
+    is_overwrite(args) || args[0].starts_with(b"RENAME")
 }
 
 fn is_overwrite(args: &Args) -> bool {

@@ -24,6 +24,8 @@ struct Trial {
     keys: &'static [&'static str],
     commands: &'static [&'static str],
     databases: u8,
+    /// Transactions start with enough scripts that the rest of them is kept until `EXEC`.
+    has_large_transactions: bool,
     values: fn(&Sidecar, &Redis) -> Vec<Vec<u8>>,
 }
 
@@ -33,6 +35,7 @@ const TRIAL: Trial = Trial {
     keys: &["plain", "cache:a", "cache:b", "cache:c", "cache:d"],
     commands: &[WHOLE_VALUES, PARTS_OF_VALUES, OTHER_TYPES, SCRIPTS, NEWER, MISTAKES],
     databases: 3,
+    has_large_transactions: false,
     values: ordinary_values,
 };
 
@@ -58,16 +61,19 @@ fn resp3_with_the_default_stale() {
 
 #[test]
 fn protected_values_that_look_like_envelopes() {
-    let values = |sidecar: &Sidecar, redis: &Redis| {
-        let envelope = |write: &str| {
-            sidecar.client().ok(write);
-            redis.client().call("GET cache:sample").bytes().to_vec()
-        };
-        let (fresh, expired) = (envelope("SETEX cache:sample 600 in"), envelope("PSETEX cache:sample 1 in"));
-        let garbled = [&fresh[..8], &[0xff; 60]].concat();
-        vec![b"row".to_vec(), fresh[..8].to_vec(), garbled, fresh, expired]
-    };
-    Trial { keys: &TRIAL.keys[1..], commands: &[WHOLE_VALUES], values, ..TRIAL }.on_one_server();
+    Trial { keys: &TRIAL.keys[1..], commands: &[WHOLE_VALUES], values: like_envelopes, ..TRIAL }
+        .on_one_server();
+}
+
+#[test]
+fn large_transactions() {
+    Trial { commands: &TRIAL.commands[..4], has_large_transactions: true, ..TRIAL }.on_one_server();
+}
+
+#[test]
+fn large_transactions_on_values_that_look_like_envelopes() {
+    let (keys, commands) = (&TRIAL.keys[1..], &[WHOLE_VALUES, "APPEND k v; GETBIT k n; BITCOUNT k"]);
+    Trial { keys, commands, values: like_envelopes, has_large_transactions: true, ..TRIAL }.on_one_server();
 }
 
 /// A transaction's mistakes are left out: in a Cluster they are reported by `EXEC`, not as they are queued.
@@ -88,6 +94,16 @@ fn ordinary_values(_: &Sidecar, _: &Redis) -> Vec<Vec<u8>> {
     [&b"row"[..], b"another row", b"", b"41", b"-7", b"1.5", b"\0\xff\r\n", &[b'x'; 300]]
         .map(Vec::from)
         .into()
+}
+
+fn like_envelopes(sidecar: &Sidecar, redis: &Redis) -> Vec<Vec<u8>> {
+    let envelope = |write: &str| {
+        sidecar.client().ok(write);
+        redis.client().call("GET cache:sample").bytes().to_vec()
+    };
+    let (fresh, expired) = (envelope("SETEX cache:sample 600 in"), envelope("PSETEX cache:sample 1 in"));
+    let garbled = [&fresh[..8], &[0xff; 60]].concat();
+    vec![b"row".to_vec(), fresh[..8].to_vec(), garbled, fresh, expired]
 }
 
 impl Trial {

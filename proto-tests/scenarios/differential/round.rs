@@ -13,6 +13,7 @@ pub const BRIEF_TTL_MS: u64 = 2000;
 pub struct Vocabulary {
     names: &'static [&'static str],
     databases: u8,
+    has_large_transactions: bool,
     templates: Vec<Vec<Word>>,
     values: Vec<Vec<u8>>,
     dump: Vec<u8>,
@@ -22,7 +23,8 @@ impl Vocabulary {
     pub(super) fn new(trial: &Trial, values: Vec<Vec<u8>>, dump: Vec<u8>) -> Self {
         let templates =
             trial.commands.iter().flat_map(|list| list.split(';')).map(|line| words(line.trim(), b""));
-        Self { names: trial.keys, databases: trial.databases, templates: templates.collect(), values, dump }
+        let &Trial { keys: names, databases, has_large_transactions, .. } = trial;
+        Self { names, databases, has_large_transactions, templates: templates.collect(), values, dump }
     }
 }
 
@@ -102,7 +104,9 @@ struct Author<'a> {
 impl Author<'_> {
     fn transaction(&mut self) -> Vec<Args> {
         let end = if self.dice.random_bool(0.9) { "EXEC" } else { "DISCARD" };
-        [vec![self.line("MULTI")], self.commands(4), vec![self.line(end)]].concat()
+        let (padding, most) = if self.vocabulary.has_large_transactions { (64, 20) } else { (0, 4) };
+        let padding = vec![self.line("PERSIST cache:padding"); padding];
+        [vec![self.line("MULTI")], padding, self.commands(most), vec![self.line(end)]].concat()
     }
 
     fn on_one_key(&mut self, templates: &[&str]) -> Vec<Args> {

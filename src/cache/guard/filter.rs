@@ -47,8 +47,8 @@ pub struct Filter {
 }
 
 impl Filter {
-    pub(super) fn start(name: &str, upstream: &Rc<Upstream>) -> Rc<Self> {
-        let filter = Rc::new(Self {
+    pub(super) fn new(name: &str, upstream: &Rc<Upstream>) -> Rc<Self> {
+        Rc::new(Self {
             names: Names::of(name),
             upstream: upstream.clone(),
             doubt: Some(Doubt::Checking).into(),
@@ -59,9 +59,7 @@ impl Filter {
             losses: Cell::default(),
             adding: RefCell::default(),
             loss_warning: Throttle::default(),
-        });
-        spawn_local(super::watch::watch(Rc::downgrade(&filter)));
-        filter
+        })
     }
 
     pub fn name(&self) -> &str {

@@ -52,8 +52,12 @@ impl Default for Guard {
 impl Guard {
     /// A filter that stays configured keeps its snapshot.
     pub(super) fn apply(&self, rules: &RuleSet, upstream: &Rc<Upstream>) {
-        let activate =
-            |name: &str| self.named(name.as_bytes()).unwrap_or_else(|| Filter::start(name, upstream));
+        let start = |name| {
+            let filter = Filter::new(name, upstream);
+            tokio::task::spawn_local(watch::watch(Rc::downgrade(&filter)));
+            filter
+        };
+        let activate = |name| self.named(str::as_bytes(name)).unwrap_or_else(|| start(name));
         let filters = rules.filter_names().into_iter().map(activate).collect();
         self.filters.replace(filters);
         self.has_markers.set(rules.iter().any(|rule| rule.absence.is_some()));

@@ -2,7 +2,7 @@
 -- ARGV has the keys' leases. It is kept short for the same reason as unwrap.lua.
 local call = redis.pcall
 for i, key in ipairs(KEYS) do
-  local head = call('getrange', key, 0, 7)
+  local head = call('getrange', key, '0', '7')
   if head == '' then call('set', ARGV[i], '1:void', 'xx', 'keepttl') end
   if head == MAGIC then
     local rest = call('get', key)

@@ -1,19 +1,22 @@
 -- Leaves each key's plain value, with the TTL that it would have. Any ARGV[1] bares one that starts with the magic too.
--- Redis hashes every byte of this for each command that it goes with, so it is kept short.
-local call = redis.pcall
+-- Redis hashes every byte of this for each command that it goes with, so it is kept short. It also prints
+-- a number slowly, so constant arguments are strings.
+local call, failure = redis.pcall
 for _, key in ipairs(KEYS) do
-  local head = call('getrange', key, 0, 37)
+  local head = call('getrange', key, '0', '37')
   if #head == 38 and head:sub(1, 8) == MAGIC and (ARGV[1] or head:byte(10) > 0) then
     local form, due, born, ttl, stale = struct.unpack('>HI6I6I6I6', head, 9)
-    -- Version 1, with times or without.
-    assert(form < 258)
-    if form > 256 and due + stale ~= born + ttl then
-      ttl = call('pttl', key)
-      call('pexpireat', key, due)
-      if ttl > 0 and ttl < call('pttl', key) then call('pexpire', key, ttl) end
+    -- Version 1, with times or without. The other keys may be those of other commands.
+    if form > 257 then failure = { err = 'ERR later version' } else
+      if form > 256 and due + stale ~= born + ttl then
+        ttl = call('pttl', key)
+        call('pexpireat', key, due)
+        if ttl > 0 and ttl < call('pttl', key) then call('pexpire', key, ttl) end
+      end
+      local rest = call('getrange', key, '38', '-1')
+      if not ARGV[1] and rest:sub(1, 8) == MAGIC then rest = MAGIC .. '\1\0' .. head:sub(11) .. rest end
+      redis.call('set', key, rest, 'xx', 'keepttl')
     end
-    local rest = call('getrange', key, 38, -1)
-    if not ARGV[1] and rest:sub(1, 8) == MAGIC then rest = MAGIC .. '\1\0' .. head:sub(11) .. rest end
-    redis.call('set', key, rest, 'xx', 'keepttl')
   end
 end
+return failure
