@@ -250,11 +250,27 @@ fn each_rule_is_told_what_it_has_saved_and_cost() {
         filler.call(format!("GET flag:{name}"));
         waiter.call(format!("GET flag:{name}"));
     }
+    filler.pipeline((0..100).map(|id| format!("GET flag:{id}")));
     (0..12).for_each(|_| drop(sidecar.client().call("GET hot:1")));
     doctor_beside(&sidecar.port, &redis.url(), &rules)
         .says("ok", "queries saved: 1 of 2; reads held for nothing: 0 ms")
-        .says("warning", "queries saved: 0 of 16")
+        .says("warning", "queries saved: 0 of 116")
         .says("warning", "misses not merged: 11, as they were cancelled, or `wait` is zero");
+}
+
+#[test]
+fn a_rule_in_trouble_is_not_called_sound() {
+    let redis = Redis::with(SOUND);
+    let sidecar = Sidecar::start(&redis, "post:* lease=1s");
+    let (mut scanner, mut ids, url, port) = (sidecar.client(), 0.., redis.url(), &sidecar.port);
+    let mut scan =
+        |count| drop(scanner.pipeline(ids.by_ref().take(count).map(|id| format!("GET post:{id}"))));
+    scan(200);
+    sidecar.await_log("were never filled");
+    during(|| doctor_beside(port, &url, &["post:*"]), || scan(1))
+        .says("warning", "recent misses were never filled")
+        .says("ok", "has keys that are read")
+        .says("Faults: 0", "Warnings: 1");
 }
 
 #[test]

@@ -11,7 +11,8 @@ use crate::protect::rules::{Rule, Span};
 const NEARLY_FULL: f64 = 0.9;
 /// Fragmentation below this many bytes says nothing, whatever its ratio.
 const NOTABLE_WASTE: u64 = 100 << 20;
-/// A rule may spend this much on learning its keys and clients.
+/// A new rule holds some reads in vain while it learns its keys and clients.
+const LEARNING_MISSES: u64 = 100;
 const NOTABLE_WAIT_MS: u64 = 1000;
 const NOTABLE_MISSES: u64 = 10;
 const SMALL_JITTER: f64 = 0.05;
@@ -196,10 +197,19 @@ pub struct Matches {
 }
 
 /// `scanned` keys were looked at, which were all that there are if `is_complete`.
-pub fn coverage(rule: &Rule, matches: &Matches, scanned: u64, is_complete: bool) -> Finding {
+pub fn coverage(
+    rule: &Rule,
+    running: Option<&RuleNote>,
+    matches: &Matches,
+    scanned: u64,
+    is_complete: bool,
+) -> Finding {
     let among = format!("{} {scanned} keys", if is_complete { "Redis's" } else { "the first" });
     match *matches {
         Matches { keys: keys @ 1.., .. } => Level::Ok.of(format!("protects {keys} of {among}")),
+        _ if running.is_some_and(|running| running.reads > 0) => {
+            Level::Ok.of(format!("has keys that are read, though none is among {among} just now"))
+        }
         Matches { taken_away: lost @ 1.., .. } => Level::Warning.of(format!(
             "protects nothing: an earlier rule, `except` or a word such as 'session' takes all {lost} keys \
              that it matches; SNOWSHED INSPECT <key> tells which"
@@ -286,7 +296,7 @@ pub fn account(running: &RuleNote) -> Vec<Finding> {
         saved + misses
     );
     let spared_ms = saved.saturating_mul(running.slowest_fill_ms.unwrap_or(0));
-    let balance = if held_in_vain_ms > spared_ms.max(NOTABLE_WAIT_MS) {
+    let balance = if misses >= LEARNING_MISSES && held_in_vain_ms > spared_ms.max(NOTABLE_WAIT_MS) {
         Level::Warning.of(format!(
             "{balance}, more time than the rule has saved: narrow the rule to the shapes that gain in \
              SNOWSHED SHAPES, or set wait = \"0s\""

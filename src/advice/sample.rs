@@ -36,6 +36,8 @@ pub struct RuleNote {
     pub reads: u64,
     /// The longest hold for each library that has missed.
     pub patience_ms: Vec<(String, u64)>,
+    /// Its diagnosis, with the evidence and the cure.
+    pub trouble: Option<String>,
     /// The rest is its account since the sidecar started.
     pub saved: u64,
     pub misses: u64,

@@ -87,6 +87,7 @@ impl Sampling<'_> {
                     .map(|(library, most)| (library.name().into(), most.as_millis() as u64))
                     .collect(),
                 reads: tally.reads(),
+                trouble: rule.state.trend.borrow().finding.as_ref().map(ToString::to_string),
                 saved: tally.origin_calls_saved,
                 misses: tally.misses,
                 held_in_vain_ms: known.account.held_in_vain.as_millis() as u64,

@@ -15,7 +15,7 @@ use self::census::Census;
 use super::{Outcome, remote::Remote};
 use crate::{
     advice::{
-        Sample,
+        RuleNote, Sample,
         checkup::{self, Finding, Level, Matches},
     },
     config::{self, Settings, Topology},
@@ -100,13 +100,14 @@ async fn examine(
     }
     for rule in settings.rules.iter() {
         let matches = census.matches(rule);
+        let note = sample.iter().flat_map(|sample| &sample.rules).find(|note| note.name == rule.name);
         let findings = [
             (census.is_complete || census.scanned > 0)
-                .then(|| checkup::coverage(rule, matches, census.scanned, census.is_complete)),
+                .then(|| checkup::coverage(rule, note, matches, census.scanned, census.is_complete)),
             Some(checkup::jitter(rule, matches.longest_ttl)),
             config::caution(rule).map(|text| Level::Warning.of(text)),
         ];
-        let running = sample.iter().flat_map(|sample| as_it_runs(rule, matches, sample));
+        let running = sample.iter().flat_map(|sample| as_it_runs(rule, note, matches, sample));
         chart.print(
             &format!("Rule {:?}", rule.name),
             &findings.into_iter().flatten().chain(running).collect::<Vec<_>>(),
@@ -115,10 +116,11 @@ async fn examine(
     Ok(())
 }
 
-fn as_it_runs(rule: &Rule, matches: &Matches, sample: &Sample) -> Vec<Finding> {
-    let Some(running) = sample.rules.iter().find(|running| running.name == rule.name) else {
+fn as_it_runs(rule: &Rule, running: Option<&RuleNote>, matches: &Matches, sample: &Sample) -> Vec<Finding> {
+    let Some(running) = running else {
         return vec![Level::Warning.of("the running sidecar does not have this rule: reload or restart it")];
     };
     let reads = vec![checkup::reads(running, sample, matches)];
-    [reads, checkup::fill_time(rule, running), checkup::account(running)].concat()
+    let trouble = running.trouble.iter().map(|text| Level::Warning.of(text)).collect();
+    [reads, checkup::fill_time(rule, running), trouble, checkup::account(running)].concat()
 }
