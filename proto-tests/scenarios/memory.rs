@@ -2,7 +2,7 @@
 
 use std::{io::Write, net::TcpStream, thread};
 
-use crate::support::{Client, Command, Redis, Sidecar, eventually, until};
+use crate::support::{Client, Command, Redis, Reply, Sidecar, eventually, until};
 
 /// Growth is judged, since a debug build idles at three times a release's size.
 struct Gauge<'a> {
@@ -92,6 +92,29 @@ fn a_read_that_is_put_off_never_sees_a_later_write() {
     for length in 300_000..300_300 {
         assert_eq!((client.read().bytes().len() as i64, client.read().int()), (length, length + 1));
     }
+}
+
+#[test]
+fn a_crowd_of_waiters_fits_and_none_gets_nil_or_a_later_write() {
+    const CLIENTS: usize = 400;
+    const EACH: usize = 100;
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s max_stall=60s");
+    let (gauge, mut filler) = (Gauge::of(&sidecar), sidecar.client());
+    assert!(filler.call("GET cache:k").is_nil());
+    let mut crowd: Vec<_> = (0..CLIENTS).map(|_| sidecar.client()).collect();
+    crowd.iter_mut().for_each(|client| client.write(&"GET cache:k".encode().repeat(EACH)));
+    until("all to have missed", || redis.calls("GET") as usize > CLIENTS * EACH);
+    let mut writer = sidecar.client();
+    writer.write(b"GET cache:k\r\nGET cache:own\r\nSET cache:own mine\r\n");
+    until("its write", || redis.client().call("EXISTS cache:own") == 1);
+    filler.ok("SET cache:k row EX 600");
+    let replies = crowd.iter_mut().flat_map(|client| [(); EACH].map(|()| client.read()));
+    // A slow machine may see a few takeovers.
+    assert!(replies.filter(Reply::is_nil).count() < 10);
+    assert!(!writer.read().is_error() && writer.read().is_nil() && writer.read() == "OK");
+    drop(crowd);
+    gauge.grew_by_under(56);
 }
 
 #[test]

@@ -34,6 +34,8 @@ use crate::{
 
 /// A claim under way takes a few kilobytes, and an `MGET` may have any number of keys.
 const CLAIMS_AT_ONCE: usize = 512;
+/// So does a waiter's second look, and one fill may wake any number of waiters.
+const REREADS_AT_ONCE: usize = 256;
 const POLLS_IN_A_COMMAND: usize = 256;
 
 /// A read that the coordinator has been told of. It is never called from within an event.
@@ -61,6 +63,7 @@ pub struct Misses {
     subjects: RefCell<KeyMap<Rc<Subject>>>,
     steps: RefCell<KeyMap<Steps>>,
     claims: Semaphore,
+    pub(super) rereads: Semaphore,
     waiters: RefCell<foldhash::HashMap<ReadId, Rc<dyn Waiter>>>,
     last_read: Cell<u64>,
     ready: RefCell<VecDeque<Ready>>,
@@ -80,6 +83,7 @@ impl Misses {
             subjects: RefCell::default(),
             steps: RefCell::default(),
             claims: Semaphore::new(CLAIMS_AT_ONCE),
+            rereads: Semaphore::new(REREADS_AT_ONCE),
             waiters: RefCell::default(),
             last_read: Cell::new(0),
             ready: RefCell::default(),

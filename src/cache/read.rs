@@ -110,6 +110,11 @@ impl Read {
         });
     }
 
+    /// It missed a while ago, so it looks again first.
+    pub fn start_late(self: Rc<Self>) {
+        self.reread();
+    }
+
     /// Makes the command part of its group, unless the read is as good as answered.
     pub fn adopt(&self, part: Part) -> bool {
         let mut group = self.group.borrow_mut();
@@ -177,10 +182,13 @@ impl Read {
                 if !hashes.is_empty() {
                     self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
                 }
-                return self.report();
+                return if self.is_reported.get() { self.report() } else { self.clone().start() };
             }
         }
         self.cancel(Cancel::Overtaken);
+        if !self.is_reported.get() {
+            self.clone().start();
+        }
     }
 
     /// Tells the coordinator what the latest replies lack.
@@ -262,6 +270,7 @@ impl Waiter for Read {
     fn reread(self: Rc<Self>) {
         spawn_local(async move {
             let _turn = self.caller.turn_to_reread().await;
+            let _turn_among_all = self.caller.cache.misses.rereads.acquire().await;
             // A whole crowd may be waiting for its turn, so the task itself is kept small.
             Box::pin(self.look_again()).await;
         });

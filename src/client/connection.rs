@@ -23,6 +23,8 @@ pub type Outcome = Result<Vec<u8>, Failure>;
 
 /// Closing a client that holds less would gain nothing.
 const LEAST_EVICTED: usize = 32 << 10;
+/// What a command that has no reply yet may take, above all a held read.
+const OPEN_ENTRY_BYTES: usize = 700;
 const EVICTED: &[u8] =
     b"-OOM snowshed is near its memory limit, and is closing this connection, which holds the most\r\n";
 
@@ -255,6 +257,7 @@ impl Client {
             + replies.unwritten().len()
             + replies.parked_bytes()
             + replies.window.bytes()
+            + (replies.next_seq() - replies.sent()) as usize * OPEN_ENTRY_BYTES
     }
 
     fn evict(&self, size: usize) {

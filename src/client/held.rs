@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     rc::Rc,
     time::Instant,
 };
@@ -22,6 +22,8 @@ use crate::{
 
 /// Across all clients. Beyond it, a miss is not held.
 const MAX_HELD_READS: usize = 100_000;
+/// Beyond this, a miss waits for another of its connection to be answered, which takes half the memory.
+const MAX_STARTED_READS: usize = 8192;
 
 /// In a pipeline. A longer group's other commands are answered apart.
 const MAX_PARTS: usize = 16;
@@ -30,6 +32,8 @@ pub struct HeldReads {
     client: Rc<Client>,
     by_seq: RefCell<BTreeMap<u64, Rc<Read>>>,
     by_key: RefCell<BTreeSet<(KeyId, u64)>>,
+    /// Those that have not been started. While there are any, another has been.
+    deferred: RefCell<VecDeque<Rc<Read>>>,
     /// The reads before this one know that they keep a reply waiting.
     stalling: Cell<u64>,
     /// The first command that was sent after a read was held, and so by another caller.
@@ -38,8 +42,8 @@ pub struct HeldReads {
 
 impl HeldReads {
     pub fn new(client: Rc<Client>) -> Rc<Self> {
-        let (by_seq, by_key, stalling, others) = Default::default();
-        Rc::new(Self { client, by_seq, by_key, stalling, others })
+        let (by_seq, by_key, deferred, stalling, others) = Default::default();
+        Rc::new(Self { client, by_seq, by_key, deferred, stalling, others })
     }
 
     #[inline]
@@ -70,7 +74,31 @@ impl HeldReads {
             read.cancel(Cancel::Overtaken);
         }
         held_reads.update(|count| count + 1);
-        read.start();
+        if self.take_turn(self.deferred.borrow().len() + 1) {
+            read.start();
+        } else {
+            self.deferred.borrow_mut().push_back(read);
+        }
+    }
+
+    /// Whether one of its `unstarted` reads may start, which then counts as started.
+    fn take_turn(&self, unstarted: usize) -> bool {
+        let started = &self.client.shared.started_reads;
+        let may_start = started.get() < MAX_STARTED_READS || unstarted == self.by_seq.borrow().len();
+        started.update(|count| count + usize::from(may_start));
+        may_start
+    }
+
+    fn start_deferred(&self) {
+        let mut deferred = self.deferred.borrow_mut();
+        while let unstarted = deferred.len()
+            && let Some(read) = deferred.pop_front_if(|_| self.take_turn(unstarted))
+        {
+            read.start_late();
+        }
+        if deferred.is_empty() {
+            deferred.shrink_to_fit();
+        }
     }
 
     /// Adds the command to the latest held read of its key, if their replies must agree. A lookup that
@@ -161,6 +189,8 @@ impl Asker for HeldReads {
             group.parts.iter().zip(replies).for_each(|(part, reply)| fill(part.seq, reply));
         }
         client.shared.held_reads.update(|count| count - 1);
+        client.shared.started_reads.update(|count| count - 1);
+        self.start_deferred();
         client.write_or_wake();
     }
 }

@@ -38,6 +38,8 @@ pub struct Shared {
     pub unknown_commands: UnknownCommands,
     pub cursors: Cursors,
     pub held_reads: Cell<usize>,
+    /// Those of them that are not deferred.
+    pub started_reads: Cell<usize>,
     pub departures: Rc<Departures>,
     pub cluster_warning: Throttle,
     pub eviction_warning: Throttle,
@@ -55,6 +57,7 @@ impl Shared {
             unknown_commands: UnknownCommands::default(),
             cursors: Cursors::default(),
             held_reads: Cell::new(0),
+            started_reads: Cell::new(0),
             departures: Rc::default(),
             cluster_warning: Throttle::default(),
             eviction_warning: Throttle::default(),
