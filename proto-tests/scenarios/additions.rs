@@ -129,6 +129,34 @@ fn expire_runs_a_script_only_for_an_envelope_that_needs_one() {
 }
 
 #[test]
+fn a_pipeline_of_expires_that_meets_envelopes_calls_its_script_by_hash() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:*");
+    let mut client = sidecar.client();
+    client.pipeline(for_each_key("SETEX k 1000 ada"));
+    assert!(client.pipeline(for_each_key("EXPIRE k 5000")).iter().all(|reply| *reply == 1));
+    assert!(redis.calls("eval") <= 10, "{} whole scripts", redis.calls("eval"));
+    assert_eq!(redis.calls("setrange"), KEYS as i64);
+}
+
+#[test]
+fn leases_are_released_by_hash_and_after_a_script_flush() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* lease=60s");
+    let (mut client, mut admin) = (sidecar.client(), redis.client());
+    for n in 0..100 {
+        if n == 50 {
+            admin.ok("SCRIPT FLUSH");
+        }
+        let lease = format!("EXISTS cache:{n}~snowshed~fill");
+        assert!(client.call(format!("GET cache:{n}")).is_nil());
+        client.ok(format!("SETEX cache:{n} 100 row"));
+        until("the release", || admin.call(&lease) == 0);
+    }
+    assert!((2..=10).contains(&redis.calls("eval")), "{} whole scripts", redis.calls("eval"));
+}
+
+#[test]
 fn a_crowd_of_writers_shares_one_probe_whatever_comes_of_it() {
     for (rules, warnings) in [("+@all", 0), ("+@all -pexpireat", 1)] {
         let redis = Redis::start();

@@ -19,7 +19,7 @@ use crate::{
     protect::envelope::{Header, Lifetime, UnixMillis},
     resp::{encode, reply},
     stats::Upset,
-    upstream::{Batch, Failure, Lane, Session},
+    upstream::{Failure, Lane, Session},
 };
 
 /// A write whose reply comes later than this, and than a twentieth of its value's life, has its header moved on.
@@ -156,9 +156,7 @@ impl Commands<'_> {
         for ((key, value), lifetime) in command.stored_values().zip(lifetimes).filter(|(_, it)| it.is_some())
         {
             let Some(node) = self.session.node_for(Some(key)) else { continue };
-            let mut batch = Batch { frames: 1, ..Batch::default() };
             let header = Header::for_value(value, *lifetime).encode();
-            scripts::RESTART.write(&mut batch.bytes, Call::Whole, [key].into_iter(), &[&header]);
             let link = match context.tx_state {
                 // The client leaves its transaction's connection with this reply.
                 TxState::Queued if !self.session.is_pinned() || context.db != current.db => {
@@ -166,7 +164,7 @@ impl Commands<'_> {
                 }
                 _ => self.session.link(&node, Lane::Main),
             };
-            link.post(&batch);
+            link.post(&scripts::RESTART.batch(Call::Whole, &[key], &[&header]));
         }
     }
 }

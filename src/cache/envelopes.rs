@@ -101,8 +101,7 @@ impl Envelopes<'_> {
         keys: &[&[u8]],
         treatment: Treatment,
     ) -> Result<Result<(), Vec<u8>>, Failure> {
-        let mut batch = Batch { frames: 1, ..Batch::default() };
-        scripts::TREAT.write(&mut batch.bytes, Call::Whole, keys.iter().copied(), &[treatment.name()]);
+        let batch = scripts::TREAT.batch(Call::Whole, keys, &[treatment.name()]);
         let outcome = self.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
         if !reply::is_error(&outcome) {
             return Ok(Ok(()));

@@ -75,8 +75,7 @@ pub async fn remove_outdated(
         let (rule, stored) = (rules.find(identity.db, key)?, reply::bulk(frame)?);
         let Stored::Wrapped(header, _) = envelope::open(stored) else { return None };
         header.lifetime.filter(|lifetime| rule.is_outdated(identity.db, key, lifetime))?;
-        let mut batch = Batch { frames: 1, ..Batch::default() };
-        scripts::REMOVE.write(&mut batch.bytes, Call::Whole, [key].into_iter(), &[&stored[..HEADER_LEN]]);
+        let batch = scripts::REMOVE.batch(Call::Whole, &[key], &[&stored[..HEADER_LEN]]);
         upstream.exchange(identity, Lane::Main, Some(key), &batch).await.ok()
     };
     join_all(command.keys().zip(values.into_iter().flatten()).map(remove)).await;

@@ -350,12 +350,15 @@ impl Planner<'_> {
         self.context.capabilities.peek.ok_or(Question::Peek)?;
         let stamp = self.expiry.stamp(rule, command, asked_ms);
         self.plan.rule = Some(rule.state.clone());
-        if is_queued || context.avoids_retries || context.is_slow_path {
-            return self.send(Form::Stamped(stamp, self.call()?));
+        let stamped = Form::Stamped(stamp, if capabilities.evalsha { Call::ByHash } else { Call::Whole });
+        if is_queued || context.is_slow_path {
+            return self.send(stamped);
+        } else if context.avoids_retries {
+            return self.send(Form::Stamped(stamp, Call::Whole));
         }
         self.add(Step::Retry(Treatment::Unwrap));
         if stamp.adopts.is_some() || asked_ms < SHORTEST_RETRIED_MS || rule.state.expects_stamps.get() > 0 {
-            self.send(Form::Stamped(stamp, if capabilities.evalsha { Call::ByHash } else { Call::Whole }))
+            self.send(stamped)
         } else if command.class == Class::GetEx {
             self.send(Form::Unstamped(stamp))
         } else {

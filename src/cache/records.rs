@@ -2,13 +2,16 @@
 
 use std::{
     cell::Cell,
-    rc::Rc,
+    rc::{Rc, Weak},
     time::{Duration, Instant},
 };
 
 use tokio::time::sleep;
 
-use super::{rules::ActiveRule, scripts};
+use super::{
+    rules::ActiveRule,
+    scripts::{self, Call},
+};
 use crate::{
     protect::{
         coordinator::{FENCE_MEMORY, Presence, Record, Seen, VOID},
@@ -16,8 +19,11 @@ use crate::{
         own_keys,
         recent::KeyId,
     },
-    resp::reply::{self, Frames},
-    upstream::{Batch, Identity, Lane, Upstream},
+    resp::{
+        Sink,
+        reply::{self, Frames},
+    },
+    upstream::{Batch, Failure, Identity, Lane, Link, Recipient, Upstream},
 };
 
 /// Twice this, with Redis answering other things in between, and the lease is not coming.
@@ -103,8 +109,9 @@ impl Records {
             }
         };
         if may_run_scripts(&subject.identity) {
-            let swap = [b"EVAL", scripts::SWAP.source().as_bytes(), b"1", &name, &old, &new, &lifespan, b"1"];
-            let swap = Batch::of(&swap[..swap.len() - usize::from(!may_be_absent)]);
+            let arguments = [&old[..], &new, &lifespan, b"1"];
+            let swap =
+                scripts::SWAP.batch(Call::Whole, &[&name], &arguments[..3 + usize::from(may_be_absent)]);
             let (written, value) = self.ask_promptly(subject, swap).await;
             if !reply::is_error(&written) {
                 return (seen_in(&written), value);
@@ -168,9 +175,13 @@ impl Records {
             self.fenced.update(|(since, open)| (since, open.saturating_sub(1)));
         }
         let may_run_scripts = may_run_scripts(&subject.identity);
-        if may_run_scripts {
-            let script = scripts::SWAP.source().as_bytes();
-            self.post(subject, &Batch::of(&[b"EVAL", script, b"1", &self.name(subject), &record.encode()]));
+        if let Some(link) = self.link(subject).filter(|_| may_run_scripts) {
+            let (name, record, now) = (self.name(subject), record.encode(), Instant::now());
+            let release = Rc::new(Release { link: Rc::downgrade(&link), name, record });
+            match subject.identity.account.permissions.at(now).write {
+                Some(known) if known.evalsha => release.send(Call::ByHash, now),
+                _ => release.send(Call::Whole, now),
+            }
         }
         may_run_scripts
     }
@@ -179,15 +190,16 @@ impl Records {
         let (name, key) = (self.name(subject), Some(&subject.key[..]));
         let seen =
             self.upstream.exchange(&subject.identity, Lane::Leases, key, &Batch::of(&[b"GET", &name])).await;
-        if seen.is_ok_and(|frame| seen_in(&frame) == Seen::Taken(record)) {
-            self.post(subject, &Batch::of(&[b"DEL", &name]));
+        if seen.is_ok_and(|frame| seen_in(&frame) == Seen::Taken(record))
+            && let Some(link) = self.link(subject)
+        {
+            link.post(&Batch::of(&[b"DEL", &name]));
         }
     }
 
-    fn post(&self, subject: &Subject, batch: &Batch) {
-        if let Some(node) = self.upstream.node_for(Some(&subject.key)).filter(|node| !node.is_down()) {
-            subject.identity.link(&node, Lane::Leases).post(batch);
-        }
+    fn link(&self, subject: &Subject) -> Option<Rc<Link>> {
+        let node = self.upstream.node_for(Some(&subject.key)).filter(|node| !node.is_down())?;
+        Some(subject.identity.link(&node, Lane::Leases))
     }
 
     async fn read(&self, subject: &Subject, batch: &Batch) -> Vec<u8> {
@@ -249,6 +261,31 @@ impl Records {
             Some(_) => Presence::Present,
             None if reply::has_code(frame, "WRONGTYPE") => Presence::OtherType,
             None => Presence::Absent,
+        }
+    }
+}
+
+/// Every fill has one, so it goes by hash, and again whole if Redis lacks the script.
+struct Release {
+    link: Weak<Link>,
+    name: Vec<u8>,
+    record: Vec<u8>,
+}
+
+impl Release {
+    fn send(self: Rc<Self>, call: Call, now: Instant) {
+        let Some(link) = self.link.upgrade().filter(|link| link.is_open()) else { return };
+        link.send((call == Call::ByHash).then(|| self.clone() as _), 0, now, |out| {
+            scripts::SWAP.write(out.buffer(), call, [&self.name[..]].into_iter(), &[&self.record]);
+            1
+        });
+    }
+}
+
+impl Recipient for Release {
+    fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        if frames.is_ok_and(reply::is_error) {
+            self.send(Call::Whole, now);
         }
     }
 }

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use crate::resp::encode;
+use crate::{resp::encode, upstream::Batch};
 
 /// `envelope::MAGIC`, which every script knows by that name.
 const MAGIC: &str = r"local MAGIC = '\245\0shed\193\158'";
@@ -61,6 +61,12 @@ pub enum Call {
 impl Script {
     pub fn source(&self) -> &str {
         &self.0.0
+    }
+
+    pub fn batch(&self, call: Call, keys: &[&[u8]], arguments: &[&[u8]]) -> Batch {
+        let mut batch = Batch { frames: 1, ..Batch::default() };
+        self.write(&mut batch.bytes, call, keys.iter().copied(), arguments);
+        batch
     }
 
     /// Keys are always declared, as some servers insist.

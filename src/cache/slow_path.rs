@@ -13,7 +13,7 @@ use super::{
     envelopes::Envelopes,
     fold::{Folded, withheld},
     invalidation,
-    plan::{Plan, Step, Treatment},
+    plan::{Form, Plan, Step, Treatment},
     scripts::Call,
     split::Split,
 };
@@ -164,7 +164,15 @@ impl SlowPath<'_> {
         tx_state: TxState,
     ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
         let writes = command.writes || plan.steps.iter().any(|step| matches!(step, Step::Treat(..)));
-        let frames = self.session.exchange(command.keys().next(), &plan.batch(command), writes).await?;
+        let key = command.keys().next();
+        let mut frames = self.session.exchange(key, &plan.batch(command), writes).await?;
+        if let &Form::Stamped(stamp, Call::ByHash) = plan.form()
+            && reply::is_error(plan.own_frame(&frames))
+        {
+            let mut whole = plan.clone();
+            whole.replace_form(Form::Stamped(stamp, Call::Whole));
+            frames = self.session.exchange(key, &whole.batch(command), writes).await?;
+        }
         Ok(match self.commands().fold(plan, command, &frames, &self.context(tx_state)) {
             Folded::Reply(reply) => Ok(reply.into_owned()),
             Folded::Retry(treatment) => Err(treatment),

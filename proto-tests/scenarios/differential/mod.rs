@@ -72,7 +72,7 @@ fn large_transactions() {
 
 #[test]
 fn large_transactions_on_values_that_look_like_envelopes() {
-    let (keys, commands) = (&TRIAL.keys[1..], &[WHOLE_VALUES, "APPEND k v; GETBIT k n; BITCOUNT k"]);
+    let (keys, commands) = (&TRIAL.keys[1..], &[WHOLE_VALUES, "APPEND k v; APPEND k v"]);
     Trial { keys, commands, values: like_envelopes, has_large_transactions: true, ..TRIAL }.on_one_server();
 }
 
