@@ -17,7 +17,7 @@ use crate::{
     admin::{self, History, Sidecar, Stage},
     cache::Cache,
     client::{Peer, Service},
-    config::{Flags, Settings},
+    config::{Credentials, Flags, Settings},
     listener::{Accepted, Listener},
     resp::reply,
     upstream::{self, Batch, Lane, Upstream},
@@ -123,7 +123,12 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
                 .inspect(|version| drop(service.redis_version.replace(version.to_string())));
         }
         Err(failure) if failure.locks_out() && identity.account.credentials.is_some() => {
-            tracing::warn!("Redis refuses the credentials given for snowshed's own work: {failure}");
+            let is_padded = |it: &Credentials| it.password.0.trim_ascii() != it.password.0;
+            let hint = match &identity.account.credentials {
+                Some(it) if is_padded(it) => ", whose password starts or ends with a space",
+                _ => "",
+            };
+            tracing::warn!("Redis refuses the credentials given for snowshed's own work{hint}: {failure}");
         }
         Err(_) => {}
     }

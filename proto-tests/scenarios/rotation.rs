@@ -123,6 +123,15 @@ fn a_changed_password_file_is_used_once_redis_accepts_it() {
 }
 
 #[test]
+fn a_stray_space_in_a_password_file_is_pointed_out() {
+    let redis = Redis::with(APP);
+    let file = redis.path("password");
+    fs::write(&file, "token-0 \n").unwrap();
+    let settings = format!("upstream_user=app upstream_password_file={}", file.display());
+    Sidecar::to(redis.url()).set(&settings).start().await_log("starts or ends with a space");
+}
+
+#[test]
 fn a_renewed_certificate_is_served_and_a_bad_one_is_not() {
     let (redis, [old, new]) = (Redis::start(), [(); 2].map(|()| Authority::create()));
     let [(cert, key), (new_cert, new_key)] = [&old, &new].map(|authority| authority.issue("127.0.0.1"));

@@ -41,12 +41,13 @@ pub(super) fn read_table(path: &Path) -> Result<Table> {
     Ok(lines.table(root.get_ref(), root.span()))
 }
 
-/// The first line of the file that a setting names.
+/// The one line of the file that a setting names. Its spaces may be part of a password.
 pub(super) fn read_secret(entry: &Entry) -> Result<Secret> {
     // Without the path, in case it is the secret itself.
     let bytes = read_bounded(&entry.path()?)
         .map_err(|error| entry.error(format!("cannot read the file: {error}")))?;
-    let mut lines = bytes.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.is_empty());
+    let mut lines =
+        bytes.split(|byte| matches!(byte, b'\r' | b'\n')).filter(|line| !line.trim_ascii().is_empty());
     match (lines.next(), lines.next()) {
         (Some(line), None) if !line.contains(&0) => Ok(Secret(line.to_vec())),
         _ => Err(entry.error("expected a file with exactly one line of UTF-8 text")),

@@ -60,7 +60,7 @@ fn wrong_urls_are_explained_without_being_shown() {
 fn secret_file_is_one_line_however_it_was_saved() {
     let folder = Folder::new();
     let file = "upstream_user = 'ada'\nupstream_password_file = 'saved'";
-    for saved in ["p w", "p w\n", "\u{feff}p w\r\n\r\n"] {
+    for saved in ["p w", "p w\n", "p w\n \t\n", "\u{feff}p w\r\n\r\n"] {
         folder.write("saved", saved);
         assert_eq!(folder.load(file, &[]).unwrap().upstream.credentials, login(Some("ada"), "p w"));
     }
