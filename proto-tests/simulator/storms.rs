@@ -173,12 +173,14 @@ fn caller_is_not_held_behind_itself() {
     }
 }
 
-/// Magento reads a key again just before it fills it.
+/// dogpile.cache reads a key again once it has its own lock.
 #[test]
 fn filler_that_reads_again_is_not_taken_for_a_full_pool() {
-    let mut setup = one_sidecar(MS * 5, Connections::Workers(50));
-    setup.client.rereads = 1;
-    compare(setup, |site| site.crowds(10_000, 0.005, Key::post), |_, [_, ours]| ours.queries == 1);
+    for (fill, connections) in [(5, Connections::Workers(50)), (100, Connections::RaisingPool(100))] {
+        let mut setup = one_sidecar(MS * fill, connections);
+        setup.client.rereads = 1;
+        compare(setup, |site| site.crowds(10_000, 0.005, Key::post), |_, [_, ours]| ours.queries == 1);
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use super::{
     event::{Action, Effect, Ending, Presence, ReadId, Report},
     flight::{Attempt, FirstFill, Flight},
     hold::{self, GRACE, Lateness},
-    knowledge::{LONGEST_LEASE, Outlook},
+    knowledge::{LONGEST_LEASE, Outlook, SMALLEST_RAISING_POOL},
     lease::{News, State, Terms},
     nils::NilGrant,
     patience::DEFAULT,
@@ -352,13 +352,15 @@ fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
     }
 }
 
-/// The newest waiter has lost the least. But one on the filler's own connection may be the filler.
+/// The newest waiter has lost the least. But one on the filler's own connection may be the filler, or in
+/// a crowd a pool's next caller. Then another waiter shows which, by reading again or not.
 fn take_over(turn: &mut Turn, subject: KeyId, nils: u32) {
     let (now, Some(flight)) = (turn.now, turn.flights.get(subject)) else { return };
     let is_own =
         |(id, _): &(&ReadId, &usize)| turn.reads.get(**id).is_some_and(|it| hold::is_own_reader(it, flight));
     let may_be_own = flight.attempt.has_kept_own_reader
         && flight.attempt.last_release.is_none()
+        && flight.held < SMALLEST_RAISING_POOL
         && !turn.known.shapes.get(flight.shape).is_pooled(now);
     let own = may_be_own.then(|| flight.waiters.iter().find(is_own)).flatten();
     let Some((&id, &index)) = own.or(flight.waiters.last_key_value()) else { return };

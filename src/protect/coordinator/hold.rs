@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     event::{Cancel, ReadId, Reason},
-    flight::Flight,
+    flight::{Flight, Release},
     knowledge::{Knowledge, Outlook},
     lease::State,
     patience::DEFAULT,
@@ -44,11 +44,7 @@ pub fn judge(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
     let (policy, shape) = (known.shapes.policy(flight.shape), known.shapes.get(flight.shape));
     let is_in_doubt = policy.fence && flight.nils.doubted_since().is_some();
     match flight.lease.state() {
-        State::Ours { .. }
-            if is_own_reader(read, flight) && shape.may_repeat(flight.attempt.repeats, now) =>
-        {
-            Verdict::Repeat
-        }
+        State::Ours { .. } if is_own_reader(read, flight) && may_repeat(case, known, now) => Verdict::Repeat,
         State::Free(_) if !is_in_doubt => Verdict::Lead,
         _ if want.miss.has_stale => Verdict::Stale,
         State::Claiming { .. } => Verdict::Join,
@@ -111,6 +107,15 @@ pub fn is_own_reader(read: &Read, flight: &Flight) -> bool {
         .nils
         .on(origin.connection)
         .is_some_and(|nil| !nil.is_void && nil.origin.batch != origin.batch && nil.at <= read.reader.arrived)
+}
+
+/// Until a shape is known to be read twice, only a lease that has been taken over allows it, and once.
+fn may_repeat(case: &Case, known: &Knowledge, now: Instant) -> bool {
+    let attempt = case.flight.attempt;
+    let is_the_first_since =
+        |release: Release| !release.is_repeated && release.at <= case.read.reader.arrived;
+    known.shapes.get(case.flight.shape).may_repeat(attempt.repeats, now)
+        || attempt.has_kept_own_reader && attempt.last_release.is_some_and(is_the_first_since)
 }
 
 fn is_won_by_its_batch(read: &Read, flight: &Flight) -> bool {

@@ -23,7 +23,7 @@ const SLOW: f64 = 3.0;
 const LONGEST_SLOWDOWN: Duration = Duration::from_secs(3);
 /// Fewer held reads than this fill no pool.
 const SMALLEST_POOL: usize = 2;
-const SMALLEST_RAISING_POOL: usize = 4;
+pub const SMALLEST_RAISING_POOL: usize = 4;
 /// If this many fill on one connection, and only one at a time was held, each waited for the one before.
 const CALLERS_IN_A_LOOP: usize = 3;
 
@@ -208,11 +208,12 @@ impl Knowledge {
         if peak < SMALLEST_POOL && (is_prompt || is_as_quick_as_any && shape.is_pooled(now)) {
             shape.note_blocking(now);
         } else if peak >= SMALLEST_POOL && is_prompt || peak >= SMALLEST_RAISING_POOL && is_as_quick_as_any {
-            // A pool that raises an error when it is full fails the fill, and a takeover replaces it. But a
-            // prompt fill after one more nil may be from a filler that had only read again.
-            let is_acted_on = !is_prompt || fill.nils > 2;
+            // A pool that raises an error when it is full fails the fill, and a takeover replaces it. But if
+            // one more nil was read again, or filled promptly, the filler may only have waited for itself.
+            let is_acted_on = !is_prompt && !release.is_repeated || fill.nils > 2;
             fill.suspects_pool = Some((release, is_acted_on));
             if !is_acted_on {
+                shape.allow_more_repeats(false, now);
                 return true;
             }
             self.patience_mut(release.library).note_full_pool(release.waiting, now);
@@ -237,17 +238,23 @@ impl Knowledge {
         if fill.writes > fill.nils && fill.repeats > 0 {
             shape.note_pooled(fill.repeats.saturating_sub((fill.writes - fill.nils) as u32), now);
         }
-        if fill.writes >= fill.nils
+        // The last caller's fill has waited for nobody, and no earlier one was quicker than this.
+        let took = now - fill.newest_nil;
+        let is_quick = took * 2 < fill.since_oldest_nil;
+        if (fill.writes >= fill.nils || !is_quick)
             && let Some((release, is_acted_on)) = fill.suspects_pool.take()
         {
-            // The last caller's fill has waited for nobody.
-            let took = now - fill.newest_nil;
-            match (took * 2 < fill.since_oldest_nil, is_acted_on) {
+            match (is_quick, is_acted_on) {
                 (true, false) => self.patience_mut(release.library).note_full_pool(release.waiting, now),
                 (false, true) => self.patience_mut(release.library).retract_full_pool(),
                 _ => {}
             }
-            self.record_fill(flight, took.min(fill.since_oldest_nil), now);
+            let is_last = fill.writes >= fill.nils;
+            self.record_fill(
+                flight,
+                if is_last { took.min(fill.since_oldest_nil) } else { fill.since_oldest_nil },
+                now,
+            );
         }
         // Nils that were mostly answered came from callers who all took about that long.
         if fill.writes * 2 >= fill.nils
