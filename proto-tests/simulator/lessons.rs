@@ -3,11 +3,15 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use snowshed::protect::coordinator::{Coordinator, Figures, RuleId, Topic};
+use snowshed::protect::coordinator::{Figures, Topic};
 
-use crate::env::{Env, Message};
+use crate::{
+    env::{Env, MS, Message},
+    sidecar::{Activity, Sidecar},
+};
 
 const TICK: Duration = Duration::from_millis(250);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const READ_EVERY: Duration = Duration::from_secs(2);
 
 type Hash = BTreeMap<Topic, Figures>;
@@ -16,8 +20,9 @@ type Hash = BTreeMap<Topic, Figures>;
 struct Exchange {
     agreed: Hash,
     seen: Hash,
-    read: Duration,
-    is_awaited: bool,
+    read: Option<Duration>,
+    looked: Duration,
+    next: Option<Duration>,
 }
 
 #[derive(Default)]
@@ -27,36 +32,46 @@ pub struct Lessons {
 }
 
 impl Lessons {
-    /// A new sidecar reads the hash at once.
-    pub fn join(&mut self, sidecar: usize, coordinator: &mut Coordinator, rule: RuleId, env: &Env) {
-        let now = env.instant(env.now);
-        self.stored.iter().for_each(|(topic, figures)| coordinator.learn(rule, topic, *figures, now));
-        let (agreed, seen) = (coordinator.lessons(rule, now).collect(), self.stored.clone());
-        self.exchanges.insert(sidecar, Exchange { agreed, seen, read: env.now, is_awaited: false });
-    }
-
-    /// The sidecar has had a miss or a fill.
-    pub fn note_activity(&mut self, sidecar: usize, env: &mut Env) {
-        if !std::mem::replace(&mut self.exchanges.entry(sidecar).or_default().is_awaited, true) {
-            let at = env.now + env.dice.up_to(TICK);
-            env.send(at, Message::Share(sidecar));
+    pub fn note_activity(&mut self, id: usize, activity: Activity, env: &mut Env) {
+        let exchange = self.exchanges.entry(id).or_default();
+        let at = match activity {
+            Activity::Missed if exchange.next.is_some() => return,
+            Activity::Missed => env.now + env.dice.up_to(TICK),
+            Activity::Held => (env.now + MS).max(exchange.looked + SHORTEST_PAUSE),
+        };
+        if exchange.next.is_none_or(|next| at < next) {
+            exchange.next = Some(at);
+            env.send(at, Message::Share(id));
         }
     }
 
-    pub fn share(&mut self, sidecar: usize, coordinator: &mut Coordinator, rule: RuleId, env: &mut Env) {
-        let (now, exchange) = (env.instant(env.now), self.exchanges.entry(sidecar).or_default());
+    /// A new sidecar reads the hash at once.
+    pub fn join(&mut self, id: usize, sidecar: &mut Sidecar, env: &mut Env) {
+        self.exchanges.entry(id).or_default().next = Some(env.now);
+        self.share(id, sidecar, env);
+    }
+
+    pub fn share(&mut self, id: usize, sidecar: &mut Sidecar, env: &mut Env) {
+        let (now, exchange) = (env.instant(env.now), self.exchanges.entry(id).or_default());
+        if exchange.next.take_if(|next| *next <= env.now).is_none() {
+            return;
+        }
+        exchange.looked = env.now;
         let is_news = |(topic, figures): &(Topic, Figures)| {
             figures.differ_from(exchange.agreed.get(topic).copied().unwrap_or_default())
         };
-        let news: Vec<_> = coordinator.lessons(rule, now).filter(is_news).collect();
-        if news.is_empty() && env.now < exchange.read + READ_EVERY {
-            return env.send(env.now + TICK, Message::Share(sidecar));
+        let news: Vec<_> = sidecar.coordinator.lessons(sidecar.rule, now).filter(is_news).collect();
+        if news.is_empty() && exchange.read.is_some_and(|read| env.now < read + READ_EVERY) {
+            exchange.next = Some(env.now + TICK);
+            return env.send(env.now + TICK, Message::Share(id));
         }
-        for (topic, figures) in self.stored.iter().filter(|it| exchange.seen.get(it.0) != Some(it.1)) {
-            coordinator.learn(rule, topic, *figures, now);
-        }
-        self.stored.extend(news);
-        let (agreed, seen) = (coordinator.lessons(rule, now).collect(), self.stored.clone());
-        *exchange = Exchange { agreed, seen, read: env.now, is_awaited: false };
+        let changed = self.stored.iter().filter(|it| exchange.seen.get(it.0) != Some(it.1));
+        sidecar.learn(changed.map(|(topic, figures)| (topic.clone(), *figures)).collect(), env);
+        exchange.agreed = sidecar.coordinator.lessons(sidecar.rule, now).collect();
+        self.stored.extend(news.into_iter().filter_map(|(topic, _)| {
+            let figures = *exchange.agreed.get(&topic)?;
+            Some((topic, figures))
+        }));
+        (exchange.seen, exchange.read) = (self.stored.clone(), Some(env.now));
     }
 }

@@ -7,8 +7,8 @@ use std::{
 
 use snowshed::protect::{
     coordinator::{
-        Action, Cancel, Coordinator, Effect, Event, FENCE_MEMORY, Miss, Misses, Origin, Outcome, Outcomes,
-        Policy, Presence, ReadId, Reader, Record, Report, RuleId, Seen,
+        Action, Cancel, Coordinator, Effect, Event, FENCE_MEMORY, Figures, Miss, Misses, Origin, Outcome,
+        Outcomes, Policy, Presence, ReadId, Reader, Record, Report, RuleId, Seen, Topic,
     },
     envelope::UnixMillis,
     rules::Caps,
@@ -55,6 +55,13 @@ pub enum Purpose {
     Nothing,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Activity {
+    /// Or filled.
+    Missed,
+    Held,
+}
+
 struct Read {
     origin: Origin,
     keys: Keys,
@@ -74,8 +81,8 @@ pub struct Sidecar {
     client: Client,
     pub coordinator: Coordinator,
     pub rule: RuleId,
-    /// It has had a miss or a fill since this was last cleared.
-    pub is_active: bool,
+    /// The most that has happened since this was last taken.
+    pub activity: Option<Activity>,
     link: Link,
     connections: foldhash::HashMap<u64, Connection>,
     reads: BTreeMap<ReadId, Read>,
@@ -101,7 +108,7 @@ impl Sidecar {
             client,
             coordinator,
             rule,
-            is_active: false,
+            activity: None,
             link,
             connections,
             reads,
@@ -129,6 +136,17 @@ impl Sidecar {
             }
             Message::Timer => {}
         }
+        self.send_answers(env);
+    }
+
+    pub fn learn(&mut self, lessons: Vec<(Topic, Figures)>, env: &mut Env) {
+        if !lessons.is_empty() {
+            self.handle(Event::Learned { rule: self.rule, lessons }, env);
+            self.send_answers(env);
+        }
+    }
+
+    fn send_answers(&mut self, env: &mut Env) {
         while let Some((read, outcomes)) = self.answers.pop_front() {
             self.answer(read, &outcomes, env);
         }
@@ -346,7 +364,9 @@ impl Sidecar {
         if let Event::Observed { subject, record: Seen::Taken(record), .. } = event {
             env.checks.note_followed(self.id, Key::of(subject), record);
         }
-        self.is_active |= matches!(event, Event::Missed { .. } | Event::Reread { .. } | Event::Wrote { .. });
+        if matches!(event, Event::Missed { .. } | Event::Reread { .. } | Event::Wrote { .. }) {
+            self.activity = self.activity.max(Some(Activity::Missed));
+        }
         let mut actions = Vec::new();
         self.coordinator.handle(event, env.instant(env.now), &mut actions);
         actions.into_iter().for_each(|action| self.act(action, env));
@@ -364,6 +384,9 @@ impl Sidecar {
 
     fn act(&mut self, action: Action, env: &mut Env) {
         env.trace(format_args!("    {action:?}"));
+        if matches!(action, Action::Report(Report::Held { .. } | Report::HoldsCut { .. })) {
+            self.activity = Some(Activity::Held);
+        }
         let swap = |subject, replacing, record, may_be_absent| Command::Swap {
             key: Key::of(subject),
             replacing,

@@ -220,15 +220,14 @@ impl Comparison {
 
     /// The first that fits.
     fn kind(&self) -> &'static str {
-        let Setup { client, sidecars, .. } = self.site.setup;
-        if client.timeout < client.library.timeout().unwrap_or(SECOND) {
-            "a shortened timeout"
-        } else if self.plain.failed > 0 {
+        let client = self.site.setup.client;
+        let is_shortened = client.timeout < client.library.timeout().unwrap_or(SECOND);
+        if self.plain.failed > 0 {
             "reads fail on plain Redis too"
+        } else if is_shortened && client.connections == Connections::Shared {
+            "shared, with a shortened timeout"
         } else if self.site.incident == Incident::HotMissingRow {
             "a new hot key with no row"
-        } else if client.rereads > 0 && sidecars > 1 {
-            "a fleet whose callers read twice"
         } else {
             "any other"
         }

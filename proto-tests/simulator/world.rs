@@ -143,14 +143,14 @@ impl World {
             Message::Sidecar(id, message) => {
                 if let Some(sidecar) = &mut self.sidecars[id] {
                     sidecar.receive(message, env);
-                    if std::mem::take(&mut sidecar.is_active) {
-                        self.lessons.note_activity(id, env);
+                    if let Some(activity) = sidecar.activity.take() {
+                        self.lessons.note_activity(id, activity, env);
                     }
                 }
             }
             Message::Share(id) => {
                 if let Some(sidecar) = &mut self.sidecars[id] {
-                    self.lessons.share(id, &mut sidecar.coordinator, sidecar.rule, env);
+                    self.lessons.share(id, sidecar, env);
                 }
             }
         }
@@ -175,7 +175,7 @@ impl World {
                 self.app.crash(crashed);
                 self.sidecars[crashed] = None;
                 let mut sidecar = Sidecar::new(self.current[at], &self.setup);
-                self.lessons.join(self.current[at], &mut sidecar.coordinator, sidecar.rule, env);
+                self.lessons.join(self.current[at], &mut sidecar, env);
                 self.sidecars.push(Some(sidecar));
             }
             Act::SlowDown(by) => {

@@ -23,8 +23,7 @@ use super::{
 use crate::{
     protect::{
         coordinator::{
-            Action, Coordinator, Effect, Event, Figures, Miss, Outcomes, Presence, ReadId, Record, Seen,
-            Topic,
+            Action, Coordinator, Effect, Event, Miss, Outcomes, Presence, ReadId, Record, Report, Seen,
         },
         recent::{KeyId, KeyMap},
         rules::{Caps, Priority},
@@ -69,6 +68,7 @@ pub struct Misses {
     ready: RefCell<VecDeque<Ready>>,
     actions: Cell<Vec<Action>>,
     has_work: Notify,
+    has_held: Notify,
     timer: Cell<Option<Instant>>,
     slow_fill: Cell<Option<Duration>>,
 }
@@ -89,6 +89,7 @@ impl Misses {
             ready: RefCell::default(),
             actions: Cell::default(),
             has_work: Notify::new(),
+            has_held: Notify::new(),
             timer: Cell::new(None),
             slow_fill: Cell::new(None),
         });
@@ -136,8 +137,9 @@ impl Misses {
         coordinator.book_unprotected(shape);
     }
 
-    pub fn learn(&self, rule: &ActiveRule, topic: &Topic, figures: Figures) {
-        self.coordinator.borrow_mut().learn(rule.state.id.get(), topic, figures, Instant::now());
+    /// Waits until a read is held or holds are cut, when lessons are worth exchanging at once.
+    pub async fn next_hold(&self) {
+        self.has_held.notified().await;
     }
 
     pub fn next_read(&self) -> ReadId {
@@ -225,7 +227,12 @@ impl Misses {
                     self.make_ready(self.waiters.borrow_mut().remove(&read), Some(outcomes))
                 }
                 Action::Forget { subject } => drop(self.subjects.borrow_mut().remove(&subject)),
-                Action::Report(report) => self.reports.note(report, &self.coordinator(), named, now),
+                Action::Report(report) => {
+                    if matches!(report, Report::Held { .. } | Report::HoldsCut { .. }) {
+                        self.has_held.notify_one();
+                    }
+                    self.reports.note(report, &self.coordinator(), named, now);
+                }
             }
         }
         actions.shrink_to(CLAIMS_AT_ONCE);

@@ -8,19 +8,19 @@ use std::{
 };
 
 use redis::{Cmd, RedisResult};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use crate::{
     cache::{ActiveRule, Cache},
     protect::{
-        coordinator::{Figures, Library, Topic},
+        coordinator::{Event, Figures, Library, Topic},
         own_keys,
     },
     upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
 };
 
-const TICK: Duration = Duration::from_millis(250);
-const AWAITING_LOGIN: Duration = Duration::from_millis(50);
+const TICK: Duration = Duration::from_millis(200);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// A rule with misses reads its hash this often, and less often the larger that is.
 const READ_EVERY: Duration = Duration::from_secs(2);
@@ -46,7 +46,7 @@ pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Cell<u64>>) {
     let (mut exchanges, mut activity) = (BTreeMap::<String, Exchange>::new(), Activity::of(&cache.upstream));
     let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
     loop {
-        let (rules, mut pause) = (cache.rules().clone(), TICK);
+        let (rules, mut is_refused) = (cache.rules().clone(), false);
         exchanges.retain(|name, _| rules.named(name).is_some());
         for rule in rules.iter().filter(|_| !cache.upstream.is_any_down()) {
             let exchange = exchanges.entry(rule.name.clone()).or_default();
@@ -56,13 +56,15 @@ pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Cell<u64>>) {
                     .await
                     .is_err_and(|it| is_refusal(&it))
             {
-                pause = AWAITING_LOGIN;
+                is_refused = true;
                 break;
             }
         }
-        sleep(pause).await;
-        if pause == AWAITING_LOGIN {
+        sleep(SHORTEST_PAUSE).await;
+        if is_refused {
             activity.next().await;
+        } else {
+            drop(timeout(TICK, cache.misses.next_hold()).await);
         }
     }
 }
@@ -96,21 +98,27 @@ impl Exchange {
             self.read = Some((Instant::now(), activity_of(rule), losses));
         }
         let stored: Stored = stored?;
-        let mut news = own_lessons(cache, rule);
-        news.retain(|(topic, figures)| {
+        let is_news = |(topic, figures): &(Topic, Figures)| {
             let is_stored = stored.contains_key(&field_of(topic));
             (self.is_news(topic, *figures) || !is_stored && *figures != Figures::default())
                 && (is_stored || stored.len() < MAX_FIELDS)
-        });
-        for (field, value) in stored.iter().filter(|(field, value)| self.stored.get(*field) != Some(value)) {
-            if let Some((topic, figures)) = topic_of(field).zip(decode(value)) {
-                cache.misses.learn(rule, &topic, figures);
-            }
+        };
+        let news: Vec<_> =
+            own_lessons(cache, rule).into_iter().filter(is_news).map(|(topic, _)| topic).collect();
+        let changed = stored.iter().filter(|(field, value)| self.stored.get(*field) != Some(value));
+        let lessons: Vec<_> =
+            changed.filter_map(|(field, value)| topic_of(field).zip(decode(value))).collect();
+        if !lessons.is_empty() {
+            cache.misses.handle(Event::Learned { rule: rule.state.id.get(), lessons }, Instant::now());
         }
-        let fields: Vec<_> =
-            news.iter().map(|(topic, figures)| (field_of(topic), encode(*figures))).collect();
+        // Taken after learning, or news of one figure would undo another sidecar's news of the next.
+        self.agreed = own_lessons(cache, rule).into_iter().collect();
+        let fields: Vec<_> = news
+            .iter()
+            .filter_map(|topic| Some((field_of(topic), encode(*self.agreed.get(topic)?))))
+            .collect();
         let is_new = stored.is_empty();
-        (self.agreed, self.stored) = (own_lessons(cache, rule).into_iter().collect(), stored);
+        self.stored = stored;
         self.stored.extend(fields.iter().cloned());
         let write = async |control: ControlClient| {
             control.query::<()>(0, key.as_bytes(), &Cmd::hset_multiple(&key, &fields)).await?;
@@ -151,21 +159,27 @@ fn topic_of(field: &[u8]) -> Option<Topic> {
     shape.or_else(|| field.strip_prefix(b"library:").and_then(library).map(Topic::Library))
 }
 
-fn encode(Figures([a, b, c]): Figures) -> Vec<u8> {
-    format!("1:{a}:{b}:{c}").into()
+fn encode(Figures([a, b, c, d, e]): Figures) -> Vec<u8> {
+    format!("1:{a}:{b}:{c}:{d}:{e}").into()
 }
 
 fn decode(value: &[u8]) -> Option<Figures> {
-    let mut numbers =
+    let numbers =
         str::from_utf8(value).ok()?.strip_prefix("1:")?.split(':').map(|number| number.parse().ok());
-    Some(Figures([numbers.next()??, numbers.next()??, numbers.next()??]))
+    Some(Figures(numbers.take(5).collect::<Option<Vec<_>>>()?.try_into().ok()?))
 }
 
 /// Changes whenever the rule may have learned something.
 fn activity_of(rule: &ActiveRule) -> u64 {
     let counters = rule.counters();
-    [&counters.misses, &counters.fills, &counters.duplicate_fills, &counters.origin_calls_saved]
-        .map(|it| it.get())
-        .iter()
-        .sum()
+    [
+        &counters.misses,
+        &counters.reads_held,
+        &counters.fills,
+        &counters.duplicate_fills,
+        &counters.origin_calls_saved,
+    ]
+    .map(|it| it.get())
+    .iter()
+    .sum()
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::{
+    lessons::{Figures, Topic},
     library::Library,
     record::{Record, Seen},
     shapes::{RuleId, ShapeId},
@@ -96,6 +97,11 @@ pub enum Event {
     Flushed {
         db: Option<u32>,
         sent: Instant,
+    },
+    /// From other sidecars.
+    Learned {
+        rule: RuleId,
+        lessons: Vec<(Topic, Figures)>,
     },
     /// The rule's loader would like to refresh the subject.
     LoadWanted {

@@ -5,6 +5,10 @@ use std::{
     time::{Duration, Instant},
 };
 
+use super::hold::GRACE;
+
+/// A fill that takes this many times the usual is slow.
+const SLOW: f64 = 3.0;
 const KEPT: usize = 16;
 const LATEST: usize = 5;
 /// How long a change of pace takes to become the usual one.
@@ -66,6 +70,10 @@ impl FillTimes {
     /// How many times longer than usual a fill took.
     pub(super) fn slowdown(&self, took: Duration) -> Option<f64> {
         self.usual().map(|usual| took.max(NOISE).div_duration_f64(usual))
+    }
+
+    pub(super) fn is_slow(&self, took: Duration) -> bool {
+        took > GRACE && self.slowdown(took).is_some_and(|slowdown| slowdown >= SLOW)
     }
 
     /// For a fill that no crowd has slowed.

@@ -44,7 +44,11 @@ pub fn judge(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
     let (policy, shape) = (known.shapes.policy(flight.shape), known.shapes.get(flight.shape));
     let is_in_doubt = policy.fence && flight.nils.doubted_since().is_some();
     match flight.lease.state() {
-        State::Ours { .. } if is_own_reader(read, flight) && may_repeat(case, known, now) => Verdict::Repeat,
+        State::Ours { .. } | State::Theirs(_)
+            if is_own_reader(read, flight) && may_repeat(case, known, now) =>
+        {
+            Verdict::Repeat
+        }
         State::Free(_) if !is_in_doubt => Verdict::Lead,
         _ if want.miss.has_stale => Verdict::Stale,
         State::Claiming { .. } => Verdict::Join,

@@ -17,8 +17,6 @@ const MEMORY: Duration = Duration::from_secs(600);
 const FIRST_LEASE: Duration = Duration::from_secs(5);
 const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 pub const LONGEST_LEASE: Duration = Duration::from_secs(30);
-/// A fill that takes this many times the usual is slow.
-const SLOW: f64 = 3.0;
 /// How long overdue subjects are put down to a slow database, with no slow fill to show for it.
 const LONGEST_SLOWDOWN: Duration = Duration::from_secs(3);
 /// Fewer held reads than this fill no pool.
@@ -161,7 +159,7 @@ impl Knowledge {
             self.slow.take(flight.subject, now);
         }
         shape.fills.record(took);
-        let is_slow = took > GRACE && slowdown.is_some_and(|slowdown| slowdown >= SLOW);
+        let is_slow = shape.fills.is_slow(took);
         if !is_slow {
             shape.newest_filled = shape.newest_filled.max(now.checked_sub(took));
         }

@@ -190,11 +190,6 @@ impl Coordinator {
         lessons::of_rule(&self.known, rule, now)
     }
 
-    /// Takes on another sidecar's lesson.
-    pub fn learn(&mut self, rule: RuleId, topic: &Topic, figures: Figures, now: Instant) {
-        lessons::learn(&mut self.known, rule, topic, figures, now);
-    }
-
     pub fn rule(&self, rule: RuleId) -> &RuleShapes {
         self.known.shapes.rule(rule)
     }
@@ -252,6 +247,12 @@ fn take_in(turn: &mut Turn, event: Event) {
                 |it: &KeyId| turn.flights.get(*it).is_some_and(|it| db.is_none_or(|db| db == it.db));
             let subjects: Vec<_> = turn.flights.subjects().filter(is_flushed).collect();
             subjects.into_iter().for_each(|subject| follow::void(turn, subject, Ending::Flushed, sent));
+        }
+        Event::Learned { rule, lessons } => {
+            lessons
+                .iter()
+                .for_each(|(topic, figures)| lessons::learn(turn.known, rule, topic, *figures, now));
+            turn.doubtful.extend(Library::all().flat_map(|library| turn.known.patience(library).waiting()));
         }
         Event::LoadWanted { load, miss, length } => begin_load(turn, load, miss, length),
         Event::LoadEnded { load, subject, record, took } => {

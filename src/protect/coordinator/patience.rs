@@ -15,7 +15,7 @@ const LEAD: Duration = Duration::from_millis(10);
 /// A client that hangs up sooner has not timed out.
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(90);
 const MEMORY: Duration = Duration::from_secs(600);
-const FIRST_CUT: Duration = Duration::from_secs(120);
+const FIRST_CUT: Duration = Duration::from_secs(600);
 const LONGEST_CUT: Duration = Duration::from_secs(24 * 3600);
 
 /// What a timeout leaves for a hold.

@@ -127,6 +127,17 @@ impl Shape {
         repeats < self.repeats || Cut::in_force(self.blocking, now).is_some()
     }
 
+    pub(super) fn repeats(&self) -> u32 {
+        self.repeats
+    }
+
+    /// Another sidecar's figure. A pool here has shown the most that can be right.
+    pub(super) fn adopt_repeats(&mut self, repeats: u32, now: Instant) {
+        if !self.is_pooled(now) || self.repeats == 0 {
+            self.repeats = self.repeats.max(repeats);
+        }
+    }
+
     /// A caller seems to have waited for itself. If it `was_alone`, it may do so again and again.
     pub(super) fn allow_more_repeats(&mut self, was_alone: bool, now: Instant) {
         self.repeats = if self.is_pooled(now) {
