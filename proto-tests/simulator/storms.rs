@@ -343,6 +343,16 @@ fn flush_does_not_collapse_the_database() {
 }
 
 #[test]
+fn large_fleet_with_one_waiter_on_each_sidecar_holds_on() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 3.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
+        site.serve(500, 0.3, Key::post(1))
+    };
+    compare(Setup { sidecars: 200, ..Setup::new(MS * 30) }, traffic, |_, ours| ours.queries <= 2);
+}
+
+#[test]
 fn slow_origin_with_room_is_not_throttled() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(100, 1.0);

@@ -184,6 +184,8 @@ pub fn lateness(flight: &Flight, known: &Knowledge, is_capped: bool, now: Instan
         let is_given_up = alone.is_some_and(|at| now >= at);
         return if is_given_up { Lateness::Alone } else { Lateness::NotLate(alone) };
     }
+    // In a large fleet every sidecar has one waiter, even when the database is collapsing.
+    let alone = alone.filter(|_| matches!(flight.lease.state(), State::Ours { .. }));
     // Earlier leases of the subject may have lapsed.
     let wanted = flight.nils.oldest_valid().map_or(started, |given| given.min(started));
     let last_chance = overdue.max(started + DEFAULT);
