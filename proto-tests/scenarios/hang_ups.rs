@@ -9,6 +9,13 @@ fn await_others(sidecar: &Sidecar, count: i64) {
     sidecar.await_stat("connected_clients", count + 1);
 }
 
+/// A malformed command is refused without Redis, and after the sidecar has seen to the clients before it.
+fn await_earlier_clients(sidecar: &Sidecar) {
+    let mut last = sidecar.client();
+    drop(last.try_write(b"*x\r\n"));
+    until("its refusal", || !last.is_quiet());
+}
+
 #[test]
 fn commands_run_though_their_client_has_gone() {
     let redis = Redis::start();
@@ -43,10 +50,8 @@ fn a_write_from_before_a_thaw_never_undoes_a_later_delete() {
     for _ in 0..100 {
         sidecar.client().write(&["SET plain old".encode(), "SET cache:k old EX 600".encode()].concat());
     }
-    // This is refused without Redis, and after the sidecar has seen to the clients before it.
-    let mut last = sidecar.client();
-    last.write(b"*x\r\n");
-    assert!(last.read().is_error() && deleter.is_quiet());
+    await_earlier_clients(&sidecar);
+    assert!(deleter.is_quiet());
     deleter.write(&["queued", "plain", "cache:k"].map(|key| ["DEL", key].encode()).concat());
     redis.thaw();
     assert!((0..3).all(|_| !deleter.read().is_error()));
@@ -64,7 +69,9 @@ fn clients_that_gave_up_on_a_frozen_redis_make_room_for_new_ones() {
     let mut newcomer = None;
     until("a place", || {
         let mut client = sidecar.client();
-        client.try_write(&"PING".encode()).is_ok() && newcomer.insert(client).is_quiet()
+        let has_asked = client.try_write(&"PING".encode()).is_ok();
+        await_earlier_clients(&sidecar);
+        has_asked && newcomer.insert(client).is_quiet()
     });
     redis.thaw();
     assert_eq!(newcomer.unwrap().read(), "PONG");
