@@ -133,14 +133,18 @@ impl Group {
             .collect()
     }
 
-    /// The group with newer replies, unless Redis has none to give.
-    pub(super) async fn reread(mut self, caller: &Caller) -> Option<Self> {
+    /// The group with newer replies, unless Redis has none to give or they cease to be wanted.
+    pub(super) async fn reread(mut self, caller: &Caller, is_wanted: impl Fn() -> bool) -> Option<Self> {
         let replies = if self.is_transaction {
             self.run_transaction(caller).await?
         } else if self.parts.iter().any(|part| part.command.writes) {
             // Renewing a TTL can take two steps, and what follows must see both.
             let mut replies = Vec::new();
             for part in &self.parts {
+                // An `EXPIRE` must not land behind a write that its client has sent meanwhile.
+                if !is_wanted() {
+                    return None;
+                }
                 replies.push(caller.execute(&part.command, TxState::Alone).await.ok()?);
             }
             replies

@@ -174,7 +174,7 @@ impl Read {
     async fn look_again(self: &Rc<Self>) {
         while self.may_reread() {
             let group = self.group().clone();
-            let Some(newer) = group.reread(&self.caller).await else { break };
+            let Some(newer) = group.reread(&self.caller, || self.may_reread()).await else { break };
             let hashes = newer.find_hashes(&self.caller).await;
             // A command that has joined meanwhile has an older reply.
             if self.may_reread() && newer.parts.len() == self.group().parts.len() {
