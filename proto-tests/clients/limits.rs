@@ -38,10 +38,10 @@ fn assert_no_worse(script: &str, read: &str, pattern: &str) {
     let plain = later_rounds(script, read, &redis.port, || (0, 0.0));
     let sidecar = Sidecar::start(&redis, pattern);
     let held_in_vain = || {
-        (
-            sidecar.stat("reads_held") - sidecar.stat("origin_calls_saved"),
-            sidecar.stat("held_in_vain_ms") as f64,
-        )
+        let rules = sidecar.client().call("SNOWSHED RULES");
+        let field = rules.items()[0].items().chunks(2).find(|pair| pair[0] == "held_in_vain_ms");
+        let ms = field.expect("the field")[1].int() as f64;
+        (sidecar.stat("reads_held") - sidecar.stat("origin_calls_saved"), ms)
     };
     let ours = later_rounds(script, read, &sidecar.port, held_in_vain);
 

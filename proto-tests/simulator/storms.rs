@@ -176,9 +176,10 @@ fn caller_is_not_held_behind_itself() {
 /// dogpile.cache reads a key again once it has its own lock.
 #[test]
 fn filler_that_reads_again_is_not_taken_for_a_full_pool() {
-    for (fill, connections) in [(5, Connections::Workers(50)), (100, Connections::RaisingPool(100))] {
+    let pool = Connections::RaisingPool(100);
+    for (fill, lag, connections) in [(5, 0, Connections::Workers(50)), (100, 0, pool), (100, 10, pool)] {
         let mut setup = one_sidecar(MS * fill, connections);
-        setup.client.rereads = 1;
+        (setup.client.rereads, setup.client.lag) = (1, LOOPBACK + MS * lag);
         compare(setup, |site| site.crowds(10_000, 0.005, Key::post), |_, [_, ours]| ours.queries == 1);
     }
 }

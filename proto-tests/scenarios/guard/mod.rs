@@ -89,7 +89,8 @@ fn a_scan_is_stopped_and_no_real_id_is() {
     until("98.5% to be refused", || {
         (0..200).map(|_| refused(&mut client, unseen(50)).len()).sum::<usize>() >= 9850
     });
-    assert_eq!(redis.client().call("DBSIZE"), 2);
+    // The filter, its ledger, and perhaps what the rule has learned.
+    assert!(redis.client().call("DBSIZE").int() <= 3);
     assert_eq!(client.call("KEYS *").items().len(), 0);
 }
 

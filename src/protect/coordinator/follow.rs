@@ -360,10 +360,10 @@ fn take_over(turn: &mut Turn, subject: KeyId, nils: u32) {
         |(id, _): &(&ReadId, &usize)| turn.reads.get(**id).is_some_and(|it| hold::is_own_reader(it, flight));
     let may_be_own = flight.attempt.has_kept_own_reader
         && flight.attempt.last_release.is_none()
-        && flight.held < SMALLEST_RAISING_POOL
         && !turn.known.shapes.get(flight.shape).is_pooled(now);
-    let own = may_be_own.then(|| flight.waiters.iter().find(is_own)).flatten();
-    let Some((&id, &index)) = own.or(flight.waiters.last_key_value()) else { return };
+    let wants_own = flight.held < SMALLEST_RAISING_POOL;
+    let chosen = may_be_own.then(|| flight.waiters.iter().rfind(|it| is_own(it) == wants_own)).flatten();
+    let Some((&id, &index)) = chosen.or(flight.waiters.last_key_value()) else { return };
     let lasts =
         turn.known.shapes.policy(flight.shape).lease.unwrap_or((now - flight.lease.started()) * 5 / 2);
     let Some(terms) = turn.terms(id, subject).filter(|_| decide::try_permit(turn, id)) else { return };
