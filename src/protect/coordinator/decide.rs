@@ -1,6 +1,6 @@
 //! Takes each read from its miss to its answer.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
@@ -238,6 +238,7 @@ pub fn grant(turn: &mut Turn, id: ReadId, index: usize, miss: Miss) {
     flight.holder = Some((id, origin));
     if flight.lease.record().is_some_and(|record| record.nils > 1) {
         turn.report(Report::TakenOver { rule: miss.shape.rule });
+        turn.known.shapes.book_nil(miss.shape, Some(Reason::NoFill), Duration::ZERO);
         release(turn, id, index, Outcome::Leased);
     } else {
         turn.report(Report::Granted { rule: miss.shape.rule });
