@@ -115,7 +115,7 @@ pub struct App {
     pub database: Database,
     pub tallies: Vec<Tally>,
     pub unfinished: usize,
-    client: Client,
+    pub client: Client,
     ttl: Duration,
     is_fenced: bool,
     instances: foldhash::HashMap<usize, Instance>,

@@ -122,6 +122,16 @@ fn short_timeout_is_learned_from_one_error_on_each_sidecar() {
 }
 
 #[test]
+fn timeout_that_is_shortened_after_long_holds_is_learned_too() {
+    let traffic = |site: &mut Site| {
+        slow_report(site);
+        site.world.app.client.timeout = MS * 500;
+        [2, 3].map(|id| site.serve(100, 2.5, Key::post(id)))
+    };
+    compare(Setup::new(SECOND * 2), traffic, |_, [first, next]| first.failed <= 9 && next.failed == 0);
+}
+
+#[test]
 fn database_that_turns_slow_is_still_protected() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(30, 1.0);

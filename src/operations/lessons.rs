@@ -117,12 +117,12 @@ impl Exchange {
             .iter()
             .filter_map(|topic| Some((field_of(topic), encode(*self.agreed.get(topic)?))))
             .collect();
-        let is_new = stored.is_empty();
         self.stored = stored;
         self.stored.extend(fields.iter().cloned());
         let write = async |control: ControlClient| {
             control.query::<()>(0, key.as_bytes(), &Cmd::hset_multiple(&key, &fields)).await?;
-            if is_new {
+            // The hash may have expired or been flushed since it was read.
+            if control.query::<i64>(0, key.as_bytes(), &Cmd::ttl(&key)).await? == -1 {
                 control.query(0, key.as_bytes(), &Cmd::expire(&key, LIFESPAN_SECONDS)).await
             } else {
                 Ok(())

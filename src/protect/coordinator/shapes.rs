@@ -15,6 +15,7 @@ use crate::protect::{
 };
 
 const MAX_SHAPES: usize = 512;
+const OTHER: &[u8] = b"{other}";
 const MEMORY: Duration = Duration::from_secs(600);
 /// One lease that is waited for in vain may be a missing row.
 const LEASES_IN_VAIN: u8 = 3;
@@ -195,7 +196,8 @@ pub struct RuleShapes {
 
 impl RuleShapes {
     pub fn iter(&self) -> impl Iterator<Item = &Shape> {
-        self.shapes.iter().filter(|shape| shape.last_used.is_some())
+        let other = &self.shapes[0];
+        self.shapes.iter().skip(usize::from(other.last_used.is_none() && other.fills.typical().is_none()))
     }
 
     pub fn named(&self, name: &[u8]) -> Option<&Shape> {
@@ -203,23 +205,33 @@ impl RuleShapes {
     }
 
     fn index_of(&mut self, name: &[u8], now: Instant) -> usize {
-        let index = self.by_name.get(name).copied().or_else(|| self.add(name, now)).unwrap_or(0);
+        let index = self.by_name.get(name).copied().or_else(|| self.append(name));
+        let index = index.or_else(|| self.replace_idle(name, now)).unwrap_or(0);
         self.shapes[index].last_used = Some(now);
         index
     }
 
-    fn add(&mut self, name: &[u8], now: Instant) -> Option<usize> {
-        let index = if self.shapes.len() <= MAX_SHAPES {
-            self.shapes.push(Shape::default());
-            self.shapes.len() - 1
-        } else if self.next_sweep.is_none_or(|at| now >= at) {
-            let is_idle = |shape: &Shape| shape.last_used.is_none_or(|used| now >= used + MEMORY);
-            let idle = self.shapes[1..].iter().position(is_idle);
-            self.next_sweep = idle.is_none().then(|| now + MEMORY / 10);
-            idle? + 1
-        } else {
+    /// A shape that another sidecar has seen takes only a free place, and keeps it only until that is needed.
+    pub(super) fn hear_of(&mut self, name: &[u8]) -> Option<&mut Shape> {
+        let index = self.by_name.get(name).copied().or_else(|| self.append(name))?;
+        Some(&mut self.shapes[index])
+    }
+
+    fn append(&mut self, name: &[u8]) -> Option<usize> {
+        let index = Some(self.shapes.len()).filter(|index| *index <= MAX_SHAPES)?;
+        self.shapes.push(Shape { name: name.into(), ..Shape::default() });
+        self.by_name.insert(name.into(), index);
+        Some(index)
+    }
+
+    fn replace_idle(&mut self, name: &[u8], now: Instant) -> Option<usize> {
+        if self.next_sweep.is_some_and(|at| now < at) {
             return None;
-        };
+        }
+        let is_idle = |shape: &Shape| shape.last_used.is_none_or(|used| now >= used + MEMORY);
+        let idle = self.shapes[1..].iter().position(is_idle);
+        self.next_sweep = idle.is_none().then(|| now + MEMORY / 10);
+        let index = idle? + 1;
         let before =
             std::mem::replace(&mut self.shapes[index], Shape { name: name.into(), ..Shape::default() });
         self.by_name.remove(&before.name);
@@ -255,8 +267,8 @@ impl Shapes {
                 policy,
                 fills: FillTimes::default(),
                 account: Account::default(),
-                shapes: vec![Shape { name: b"{other}".into(), ..Shape::default() }],
-                by_name: Default::default(),
+                shapes: vec![Shape { name: OTHER.into(), ..Shape::default() }],
+                by_name: [(OTHER.into(), 0)].into_iter().collect(),
                 next_sweep: None,
                 late: [None; 2],
                 several_late_at: None,
