@@ -81,7 +81,11 @@ impl Redis {
                     Some(Fence::StoreIf(epoch)) if !has_epoch(epoch) => {
                         return Reply::Wrote(key, Effect::Fenced);
                     }
-                    Some(Fence::NotAFill) => self.void(key, env),
+                    Some(Fence::Replace) if self.value(key, now).is_none() => {
+                        self.void(key, env);
+                        return Reply::Wrote(key, Effect::Fenced);
+                    }
+                    Some(Fence::NotAFill | Fence::Replace) => self.void(key, env),
                     _ => {}
                 }
                 if !is_nx || self.value(key, now).is_none() {

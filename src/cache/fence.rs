@@ -58,6 +58,7 @@ pub fn fencing(
                 Fence::Store => continue,
                 Fence::NotAFill => String::new(),
                 Fence::StoreIf(epoch) => epoch.to_string(),
+                Fence::Replace => "any".into(),
                 Fence::Drop => "none".into(),
             };
             fills += usize::from(!epoch.is_empty());

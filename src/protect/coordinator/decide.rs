@@ -373,6 +373,12 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         }
     }
     for want in wants {
+        if want.stage == Stage::Repeated
+            && turn.known.shapes.policy(want.miss.shape).fence
+            && let Some(flight) = turn.flights.touch(want.miss.subject)
+        {
+            flight.nils.add_repeat(now);
+        }
         let held = want.held_since.map(|since| now - since).unwrap_or_default();
         match outcome(want) {
             Outcome::Stale | Outcome::Overflow => turn.known.shapes.book_saved(want.miss.shape),

@@ -198,6 +198,9 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
     if let Some(nil) = answered {
         turn.admission.note_write(nil.read, now);
     }
+    if effect == Effect::Fenced {
+        flight.nils.void_repeats();
+    }
     let is_old_row = answered.is_some_and(|nil| nil.is_void) && flight.lease.overwrites().is_some();
     match effect {
         Effect::Refused => end(turn, subject, Ending::WriteRefused, now),

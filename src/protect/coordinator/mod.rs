@@ -182,7 +182,7 @@ impl Coordinator {
         self.flights.get(subject).map_or((Fence::NotAFill, false), |flight| {
             let is_late =
                 |given| now >= given + self.known.lease_length(flight, now).max(Duration::from_secs(1));
-            (flight.nils.fence(), flight.nils.newest().is_some_and(is_late))
+            (flight.nils.fence(), flight.nils.newest().is_none_or(is_late))
         })
     }
 

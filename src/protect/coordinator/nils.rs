@@ -31,6 +31,8 @@ pub enum Fence {
     Store,
     /// Only if the lease's record still has this epoch.
     StoreIf(u64),
+    /// It may answer a repeated nil, so only if the key has not been deleted since its fill.
+    Replace,
     Drop,
 }
 
@@ -44,6 +46,17 @@ pub struct Nils {
     /// Since when one of them may have led to an outdated row. Callers are anonymous, so it could be
     /// any, until all are answered.
     doubted: Option<Instant>,
+    repeats: Option<Repeats>,
+}
+
+/// Nils that were taken for a caller's second. Mostly no write answers them, so they put no fill in
+/// doubt. But on a pooled or shared connection, each may have been another caller's first.
+#[derive(Clone, Copy)]
+struct Repeats {
+    count: usize,
+    newest: Instant,
+    /// A fill from their time has been dropped.
+    are_void: bool,
 }
 
 impl Nils {
@@ -91,11 +104,22 @@ impl Nils {
             self.doubted = self.doubted.or(Some(grant.at));
         }
         self.newest = Some(grant.at);
+        // This one's fill may be taken for theirs.
+        self.repeats.iter_mut().for_each(|repeats| repeats.are_void = false);
         if self.grants.len() < MAX_GRANTS {
             self.grants.push(grant);
         } else {
             self.unlisted += 1;
         }
+    }
+
+    pub fn add_repeat(&mut self, now: Instant) {
+        let count = self.repeats.map_or(0, |repeats| repeats.count) + 1;
+        self.repeats = Some(Repeats { count, newest: now, are_void: false });
+    }
+
+    pub fn void_repeats(&mut self) {
+        self.repeats.iter_mut().for_each(|repeats| repeats.are_void = true);
     }
 
     /// Those that were given until `moment` may be answered with a row that is no longer current.
@@ -109,6 +133,10 @@ impl Nils {
     /// Takes the one that a write on this connection most likely answers: its own, unless that is far too
     /// recent for a fill. A pool lends the connection that it was given back last.
     pub fn answer(&mut self, connection: u64, typical: Option<Duration>, now: Instant) -> Option<NilGrant> {
+        if self.is_empty() {
+            self.repeats.iter_mut().for_each(|repeats| repeats.count -= 1);
+            self.repeats.take_if(|repeats| repeats.count == 0);
+        }
         let is_own = |grant: &NilGrant| {
             grant.origin.connection == connection
                 && typical.is_none_or(|typical| now >= grant.at + typical / 2)
@@ -131,12 +159,18 @@ impl Nils {
             self.unlisted = 0;
         }
         self.doubted.take_if(|since| now >= *since + void || self.grants.is_empty() && self.unlisted == 0);
-        self.grants.first().map(ends).or(last_ends.filter(|_| self.unlisted > 0))
+        self.repeats.take_if(|repeats| now >= repeats.newest + void);
+        let repeats_end = self.repeats.map(|repeats| repeats.newest + void);
+        self.grants.first().map(ends).or(last_ends.filter(|_| self.unlisted > 0)).or(repeats_end)
     }
 
     pub fn fence(&self) -> Fence {
         match self.grants.first().map(|grant| grant.epoch) {
-            _ if self.is_empty() => Fence::NotAFill,
+            _ if self.is_empty() => match self.repeats {
+                None => Fence::NotAFill,
+                Some(Repeats { are_void: false, .. }) => Fence::Replace,
+                Some(Repeats { are_void: true, .. }) => Fence::Drop,
+            },
             _ if self.doubted.is_some() => Fence::Drop,
             Some(Some(epoch)) => Fence::StoreIf(epoch),
             _ => Fence::Store,
