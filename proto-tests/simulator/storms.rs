@@ -334,6 +334,22 @@ fn fenced_site_never_reads_an_old_row() {
     });
 }
 
+/// No fill is stored until every nil has been answered, so readers must wait for that, if they can.
+#[test]
+fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(20, 0.5);
+        site.world.plan(Duration::ZERO, Act::SlowDown(20.0));
+        site.world.plan(MS * 300, Act::Edit(0, Key::post(1)));
+        site.serve(100, 20.0, Key::post(1))
+    };
+    let mut setup = one_sidecar(MS * 50, Connections::BlockingPool(1000));
+    setup.policy.iter_mut().for_each(|policy| policy.fence = true);
+    compare(setup, traffic, |plain, ours| ours.old == 0 && ours.queries <= plain.queries * 3 / 2);
+    setup.client.library = Library::default();
+    compare(setup, traffic, |plain, ours| ours.old == 0 && ours.p99() <= plain.p99() + MS * 300);
+}
+
 /// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
 #[test]
 fn flush_does_not_collapse_the_database() {

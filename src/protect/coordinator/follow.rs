@@ -194,12 +194,19 @@ pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, ef
         connection,
         is_on_own_connection: flight.nils.on(connection).is_some(),
     };
+    let took_in_doubt = flight.nils.took();
+    // Waiting is worth another try, now that it will be known for how long.
+    flight.undrained_until.take_if(|_| took_in_doubt.is_none());
     let answered = flight.nils.answer(connection, outlook.map(|outlook| outlook.typical), now);
     if let Some(nil) = answered {
         turn.admission.note_write(nil.read, now);
     }
     if effect == Effect::Fenced {
         flight.nils.void_repeats();
+        // Every nil has had its fill, so that time was a fill's. The next lease must not be given up sooner.
+        if let Some(took) = took_in_doubt.filter(|_| flight.nils.is_empty()) {
+            turn.known.record_fill(flight, took, now);
+        }
     }
     let is_old_row = answered.is_some_and(|nil| nil.is_void) && flight.lease.overwrites().is_some();
     match effect {

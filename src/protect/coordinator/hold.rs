@@ -57,14 +57,23 @@ pub fn judge(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
         _ if !shape.is_held() || known.is_missing(flight.subject, now) => Verdict::Nil(Reason::NoFill),
         _ if case.owes_a_fill && !is_won_by_its_batch(read, flight) => Verdict::Nil(Reason::OwnFill),
         _ if want.stage != Stage::Held && is_crowded(case, known, now) => Verdict::Nil(Reason::PoolFull),
-        // A fill that began now would be dropped with the ones in doubt.
-        State::Free(_) => match drained_by(flight, known, now).min(patience_ends(case, known, now)) {
-            until if now < until && flight.undrained_until.is_none_or(|at| now >= at) => {
-                Verdict::HoldUntil(until)
-            }
-            _ => Verdict::Nil(Reason::NoFill),
-        },
+        State::Free(_) => until_drained(case, known, now),
         State::Ours { .. } | State::Theirs(_) => within_deadlines(case, known, now),
+    }
+}
+
+/// A fill that began now would be dropped with the ones in doubt.
+fn until_drained(case: &Case, known: &Knowledge, now: Instant) -> Verdict {
+    let (flight, patience_ends) = (case.flight, patience_ends(case, known, now));
+    let typical = known.outlook(flight, now).map_or(Duration::ZERO, |outlook| outlook.typical);
+    let expected = flight.nils.newest().unwrap_or(now) + flight.nils.took().unwrap_or(typical);
+    let drained_by = drained_by(flight, known, now);
+    if now >= drained_by || flight.undrained_until.is_some_and(|at| now < at) {
+        Verdict::Nil(Reason::NoFill)
+    } else if expected.max(now) >= patience_ends {
+        Verdict::Nil(Reason::ClientTimeout)
+    } else {
+        Verdict::HoldUntil(drained_by.min(patience_ends))
     }
 }
 
@@ -138,7 +147,8 @@ fn is_crowded(case: &Case, known: &Knowledge, now: Instant) -> bool {
 
 /// When every nil that is going to be answered should have been.
 pub fn drained_by(flight: &Flight, known: &Knowledge, now: Instant) -> Instant {
-    flight.nils.newest().unwrap_or(now) + known.outlook(flight, now).map_or(DEFAULT / 2, Outlook::late)
+    let late = known.outlook(flight, now).map_or(DEFAULT / 2, Outlook::late);
+    flight.nils.newest().unwrap_or(now) + late.max(flight.nils.took().unwrap_or_default() * 3 / 2)
 }
 
 /// When the lease gives its next nil, and how many that makes. The wait doubles each time.

@@ -47,6 +47,8 @@ pub struct Nils {
     /// any, until all are answered.
     doubted: Option<Instant>,
     repeats: Option<Repeats>,
+    /// The age of the oldest when the first write came during this doubt.
+    took: Option<Duration>,
 }
 
 /// Nils that were taken for a caller's second. Mostly no write answers them, so they put no fill in
@@ -70,6 +72,11 @@ impl Nils {
 
     pub fn doubted_since(&self) -> Option<Instant> {
         self.doubted
+    }
+
+    /// How long those in doubt take to be answered. A dropped fill is timed nowhere else.
+    pub fn took(&self) -> Option<Duration> {
+        self.took
     }
 
     pub fn oldest_valid(&self) -> Option<Instant> {
@@ -137,6 +144,7 @@ impl Nils {
             self.repeats.iter_mut().for_each(|repeats| repeats.count -= 1);
             self.repeats.take_if(|repeats| repeats.count == 0);
         }
+        let took = self.took.or(self.grants.first().map(|oldest| now - oldest.at));
         let is_own = |grant: &NilGrant| {
             grant.origin.connection == connection
                 && typical.is_none_or(|typical| now >= grant.at + typical / 2)
@@ -146,6 +154,7 @@ impl Nils {
         self.unlisted = self.unlisted.saturating_sub(position.is_none().into());
         let grant = position.map(|position| self.grants.remove(position));
         self.doubted.take_if(|_| self.grants.is_empty() && self.unlisted == 0);
+        self.took = took.filter(|_| self.doubted.is_some());
         grant
     }
 
@@ -159,6 +168,7 @@ impl Nils {
             self.unlisted = 0;
         }
         self.doubted.take_if(|since| now >= *since + void || self.grants.is_empty() && self.unlisted == 0);
+        self.took.take_if(|_| self.doubted.is_none());
         self.repeats.take_if(|repeats| now >= repeats.newest + void);
         let repeats_end = self.repeats.map(|repeats| repeats.newest + void);
         self.grants.first().map(ends).or(last_ends.filter(|_| self.unlisted > 0)).or(repeats_end)
