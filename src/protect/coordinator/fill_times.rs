@@ -24,6 +24,8 @@ pub struct FillTimes {
     slow: Duration,
     /// A mean of logarithms over minutes, and when it last moved.
     usual: Option<(f64, Instant)>,
+    /// The fill that moved it then, and what it was before.
+    last_usual: (Duration, Option<(f64, Instant)>),
 }
 
 impl FillTimes {
@@ -45,6 +47,9 @@ impl FillTimes {
     pub(super) fn retract(&mut self, took: Duration) {
         if let Some(position) = self.recent.iter().position(|recorded| *recorded == took) {
             self.recent.remove(position);
+            if self.last_usual.0 == took {
+                self.usual = self.last_usual.1;
+            }
         }
     }
 
@@ -84,7 +89,7 @@ impl FillTimes {
             count @ ..KEPT => 1.0 / count.max(1) as f64,
             _ => (now - since).div_duration_f64(SETTLING).min(1.0 / KEPT as f64),
         };
-        self.usual = Some((mean + (sample - mean) * weight, now));
+        self.last_usual = (took, self.usual.replace((mean + (sample - mean) * weight, now)));
     }
 }
 
@@ -129,6 +134,16 @@ mod tests {
         assert_eq!((times.typical(), times.slow()), (Some(MS * 30), Some(MS * 30)));
         (0..2).for_each(|_| times.record(MS * 2000));
         assert_eq!((times.typical(), times.slow()), (Some(MS * 2000), Some(MS * 2000)));
+    }
+
+    #[test]
+    fn a_fill_that_was_timed_wrongly_makes_no_later_one_seem_slow() {
+        let (now, mut times) = (Instant::now(), FillTimes::default());
+        times.record(MS * 2);
+        times.record_usual(MS * 2, now);
+        assert!(times.is_slow(MS * 100));
+        times.retract(MS * 2);
+        assert!(!times.is_slow(MS * 100));
     }
 
     #[test]
