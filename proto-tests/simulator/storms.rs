@@ -279,6 +279,19 @@ fn small_raising_pool_with_a_short_timeout_fails_once_at_most() {
     stalls_once_at_most(setup);
 }
 
+/// A read that queues for a permit takes a connection, just as one that is held does.
+#[test]
+fn cap_does_not_fill_a_pool_that_was_found_full() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.crowds(1000, 0.05, Key::post);
+        site.world.plan(Duration::ZERO, Act::SlowDown(5.0));
+        site.serve_new_keys(200, 3.0)
+    };
+    let setup = one_sidecar(MS * 100, Connections::RaisingPool(20));
+    compare(setup, traffic, |plain, ours| ours.failed <= plain.failed);
+}
+
 #[test]
 fn blocking_client_in_an_event_loop_freezes_once_at_most() {
     stalls_once_at_most(one_sidecar(MS * 150, Connections::BlockingPool(1)));

@@ -29,8 +29,8 @@ const LEAST_LEEWAY: Duration = Duration::from_millis(50);
 pub struct Request {
     pub rules: SmallVec<[RuleId; 1]>,
     pub priority: Priority,
-    /// The automatic cap lets it pass: its row is missing, or its caller has a permit for another read of
-    /// the same batch, and will make one query at a time.
+    /// The automatic cap lets it pass: its row is missing, its pool has no connection to wait on, or its
+    /// caller has a permit for another read of the same batch, and will make one query at a time.
     pub is_exempt: bool,
 }
 

@@ -165,6 +165,8 @@ pub fn try_permit(turn: &mut Turn, id: ReadId) -> bool {
     let is_futile = |want: &Want| turn.known.is_missing(want.miss.subject, now);
     let is_futile = turn.reads.get(id).is_some_and(|read| matches!(read.wants(), [only] if is_futile(only)));
     let Some(read) = turn.reads.touch(id) else { return false };
+    let cannot_queue = turn.admission.is_at_automatic_limit(now)
+        && read.wants().iter().any(|want| hold::would_fill_its_pool(read, want.miss.shape, turn.known, now));
     if read.request.is_none() {
         let mut rules: SmallVec<[_; 1]> = read.wants().iter().map(|want| want.miss.shape.rule).collect();
         rules.sort_unstable();
@@ -175,7 +177,7 @@ pub fn try_permit(turn: &mut Turn, id: ReadId) -> bool {
         read.request = Some((Request { rules, priority, is_exempt: false }, false));
     }
     let Some((request, is_queued)) = &mut read.request else { return false };
-    request.is_exempt |= (has_company || is_futile) && !turn.admission.holds(id);
+    request.is_exempt |= (has_company || is_futile || cannot_queue) && !turn.admission.holds(id);
     let has_permit = turn.admission.try_take(id, request, now);
     *is_queued &= !has_permit;
     let has_overflowed = read.has_overflowed;

@@ -9,6 +9,7 @@ use super::{
     lease::State,
     patience::DEFAULT,
     reads::{Read, Stage, Want},
+    shapes::ShapeId,
 };
 
 /// No fill is late sooner than this, and no waiter is alone sooner.
@@ -138,11 +139,16 @@ fn is_won_by_its_batch(read: &Read, flight: &Flight) -> bool {
 }
 
 fn is_crowded(case: &Case, known: &Knowledge, now: Instant) -> bool {
-    let (policy, patience) =
-        (known.shapes.policy(case.flight.shape), known.patience(case.read.reader.library));
-    let is_pool_full = |most| !case.read.is_waiting && patience.waiting().len() >= most;
-    policy.max_held.is_some_and(|most| case.flight.held >= most)
-        || policy.wait.is_none() && patience.max_waiting(now).is_some_and(is_pool_full)
+    known.shapes.policy(case.flight.shape).max_held.is_some_and(|most| case.flight.held >= most)
+        || would_fill_its_pool(case.read, case.flight.shape, known, now)
+}
+
+/// If it began to wait, for a fill or for a permit.
+pub fn would_fill_its_pool(read: &Read, shape: ShapeId, known: &Knowledge, now: Instant) -> bool {
+    let patience = known.patience(read.reader.library);
+    !read.is_waiting
+        && known.shapes.policy(shape).wait.is_none()
+        && patience.max_waiting(now).is_some_and(|most| patience.waiting().len() >= most)
 }
 
 /// When every nil that is going to be answered should have been.
