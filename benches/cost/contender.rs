@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Protects every key that the benchmark uses, with envelopes.
-pub const RULE: &str = "[[rule]]\nmatch = 'cache:*'\nstale = '60s'\n";
+pub const RULE: &str = "[[rule]]\nmatch = 'cache:*'\n";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {

@@ -55,15 +55,16 @@ impl ExpiryPolicy<'_> {
     /// Whether a value that is written with this TTL is a cached copy.
     #[inline]
     pub fn protects(&self, rule: &ActiveRule, key: &[u8], value: &[u8], asked_ms: u64) -> bool {
-        self.is_copy(rule, key, value) && !self.is_written_back(self.id(key), asked_ms)
+        let id = self.id(key);
+        self.is_copy(rule, id, key, value) && !self.is_written_back(id, asked_ms)
     }
 
-    #[inline]
-    fn is_copy(&self, rule: &ActiveRule, key: &[u8], value: &[u8]) -> bool {
+    #[inline(always)]
+    fn is_copy(&self, rule: &ActiveRule, id: KeyId, key: &[u8], value: &[u8]) -> bool {
         if ttl::is_counter(value) || rule.is_marker(value) {
             return false;
         }
-        let is_state = self.is_state(self.id(key), rule);
+        let is_state = self.is_state(id, rule);
         if is_state {
             self.telemetry.see_overwrite(rule, key, self.context);
         }
@@ -91,7 +92,7 @@ impl ExpiryPolicy<'_> {
     /// For a string that is written with no TTL.
     pub fn note_string(&self, rule: Option<&ActiveRule>, key: &[u8], value: &[u8]) {
         let (id, Context { db, now, .. }) = (self.id(key), *self.context);
-        if rule.is_some_and(|rule| self.is_copy(rule, key, value)) {
+        if rule.is_some_and(|rule| self.is_copy(rule, id, key, value)) {
             self.history.note_written(id, Adopt::String, now);
         } else {
             self.history.forget_written(db, key, now);

@@ -1,7 +1,7 @@
 //! What has just happened to keys, as far as it changes how the next command on them is planned.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     hash::BuildHasher,
     time::{Duration, Instant},
 };
@@ -24,6 +24,8 @@ const BULK_PERIOD: Duration = Duration::from_millis(200);
 pub struct KeyHistory {
     hits: Hits,
     began: Instant,
+    /// Until when a bulk read's hit may count.
+    bulk_until: Cell<Option<Instant>>,
     hasher: foldhash::quality::RandomState,
     /// Written with no TTL. An `EXPIRE` may be the second half of that.
     written: RefCell<Recent<Adopt>>,
@@ -37,6 +39,7 @@ impl Default for KeyHistory {
         Self {
             hits: Hits::default(),
             began: Instant::now(),
+            bulk_until: Cell::new(None),
             hasher: Default::default(),
             written: Recent::new(LIFESPAN).into(),
             reported_ttl_ms: Recent::new(LIFESPAN).into(),
@@ -57,18 +60,22 @@ impl KeyHistory {
 
     #[inline]
     pub fn note_hit(&self, id: KeyId, is_one_of_many: bool, context: &Context) {
-        self.hits
-            .note(context.connection, if is_one_of_many { self.in_period(id, 0, context.now) } else { id });
+        if is_one_of_many {
+            self.bulk_until.set(Some(context.now + BULK_PERIOD * 2));
+            self.hits.note(context.connection, self.in_period(id, 0, context.now));
+        } else {
+            self.hits.note(context.connection, id);
+        }
     }
 
     /// Whether a write on this connection follows a hit of its key.
     #[inline]
     pub fn has_hit(&self, id: KeyId, context: &Context) -> bool {
-        let ids = [id, self.in_period(id, 0, context.now), self.in_period(id, 1, context.now)];
-        ids.into_iter().any(|id| self.hits.has(context.connection, id))
+        let in_bulk = |ago| self.hits.has(context.connection, self.in_period(id, ago, context.now));
+        self.hits.has(context.connection, id)
+            || self.bulk_until.get().is_some_and(|until| context.now < until) && (in_bulk(0) || in_bulk(1))
     }
 
-    #[inline]
     fn in_period(&self, id: KeyId, ago: u64, now: Instant) -> KeyId {
         let period = (now - self.began).as_millis() as u64 / BULK_PERIOD.as_millis() as u64;
         KeyId(self.hasher.hash_one((id, period.wrapping_sub(ago))))

@@ -116,9 +116,6 @@ impl Lookup<'_> {
         frames: &'a [u8],
         context: &Context,
     ) -> Result<SmallVec<[Item<'a>; 1]>, Refusal<'a>> {
-        let values =
-            if command.class != Class::MGet { Some(reply::Frames(frames)) } else { reply::elements(frames) };
-        let values = values.ok_or(Refusal::FromRedis(frames))?;
         let look = |(key, frame)| {
             let mut item = self.look_at(rules, key, frame, command.positions.len() > 1, context)?;
             item.is_renewed = command.class == Class::GetEx;
@@ -130,6 +127,10 @@ impl Lookup<'_> {
             }
             Ok(item)
         };
+        if command.class != Class::MGet {
+            return Ok([look((command.key(), frames))?].into());
+        }
+        let values = reply::elements(frames).ok_or(Refusal::FromRedis(frames))?;
         command.keys().zip(values).map(look).collect()
     }
 

@@ -5,37 +5,59 @@ use std::cell::Cell;
 use super::recent::KeyId;
 
 const BUCKETS: usize = 1 << 14;
+const BATCH: usize = 64;
 
-/// About the last 50,000 different hits, in 256 KiB. Each bucket has its newest first.
-pub struct Hits(Box<[Cell<[u32; 4]>]>);
+/// About the last 50,000 different hits, in 256 KiB.
+pub struct Hits {
+    /// Each has its newest first.
+    buckets: Box<[Cell<[u32; 4]>]>,
+    /// A bucket is rarely in the CPU's cache, and the CPU can fetch many at once.
+    unfiled: [Cell<u64>; BATCH],
+    unfiled_len: Cell<usize>,
+}
 
 impl Default for Hits {
     fn default() -> Self {
-        Self(vec![Cell::new([0; 4]); BUCKETS].into())
+        let buckets = vec![Cell::new([0; 4]); BUCKETS].into();
+        Self { buckets, unfiled: [const { Cell::new(0) }; BATCH], unfiled_len: Cell::new(0) }
     }
 }
 
 impl Hits {
     #[inline]
     pub fn note(&self, connection: u64, key: KeyId) {
-        let (bucket, tag) = self.locate(connection, key);
-        let [a, b, c, _] = bucket.get();
-        if a != tag {
-            bucket.set([tag, a, b, c]);
+        let index = self.unfiled_len.replace(self.unfiled_len.get() + 1);
+        self.unfiled[index].set(hash(connection, key));
+        if index + 1 == BATCH {
+            self.file();
         }
     }
 
     #[inline]
     pub fn has(&self, connection: u64, key: KeyId) -> bool {
-        let (bucket, tag) = self.locate(connection, key);
+        self.file();
+        let (bucket, tag) = self.locate(hash(connection, key));
         bucket.get().contains(&tag)
     }
 
     #[inline]
-    fn locate(&self, connection: u64, key: KeyId) -> (&Cell<[u32; 4]>, u32) {
-        let hash = key.0 ^ connection.wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        (&self.0[hash as usize % BUCKETS], (hash >> 32) as u32 | 1)
+    fn file(&self) {
+        for hash in &self.unfiled[..self.unfiled_len.take()] {
+            let (bucket, tag) = self.locate(hash.get());
+            let [a, b, c, d] = bucket.get();
+            bucket.set(std::hint::select_unpredictable(a == tag, [a, b, c, d], [tag, a, b, c]));
+        }
     }
+
+    #[inline]
+    fn locate(&self, hash: u64) -> (&Cell<[u32; 4]>, u32) {
+        (&self.buckets[hash as usize % BUCKETS], (hash >> 32) as u32 | 1)
+    }
+}
+
+#[inline]
+fn hash(connection: u64, key: KeyId) -> u64 {
+    key.0 ^ connection.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 #[cfg(test)]

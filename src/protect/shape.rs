@@ -5,38 +5,68 @@ pub const LONGEST_SHAPE: usize = 128;
 /// Replaces `out` with the key's shape: `post:17` becomes `post:{n}`, and a hash becomes `{h}`.
 pub fn shape_of(mut key: &[u8], out: &mut Vec<u8>) {
     out.clear();
-    while !key.is_empty() && out.len() < LONGEST_SHAPE {
-        let word_len = key.iter().take_while(|byte| byte.is_ascii_alphanumeric()).count();
-        let taken = if starts_with_uuid(key) { 36 } else { word_len.max(1) };
-        let (word, rest) = key.split_at(taken);
-        if taken > word_len.max(1) || is_hash(word) {
+    while let [first, ..] = key
+        && out.len() < LONGEST_SHAPE
+    {
+        let (length, kinds) = first_word(key);
+        let (word, rest) = key.split_at(length.max(1));
+        key = rest;
+        if length == 0 {
+            out.push(*first);
+        } else if let Some(rest) = after_uuid(word, kinds, rest) {
             out.extend_from_slice(b"{h}");
+            key = rest;
+        } else if kinds == DIGIT {
+            out.extend_from_slice(b"{n}");
+        } else if length >= 8 && kinds & OTHER_LETTER == 0
+            || length >= 16 && kinds & DIGIT != 0
+            || length >= 32
+        {
+            out.extend_from_slice(b"{h}");
+        } else if kinds & DIGIT == 0 {
+            out.extend_from_slice(word);
         } else {
-            for run in word.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()).take(LONGEST_SHAPE) {
-                out.extend_from_slice(if run[0].is_ascii_digit() {
-                    b"{n}"
-                } else {
-                    &run[..run.len().min(LONGEST_SHAPE)]
-                });
+            for run in word.chunk_by(|a, b| a.is_ascii_digit() == b.is_ascii_digit()) {
+                out.extend_from_slice(if run[0].is_ascii_digit() { b"{n}" } else { run });
             }
         }
-        key = rest;
     }
     out.truncate(LONGEST_SHAPE);
 }
 
-fn starts_with_uuid(text: &[u8]) -> bool {
-    let fits = |(at, byte): (usize, &u8)| {
-        if [8, 13, 18, 23].contains(&at) { *byte == b'-' } else { byte.is_ascii_hexdigit() }
-    };
-    text.get(..36).is_some_and(|start| start.iter().enumerate().all(fits))
+const DIGIT: u8 = 1;
+const HEX_LETTER: u8 = 2;
+const OTHER_LETTER: u8 = 4;
+
+static KINDS: [u8; 256] = {
+    let (mut table, mut byte) = ([0; 256], 0);
+    while byte < 256 {
+        table[byte] = match byte as u8 {
+            b'0'..=b'9' => DIGIT,
+            b'a'..=b'f' | b'A'..=b'F' => HEX_LETTER,
+            b'g'..=b'z' | b'G'..=b'Z' => OTHER_LETTER,
+            _ => 0,
+        };
+        byte += 1;
+    }
+    table
+};
+
+/// How many letters and digits the text starts with, and which kinds they are.
+#[inline]
+fn first_word(text: &[u8]) -> (usize, u8) {
+    let kinds = text.iter().map(|byte| KINDS[usize::from(*byte)]).take_while(|kind| *kind != 0);
+    kinds.fold((0, 0), |(length, all), kind| (length + 1, all | kind))
 }
 
-fn is_hash(word: &[u8]) -> bool {
-    let digits = word.iter().filter(|byte| byte.is_ascii_digit()).count();
-    let is_hex = || word.iter().all(u8::is_ascii_hexdigit);
-    digits < word.len()
-        && ((word.len() >= 8 && is_hex()) || (word.len() >= 16 && digits > 0) || word.len() >= 32)
+/// What follows the UUID, if `word` begins one.
+#[inline]
+fn after_uuid<'k>(word: &[u8], kinds: u8, rest: &'k [u8]) -> Option<&'k [u8]> {
+    let (tail, after) = rest.split_at_checked(28).filter(|_| word.len() == 8 && kinds & OTHER_LETTER == 0)?;
+    let fits = |(at, byte): (usize, &u8)| {
+        if at % 5 == 0 && at <= 15 { *byte == b'-' } else { byte.is_ascii_hexdigit() }
+    };
+    tail.iter().enumerate().all(fits).then_some(after)
 }
 
 #[cfg(test)]

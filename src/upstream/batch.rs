@@ -17,6 +17,8 @@ impl Batch {
     }
 
     pub fn and(mut self, arguments: &[&[u8]]) -> Self {
+        // Leaves room for a short command to follow.
+        self.bytes.reserve(arguments.iter().map(|argument| argument.len() + 32).sum());
         encode::command(&mut self.bytes, arguments);
         self.frames += 1;
         self

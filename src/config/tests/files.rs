@@ -135,7 +135,11 @@ proptest! {
                 let description = describe(&settings);
                 prop_assert_eq!(describe(&folder.load(&description, &[]).unwrap()), description);
             }
-            Err(message) => prop_assert!(message.contains(&format!("`{name}`")), "{}", message),
+            Err(message) => {
+                // A pattern can be at odds with another setting, which is then the one that is named.
+                let is_quoted = name == "match" && message.contains("matches");
+                prop_assert!(is_quoted || message.contains(&format!("`{name}`")), "{}", message);
+            }
         }
     }
 }

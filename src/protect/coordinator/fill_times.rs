@@ -34,13 +34,17 @@ impl FillTimes {
             self.recent.pop_back();
         }
         self.recent.push_front(took);
-        let (mut sorted, count) = ([Duration::ZERO; KEPT], self.recent.len());
+        let (mut sorted, latest) = ([Duration::ZERO; LATEST], self.recent.len().min(LATEST));
         sorted.iter_mut().zip(&self.recent).for_each(|(place, took)| *place = *took);
-        let latest = count.min(LATEST);
         sorted[..latest].sort_unstable();
         self.typical = (sorted[(latest - 1) / 2] + sorted[latest / 2]) / 2;
-        sorted[..count].sort_unstable();
-        self.slow = sorted[count - 1 - usize::from(count >= LATEST)].max(self.typical);
+        let (mut slowest, mut second) = (Duration::ZERO, Duration::ZERO);
+        for &took in &self.recent {
+            if took > second {
+                (slowest, second) = (slowest.max(took), slowest.min(took));
+            }
+        }
+        self.slow = (if latest == LATEST { second } else { slowest }).max(self.typical);
     }
 
     /// Takes out a fill that was timed wrongly, ahead of recording it again.
