@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// A write whose reply comes later than this, and than a twentieth of its value's life, has its header moved on.
-const PROMPT_MS: u64 = 20;
+pub(super) const PROMPT_MS: u64 = 20;
 
 pub struct Commands<'c> {
     pub(super) cache: &'c Cache,

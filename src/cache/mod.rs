@@ -36,6 +36,7 @@ mod set;
 mod slow_path;
 mod split;
 mod stamp;
+mod store;
 mod telemetry;
 mod tracker;
 pub mod writes;
@@ -56,6 +57,7 @@ pub use queue::{Queue, Queued};
 pub use read::{Asker, Read};
 pub use rules::{ActiveRule, ActiveRules, RuleState};
 pub use split::{CROSS_SLOT, spans_slots};
+pub use store::PlainStore;
 
 use crate::{config::Settings, protect::recent::KeyId, stats::Throttle, upstream::Upstream};
 

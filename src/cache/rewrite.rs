@@ -32,6 +32,19 @@ impl Rewrite {
         Self { ttl, lifetime, condition: set.condition, returns_old: set.returns_old }
     }
 
+    /// The lifetime, if that says all there is to it.
+    #[inline]
+    pub(super) fn of_plain_store(&self) -> Option<Lifetime> {
+        let is_plain =
+            matches!(self.ttl, Ttl::Millis(_)) && self.condition == Condition::Always && !self.returns_old;
+        self.lifetime.filter(|_| is_plain)
+    }
+
+    pub(super) fn for_plain_store(lifetime: Lifetime) -> Self {
+        let ttl = Ttl::Millis(lifetime.expire_at.since(lifetime.written_at) + lifetime.stale_ms);
+        Self { ttl, lifetime: Some(lifetime), condition: Condition::Always, returns_old: false }
+    }
+
     /// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
     #[inline]
     pub fn write(&self, out: &mut impl Sink, command: &Command) {

@@ -1,4 +1,4 @@
-//! The last steps of every reply but a fast `GET`'s: envelopes are opened, snowshed's keys left out, its
+//! The last steps of every reply off the fast path: envelopes are opened, snowshed's keys left out, its
 //! `INFO` section added, and any follow-up started.
 
 use std::time::Instant;

@@ -14,6 +14,7 @@ mod login;
 mod memory;
 mod order;
 mod own_keys;
+mod pending;
 mod pump;
 mod receive;
 mod replies;

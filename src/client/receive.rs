@@ -13,7 +13,8 @@ use super::{
     connection::Client,
     finish::{Finished, finish, is_only_relayed, relay},
     held::HeldReads,
-    replies::{Pending, Setback},
+    pending::{FastSet, Pending},
+    replies::Setback,
 };
 use crate::{
     cache::{Context, Folded, Group, Part, Settled, TxState},
@@ -68,6 +69,21 @@ impl Receiver {
             && client.replies.borrow_mut().answer_get(seq, frame.len(), now, open);
         if is_answered {
             client.order.borrow_mut().unanswered_reads -= 1;
+            self.note_accepted_credentials(now);
+        }
+        is_answered
+    }
+
+    /// The same for a plain store.
+    #[inline(always)]
+    fn acknowledge_set(&self, seq: u64, now: Instant) -> bool {
+        let (client, cache) = (&self.client, self.client.cache());
+        let settle = |set: &FastSet| {
+            set.store.settle(cache, client.session().current().db, set.key(), client.caller.id, set.sent, now)
+        };
+        let is_answered =
+            !cache.samplers.is_any_on() && client.replies.borrow_mut().acknowledge_set(seq, settle);
+        if is_answered {
             self.note_accepted_credentials(now);
         }
         is_answered
@@ -250,7 +266,12 @@ impl Recipient for Receiver {
             replies.unwritten().len() + replies.parked_bytes() >= LARGE || replies.has_unfinished()
         };
         if !frames.is_ok_and(|frames| {
-            is_backed_up && self.put_off(seq, frames.len()) || self.answer_get(seq, frames, now)
+            is_backed_up && self.put_off(seq, frames.len())
+                || if frames == reply::OK {
+                    self.acknowledge_set(seq, now)
+                } else {
+                    self.answer_get(seq, frames, now)
+                }
         }) {
             self.receive_in_full(seq, frames, now);
         }

@@ -8,12 +8,13 @@ use std::{
 
 use bytes::Bytes;
 
-use super::window::Window;
+use super::{
+    pending::{FastGet, FastSet, Pending},
+    window::Window,
+};
 use crate::{
-    cache::{Plan, TxState},
     command::Command,
-    protect::coordinator::Origin,
-    resp::{Output, Request, Sink},
+    resp::{Output, Sink, reply},
     upstream::Failure,
 };
 
@@ -25,38 +26,6 @@ const MAX_PARKED: usize = 1 << 20;
 const MAX_SPARES: usize = 128;
 const LARGEST_SPARE_BYTES: usize = 64 << 10;
 const LARGEST_SPARE_ENTRIES: usize = 128;
-
-/// A command that has been sent.
-pub struct Pending {
-    pub command: Command,
-    pub plan: Plan,
-    pub origin: Origin,
-    pub tx_state: TxState,
-    pub sent: Instant,
-}
-
-/// A `GET` that has been sent with no [`Command`] or [`Plan`]. It gets them if it does not hit.
-pub struct FastGet {
-    pub request: Bytes,
-    pub key_start: u32,
-    pub batch: u64,
-    pub offset: u64,
-    pub sent: Instant,
-}
-
-impl FastGet {
-    #[inline(always)]
-    fn key(&self) -> &[u8] {
-        &self.request[self.key_start as usize..self.request.len() - 2]
-    }
-
-    fn in_full(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
-        let Self { request, batch, offset, sent, .. } = self;
-        let (command, origin) =
-            (Command::new(Request::short(request)?), Origin { connection, batch, offset, seq });
-        Some(Box::new(Pending { command, plan: Plan::default(), origin, tx_state: TxState::Alone, sent }))
-    }
-}
 
 /// Why a command that has come off the wire has no reply yet.
 pub enum Setback {
@@ -78,6 +47,7 @@ pub enum ReplyMode {
 enum Progress {
     OnTheWire(Box<Pending>),
     FastGet(FastGet),
+    FastSet(FastSet),
     /// A barrier command, a retry or a held read will fill it.
     InHand,
     Ready(Output),
@@ -197,6 +167,12 @@ impl Replies {
     }
 
     #[inline(always)]
+    pub fn open_set(&mut self, set: FastSet, spares: &Spares) {
+        self.window.note_sent(self.next_seq(), set.request.len(), false);
+        self.append(Progress::FastSet(set), spares);
+    }
+
+    #[inline(always)]
     fn append(&mut self, progress: Progress, spares: &Spares) {
         if self.entries.capacity() == 0 {
             self.entries = spares.entries.borrow_mut().pop().unwrap_or_default();
@@ -244,6 +220,7 @@ impl Replies {
         let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::InHand) {
             Progress::OnTheWire(pending) => pending,
             Progress::FastGet(get) => get.in_full(connection, seq)?,
+            Progress::FastSet(set) => set.in_full(connection, seq)?,
             _ => return None,
         };
         self.window.note_reply(pending.command.request.bytes().len(), pending.command.is_repeatable(), size);
@@ -274,6 +251,22 @@ impl Replies {
         } else {
             self.park(seq, parked, Some(now));
         }
+        true
+    }
+
+    /// If the command is a [`FastSet`] whose reply is the next to go out, says `OK` if `settle` agrees.
+    #[inline(always)]
+    pub fn acknowledge_set(&mut self, seq: u64, settle: impl FnOnce(&FastSet) -> bool) -> bool {
+        let Some(Entry { progress: Progress::FastSet(set), is_muted: false }) = self.entries.front() else {
+            return false;
+        };
+        if seq != self.first || !settle(set) {
+            return false;
+        }
+        self.window.note_reply(set.request.len(), false, reply::OK.len());
+        self.out.extend_from_slice(reply::OK);
+        self.advance();
+        self.release_parked();
         true
     }
 
@@ -368,9 +361,7 @@ impl Replies {
     pub fn push(&mut self, frame: &[u8], last_is_blocked: bool) {
         let mut answered =
             self.entries.iter().take(self.entries.len().saturating_sub(last_is_blocked.into()));
-        match answered
-            .rposition(|entry| !matches!(entry.progress, Progress::OnTheWire(_) | Progress::FastGet(_)))
-        {
+        match answered.rposition(|entry| matches!(entry.progress, Progress::InHand | Progress::Ready(_))) {
             Some(position) => {
                 let after = self.first + position as u64;
                 self.pushes.push_back((after, frame.into()));

@@ -7,12 +7,13 @@ use bytes::{Bytes, BytesMut};
 use super::{
     cluster,
     connection::{Client, Outcome},
-    finish::info_from_memory,
+    finish::{info_from_memory, is_only_relayed},
+    pending::{FastGet, FastSet, Pending},
     receive::Receiver,
-    replies::{FastGet, Pending, Setback},
+    replies::Setback,
 };
 use crate::{
-    cache::{Context, Plan, TxState, invalidation, spans_slots, writes},
+    cache::{Context, PlainStore, Plan, TxState, invalidation, spans_slots, writes},
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
@@ -101,19 +102,29 @@ impl Sender {
         let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
             return Some(command);
         };
-        let mut pending = Box::new(Pending { command, plan: Plan::default(), origin, tx_state, sent: now });
-        let Pending { command, plan, .. } = &mut *pending;
-        if client.caller.commands().plan(command, &context, plan).is_err() || plan.check().is_some() {
-            return Some(pending.command);
+        let mut plan = Plan::default();
+        if client.caller.commands().plan(&command, &context, &mut plan).is_err() || plan.check().is_some() {
+            return Some(command);
         }
-        self.note_sending(command, origin);
+        self.note_sending(&command, origin);
         if plan.is_tentative() || command.positions.len() > 1 && client.upstream().is_cluster() {
-            client.order.borrow_mut().note_tentative(origin.seq, command.family(), client.key_ids(command));
+            client.order.borrow_mut().note_tentative(origin.seq, command.family(), client.key_ids(&command));
         }
         if command.writes {
             client.session().note_write(&link);
         }
-        self.put_on_the_wire(&link, pending, now);
+        self.write(&link, &command, &plan, origin.seq, now);
+        let (mut replies, spares) = (client.replies.borrow_mut(), &client.shared.spares);
+        if tx_state == TxState::Alone
+            && command.request.bytes().len() < LARGE
+            && is_only_relayed(cache, &command)
+            && let Some(store) = PlainStore::take_from(&mut plan)
+        {
+            let (request, key) = command.request.into_parts();
+            replies.open_set(FastSet { request, key, store, sent: now }, spares);
+        } else {
+            replies.put_on_the_wire(Pending { command, plan, origin, tx_state, sent: now }.into(), spares);
+        }
         None
     }
 
@@ -125,13 +136,13 @@ impl Sender {
 
     #[inline(always)]
     fn put_on_the_wire(&self, link: &Link, pending: Box<Pending>, now: Instant) {
-        self.write(link, &pending, now);
+        self.write(link, &pending.command, &pending.plan, pending.origin.seq, now);
         self.client.replies.borrow_mut().put_on_the_wire(pending, &self.client.shared.spares);
     }
 
     #[inline(always)]
-    fn write(&self, link: &Link, Pending { command, plan, origin, .. }: &Pending, now: Instant) {
-        link.send(Some(self.receiver.clone()), origin.seq, now, |out| {
+    fn write(&self, link: &Link, command: &Command, plan: &Plan, seq: u64, now: Instant) {
+        link.send(Some(self.receiver.clone()), seq, now, |out| {
             let is_large = command.request.bytes().len() >= LARGE;
             if is_large {
                 out.share_with(command.request.shared_bytes());

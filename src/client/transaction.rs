@@ -9,7 +9,7 @@ use super::{
     connection::{Client, Outcome},
     finish::{Finished, finish},
     login::database_in,
-    replies::Pending,
+    pending::Pending,
     send::Sender,
     watch::Watch,
 };

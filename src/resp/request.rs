@@ -45,6 +45,13 @@ impl Request {
         short_and_whole(&bytes).map(|(_, spans)| Self { bytes, spans })
     }
 
+    /// Its bytes, from which [`Self::short`] can make it again, and where its first argument is in them.
+    #[inline]
+    pub fn into_parts(self) -> (Bytes, Range<u32>) {
+        let (start, end) = self.spans.get(1).copied().unwrap_or_default();
+        (self.bytes, start..end)
+    }
+
     pub fn shared_bytes(&self) -> Bytes {
         self.bytes.clone()
     }

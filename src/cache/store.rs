@@ -1,0 +1,59 @@
+//! The commonest write, and nearly every fill: one value in an envelope, with no other step.
+
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use super::{
+    Cache,
+    commands::PROMPT_MS,
+    plan::{Form, Plan, Step},
+    rewrite::Rewrite,
+    rules::RuleState,
+};
+use crate::{
+    command::KeyPositions,
+    protect::{coordinator::Effect, envelope::Lifetime},
+};
+
+/// Its plan, in little space.
+pub struct PlainStore {
+    lifetime: Lifetime,
+    rule: Rc<RuleState>,
+}
+
+impl PlainStore {
+    /// The plan is spent if it was such a one.
+    #[inline(always)]
+    pub fn take_from(plan: &mut Plan) -> Option<Self> {
+        let [Step::Command(Form::Set(rewrite))] = &plan.steps[..] else { return None };
+        Some(Self { lifetime: rewrite.of_plain_store()?, rule: plan.rule.take()? })
+    }
+
+    pub fn into_plan(self) -> Plan {
+        let step = Step::Command(Form::Set(Rewrite::for_plain_store(self.lifetime)));
+        Plan { steps: [step].into(), keys: KeyPositions::from_slice(&[1]), rule: Some(self.rule) }
+    }
+
+    /// Takes in Redis's `OK`, unless more may follow from it than the end of a lease.
+    #[inline(always)]
+    pub fn settle(
+        &self,
+        cache: &Cache,
+        db: u32,
+        key: &[u8],
+        connection: u64,
+        sent: Instant,
+        now: Instant,
+    ) -> bool {
+        if now > sent + Duration::from_millis(PROMPT_MS) || cache.local().is_some() {
+            return false;
+        }
+        self.rule.counters.ttls_jittered.add_one();
+        if !cache.misses.coordinator().is_idle() {
+            cache.misses.note_write(cache.key_id(db, key), connection, sent, Effect::Stored, now);
+        }
+        true
+    }
+}
