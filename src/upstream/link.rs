@@ -166,10 +166,13 @@ impl Pipe {
         self.silent_since.get().is_some() && self.listener.as_ref().is_none_or(is_impatient)
     }
 
-    /// Redis may have paused a write, so those who only read behind one are sent elsewhere.
+    /// Redis may have paused a write, or a large reply have stopped halfway. Reads behind either are sent elsewhere.
     pub fn recall_reads(&self) {
         let first_write = self.awaited.borrow().iter().position(|awaited| !awaited.can_recall());
         self.recall_from(first_write.unwrap_or(usize::MAX));
+        if self.clogged_since.get().is_some() {
+            self.recall_clogged_reads();
+        }
     }
 
     /// Sends elsewhere the reads of others that are behind the large reply.
