@@ -112,8 +112,8 @@ mod tests {
             let (now, (mut next, _)) = (start + MINUTE * minute, sidecar());
             of_rule(&known, rule, now).for_each(|(topic, it)| learn(&mut next, rule, &topic, it, now));
             known = next;
-            let in_force = (minute < 10).then_some((Duration::from_millis(800), 4));
-            assert_eq!(cuts(&known, now), in_force.unzip(), "after {minute} minutes");
+            let in_force = ((minute < 2).then_some(Duration::from_millis(800)), (minute < 10).then_some(4));
+            assert_eq!(cuts(&known, now), in_force, "after {minute} minutes");
         }
     }
 

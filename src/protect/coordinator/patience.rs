@@ -17,6 +17,8 @@ const SHORTEST_TIMEOUT: Duration = Duration::from_millis(90);
 /// So many hang-ups in a row at one age are no cancelled requests.
 const HANG_UPS_ALIKE: u32 = 3;
 const MEMORY: Duration = Duration::from_secs(600);
+/// One hang-up may be a cancelled request's.
+const TRIAL_CUT: Duration = Duration::from_secs(120);
 const FIRST_CUT: Duration = Duration::from_secs(600);
 const LONGEST_CUT: Duration = Duration::from_secs(24 * 3600);
 
@@ -147,7 +149,8 @@ impl Patience {
         if is_timeout {
             let limit = within(held);
             let same_again = self.timeout.filter(|last| last.to.abs_diff(limit) <= limit / 4);
-            self.lower(Cut::after(same_again, limit, now));
+            let trial = Cut { to: limit, until: now + TRIAL_CUT, length: TRIAL_CUT };
+            self.lower(if same_again.is_some() { Cut::after(same_again, limit, now) } else { trial });
         }
         is_timeout
     }
@@ -222,6 +225,6 @@ mod tests {
             now += left;
             left.as_secs() / 60
         });
-        assert_eq!(minutes, [10, 10, 10, 40]);
+        assert_eq!(minutes, [2, 2, 2, 8]);
     }
 }
