@@ -154,7 +154,7 @@ fn a_failed_load_leaves_the_lease_to_a_caller() {
         assert!(first.call("GET post:1").is_nil());
         assert_eq!(second.call("GET post:1"), "old");
         first.ok("SETEX post:1 1000 filled");
-        until("the lease to go", || redis.client().call("DBSIZE") == 1);
+        until("the lease to go", || redis.client().call("KEYS post:*").items().len() == 1);
         assert_eq!(site.paths().len(), 1);
     }
     assert!(elsewhere.paths().is_empty());
