@@ -21,7 +21,7 @@ enum Held {
 }
 
 const OPERATIONS: [(&str, Held, &[&[&str]]); 5] = [
-    ("`EXPIRE` that renews a cached value's TTL", Held::CachedValue, &[&["EXPIRE", KEY, TTL]]),
+    ("`EXPIRE` that renews a recent TTL", Held::CachedValue, &[&["EXPIRE", KEY, TTL]]),
     ("`EXPIRE` that needs a new header", Held::CachedValue, &[&["EXPIRE", KEY, "86400"]]),
     ("`EVAL` that declares a counter", Held::Counter, &[&["EVAL", READ, "1", KEY]]),
     ("`EVAL` that declares a cached value", Held::CachedValue, &[&["EVAL", READ, "1", KEY]]),

@@ -77,6 +77,8 @@ impl Workload {
         let whole = |operations: usize| operations.next_multiple_of(CONNECTIONS * self.pipeline);
         let operations = whole(method.scaled(self.operations));
         for contender in contenders {
+            // Once a rule has seen a fill, every write looks up how long its shape's fills take.
+            miss_and_fill_slowly(contender);
             fill(contender, self.value_bytes);
             self.run(contender, whole(operations / 4));
         }
