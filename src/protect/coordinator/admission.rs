@@ -21,6 +21,8 @@ use crate::protect::{
 const TICK: Duration = Duration::from_millis(5);
 /// An `MGET`'s next fill is awaited for this many times the longest that one has taken.
 const LEEWAY: u32 = 3;
+/// More unanswered nils than this are a scan, and no database's queries.
+const MAX_SPENT: usize = 16_000;
 const LAPSES_KEPT: usize = 16;
 const LEAST_LEEWAY: Duration = Duration::from_millis(50);
 
@@ -177,6 +179,15 @@ impl Admission {
             permit.spent = Some(Spent { shape, unfilled: nils, last_fill: now, slowest_fill, ends });
             self.expiries.insert((ends, read));
         }
+        if self.expiries.len() > MAX_SPENT
+            && let Some(&(_, oldest)) = self.expiries.first()
+            && self
+                .permits
+                .get(&oldest)
+                .is_some_and(|it| !it.rules.iter().any(|rule| self.has_fixed_cap(*rule)))
+        {
+            self.remove(oldest, Limiter::end_fill);
+        }
     }
 
     /// Some callers query for an `MGET`'s keys one by one. Others find no row for some, and are done.
@@ -222,5 +233,24 @@ impl Admission {
 
     pub fn next_timeout(&self) -> Option<Instant> {
         self.expiries.first().map(|(ends, _)| *ends).into_iter().chain(self.next_tick).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{super::shapes::Shapes, *};
+    use crate::protect::rules::Rule;
+
+    #[test]
+    fn a_scan_keeps_a_bounded_number_of_permits() {
+        let (now, mut shapes, mut admission) = (Instant::now(), Shapes::default(), Admission::default());
+        let rule = shapes.define("all", (&Rule::with_defaults("*")).into());
+        let shape = shapes.of_key(rule, b"post:1", now);
+        let request = Request { rules: [rule].into(), priority: Priority::Normal, is_exempt: false };
+        for read in (0..MAX_SPENT as u64 * 2).map(ReadId) {
+            assert!(admission.try_take(read, &request, now));
+            admission.spend(read, 1, shape, Duration::from_secs(1), now);
+        }
+        assert_eq!(admission.in_flight(), MAX_SPENT);
     }
 }
