@@ -126,6 +126,7 @@ impl Sidecar {
             Message::HangUp { connection } => {
                 let closed = self.connections.remove(&connection).unwrap_or_default();
                 closed.held().for_each(|(read, _)| self.cancel(read, Cancel::HungUp, env));
+                self.coordinator.note_closed(connection);
             }
             Message::Replied(purpose, reply) => self.take_reply(purpose, reply, env),
             Message::Timer if self.timer.take_if(|due| *due <= env.now).is_some() => {
@@ -165,7 +166,7 @@ impl Sidecar {
             Command::Get(keys) => (keys.clone(), None),
             Command::Set { key, fence, value, .. } => {
                 let is_fenced = self.policy.is_some_and(|policy| policy.fence);
-                *fence = is_fenced.then(|| self.coordinator.fence(key.subject(), now).0);
+                *fence = is_fenced.then(|| self.coordinator.fence(key.subject(), id, now).0);
                 value.due = if self.policy.is_some() { value.due } else { value.expires };
                 let nil = self.coordinator.nil_on(key.subject(), id);
                 (Keys::new(), nil.is_none_or(|nil| nil.seq >= first_unsent).then_some(*key))

@@ -53,7 +53,7 @@ pub fn fencing(
     for (place, key) in (1_i32..).zip(command.keys()).filter(|(_, key)| is_fenced(key)) {
         let fields = command.fields().map(|field| (history.field_id(db, key, field), Some(field)));
         for (subject, field) in fields.chain([(history.id(db, key), None)]) {
-            let (fence, is_late) = coordinator.fence(subject, context.now);
+            let (fence, is_late) = coordinator.fence(subject, context.connection, context.now);
             let epoch = match fence {
                 Fence::Store => continue,
                 Fence::NotAFill => String::new(),

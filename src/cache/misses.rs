@@ -142,6 +142,10 @@ impl Misses {
         self.has_held.notified().await;
     }
 
+    pub fn note_closed(&self, connection: u64) {
+        self.coordinator.borrow_mut().note_closed(connection);
+    }
+
     pub fn next_read(&self) -> ReadId {
         ReadId(self.last_read.replace(self.last_read.get() + 1))
     }

@@ -53,6 +53,12 @@ fn join(turn: &mut Turn, id: ReadId, miss: Miss, earlier: Option<Want>) {
     if flight.waiters.is_empty() {
         flight.lease.doubt(now);
     }
+    if flight.nils.doubted_since().is_some()
+        && turn.known.shapes.policy(miss.shape).fence
+        && let Some(moment) = now.checked_sub(turn.known.longest_fill(flight, now))
+    {
+        flight.nils.abandon(moment, |connection| turn.known.fenced_connections.contains(&connection));
+    }
     if stage.is_open() {
         flight.waiters.insert(id, index);
         flight.poll_soon(now);
@@ -372,6 +378,9 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
             // A read that may not look again is told a nil that the key has already outgrown.
             let is_void = want.stage == Stage::Changed;
             flight.nils.add(NilGrant { origin, at: now, read: id, epoch, is_void, is_alone });
+            if turn.known.shapes.policy(want.miss.shape).fence {
+                turn.known.fenced_connections.insert(origin.connection);
+            }
         }
     }
     for want in wants {

@@ -50,6 +50,8 @@ impl Outlook {
 pub struct Knowledge {
     pub shapes: Shapes,
     pub pace: Pace,
+    /// Those that have had a nil under a fence, and are still open.
+    pub fenced_connections: foldhash::HashSet<u64>,
     libraries: Vec<Patience>,
     /// Subjects that nobody fills, each with until when a slow database may still explain that.
     missing: Recent<Instant>,
@@ -64,6 +66,7 @@ impl Knowledge {
         Self {
             shapes: Shapes::default(),
             pace: Pace::default(),
+            fenced_connections: Default::default(),
             libraries: Library::all().map(|_| Patience::default()).collect(),
             missing: Recent::new(MEMORY),
             slow: Recent::new(MEMORY),
@@ -90,6 +93,11 @@ impl Knowledge {
         let learned = |outlook: Outlook| (outlook.slow * 3).clamp(SHORTEST_LEASE, LONGEST_LEASE);
         let chosen = self.shapes.policy(flight.shape).lease;
         chosen.or_else(|| self.outlook(flight, now).map(learned)).unwrap_or(FIRST_LEASE)
+    }
+
+    /// A write that comes later than this after a nil may be no fill at all.
+    pub fn longest_fill(&self, flight: &Flight, now: Instant) -> Duration {
+        self.lease_length(flight, now).max(SHORTEST_LEASE)
     }
 
     /// How long a nil that is not answered keeps its permit. A number that an operator chose is a promise.

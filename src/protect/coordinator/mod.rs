@@ -178,12 +178,18 @@ impl Coordinator {
     }
 
     /// What `fence` does with a write of the subject, and whether it comes too late to be a fill for sure.
-    pub fn fence(&self, subject: KeyId, now: Instant) -> (Fence, bool) {
+    pub fn fence(&self, subject: KeyId, connection: u64, now: Instant) -> (Fence, bool) {
         self.flights.get(subject).map_or((Fence::NotAFill, false), |flight| {
-            let is_late =
-                |given| now >= given + self.known.lease_length(flight, now).max(Duration::from_secs(1));
+            if flight.nils.may_be_abandoned_one(connection) {
+                return (Fence::Drop, true);
+            }
+            let is_late = |given| now >= given + self.known.longest_fill(flight, now);
             (flight.nils.fence(), flight.nils.newest().is_none_or(is_late))
         })
+    }
+
+    pub fn note_closed(&mut self, connection: u64) {
+        self.known.fenced_connections.remove(&connection);
     }
 
     pub fn lessons(&self, rule: RuleId, now: Instant) -> impl Iterator<Item = (Topic, Figures)> {

@@ -49,6 +49,16 @@ pub struct Nils {
     repeats: Option<Repeats>,
     /// The age of the oldest when the first write came during this doubt.
     took: Option<Duration>,
+    abandoned: Option<Abandoned>,
+}
+
+/// Nils in doubt whose connections have closed. Only a caller that connects for each command could
+/// still answer one, and so only a write on a connection that has had no nil.
+#[derive(Clone, Copy)]
+struct Abandoned {
+    newest: Instant,
+    /// The connection that has last answered its own.
+    filler: Option<u64>,
 }
 
 /// Nils that were taken for a caller's second. Mostly no write answers them, so they put no fill in
@@ -137,9 +147,29 @@ impl Nils {
         }
     }
 
+    /// Ends a doubt that began by `moment`, if the callers that it concerns have gone.
+    pub fn abandon(&mut self, moment: Instant, is_open: impl Fn(u64) -> bool) {
+        let Some((since, newest)) = self.doubted.filter(|since| *since <= moment).zip(self.newest) else {
+            return;
+        };
+        let may_write =
+            |grant: &NilGrant| (grant.is_void || grant.at <= since) && is_open(grant.origin.connection);
+        if !self.grants.iter().any(may_write) {
+            *self = Self { abandoned: Some(Abandoned { newest, filler: None }), ..Self::default() };
+        }
+    }
+
+    pub fn may_be_abandoned_one(&self, connection: u64) -> bool {
+        self.abandoned.is_some_and(|it| it.filler != Some(connection)) && self.on(connection).is_none()
+    }
+
     /// Takes the one that a write on this connection most likely answers: its own, unless that is far too
     /// recent for a fill. A pool lends the connection that it was given back last.
     pub fn answer(&mut self, connection: u64, typical: Option<Duration>, now: Instant) -> Option<NilGrant> {
+        if self.may_be_abandoned_one(connection) {
+            return None;
+        }
+        self.abandoned.iter_mut().for_each(|abandoned| abandoned.filler = Some(connection));
         if self.is_empty() {
             self.repeats.iter_mut().for_each(|repeats| repeats.count -= 1);
             self.repeats.take_if(|repeats| repeats.count == 0);
@@ -171,7 +201,14 @@ impl Nils {
         self.took.take_if(|_| self.doubted.is_none());
         self.repeats.take_if(|repeats| now >= repeats.newest + void);
         let repeats_end = self.repeats.map(|repeats| repeats.newest + void);
-        self.grants.first().map(ends).or(last_ends.filter(|_| self.unlisted > 0)).or(repeats_end)
+        self.abandoned.take_if(|abandoned| now >= abandoned.newest + void);
+        let abandoned_end = self.abandoned.map(|abandoned| abandoned.newest + void);
+        self.grants
+            .first()
+            .map(ends)
+            .or(last_ends.filter(|_| self.unlisted > 0))
+            .or(repeats_end)
+            .or(abandoned_end)
     }
 
     pub fn fence(&self) -> Fence {
