@@ -39,7 +39,7 @@ simulate:
 lint:
 	@scripts/lint.sh
 
-# The same application with and without snowshed, in about 7 minutes. ONLY="cold hot" picks from:
+# The same application with and without snowshed, in about 6 minutes. ONLY="cold hot" picks from:
 # collapse cold hot avalanche flush expire outage scanner, and big-filter, which runs only when named.
 drill:
 	@scripts/drill.sh $(ONLY)
