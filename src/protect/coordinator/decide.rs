@@ -133,7 +133,10 @@ pub fn consider(turn: &mut Turn, id: ReadId, index: usize) {
         Verdict::Repeat => {
             turn.note_attempt(want.miss.subject, |attempt| {
                 attempt.repeats += 1;
-                attempt.last_release.iter_mut().for_each(|release| release.is_repeated = true);
+                attempt
+                    .last_release
+                    .iter_mut()
+                    .for_each(|release| release.repeated = release.repeated.or(Some(now)));
                 attempt.has_held_its_filler |= want.held_since.is_some();
             });
             turn.move_on(id, index, Stage::Repeated);
@@ -287,7 +290,7 @@ fn release(turn: &mut Turn, id: ReadId, index: usize, outcome: Outcome) {
         let is_stall = outcome == Outcome::Unmerged(Reason::SharedConnection);
         let has_waited = now - since >= hold::GRACE / 2;
         if !is_stall && outcome != Outcome::Unmerged(Reason::OwnFill) {
-            flight.attempt.last_release = Some(Release { at: now, library, waiting, is_repeated: false });
+            flight.attempt.last_release = Some(Release { at: now, library, waiting, repeated: None });
         }
         flight.attempt.has_outlasted_a_stall |= is_stall && has_waited;
         let is_unfilled = matches!(outcome, Outcome::Leased | Outcome::Unmerged(Reason::NoFill));

@@ -77,8 +77,8 @@ pub struct Release {
     pub library: Library,
     /// The most of that library's reads that were waiting at any release.
     pub waiting: usize,
-    /// A connection has since read again, and been told nil again.
-    pub is_repeated: bool,
+    /// When a connection first read again after it, and was told nil again.
+    pub repeated: Option<Instant>,
 }
 
 /// Later writes show whether the first was timed rightly.

@@ -127,7 +127,7 @@ pub fn is_own_reader(read: &Read, flight: &Flight) -> bool {
 fn may_repeat(case: &Case, known: &Knowledge, now: Instant) -> bool {
     let attempt = case.flight.attempt;
     let is_the_first_since =
-        |release: Release| !release.is_repeated && release.at <= case.read.reader.arrived;
+        |release: Release| release.repeated.is_none() && release.at <= case.read.reader.arrived;
     known.shapes.get(case.flight.shape).may_repeat(attempt.repeats, now)
         || attempt.has_kept_own_reader && attempt.last_release.is_some_and(is_the_first_since)
 }

@@ -211,12 +211,17 @@ impl Knowledge {
         let is_prompt = since <= typical.map_or(GRACE, |typical| (typical / 2).clamp(GRACE / 5, GRACE * 2));
         let is_as_quick_as_any = typical.is_none_or(|typical| since <= typical * 3 / 2 + GRACE / 2);
         let shape = self.shapes.get_mut(flight.shape);
-        if peak < SMALLEST_POOL && (is_prompt || is_as_quick_as_any && shape.is_pooled(now)) {
+        // A pool's next caller would have read at once, and this one read just before it filled.
+        let is_the_fillers = |at: Instant| at - release.at > (now - at).max(GRACE / 10);
+        if peak >= SMALLEST_RAISING_POOL && fill.nils == 2 && release.repeated.is_some_and(is_the_fillers) {
+            shape.allow_more_repeats(false, now);
+            return true;
+        } else if peak < SMALLEST_POOL && (is_prompt || is_as_quick_as_any && shape.is_pooled(now)) {
             shape.note_blocking(now);
         } else if peak >= SMALLEST_POOL && is_prompt || peak >= SMALLEST_RAISING_POOL && is_as_quick_as_any {
             // A pool that raises an error when it is full fails the fill, and a takeover replaces it. But if
             // one more nil was read again, or filled promptly, the filler may only have waited for itself.
-            let is_acted_on = !is_prompt && !release.is_repeated || fill.nils > 2;
+            let is_acted_on = !is_prompt && release.repeated.is_none() || fill.nils > 2;
             fill.suspects_pool = Some((release, is_acted_on));
             if !is_acted_on {
                 shape.allow_more_repeats(false, now);
