@@ -89,8 +89,9 @@ fn a_scan_is_stopped_and_no_real_id_is() {
     until("98.5% to be refused", || {
         (0..200).map(|_| refused(&mut client, unseen(50)).len()).sum::<usize>() >= 9850
     });
-    // The filter, its ledger, and perhaps what the rule has learned.
-    assert!(redis.client().call("DBSIZE").int() <= 3);
+    // What the rule has learned may or may not have been shared yet.
+    let keys = redis.client().call("KEYS *");
+    assert_eq!(keys.items().iter().filter(|key| !key.text().starts_with("snowshed:learned:")).count(), 2);
     assert_eq!(client.call("KEYS *").items().len(), 0);
 }
 
