@@ -28,6 +28,7 @@ use crate::{
     client::Console,
     config::{self, Flags, Settings},
     operations::Operations,
+    protect::rules::Rule,
     resp::Request,
 };
 
@@ -145,8 +146,9 @@ fn room_in_files(settings: &Settings) -> usize {
 /// What is protected, for the log.
 pub fn coverage(settings: &Settings) -> String {
     const MAX_NAMED: usize = 8;
-    let names: Vec<_> =
-        settings.rules.iter().take(MAX_NAMED).map(|rule| format!("{:?}", rule.name)).collect();
+    let name =
+        |rule: &Rc<Rule>| format!("{:?}{}", rule.name, if rule.observe { " (only observing)" } else { "" });
+    let names: Vec<_> = settings.rules.iter().take(MAX_NAMED).map(name).collect();
     match settings.rules.len() {
         0 => {
             "no rule is set, so nothing is protected: add --protect 'cache:*', --preset NAME or --config FILE"

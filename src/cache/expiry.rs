@@ -68,7 +68,7 @@ impl ExpiryPolicy<'_> {
         if is_state {
             self.telemetry.see_overwrite(rule, key, self.context);
         }
-        !is_state
+        !is_state && !rule.observe
     }
 
     #[inline]
@@ -114,7 +114,7 @@ impl ExpiryPolicy<'_> {
         let id = self.id(key);
         let adopts = self.history.written(id, self.context.now).filter(|_| !is_read);
         let is_state = if is_read { rule.jitter.early } else { adopts.is_none() && self.is_state(id, rule) };
-        if is_state || self.is_written_back(id, asked_ms) {
+        if is_state || rule.observe || self.is_written_back(id, asked_ms) {
             return Stamp::exact(asked_ms);
         }
         let wraps = rule.stale != Stale::Off;

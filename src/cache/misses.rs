@@ -116,7 +116,7 @@ impl Misses {
     /// By an operator's order, or because the database is slow.
     pub fn is_degraded(&self, rule: &ActiveRule, now: Instant) -> bool {
         let is_slow = |limit| self.coordinator().are_fills_slower_than(limit, now);
-        rule.state.is_degraded.get()
+        rule.state.is_degraded.get() && !rule.observe
             || rule.priority == Priority::Optional && self.slow_fill.get().is_some_and(is_slow)
     }
 

@@ -37,9 +37,12 @@ pub struct RuleState {
     changes: RefCell<BTreeMap<u32, UnixMillis>>,
     /// By an operator's order.
     pub is_degraded: Cell<bool>,
+    /// Whether an operator has switched protection on or off. Such an order outranks `observe`.
+    pub switched: Cell<Option<bool>>,
 }
 
 pub struct ActiveRule {
+    /// As it is in force, which differs from the settings while it only observes.
     pub rule: Rc<Rule>,
     pub state: Rc<RuleState>,
 }
@@ -105,6 +108,7 @@ impl ActiveRule {
 
 #[derive(Default)]
 pub struct ActiveRules {
+    /// As the settings have them.
     pub set: Rc<RuleSet>,
     active: Vec<Rc<ActiveRule>>,
     /// Those with an `invalidated_by`.
@@ -118,7 +122,11 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
-            Rc::new(ActiveRule { rule: rule.clone(), state })
+            let rule = match state.switched.get().unwrap_or(!rule.observe) {
+                true => Rule { observe: false, ..Rule::clone(rule) },
+                false => rule.observing(),
+            };
+            Rc::new(ActiveRule { rule: rule.into(), state })
         };
         let mut former = self.former.clone();
         if !self.set.is_empty() && !former.iter().chain([&set]).any(|other| select_alike(&self.set, other)) {
@@ -132,7 +140,7 @@ impl ActiveRules {
         }
         let active: Vec<_> = set.iter().map(activate).collect();
         let dated = active.iter().filter(|rule| !rule.invalidated_by.is_empty()).cloned().collect();
-        Self { has_fence: set.iter().any(|rule| rule.fence), active, dated, set, former }
+        Self { has_fence: active.iter().any(|rule| rule.fence), active, dated, set, former }
     }
 
     #[inline]

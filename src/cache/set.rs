@@ -54,7 +54,8 @@ impl SetPolicy<'_> {
 
     pub fn shorten_marker(&self, set: &Set, rule: &ActiveRule) -> Planned<Option<Rewrite>> {
         let longest = rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis() as u64);
-        if !guard::can_carry_ttl(self.command)
+        if rule.observe
+            || !guard::can_carry_ttl(self.command)
             || matches!(set.expiry, Expiry::AfterMs(asked) if asked <= longest)
         {
             return Ok(None);

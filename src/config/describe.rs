@@ -132,6 +132,7 @@ impl Page {
         self.set("match", texts(&rule.patterns));
         self.maybe("except", (!rule.except.is_empty()).then(|| texts(&rule.except)));
         self.maybe("db", rule.db);
+        self.set("observe", rule.observe);
         let jitter = format!("{}{}", if rule.jitter.early { "-" } else { "" }, span(rule.jitter.span));
         // Setting the default is not the same as leaving it out, which also allows for the time of a fill.
         self.set(if rule.jitter.chosen { "jitter" } else { "# by default, jitter" }, jitter);

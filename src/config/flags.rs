@@ -34,6 +34,9 @@ pub struct Flags {
     /// rails, spring, symfony or wordpress. Add its prefix and database as in laravel:prefix=shop_,db=0
     #[arg(long, env = "SNOWSHED_PRESET", value_name = "NAME")]
     pub preset: Vec<String>,
+    /// Change nothing under any rule, and count what protection would act on
+    #[arg(long, env = "SNOWSHED_OBSERVE", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    pub observe: Option<String>,
     /// Spread expiry by up to this share of the TTL or duration; negative is earlier [default: -15%; 15% with a --stale span]
     #[arg(long, env = "SNOWSHED_JITTER", value_name = "SPAN", allow_hyphen_values = true)]
     pub jitter: Option<String>,
@@ -131,7 +134,7 @@ impl Flags {
         }
         let default_listen = self.default_listen.clone().filter(|_| table.get("listen").is_none());
         let singles = named!(
-            listen upstream jitter stale wait max_held fence max_fills admin log_format admin_token admin_token_file
+            listen upstream observe jitter stale wait max_held fence max_fills admin log_format admin_token admin_token_file
             upstream_user upstream_password_file sentinel_user sentinel_password_file protected_mode
             upstream_ca upstream_tls_name upstream_cert upstream_key listen_cert listen_key max_clients drain history
         );

@@ -115,7 +115,8 @@ fn rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
     if rules.len() > MAX_RULES {
         table.forbid(&["rule", "protect"], &format!("expected at most {MAX_RULES} rules"))?;
     }
-    Ok(rules)
+    let observe = table.scalar("observe", values::boolean)?.unwrap_or(false);
+    Ok(rules.into_iter().map(|rule| Rule { observe: observe || rule.observe, ..rule }).collect())
 }
 
 fn protect_rules(table: &Table) -> Result<Vec<Rule>> {

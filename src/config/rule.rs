@@ -36,6 +36,7 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         name: table.text("name", values::name)?.unwrap_or(base.name),
         except: table.get("except").map_or(Ok(Vec::new()), |entry| entry.texts(values::pattern))?,
         db: table.scalar("db", integer(0..=i32::MAX as u32))?,
+        observe: table.scalar("observe", values::boolean)?.unwrap_or(base.observe),
         lease: table.scalar("lease", auto_or(duration(MILLISECOND..=HOUR)))?.flatten(),
         max_stall: table
             .scalar("max_stall", duration(Duration::ZERO..=5 * MINUTE))?

@@ -11,7 +11,7 @@ use super::{
 /// The window of `stale = "auto"` under a loader, and after a soft expiry.
 pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Rule {
     /// Position in its [`RuleSet`].
     pub index: usize,
@@ -20,6 +20,8 @@ pub struct Rule {
     pub patterns: Vec<Glob>,
     pub except: Vec<Glob>,
     pub db: Option<u32>,
+    /// The rule only counts. What is put in force for it is [`Rule::observing`].
+    pub observe: bool,
     pub jitter: Jitter,
     pub stale: Stale,
     /// `None` follows the client's timeout.
@@ -56,6 +58,7 @@ impl Rule {
             patterns: vec![Glob::new(pattern.as_bytes())],
             except: Vec::new(),
             db: None,
+            observe: false,
             jitter: Jitter { span: Span::Share(0.15), early: true, chosen: false },
             stale: Stale::Auto,
             wait: None,
@@ -74,6 +77,26 @@ impl Rule {
             on_outage: OnOutage::Error,
             loader: None,
             absence: None,
+        }
+    }
+
+    /// A copy that selects the same keys and changes nothing about them.
+    pub fn observing(&self) -> Self {
+        Self {
+            index: self.index,
+            name: self.name.clone(),
+            patterns: self.patterns.clone(),
+            except: self.except.clone(),
+            db: self.db,
+            observe: true,
+            jitter: Jitter { span: Span::Share(0.0), early: true, chosen: true },
+            stale: Stale::Off,
+            wait: Some(Duration::ZERO),
+            lease: self.lease,
+            fill_nx: self.fill_nx,
+            // A Bloom filter must go on learning new ids, or it would refuse them once the rule is on again.
+            absence: self.absence.clone().map(|absence| Absence { shadow: true, ..absence }),
+            ..Self::with_defaults("*")
         }
     }
 
@@ -167,7 +190,7 @@ pub enum OnOutage {
 }
 
 /// How the application says "no such row", and when snowshed may say it too.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Absence {
     pub marker: Vec<u8>,
     pub ttl: Duration,

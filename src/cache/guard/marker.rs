@@ -41,7 +41,7 @@ pub fn caps(rules: &ActiveRules, db: u32, command: &Command) -> Vec<Cap> {
 
 impl Cap {
     pub(super) fn of(rules: &ActiveRules, db: u32, key: &[u8]) -> Option<Self> {
-        let rule = rules.find(db, key).filter(|rule| rule.absence.is_some())?;
+        let rule = rules.find(db, key).filter(|rule| rule.absence.is_some() && !rule.observe)?;
         Some(Self { key: key.into(), rule: rule.clone() })
     }
 
