@@ -224,13 +224,16 @@ pub fn coverage(
 pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
     let span = rule.jitter.span;
     let share = match (span, longest_ttl) {
+        (Span::Share(0.0) | Span::Fixed(Duration::ZERO), _) => {
+            return Level::Ok
+                .of("no jitter, so TTLs are exact; `snowshed advise` finds keys that are safe to spread");
+        }
         (Span::Share(share), _) => share,
-        (Span::Fixed(Duration::ZERO), _) => 0.0,
         (_, Some(ttl)) => span.of(ttl).as_secs_f64() / ttl.as_secs_f64(),
         (_, None) => return Level::Skipped.of("jitter: no key has a TTL to compare it with"),
     };
     let size = match span {
-        Span::Fixed(length) if !length.is_zero() => {
+        Span::Fixed(length) => {
             format!(
                 "jitter of {} ({:.1}% of the longest TTL left)",
                 humantime::format_duration(length),

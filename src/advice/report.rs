@@ -8,10 +8,13 @@ use super::{
     habits,
     replay::Effects,
     sample::{Sample, Shape},
-    suggest::{Advice, Suggestion, advise},
+    suggest::{Advice, Kind, Suggestion, advise},
 };
 use crate::protect::coordinator::{Library, Policy};
-use crate::protect::{glob::Glob, rules::Rule};
+use crate::protect::{
+    glob::Glob,
+    rules::{Rule, Span},
+};
 
 const MAX_LISTED: usize = 40;
 const MANY_KEYS: u64 = 10;
@@ -131,7 +134,7 @@ fn duration(ms: u64) -> String {
     humantime::format_duration(Duration::from_millis(ms)).to_string().replace(' ', "")
 }
 
-fn toml(Suggestion { rules, preset, shapes, effects }: &Suggestion) -> String {
+fn toml(Suggestion { rules, kind, shapes, effects }: &Suggestion) -> String {
     let Effects { queries, saved, delayed, delay, worst_delay, .. } = *effects;
     let waiting = match delayed {
         0 => "none".into(),
@@ -143,19 +146,24 @@ fn toml(Suggestion { rules, preset, shapes, effects }: &Suggestion) -> String {
     let library =
         shapes.iter().map(|shape| Library::named(shape.library.as_bytes())).min_by_key(|it| it.timeout());
     let slowest_ms = shapes.iter().map(|shape| shape.slowest_fill_ms).max().unwrap_or(0);
-    let preset = preset.as_ref().map_or(String::new(), |choice| {
-        let (name, flag) = (choice.preset.name, choice.to_string());
-        format!(
-            "# This looks like {name}. Use `--preset {}` or what follows, not both.\n",
-            flag.escape_default()
-        )
-    });
+    let account = format!(
+        "# Queries that it would have saved: {saved} of {queries}. Waiting that it would have added: {waiting}."
+    );
+    let heading = match kind {
+        Kind::Shape => account,
+        Kind::Preset(choice) => format!(
+            "# This looks like {}. Use `--preset {}` or what follows, not both.\n{account}",
+            choice.preset.name,
+            choice.to_string().escape_default()
+        ),
+        Kind::Jitter(preset) => format!(
+            "# These values were seen to be recomputed. The {preset} preset shortens no TTL, so this rule spreads\n\
+             # their expiries. Keep it above any pasted rules of that preset."
+        ),
+    };
     let rules: Vec<_> =
         rules.iter().map(|rule| rule_toml(rule, slowest_ms, library.unwrap_or_default())).collect();
-    format!(
-        "\n{preset}# Queries that it would have saved: {saved} of {queries}. Waiting that it would have added: {waiting}.\n{}",
-        rules.join("\n")
-    )
+    format!("\n{heading}\n{}", rules.join("\n"))
 }
 
 fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
@@ -170,12 +178,10 @@ fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
         Some(format!("match = {}", globs(&rule.patterns))),
         (!rule.except.is_empty()).then(|| format!("except = {}", globs(&rule.except))),
         rule.db.map(|db| format!("db = {db}")),
-        rule.jitter.chosen.then(|| "jitter = \"-15%\"  # the library rejects values older than their TTL".into()),
-        (!rule.invalidated_by.is_empty()).then(|| {
-            let keys: Vec<_> = rule.invalidated_by.iter().map(|key| quoted(key)).collect();
-            format!("invalidated_by = [{}]", keys.join(", "))
+        rule.jitter.chosen.then(|| match rule.jitter.span {
+            Span::Share(0.0) => "jitter = \"-0%\"  # these keys may be state, so their TTLs stay exact".into(),
+            _ => "jitter = \"-15%\"".into(),
         }),
-        rule.fence.then(|| "fence = true  # these keys are only cached copies".into()),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
         (u128::from(slowest_ms) >= Policy::from(rule).patience(library).as_millis()).then(|| {
             let seconds = (slowest_ms * 3 / 2).div_ceil(1000);

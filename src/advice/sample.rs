@@ -23,7 +23,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub const VERSION: u32 = 2;
+    pub const VERSION: u32 = 3;
 }
 
 /// A rule that the sidecar has in force.
@@ -109,6 +109,18 @@ impl Shape {
         self.preset.as_ref().is_some_and(|preset| preset.split(':').next() == Some(framework))
     }
 
+    /// A preset selects a key with a sensitive word only by spelling it out, as Drupal's `[session.exists]`.
+    pub fn has_a_harmless_word(&self) -> bool {
+        self.word.is_some() && self.preset.is_some()
+    }
+
+    /// Whether its values have been seen to be computed again, by a second caller or after they had gone.
+    /// A list of revoked tokens is written after misses too, but most of its misses stay unfilled.
+    pub fn is_recomputed(&self) -> bool {
+        let Counts { fills, duplicate_fills, refills, unfilled, .. } = self.counts;
+        duplicate_fills + refills > 0 && unfilled <= fills
+    }
+
     /// A younger miss may yet be filled.
     pub fn grace(&self) -> Duration {
         Duration::from_millis(self.slowest_fill_ms.saturating_mul(2).max(1000))
@@ -174,6 +186,8 @@ counts! {
     fill_us,
     /// Writes by further callers who had missed too.
     duplicate_fills,
+    /// Fills of a key that had been written and then read earlier in the sample.
+    refills,
     /// Misses that no write followed.
     unfilled,
     /// Fills by `SET NX`.

@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use regex::bytes::{Captures, Regex};
 
-use crate::protect::words::sensitive_word;
+use crate::protect::words::end_of_first_word;
 
 /// Too common in cached data for every rule to skip, but reason enough not to suggest one.
-const DOUBTFUL_WORDS: &str = "auth oauth jwt sid secret credential apikey signin logout remember invite \
-    invitation code pin mfa totp sms magic confirm confirmation ban banned blacklist blocklist denylist revoked \
-    axes cooldown counter semaphore lease leader locked redlock queue sidekiq cart";
+const DOUBTFUL_WORDS: &str = "auth oauth sid secret credential apikey signin logout remember invite \
+    invitation code pin sms magic confirm confirmation ban banned axes counter semaphore lease leader locked \
+    redlock queue sidekiq cart";
 /// These count inside a longer word too: `usersession`.
 const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
 const SHORTEST_TOKEN: usize = 16;
@@ -54,14 +54,11 @@ fn is_random(text: &[u8]) -> bool {
 
 fn end_of_first_doubt(key: &[u8]) -> Option<usize> {
     let mut start = 0;
-    for word in words(key) {
-        let whole = sensitive_word(word).map(|_| word.len());
-        if let Some(length) = whole.or(doubt_in(word).map(|(_, end)| end)) {
-            return Some(start + length);
-        }
+    let doubtful = words(key).find_map(|word| {
         start += word.len();
-    }
-    None
+        doubt_in(word).map(|(_, end)| start - word.len() + end)
+    });
+    doubtful.into_iter().chain(end_of_first_word(key)).min()
 }
 
 /// Also yields each byte between words.

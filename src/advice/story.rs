@@ -62,6 +62,7 @@ pub struct Story {
     /// Callers who were told nil then or since, and have not written.
     owed: u32,
     miss: Miss,
+    was_read_back: bool,
     last: Last,
     last_at_ms: u32,
     /// When it was last written, and on which connection. `None` for a claim, which any may release.
@@ -93,6 +94,7 @@ impl Story {
                 if self.miss == Miss::Open {
                     self.miss = Miss::Eased;
                 }
+                self.was_read_back |= self.written.is_some();
                 (self.last, self.last_at_ms) = (Last::Hit, at_ms);
             }
             Event::Read { is_hit: false, is_listed, is_of_a_string } => {
@@ -147,6 +149,7 @@ impl Story {
             _ => {
                 let took = at.saturating_sub(self.missed_at);
                 counts.fills += 1;
+                counts.refills += u64::from(self.was_read_back);
                 counts.nx_fills += u64::from(if_absent);
                 counts.fill_us += took.as_micros() as u64;
                 shape.slowest_fill_ms = shape.slowest_fill_ms.max(took.as_millis() as u64);

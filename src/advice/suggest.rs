@@ -3,7 +3,7 @@
 use std::{cmp::Reverse, collections::BTreeSet, time::Instant};
 
 use super::{
-    names::{is_cut_short, pattern_of, specimen},
+    names::{Namer, is_cut_short, is_named, pattern_of, specimen},
     replay::{Effects, replay},
     sample::{Sample, Shape},
     verdict::Verdict,
@@ -24,9 +24,16 @@ const MAX_RULES: usize = 200;
 pub struct Suggestion<'a> {
     /// Only a preset has more than one.
     pub rules: Vec<Rule>,
-    pub preset: Option<Choice>,
+    pub kind: Kind,
     pub shapes: Vec<&'a Shape>,
     pub effects: Effects,
+}
+
+pub enum Kind {
+    Shape,
+    Preset(Choice),
+    /// A rule that adds jitter to one shape of the named preset, which shortens no TTL itself.
+    Jitter(&'static str),
 }
 
 #[derive(Default)]
@@ -59,7 +66,7 @@ impl Judged<'_> {
         let is_selected = fits(&rule.patterns) || self.shape.may_be_from(&rule.name);
         is_selected
             && !fits(&rule.except)
-            && self.shape.word.is_none()
+            && (self.shape.word.is_none() || self.shape.has_a_harmless_word())
             && rule.db.is_none_or(|db| db == self.shape.db)
     }
 }
@@ -69,7 +76,8 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
     let presets: Vec<_> = guesses(sample).into_iter().filter_map(|guess| recognise(guess, &all)).collect();
     // A library that keeps its own expiry does so in the keys that the application names, too.
-    let early = presets.iter().map(|preset| preset.rules[0].jitter).find(|jitter| jitter.chosen);
+    let has_deadlines =
+        presets.iter().any(|it| matches!(&it.kind, Kind::Preset(it) if it.preset.writes_deadlines()));
     let mut advice = Advice::default();
     for judged @ Judged { shape, verdict, .. } in &all {
         let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));
@@ -83,7 +91,7 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
             Verdict::Cached if advice.suggestions.len() >= MAX_RULES => {
                 Err(format!("is not among the {MAX_RULES} busiest"))
             }
-            Verdict::Cached => rule_for(judged, &all, early).and_then(|rule| {
+            Verdict::Cached => rule_for(judged, &all, has_deadlines).and_then(|rule| {
                 let effects = replay(&rule, &[shape], sample, now);
                 if effects.saved > 0 {
                     Ok((rule, effects))
@@ -95,28 +103,61 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
         match outcome {
             Ok((rule, effects)) => advice.suggestions.push(Suggestion {
                 rules: vec![rule],
-                preset: None,
+                kind: Kind::Shape,
                 shapes: vec![shape],
                 effects,
             }),
             Err(why) => advice.left_out.push((shape, why)),
         }
     }
+    let mut new_presets = Vec::new();
+    for preset in presets {
+        let is_new = preset.shapes.iter().any(|shape| shape.rule.is_none());
+        let effects = replay(&preset.rules[0], &preset.shapes, sample, now);
+        if is_new && effects.saved == 0 {
+            let reasons = preset.shapes.iter().map(|shape| (*shape, why_nothing_is_saved(shape, effects)));
+            advice.left_out.extend(reasons);
+            continue;
+        }
+        let room = MAX_RULES.saturating_sub(advice.suggestions.len());
+        advice.suggestions.extend(jitter_rules(&preset, &all).into_iter().take(room));
+        new_presets.extend(is_new.then_some(Suggestion { effects, ..preset }));
+    }
     // The first rule that matches decides, and a shorter name's `except` has the longer ones.
     advice.suggestions.sort_by_key(|it| Reverse(it.shapes[0].name.split(|&byte| byte == b':').count()));
-    let is_new = |preset: &Suggestion| preset.shapes.iter().any(|shape| shape.rule.is_none());
-    for preset in presets.into_iter().filter(is_new) {
-        let effects = replay(&preset.rules[0], &preset.shapes, sample, now);
-        if effects.saved > 0 {
-            advice.suggestions.push(Suggestion { effects, ..preset });
-        } else {
-            advice
-                .left_out
-                .extend(preset.shapes.iter().map(|shape| (*shape, why_nothing_is_saved(shape, effects))));
-        }
-    }
+    advice.suggestions.extend(new_presets);
     make_names_unique(&mut advice.suggestions, sample);
     advice
+}
+
+/// A preset that takes anything keeps TTLs exact. These rules go before it, and spread its recomputed shapes.
+fn jitter_rules<'a>(preset: &Suggestion<'a>, all: &[Judged<'a>]) -> Vec<Suggestion<'a>> {
+    let Kind::Preset(choice) = &preset.kind else { return Vec::new() };
+    let narrower = |judged: &Judged<'a>| {
+        let shape = judged.shape;
+        let is_wanted = choice.preset.takes_anything()
+            && preset.shapes.iter().any(|it| std::ptr::eq(*it, shape))
+            && shape.rule.as_ref().is_none_or(|rule| rule.starts_with(choice.preset.name))
+            && judged.verdict == Verdict::Cached
+            && shape.ttl_ms.is_some()
+            && shape.is_recomputed()
+            && is_named(after_prefix(&shape.name, choice));
+        let mut rule = is_wanted.then(|| rule_for(judged, all, true))?.ok()?;
+        if rule.patterns[0].has_star() {
+            rule.except.extend(choice.rules().into_iter().flat_map(|wider| wider.except));
+        }
+        let (kind, effects) = (Kind::Jitter(choice.preset.name), Effects::default());
+        Some(Suggestion { rules: vec![rule], kind, shapes: vec![shape], effects })
+    };
+    all.iter().filter_map(narrower).collect()
+}
+
+/// The part of a shape's name that the application chose. Frameworks' own prefixes end in "cache" or "keyv".
+fn after_prefix<'n>(name: &'n [u8], choice: &Choice) -> &'n [u8] {
+    let given = Namer::default().name(choice.prefix.as_deref().unwrap_or_default().as_bytes());
+    let ends = [&given[..], b"zc:k:", b"cache", b"keyv"].into_iter().filter(|part| !part.is_empty());
+    let ends = ends.filter_map(|part| Some(memchr::memmem::rfind(name, part)? + part.len()));
+    &name[ends.max().unwrap_or(0)..]
 }
 
 fn why_nothing_is_saved(shape: &Shape, effects: Effects) -> String {
@@ -161,6 +202,7 @@ fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
                 .all(|prefix| !prefix.contains(|it: char| it.is_ascii_uppercase() || it.is_ascii_digit()));
             !is_a_word && cached().any(|it| it.shape.counts.mget_reads == it.shape.counts.reads)
         }
+        "magento" => cached().any(|it| it.shape.name.starts_with(b"zc:k:") || it.shape.counts.mget_reads > 0),
         "flask" => own.iter().any(|it| it.shape.counts.reads > 0),
         _ => cached().count() > 0,
     };
@@ -178,19 +220,19 @@ fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
     let shapes: Vec<_> = own.iter().filter(is_kept).map(|it| it.shape).collect();
     (is_convincing && !shapes.is_empty()).then_some(Suggestion {
         rules,
-        preset: Some(guess),
+        kind: Kind::Preset(guess),
         shapes,
         effects: Effects::default(),
     })
 }
 
-fn rule_for(cached: &Judged, all: &[Judged], early: Option<Jitter>) -> Result<Rule, String> {
+fn rule_for(cached: &Judged, all: &[Judged], sets_jitter: bool) -> Result<Rule, String> {
     let (shape, pattern) = (cached.shape, pattern_of(&cached.shape.name));
     if let Some(word) = sensitive_word(pattern.as_bytes()) {
         return Err(format!("would need a pattern with the word '{word}'"));
     }
     let base = Rule::with_defaults(&pattern);
-    let (jitter, fill_nx) = (early.unwrap_or(base.jitter), shape.counts.nx_fills > 0);
+    let (jitter, fill_nx) = (Jitter { chosen: sets_jitter, ..base.jitter }, shape.counts.nx_fills > 0);
     let mut rule = Rule { db: Some(shape.db), jitter, fill_nx, ..base };
     if pattern.ends_with('*') && !pattern.ends_with("\\*") && !is_cut_short(&shape.name) {
         // `user:1:invitation` is not a `user:{n}`, and may be too rare to be in the sample.

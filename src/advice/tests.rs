@@ -17,6 +17,7 @@ use crate::{
 };
 
 mod effects;
+mod jitter;
 
 const NIL: &str = "$-1\r\n";
 const HIT: &str = "$3\r\nrow\r\n";
@@ -287,6 +288,7 @@ fn a_preset_is_printed_with_the_application_s_prefix_and_database() {
         (0, &["site:render:block", "site:discovery:fields"], "drupal:prefix=site"),
         (0, &[&format!("api::{md5}")], "fastapi:prefix=api"),
         (0, &["shop_view//posts"], "flask:prefix=shop_"),
+        (0, &["zc:k:69d_CONFIG"], "magento"),
     ] {
         let mut traffic = Traffic::new();
         traffic.db = db;
@@ -359,13 +361,14 @@ proptest! {
         traffic.cache(&key);
         let (text, rules) = traffic.advice();
         prop_assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')));
-        prop_assert!(rules.len() == 1 && rules.find(0, &key).is_some(), "{text}");
+        // A name with `::` is taken for Spring's, which brings its preset and a rule for the jitter.
+        prop_assert!(rules.len() == 1 + usize::from(text.contains("--preset spring") && text.contains("recomputed. The")) && rules.find(0, &key).is_some(), "{text}");
         prop_assert!(rules.find(0, b"post:unrelated").is_none() || text.contains("post:{h}"), "{text}");
     }
 
     #[test]
     fn nothing_after_the_word_of_a_login_is_printed(
-        prefix in "sess:|session|app:auth:|PHPREDIS_SESSION:|:1:django[.]contrib[.]sessions[.]cache|invite/",
+        prefix in "sess:|2fa:|rate-limit:|session|app:auth:|PHPREDIS_SESSION:|:1:django[.]contrib[.]sessions[.]cache|invite/",
         id in "[QJZqjz_.:-]{4,32}",
     ) {
         let mut traffic = Traffic::new();

@@ -24,13 +24,17 @@ impl Verdict {
 }
 
 fn danger_in_name(shape: &Shape) -> Option<String> {
+    if shape.has_a_harmless_word() {
+        return None;
+    }
     let word = shape.word.as_deref().or_else(|| secrets::doubtful_word(&shape.name))?;
     let kind = match word {
-        "lock" | "locked" | "redlock" | "mutex" | "semaphore" | "lease" | "leader" | "idempotency" => {
-            "a lock"
+        "lock" | "locked" | "redlock" | "mutex" | "semaphore" | "lease" | "leader" | "idempotency"
+        | "heartbeat" => "a lock",
+        "throttle" | "throttled" | "throttl" | "ratelimit" | "rate_limit" | "rate_limited" | "limiter"
+        | "rl" | "quota" | "attempt" | "lockout" | "axes" | "cooldown" | "counter" => {
+            "a counter or a rate limit"
         }
-        "throttle" | "throttl" | "ratelimit" | "limiter" | "rl" | "quota" | "attempt" | "lockout"
-        | "axes" | "cooldown" | "counter" => "a counter or a rate limit",
         "queue" | "celery" | "sidekiq" => "a queue",
         _ => "a login or a user's state",
     };

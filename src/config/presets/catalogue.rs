@@ -1,4 +1,5 @@
 //! Each framework's keys. In a pattern, `{}` is the application's prefix, and `{any}` is that or a default one.
+//! `{?}` is the prefix if one was given, and otherwise nothing.
 
 use std::time::Duration;
 
@@ -85,12 +86,20 @@ const KEYV: Preset = Preset {
     ..PLAIN
 };
 
-/// The entries, without the sets that index their tags.
+/// The entries, without the sets that index their tags. Any module may save anything among them.
 const MAGENTO: Preset = Preset {
     name: "magento",
-    prefix: Prefix { setting: "id_prefix", ..PLAIN.prefix },
+    prefix: Prefix {
+        // Unless it is set, the prefix is the start of a hash of Magento's folder.
+        defaults: &["[0-9a-f][0-9a-f][0-9a-f]_"],
+        setting: "id_prefix",
+        telltale: Some(r"(\w+_):[A-Z0-9_]+$"),
+        ..PLAIN.prefix
+    },
+    expiry: Expiry::InValue,
     client_timeout: PHP_TIMEOUT,
-    parts: &[Part { patterns: &["zc:k:{}*"], ..PART }],
+    // The first pattern is for Cm_Cache_Backend_Redis, and the second for the Symfony adapter of 2.4.9.
+    parts: &[Part { patterns: &["zc:k:{?}*", "{}:[A-Z0-9_]*"], ..PART }],
     ..PLAIN
 };
 
@@ -119,10 +128,12 @@ const DRUPAL: Preset = Preset {
             "{}menu:*",
             "{}page:*",
             "{}render:*",
+            // Rules skip the word "session" unless they spell it out. Here it only names a cache context.
+            r"{}dynamic_page_cache:*\[session.exists\]*",
+            r"{}render:*\[session.exists\]*",
         ],
         except: &["*:_redis_last_delete_all"],
-        // An entry is invalidated by a write of its `valid` field.
-        holds: Holds::Invalidations,
+        holds: Holds::Copies,
         ..PART
     }],
     ..PLAIN
@@ -162,7 +173,7 @@ const WORDPRESS: Preset = Preset {
         Part {
             name: "-changes",
             patterns: &["{}posts:last_changed", "{}terms:last_changed", "{}comment:last_changed"],
-            holds: Holds::Invalidations,
+            holds: Holds::Versions,
             ..PART
         },
         Part {
@@ -252,10 +263,10 @@ const SYMFONY: Preset = Preset {
     },
     expiry: Expiry::InValue,
     client_timeout: PHP_TIMEOUT,
-    // The rate limiter's SHA-1 names, used login links, and remember-me tokens.
+    // The rate limiter's SHA-1 names, used login links (which end in `~` since 5.4.19), and remember-me tokens.
     parts: &[Part {
         patterns: &["{}*"],
-        except: &["{}????????????????????????????????????????", "*%3D", "*:rememberme-*"],
+        except: &["{}????????????????????????????????????????", "*%3D", "*~", "*:rememberme-*"],
         ..PART
     }],
     ..PLAIN

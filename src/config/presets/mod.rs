@@ -11,8 +11,10 @@ pub(super) use parse::choices;
 use super::{error::Result, rule::with_flagged, table::Table};
 use crate::protect::{
     glob::Glob,
-    rules::{Jitter, Rule, Stale},
+    rules::{Jitter, Rule, Span, Stale},
 };
+
+const NO_JITTER: Jitter = Jitter { span: Span::Share(0.0), early: true, chosen: true };
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Preset {
@@ -57,19 +59,32 @@ struct Part {
     name: &'static str,
     patterns: &'static [&'static str],
     except: &'static [&'static str],
-    /// Keys, without the prefix.
+    /// Keys, without the prefix. They need envelopes, so they apply only under a `--stale` span.
     invalidated_by: &'static [&'static str],
     fill_nx: bool,
     holds: Holds,
 }
 
-/// What is written to a rule's keys, which decides whether `fence` may drop a write.
+/// What the names of a rule's keys prove about their values. Only a copy has its TTL shortened by default.
 #[derive(Debug, PartialEq, Eq, Hash)]
 enum Holds {
     Copies,
-    /// Whatever the application chooses, so only the user can tell.
+    /// Whatever the application chooses, which may be a revoked token, a replay record or a cooldown.
     Anything,
-    Invalidations,
+    /// Stamps that outdate other keys. `--fence` does not apply to them.
+    Versions,
+}
+
+impl Preset {
+    /// Whether it selects whatever the application caches, and so keeps every TTL exact.
+    pub fn takes_anything(&self) -> bool {
+        self.parts.iter().any(|part| part.holds == Holds::Anything)
+    }
+
+    /// Whether its library writes deadlines, which only a jitter that is set explicitly moves.
+    pub fn writes_deadlines(&self) -> bool {
+        self.expiry == Expiry::Deadline
+    }
 }
 
 /// A preset, as one application uses it.
@@ -92,7 +107,7 @@ impl Choice {
 
     /// None if the preset needs a prefix and has not been given one.
     pub fn rules(&self) -> Vec<Rule> {
-        let Preset { name, prefix: Prefix { defaults, .. }, db, expiry, client_timeout, parts } = self.preset;
+        let Preset { name, prefix: Prefix { defaults, .. }, db, client_timeout, parts, .. } = self.preset;
         let given = self.whole_prefix().map(|prefix| escaped(&prefix));
         let prefixes = given.as_deref().map_or(defaults.to_vec(), |given| vec![given]);
         let any_prefix: Vec<_> = given.as_deref().into_iter().chain(defaults.iter().copied()).collect();
@@ -102,22 +117,18 @@ impl Choice {
                 (_, Some((before, after))) => {
                     prefixes.iter().map(|prefix| format!("{before}{prefix}{after}")).collect()
                 }
-                _ => vec![pattern.to_string()],
+                _ => vec![pattern.replace("{?}", given.as_deref().unwrap_or_default())],
             };
             patterns.iter().flat_map(expand).map(|pattern| Glob::new(pattern.as_bytes())).collect()
         };
-        let key_prefix =
-            self.whole_prefix().or(defaults.first().map(ToString::to_string)).unwrap_or_default();
         let rule = |part: &Part| {
             let base = Rule::with_defaults(&format!("{name}{}", part.name));
             Rule {
                 patterns: globs(part.patterns),
                 except: globs(part.except),
                 db: self.db.or(*db),
-                jitter: Jitter { chosen: *expiry == Expiry::Deadline, ..base.jitter },
-                invalidated_by: part.invalidated_by.iter().map(|key| format!("{key_prefix}{key}")).collect(),
+                jitter: if part.holds == Holds::Copies { base.jitter } else { NO_JITTER },
                 fill_nx: part.fill_nx,
-                fence: part.holds == Holds::Copies,
                 client_timeout: *client_timeout,
                 ..base
             }
@@ -127,16 +138,21 @@ impl Choice {
 
     /// With `--stale` and the like laid over them, as far as the framework can bear it.
     pub(super) fn flagged_rules(&self, flags: &Table) -> Result<Vec<Rule>> {
-        // Without `--stale` the default jitter is better, as it leaves time for the refresh.
-        let stays_early = self.preset.expiry == Expiry::InValue && flags.get("stale").is_some();
-        let flagged = |(mut rule, part): (Rule, &Part)| {
-            rule.jitter.chosen |= stays_early;
+        let default_prefix = self.preset.prefix.defaults.first().map(ToString::to_string);
+        let prefix = self.whole_prefix().or(default_prefix).unwrap_or_default();
+        let flagged = |(rule, part): (Rule, &Part)| {
             let mut rule = with_flagged(flags, rule)?;
-            // Only an envelope dates a value.
-            if rule.stale == Stale::Off {
-                rule.invalidated_by.clear();
+            rule.fence &= part.holds != Holds::Versions;
+            if matches!(rule.stale, Stale::Window(_)) {
+                rule.invalidated_by =
+                    part.invalidated_by.iter().map(|key| format!("{prefix}{key}")).collect();
+                if flags.get("jitter").is_none() {
+                    // The jitter's sign decides whether a value may be served after its TTL.
+                    rule.jitter.early = self.preset.expiry != Expiry::Ttl;
+                    rule.jitter.chosen |= rule.jitter.early;
+                }
             }
-            Ok(Rule { fence: rule.fence && part.holds != Holds::Invalidations, ..rule })
+            Ok(rule)
         };
         self.rules().into_iter().zip(self.preset.parts).map(flagged).collect()
     }

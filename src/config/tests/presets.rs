@@ -1,5 +1,5 @@
 use super::{super::presets::PRESETS, *};
-use crate::protect::rules::Rule;
+use crate::protect::rules::{Rule, Span};
 
 /// Each preset, its database, keys that it must protect, and keys that it must not.
 const KEYS: [(&str, u32, &[&str], &[&str]); 12] = [
@@ -35,11 +35,19 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 12] = [
         &["keyv::keyv:posts", "keyv:posts", "keyv::posts"],
         &["invites::invites:1", "keyv::keyv:session:1"],
     ),
-    ("magento", 0, &["zc:k:69d_CONFIG_GLOBAL"], &["zc:ti:69d_CONFIG", "zc:tags", "sess_abc"]),
+    (
+        "magento",
+        0,
+        &["zc:k:69d_CONFIG_GLOBAL", "zc:k:shop_CONFIG_GLOBAL", "69d_:SYSTEM_DEFAULT"],
+        &["zc:ti:69d_CONFIG", "zc:tags", "sess_abc", "cache:tags:69d_CONFIG", "cache:all_ids", "app_:X"],
+    ),
     (
         "drupal",
         0,
-        &["drupal.redis.11.1.0..0a1b:render:entity_view:node:1"],
+        &[
+            "drupal.redis.11.1.0..0a1b:render:entity_view:node:1",
+            "drupal.redis.11.1.0..0a1b:dynamic_page_cache:response:[request_format]=html:[session.exists]=0",
+        ],
         &[
             "drupal.redis.11.1.0..0a1b:render:_redis_last_delete_all",
             "drupal.redis.11.1.0..0a1b:cachetags:node:1",
@@ -105,6 +113,7 @@ const KEYS: [(&str, u32, &[&str], &[&str]); 12] = [
             "OrdersApi1:0f8fad5b-d9cb-469f-a165-70867728950e",
             "Xk3-b+9QzA:0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d0a1b2c3d",
             "Xk3-b+9QzA:c2lnbmF0dXJl%3D",
+            "Xk3-b+9QzA:c2lnbmF0dXJl~ZmllbGRz~",
             "Xk3-b+9QzA:rememberme-stale-c2VyaWVz",
         ],
     ),
@@ -166,41 +175,59 @@ fn presets_expand_to_rules_that_a_file_could_hold() {
             pasted.rules.iter().map(but_for_timeout).eq(settings.rules.iter().map(but_for_timeout)),
             "{flag}"
         );
-        assert!(settings.rules.iter().all(|rule| rule.jitter.chosen == (flag == "keyv")), "{flag}");
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
         assert!(early, "{flag} lets values outlive their TTL");
         let settings = accepted("", &["--preset", flag, "--stale", "60s"]);
         let early = settings.rules.iter().all(|rule| rule.jitter.early);
-        assert_eq!(early, ["aspnet", "drupal", "keyv", "rails", "symfony"].contains(&name_of(flag)));
+        assert_eq!(
+            early,
+            ["aspnet", "drupal", "keyv", "magento", "rails", "symfony"].contains(&name_of(flag))
+        );
     }
 }
 
 #[test]
-fn only_cached_copies_are_fenced_and_never_an_invalidation() {
+fn only_names_that_prove_a_copy_get_jitter_unasked() {
     for (name, db, cached, _) in KEYS {
-        let is_fenced = |flags: &[&str], key: &str| {
-            accepted("", &[&["--preset", name], flags].concat()).rules.find(db, key.as_bytes()).unwrap().fence
-        };
         for key in cached {
-            let invalidates = name == "drupal" || key.ends_with("last_changed");
-            let is_a_copy = ["django", "fastapi", "rails", "wordpress"].contains(&name) && !invalidates;
-            let found = [&[][..], &["--fence"], &["--fence=false"]].map(|flags| is_fenced(flags, key));
-            assert_eq!(found, [is_a_copy, !invalidates, false], "{key}");
+            let span = |flags: &[&str]| {
+                let rules = accepted("", &[&["--preset", name], flags].concat()).rules;
+                rules.find(db, key.as_bytes()).unwrap().jitter.span
+            };
+            let is_a_copy = ["django", "drupal", "fastapi", "rails", "wordpress"].contains(&name)
+                && !key.ends_with("last_changed");
+            let unasked = if is_a_copy { 0.15 } else { 0.0 };
+            let found = [&[][..], &["--stale", "0s"], &["--jitter=-10%"]].map(span);
+            assert_eq!(found, [unasked, unasked, 0.1].map(Span::Share), "{key}");
         }
     }
 }
 
 #[test]
-fn wordpress_s_queries_are_invalidated_by_its_own_keys() {
-    let keys = |flags: &[&str], key: &str| {
-        accepted("", flags).rules.find(0, key.as_bytes()).unwrap().invalidated_by.clone()
+fn no_preset_is_fenced_unasked_and_a_version_never_is() {
+    for (name, db, cached, _) in KEYS {
+        let is_fenced = |flags: &[&str], key: &str| {
+            accepted("", &[&["--preset", name], flags].concat()).rules.find(db, key.as_bytes()).unwrap().fence
+        };
+        for key in cached {
+            let found = [&[][..], &["--fence"]].map(|flags| is_fenced(flags, key));
+            assert_eq!(found, [false, !key.ends_with("last_changed")], "{key}");
+        }
+    }
+}
+
+#[test]
+fn wordpress_s_queries_are_invalidated_by_its_own_keys_only_where_envelopes_are_asked_for() {
+    let keys = |preset: &str, stale: &str, key: &str| {
+        let rules = accepted("", &["--preset", preset, "--stale", stale]).rules;
+        rules.find(0, key.as_bytes()).unwrap().invalidated_by.clone()
     };
-    assert_eq!(keys(&["--preset", "wordpress"], "wp:term-queries:a"), ["wp:terms:last_changed"]);
+    assert_eq!(keys("wordpress", "60s", "wp:term-queries:a"), ["wp:terms:last_changed"]);
     assert_eq!(
-        keys(&["--preset", "wordpress:prefix=[a]"], "[a]:post-queries:a"),
+        keys("wordpress:prefix=[a]", "60s", "[a]:post-queries:a"),
         ["[a]:posts:last_changed", "[a]:terms:last_changed"]
     );
-    assert!(keys(&["--preset", "wordpress", "--stale", "0s"], "wp:term-queries:a").is_empty());
+    assert!(["auto", "0s"].iter().all(|stale| keys("wordpress", stale, "wp:term-queries:a").is_empty()));
 }
 
 #[test]
@@ -226,6 +253,8 @@ fn a_prefix_is_plain_text_with_or_without_its_separator() {
     for (flag, ours, theirs) in [
         ("wordpress:prefix=blog_", "blog:posts:1", "wp:posts:1"),
         ("wordpress:prefix=salt:2:", "salt:2:posts:1", "salt:21:posts:1"),
+        ("magento:prefix=shop_", "shop_:SYSTEM_DEFAULT", "69d_:SYSTEM_DEFAULT"),
+        ("magento:prefix=shop_", "zc:k:shop_CONFIG", "zc:k:69d_CONFIG"),
         ("keyv:prefix=posts", "posts::1", "postscript::1"),
         ("keyv:prefix=,db=0", "anything", "session:1"),
         ("aspnet:prefix=[a]?", "[a]?post", "axpost"),
