@@ -152,13 +152,14 @@ fn idle_rules_and_odd_jitter_are_pointed_out() {
     judge("typo:*").says("warning", "matches nothing");
     judge("a:* db=1").says("warning", "`db`");
     judge("d:*").says("warning", "protects nothing");
-    for small in ["a:* jitter=0s", "a:* jitter=1%", "a:* jitter=1s"] {
+    for small in ["a:* jitter=1%", "a:* jitter=1s"] {
         judge(small).says("warning", "too small");
     }
     for large in ["b:* jitter=90%", "b:* jitter=-80%", "b:* jitter=1h"] {
         judge(large).says("warning", "too large");
     }
     judge("c:* jitter=1%").says("ok", "jitter of 1%");
+    judge("a:* jitter=0s").says("ok", "TTLs are exact");
 }
 
 #[test]
