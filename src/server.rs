@@ -46,7 +46,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     let cache = Cache::start(Upstream::start(&settings.upstream, Rc::default())?, &settings);
     let sidecar = Sidecar::new(cache.clone(), flags, settings);
     sidecar.secrets.acceptor.replace(tls);
-    spawn_local(admin::secrets::watch(sidecar.clone()));
+    spawn_local(admin::reload_on_change(sidecar.clone()));
     if let Some(address) = &sidecar.settings().admin {
         admin::web::start(sidecar.clone(), address).await?;
     }

@@ -5,6 +5,7 @@ pub mod support;
 
 mod additions;
 mod advise;
+mod changed_files;
 mod clocks;
 mod cluster;
 mod differential;

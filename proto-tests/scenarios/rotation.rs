@@ -143,7 +143,7 @@ fn a_renewed_certificate_is_served_and_a_bad_one_is_not() {
     assert!(connected.call("SNOWSHED RELOAD").is_error());
     assert_eq!(old.client(sidecar.port.number).call("GET k"), "v");
     fs::rename(new_key, key).unwrap();
-    sidecar.await_log("password files again");
+    sidecar.await_log("the changed files are in use");
     assert_eq!(new.client(sidecar.port.number).call("GET k"), "v");
     assert_eq!(connected.call("GET k"), "v");
 }

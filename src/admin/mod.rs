@@ -8,9 +8,10 @@ mod inspect;
 mod metrics;
 mod monitor;
 mod sample;
-pub mod secrets;
+mod secrets;
 mod survey;
 mod tables;
+mod watch;
 pub mod web;
 
 use std::{
@@ -22,6 +23,7 @@ use std::{
 
 use futures_util::future::LocalBoxFuture;
 pub use history::History;
+pub use watch::reload_on_change;
 
 use crate::{
     cache::{Cache, Caller},

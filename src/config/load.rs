@@ -3,7 +3,7 @@
 use std::{collections::HashSet, rc::Rc, time::Duration};
 
 use super::{
-    Address, Flags, LogFormat, Secret, Settings, Topology, Warm, WarmSource, address,
+    Address, Flags, LogFormat, Secret, Settings, SourceFiles, Topology, Warm, WarmSource, address,
     error::{ConfigError, Origin, Result},
     file,
     names::Section,
@@ -30,9 +30,12 @@ const MAX_RULES: usize = 1000;
 
 /// Reads the file and the secrets anew on each call.
 pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
+    let mut source_files = SourceFiles::default();
+    flags.config_path().inspect(|path| source_files.add(path));
     let mut table = flags.config_path().map_or(Ok(Table::new(Origin::Flag)), file::read_table)?;
     table.refuse_unknown(Section::Top)?;
     flags.lay_over(&mut table);
+    SECRET_FILES.iter().filter_map(|name| table.path(name).ok()?).for_each(|path| source_files.add(&path));
     let default_listen = || Address::Tcp { host: "127.0.0.1".into(), port: 6380 };
     let presets = table.get("preset").map_or(Ok(Vec::new()), presets::choices)?;
     let max_fills = table.scalar("max_fills", values::auto_or(values::max_fills))?.flatten();
@@ -59,7 +62,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         warm: table.get("warm").map(warm).transpose()?,
         admin: table.scalar("admin", address::listener)?,
         admin_token: table.either("admin_token", "admin_token_file")?.map(admin_token).transpose()?,
-        secret_files: SECRET_FILES.iter().filter_map(|name| table.path(name).ok()?).collect(),
+        source_files,
         history: table.path("history")?,
         log_format: table.scalar("log_format", choice(LOG_FORMATS))?.unwrap_or_default(),
     };

@@ -11,6 +11,7 @@ mod names;
 pub mod presets;
 mod rule;
 pub mod settings;
+mod sources;
 mod table;
 mod upstream;
 mod values;
@@ -21,6 +22,7 @@ pub use error::ConfigError;
 pub use flags::Flags;
 pub use load::load;
 pub use settings::*;
+pub use sources::SourceFiles;
 
 #[cfg(test)]
 mod tests;

@@ -27,8 +27,8 @@ pub struct Settings {
     pub warm: Option<Warm>,
     pub admin: Option<Address>,
     pub admin_token: Option<Secret>,
-    /// Every certificate, key, password and token that is read from a file.
-    pub secret_files: Vec<PathBuf>,
+    /// The config file, and every certificate, key, password and token that is read from a file.
+    pub source_files: super::SourceFiles,
     pub history: Option<PathBuf>,
     pub log_format: LogFormat,
 }

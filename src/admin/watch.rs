@@ -1,0 +1,33 @@
+//! Reloads the settings when the config file, a certificate or a password file changes.
+
+use std::{mem, rc::Rc, time::Duration};
+
+use tokio::time::sleep;
+
+use super::Sidecar;
+use crate::config;
+
+const POLL: Duration = Duration::from_millis(500);
+
+pub async fn reload_on_change(sidecar: Rc<Sidecar>) {
+    let (mut previous, mut refused) = (sidecar.settings().source_files.clone(), None);
+    loop {
+        sleep(POLL).await;
+        let applied = sidecar.settings().source_files.clone();
+        let found = applied.current();
+        // A file that is still being written may be valid and yet lack most of its rules.
+        let is_settled = found == mem::replace(&mut previous, found.clone());
+        if found == applied || !is_settled || !found.can_be_read_again() {
+            continue;
+        }
+        // A refusal is reported once. It may still end with no change here, when a file that the new
+        // settings name appears.
+        if refused.as_ref() == Some(&found) && config::load(&sidecar.flags).is_err() {
+            continue;
+        }
+        match sidecar.reload() {
+            Ok(()) => tracing::info!("the changed files are in use"),
+            Err(_) => refused = Some(found),
+        }
+    }
+}
