@@ -24,6 +24,7 @@ pub fn section(sidecar: &Sidecar) -> String {
     let mut field = |name: &str, value: &dyn Display| text += &format!("snowshed_{name}:{value}\r\n");
 
     field("version", &env!("CARGO_PKG_VERSION"));
+    field("commit", &env!("COMMIT"));
     field("uptime_in_seconds", &(now - sidecar.started).as_secs());
     field("connected_clients", &sidecar.clients.get());
     field("upstream_connections", &upstream.connections());

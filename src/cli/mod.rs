@@ -24,13 +24,15 @@ use crate::{
     server,
 };
 
+const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("COMMIT"), ")");
+
 pub type Outcome = Result<(), Box<dyn Error>>;
 
 /// A Redis sidecar that shields your database from cache breakdown, avalanche and penetration.
 ///
 /// With no subcommand, it runs the sidecar.
 #[derive(Parser)]
-#[command(version, args_conflicts_with_subcommands = true)]
+#[command(version = VERSION, args_conflicts_with_subcommands = true)]
 struct Arguments {
     #[command(flatten)]
     flags: Flags,
