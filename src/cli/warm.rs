@@ -22,7 +22,7 @@ pub async fn run(settings: Settings) -> Outcome {
     });
     let Warmed { requested, failed } = warmed.await;
     bar.finish_and_clear();
-    if requested > 0 && failed == requested {
+    if failed == requested {
         return Err(format!("all {requested} requests to {} failed", warm.base).into());
     }
     Ok(writeln!(io::stdout(), "requested {requested} pages, of which {failed} failed")?)

@@ -100,3 +100,19 @@ fn a_warm_up_that_achieves_nothing_says_why() {
         assert!(!run.status.success() && String::from_utf8_lossy(&run.stderr).contains(why), "{run:?}");
     }
 }
+
+#[test]
+fn a_file_that_yields_no_page_is_a_failure() {
+    let old_visit = "::1 - - [01/Jan/2020:00:00:00 +0000] \"GET / HTTP/1.1\" 200 5\n";
+    for (source, file, why) in [
+        ("access_log", old_visit, "in the last hour"),
+        ("access_log", "", "in the last hour"),
+        ("urls", "# none yet\n", "no page"),
+    ] {
+        let run = warm(&format!("[warm]\nbase = '{}'\n{source} = 'file'", site().url()), file);
+        assert!(
+            run.status.code() == Some(1) && String::from_utf8_lossy(&run.stderr).contains(why),
+            "{run:?}"
+        );
+    }
+}

@@ -44,8 +44,6 @@ pub fn read(mut log: impl Read + Seek, top: usize, now: SystemTime) -> io::Resul
     }
     if has_text && !has_entries {
         return Err(io::Error::other("no line is in common or combined log format, as plain UTF-8 text"));
-    } else if counts.requests.is_empty() {
-        tracing::warn!("`access_log` has no successful GET in the last hour");
     }
     Ok(counts.ranked().take(top).map(|(page, _)| page).collect())
 }

@@ -118,7 +118,15 @@ pub async fn targets(warm: &Warm) -> Result<Vec<String>, String> {
             WarmSource::Urls(_) => list::read(file),
             WarmSource::AccessLog { top, .. } => access_log::read(file, top, SystemTime::now()),
         });
-        targets.map_err(|error| format!("{}: {error}", path.display()))
+        let problem = match (targets, &source) {
+            (Ok(targets), _) if !targets.is_empty() => return Ok(targets),
+            (Ok(_), WarmSource::Urls(_)) => "it lists no page".into(),
+            (Ok(_), WarmSource::AccessLog { .. }) => {
+                "it has no successful GET of a page in the last hour".into()
+            }
+            (Err(error), _) => error.to_string(),
+        };
+        Err(format!("{}: {problem}", path.display()))
     };
     tokio::task::spawn_blocking(read).await.map_err(|error| error.to_string())?
 }
