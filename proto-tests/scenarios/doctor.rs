@@ -55,6 +55,18 @@ fn a_sound_setup_passes_and_is_not_changed() {
 }
 
 #[test]
+fn a_server_is_judged_by_its_commands_and_not_its_version() {
+    let without = |commands: &[&str]| {
+        let renamed: String =
+            commands.iter().map(|name| format!(" --rename-command {name} hidden-{name}")).collect();
+        doctor(&Redis::with(&format!("{SOUND}{renamed}")).url(), &[])
+    };
+    without(&[]).says("ok", "reachable, and runs");
+    without(&["getex"]).says("warning", "GETEX");
+    without(&["getex", "hello"]).says("FAULT", "too old");
+}
+
+#[test]
 fn each_eviction_policy_gets_its_advice() {
     let redis = Redis::with(SOUND);
     let sound = ["allkeys-lfu", "allkeys-lru", "volatile-lfu", "volatile-lru"].map(|policy| ("ok", policy));

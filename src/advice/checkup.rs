@@ -80,17 +80,29 @@ impl<'a> Info<'a> {
     }
 }
 
-pub fn version(info: &Info) -> Finding {
-    let (redis, valkey) = (info.text("redis_version"), info.text("valkey_version"));
-    let name = if valkey.is_empty() { format!("Redis {redis}") } else { format!("Valkey {valkey}") };
-    let mut numbers = redis.split('.').map_while(|number| number.parse::<u32>().ok());
-    match numbers.next().zip(numbers.next()) {
-        Some((7.., _) | (6, 2..)) => Level::Ok.of(format!("reachable, and runs {name}")),
-        Some((6, _)) => {
-            Level::Warning.of(format!("{name} lacks commands that snowshed uses: upgrade to 6.2 or later"))
-        }
-        Some(_) => Level::Fault.of(format!("{name} is too old: upgrade to 6.2 or later")),
-        None => Level::Skipped.of("version: INFO does not tell it; snowshed needs Redis 6.2 or later"),
+/// Which of two commands a server has. They show what it can do, whatever version it claims: Kvrocks says 4.0.
+#[derive(Clone, Copy)]
+pub struct Commands {
+    /// It came with Redis 6.0.
+    pub has_hello: bool,
+    /// It came with Redis 6.2.
+    pub has_getex: bool,
+}
+
+pub fn version(info: &Info, commands: Commands) -> Finding {
+    let claim = |name: &str| {
+        let number = info.text(&format!("{}_version", name.to_ascii_lowercase()));
+        (!number.is_empty()).then(|| format!("{name} {number}"))
+    };
+    let name = ["Valkey", "Kvrocks", "Dragonfly", "Redis"].into_iter().find_map(claim);
+    let name = name.as_deref().unwrap_or("an unknown server");
+    match commands {
+        Commands { has_getex: true, .. } => Level::Ok.of(format!("reachable, and runs {name}")),
+        Commands { has_hello: true, .. } => Level::Warning.of(format!(
+            "{name} lacks commands that snowshed uses, such as GETEX: upgrade to Redis 6.2 or later"
+        )),
+        _ => Level::Fault
+            .of(format!("{name} is too old, as it lacks HELLO and GETEX: upgrade to Redis 6.2 or later")),
     }
 }
 

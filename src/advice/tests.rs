@@ -377,11 +377,3 @@ proptest! {
         prop_assert!(!text.contains(['Q', 'J', 'Z', 'q', 'z']), "{text}");
     }
 }
-
-#[test]
-fn redis_6_2_is_recent_enough() {
-    use super::checkup::{Info, Level, version};
-    let levels = ["5.0.14", "6.0.20", "6.2.14", "10.0.0", ""]
-        .map(|number| version(&Info::parse(&format!("redis_version:{number}"))).level);
-    assert_eq!(levels, [Level::Fault, Level::Warning, Level::Ok, Level::Ok, Level::Skipped]);
-}

@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use redis::{ErrorKind, FromRedisValue, RedisError, Value, cmd};
+use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, Value, cmd};
 
 use crate::{
-    advice::checkup::{self, Finding, Info, Level},
+    advice::checkup::{self, Commands, Finding, Info, Level},
     cache::guard::store,
     cache::scripts::with_acl_functions,
     config::{Address, Settings, Topology},
@@ -35,7 +35,11 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
         Err(error) => return Visit { findings: vec![unreachable(&error)], databases: None },
     };
     let (info, topology) = (Info::parse(&text), &settings.upstream.topology);
-    let mut findings = vec![checkup::version(&info)];
+    let commands = Commands {
+        has_hello: has(control, node, cmd("HELLO").arg(0)).await,
+        has_getex: has(control, node, &cmd("GETEX")).await,
+    };
+    let mut findings = vec![checkup::version(&info, commands)];
     let (is_cluster, is_single) =
         (matches!(topology, Topology::Cluster(_)), matches!(topology, Topology::Single(_)));
     let features = control.features_of(node).await.unwrap_or_default();
@@ -46,14 +50,29 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
     if findings.iter().any(|finding| finding.level == Level::Fault) {
         return Visit { findings, databases: None };
     }
-    findings.extend(checkup::memory(&info));
-    findings.extend([checkup::eviction_policy(&info), slow_log(control, node).await]);
+    if info.text("maxmemory_policy").is_empty() {
+        findings.push(Level::Skipped.of("memory: INFO tells of no limit or eviction policy"));
+    } else {
+        findings.extend(checkup::memory(&info));
+        findings.push(checkup::eviction_policy(&info));
+    }
+    findings.push(slow_log(control, node).await);
     Visit { findings, databases: Some(info.databases()) }
+}
+
+/// `invalid` is a form of the command that any server refuses, so that asking changes nothing.
+async fn has(control: &ControlClient, node: &Address, invalid: &Cmd) -> bool {
+    let answer = control.query_on::<Value>(node, 0, invalid).await;
+    !answer.is_err_and(|error| is_unknown_command(&error))
+}
+
+fn is_unknown_command(error: &RedisError) -> bool {
+    error.detail().is_some_and(|text| text.starts_with("unknown command"))
 }
 
 /// By an ACL, or because the command was renamed away.
 fn is_refusal(error: &RedisError) -> bool {
-    error.code() == Some("NOPERM") || error.detail().is_some_and(|text| text.starts_with("unknown command"))
+    error.code() == Some("NOPERM") || is_unknown_command(error)
 }
 
 pub fn unreachable(error: &RedisError) -> Finding {
