@@ -8,10 +8,10 @@ mod limits;
 mod replayed;
 mod wordpress;
 
-use std::{thread, time::Duration};
+use std::{ffi::OsStr, thread, time::Duration};
 
 use app::App;
-use support::{Launch, Redis, Sidecar};
+use support::{Launch, Redis, Sidecar, until};
 
 /// The applications cache for 2 s, and some count it in whole seconds.
 const UNTIL_EXPIRED: Duration = Duration::from_millis(2400);
@@ -134,6 +134,24 @@ fn django_get_or_set() {
 }
 
 #[test]
+fn django_reading_from_a_replica() {
+    for flags in ["--preset django", "--protect *"] {
+        let primary = Redis::start();
+        let (replica, sidecar) = (primary.replica(), Sidecar::to(primary.url()).flags(flags).start());
+        let arguments = [sidecar.port.to_string(), replica.url()];
+        let mut app = App::with_arguments("python/django_app.py", &arguments.each_ref().map(OsStr::new));
+        for read in ["page", "fragment", "get_or_set"] {
+            until("a storm that the replica serves", || {
+                let storm = app.storm(read);
+                assert_eq!(storm.rows, CALLERS, "{flags}: not every caller got the {read}");
+                storm.calls == 0
+            });
+        }
+        assert!(replica.calls("get") > 0 && sidecar.stat("ttls_jittered") > 0);
+    }
+}
+
+#[test]
 fn cacheops() {
     let cacheops =
         Library::new("python/cacheops_app.py", "queryset", |sidecar| sidecar.flags("--protect q:*"));
@@ -143,6 +161,25 @@ fn cacheops() {
 #[test]
 fn flask() {
     Library::new("python/flask_app.py", "view", |sidecar| sidecar.flags("--preset flask")).check();
+}
+
+#[test]
+fn flask_with_cache_none() {
+    for flags in ["--preset flask", "--protect *"] {
+        let redis = Redis::start();
+        let sidecar = Sidecar::to(redis.url()).flags(flags).start();
+        let mut app = App::start("python/flask_app.py", &sidecar.port);
+        // Each read goes on through its first fills and two expiries.
+        for (read, pages) in [("hot_cache_none", 1), ("many_cache_none", CALLERS)] {
+            let mut renders = 0;
+            while renders < 3 * pages {
+                let storm = app.storm(read);
+                assert_eq!(storm.rows, CALLERS, "{flags}: a page failed in {read}");
+                renders += storm.calls;
+                thread::sleep(BETWEEN_STORMS);
+            }
+        }
+    }
 }
 
 #[test]

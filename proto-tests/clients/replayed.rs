@@ -67,6 +67,19 @@ fn drupal() {
 }
 
 #[test]
+fn drupal_dynamic_page() {
+    let (key, fill): (_, Commands) =
+        ("site:dynamic_page_cache:[session.exists]=0:", &["HMSET KEY valid 1 data row"]);
+    check("drupal:prefix=site", key, &["HGETALL KEY"], &[fill]);
+}
+
+#[test]
+fn magento_2_4_9() {
+    // Its `save` fetches the item again before it writes.
+    check("magento", "69d_:BLOCK_", &["MGET KEY"], &[&["MGET KEY"], &["SETEX KEY 7200 row"]]);
+}
+
+#[test]
 fn magento() {
     let save: Commands =
         &["MULTI", "HMSET KEY d row t BLOCK m 1 i 0", "EXPIRE KEY 7200", "SADD zc:ti:BLOCK KEY", "EXEC"];

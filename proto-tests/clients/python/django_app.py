@@ -1,6 +1,7 @@
 """Django's own Redis backend: pages, template fragments, get_or_set, and pages that are never stored."""
 
 import itertools
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import django
@@ -14,11 +15,14 @@ from django.views.decorators.cache import cache_page, never_cache
 
 from callers import LONG_TTL, TTL, URL, origin, serve, together
 
+# Given several servers, Django writes to the first and reads from the others.
+SERVERS = [URL, *sys.argv[2:]]
+
 settings.configure(
     SECRET_KEY="for tests",
     ALLOWED_HOSTS=["testserver"],
     SESSION_COOKIE_AGE=LONG_TTL,
-    CACHES={"default": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": URL}},
+    CACHES={"default": {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": SERVERS}},
 )
 django.setup()
 

@@ -1,11 +1,13 @@
 """Flask-Caching, with Flask-Session for logins."""
 
+import itertools
+
 import redis
 from flask import Flask, session
 from flask_caching import Cache
 from flask_session import Session
 
-from callers import LONG_TTL, TTL, URL, origin, serve, together
+from callers import CALLERS, LONG_TTL, TTL, URL, origin, serve, together
 
 app = Flask(__name__)
 app.config.update(
@@ -23,6 +25,13 @@ Session(app)
 @cache.cached(timeout=TTL)
 def posts() -> str:
     return origin()
+
+
+@app.get("/maybe/<int:number>")
+@cache.cached(timeout=TTL, cache_none=True)
+def maybe(number: int) -> str:
+    """After a nil it asks EXISTS, and if the key is there the view returns None, which is an HTTP 500."""
+    return origin(0.1 if number == 0 else 0)
 
 
 @app.get("/user")
@@ -59,4 +68,11 @@ def state() -> dict[str, object]:
     }
 
 
-serve(state, view=lambda: app.test_client().get("/posts").text)
+numbers = itertools.cycle(range(1, CALLERS + 1))
+
+serve(
+    state,
+    view=lambda: app.test_client().get("/posts").text,
+    hot_cache_none=lambda: app.test_client().get("/maybe/0").text,
+    many_cache_none=lambda: app.test_client().get(f"/maybe/{next(numbers)}").text,
+)
