@@ -6,5 +6,6 @@ source scripts/lib.sh
 
 need_cargo
 need_redis
+need openssl
 # The tests mostly wait, so it pays to run more of them than a small machine has cores.
 cargo test --locked --no-fail-fast -- --test-threads "${RUST_TEST_THREADS:-4}" "$@"

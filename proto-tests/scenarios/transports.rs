@@ -1,6 +1,6 @@
 //! TLS and Unix sockets on both sides, and passwords from files.
 
-use std::fs;
+use std::{fs, path::Path, process::Command};
 
 use crate::support::{Authority, Client, Cluster, Launch, Port, Redis, Sentinel, Sidecar, stampede, until};
 
@@ -60,6 +60,44 @@ fn tls_upstream_that_fails_verification_is_never_used() {
         assert_unreachable(&sidecar);
         sidecar.await_log("certificate");
         assert_eq!(redis.client().call("DBSIZE"), 0);
+    }
+}
+
+/// The paths of a self-signed X.509 version 1 certificate and its key. rcgen writes only version 3.
+fn version_1_pair(folder: &Path, name: &str, algorithm: &str) -> (String, String) {
+    let openssl =
+        |line: &str| Command::new("openssl").args(line.split(' ')).current_dir(folder).output().unwrap();
+    openssl(&format!("req -new -newkey {algorithm} -nodes -subj /CN={name} -keyout {name}.key -out request"));
+    // OpenSSL 3.2 and later write version 1 only with this option, which earlier ones lack.
+    if !openssl(&format!("req -x509v1 -in request -key {name}.key -out {name}.crt")).status.success() {
+        openssl(&format!("x509 -req -in request -signkey {name}.key -out {name}.crt"));
+    }
+    let text = openssl(&format!("x509 -text -in {name}.crt")).stdout;
+    assert!(String::from_utf8_lossy(&text).contains("Version: 1 "));
+    ["crt", "key"].map(|ending| format!("{}/{name}.{ending}", folder.display())).into()
+}
+
+#[test]
+fn tls_upstream_with_version_1_certificates() {
+    let folder = tempfile::tempdir().unwrap();
+    for algorithm in ["rsa:2048", "ec -pkeyopt ec_paramgen_curve:P-384"] {
+        let [(cert, key), (own_cert, own_key)] =
+            ["redis", "sidecar"].map(|name| version_1_pair(folder.path(), name, algorithm));
+        for protocol in ["TLSv1.2", "TLSv1.3"] {
+            let port = Port::reserve();
+            let _redis = Redis::with(&format!(
+                "--tls-port {port} --tls-protocols {protocol} --tls-cert-file {cert} --tls-key-file {key} \
+                 --tls-ca-cert-file {own_cert}"
+            ));
+            let trusting = |ca: &str| {
+                let settings = format!("upstream_ca={ca} upstream_cert={own_cert} upstream_key={own_key}");
+                over_tls("127.0.0.1", &port).set(&settings).start()
+            };
+            trusting(&cert).client().ok("SET k v");
+            let unpinned = trusting(&own_cert);
+            assert_unreachable(&unpinned);
+            unpinned.await_log("reissue it");
+        }
     }
 }
 

@@ -3,20 +3,29 @@
 use std::{io, path::Path, sync::Arc};
 
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, PeerMisbehaved, RootCertStore, ServerConfig,
+    SignatureScheme,
     client::{
         WebPkiServerVerifier,
         danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier},
     },
-    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime, pem::PemObject},
+    crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls13_signature_with_raw_key},
+    pki_types::{
+        CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime, pem::PemObject,
+    },
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
+use webpki::{EndEntityCert, RawPublicKeyEntity};
 
 use super::Stream;
 use crate::config::{KeyPair, UpstreamTls};
 
 type Certificates = Vec<CertificateDer<'static>>;
+
+const VERSION_1: &str = "Redis's certificate is X.509 version 1, which cannot name a host: put that certificate \
+    itself in `upstream_ca`, or reissue it with `openssl x509 -req -extfile FILE`, where FILE has a line such as \
+    subjectAltName=DNS:redis.internal";
 
 #[derive(Clone)]
 pub struct Connector {
@@ -53,10 +62,8 @@ impl Connector {
             .map_err(io::Error::other)?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match client.map(read_key_pair).transpose()? {
-            Some((chain, key)) => builder
-                .with_client_auth_cert(chain, key)
-                .map_err(|error| io::Error::other(format!("`upstream_cert` and `upstream_key`: {error}")))?,
+        let config = match client {
+            Some(pair) => builder.with_client_cert_resolver(read_key_pair("upstream", pair)?),
             None => builder.with_no_client_auth(),
         };
         Ok(Self { connector: Arc::new(config).into(), name })
@@ -69,11 +76,11 @@ impl Connector {
 }
 
 pub fn acceptor(pair: &KeyPair) -> io::Result<TlsAcceptor> {
-    let (chain, key) = read_key_pair(pair)?;
     let config = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
-        .and_then(|builder| builder.with_no_client_auth().with_single_cert(chain, key))
-        .map_err(|error| io::Error::other(format!("`listen_cert` and `listen_key`: {error}")))?;
+        .map_err(io::Error::other)?
+        .with_no_client_auth()
+        .with_cert_resolver(read_key_pair("listen", pair)?);
     Ok(Arc::new(config).into())
 }
 
@@ -104,6 +111,9 @@ impl ServerCertVerifier for Verifier {
         if self.pinned.iter().any(|pinned| pinned == shown) {
             return Ok(ServerCertVerified::assertion());
         }
+        if matches!(EndEntityCert::try_from(shown), Err(webpki::Error::UnsupportedCertVersion)) {
+            return Err(rustls::Error::General(VERSION_1.into()));
+        }
         let authorities = self.authorities.as_ref().ok_or(CertificateError::UnknownIssuer)?;
         authorities.verify_server_cert(shown, intermediates, name, ocsp, now)
     }
@@ -114,7 +124,15 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        // rustls has no counterpart of `verify_tls13_signature_with_raw_key`. In TLS 1.2, a scheme does not
+        // fix the curve, so it stands for several algorithms.
+        let offered = self.algorithms.mapping.iter().find(|(scheme, _)| *scheme == signature.scheme);
+        let (_, algorithms) = offered.ok_or(PeerMisbehaved::SignedHandshakeWithUnadvertisedSigScheme)?;
+        let key = public_key(certificate)?;
+        let key = RawPublicKeyEntity::try_from(&key).map_err(|_| CertificateError::BadEncoding)?;
+        let is_signed =
+            algorithms.iter().any(|it| key.verify_signature(*it, message, signature.signature()).is_ok());
+        is_signed.then(HandshakeSignatureValid::assertion).ok_or(CertificateError::BadSignature.into())
     }
 
     fn verify_tls13_signature(
@@ -123,12 +141,18 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls13_signature(message, certificate, signature, &self.algorithms)
+        verify_tls13_signature_with_raw_key(message, &public_key(certificate)?, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
         self.algorithms.supported_schemes()
     }
+}
+
+/// Only the parser of trust anchors reads X.509 version 1, which `openssl x509 -req` writes before OpenSSL 3.2.
+fn public_key(certificate: &CertificateDer<'_>) -> Result<SubjectPublicKeyInfoDer<'static>, rustls::Error> {
+    let anchor = webpki::anchor_from_trusted_cert(certificate).map_err(|_| CertificateError::BadEncoding)?;
+    Ok(webpki::spki_for_anchor(&anchor))
 }
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but builds without cmake")]
@@ -152,8 +176,18 @@ fn read_certificates(path: &Path) -> io::Result<Certificates> {
     if chain.is_empty() { Err(unreadable(path, "holds no PEM certificate")) } else { Ok(chain) }
 }
 
-fn read_key_pair(pair: &KeyPair) -> io::Result<(Certificates, PrivateKeyDer<'static>)> {
+/// `side` is how the two settings begin: "listen" or "upstream".
+fn read_key_pair(side: &str, pair: &KeyPair) -> io::Result<Arc<SingleCertAndKey>> {
     let key = PrivateKeyDer::from_pem_slice(&read_pem(&pair.key)?)
         .map_err(|_| unreadable(&pair.key, "holds no unencrypted PEM private key"))?;
-    Ok((read_certificates(&pair.cert)?, key))
+    let key = provider().key_provider.load_private_key(key).map_err(|error| unreadable(&pair.key, error))?;
+    let chain = read_certificates(&pair.cert)?;
+    let certified = public_key(&chain[0]).map_err(|error| unreadable(&pair.cert, error))?;
+    if key.public_key().is_some_and(|own| own != certified) {
+        let (cert, key) = (pair.cert.display(), pair.key.display());
+        return Err(io::Error::other(format!(
+            "`{side}_cert` and `{side}_key`: {key} is not the key of {cert}"
+        )));
+    }
+    Ok(Arc::new(CertifiedKey::new(chain, key).into()))
 }
