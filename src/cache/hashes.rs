@@ -1,4 +1,4 @@
-//! What the reply to an `HGET`, `HMGET` or `HGETALL` lacks. Hashes have no envelopes.
+//! What the reply to an `HGET`, `HMGET`, `HGETEX` or `HGETALL` lacks. Hashes have no envelopes.
 
 use smallvec::SmallVec;
 
@@ -26,7 +26,7 @@ pub(super) fn absent<'a>(command: &'a Command, reply: &[u8]) -> Absent<'a> {
     let fields: SmallVec<_> = nils.map(|(field, _)| field).collect();
     match fields.len() {
         0 => Absent::Nothing,
-        count if count == command.request.arity() - 2 => Absent::AllFields(fields),
+        count if count == command.fields().count() => Absent::AllFields(fields),
         _ => Absent::Fields(fields),
     }
 }
@@ -54,7 +54,7 @@ pub(super) fn count(cache: &Cache, command: &Command, reply: &[u8], context: &Co
     }
     counters.hits.add_one();
     // One field may be one of many entries, and a write of another replaces nothing.
-    if command.request.arity() != 3 {
+    if command.fields().count() != 1 {
         cache.history.note_hit(cache.key_id(db, key), false, context);
     }
     cache.misses.note_hit(|| cache.key_id(db, key), now);

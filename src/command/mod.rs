@@ -190,8 +190,9 @@ impl Command {
     /// The fields that a [`Class::Hash`] command names.
     pub fn fields(&self) -> impl Iterator<Item = &[u8]> {
         let step = if matches!(self.class, Class::Hash(HashOp::Store | HashOp::Add)) { 2 } else { 1 };
-        let end = if matches!(self.class, Class::Hash(_)) { self.request.arity() } else { 0 };
-        (2..end).step_by(step).map(|at| self.request.arg(at))
+        let first =
+            if let Class::Hash(op) = self.class { table::first_field(op, &self.request) } else { None };
+        (first.unwrap_or(usize::MAX)..self.request.arity()).step_by(step).map(|at| self.request.arg(at))
     }
 
     /// A read that can miss.

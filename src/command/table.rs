@@ -1,4 +1,4 @@
-//! Every command of Redis 7.0, and later ones that delete strings. Redis itself describes the rest.
+//! Every command of Redis 7.0, and later ones that delete strings or cache in hashes. Redis itself describes the rest.
 
 use std::sync::LazyLock;
 
@@ -77,7 +77,8 @@ const ROWS: &[(Spec, &str)] = &[
     (write(Class::Numeric, SECOND), "pfdebug"),
 
     (read(Class::Hash(HashOp::Lookup), FIRST), "hget hmget hgetall"),
-    (write(Class::Hash(HashOp::Store), FIRST), "hset hmset"),
+    (write(Class::Hash(HashOp::Lookup), FIRST), "hgetex"),
+    (write(Class::Hash(HashOp::Store), FIRST), "hset hmset hsetex"),
     (write(Class::Hash(HashOp::Add), FIRST), "hsetnx"),
     (write(Class::Hash(HashOp::Delete), FIRST), "hdel"),
     (read(Class::Typed, FIRST), "hkeys hvals hlen hexists hstrlen hrandfield hscan \
@@ -197,8 +198,39 @@ fn search(name: &[u8], request: &Request) -> Option<Spec> {
         {
             Some(write(Class::Bytes, FIRST))
         }
+        Entry::Command(Spec { class: Class::Hash(op), .. }) if first_field(*op, request).is_none() => {
+            Some(write(Class::Typed, FIRST))
+        }
+        Entry::Command(spec) if request.arg_is(0, "eval") && declares_no_writes(request.arg(1)) => {
+            Some(read(spec.class, spec.keys))
+        }
         Entry::Command(spec) => Some(*spec),
     }
+}
+
+/// Where a hash command's fields begin. `None` for an `HGETEX` or `HSETEX` that is malformed, has a condition,
+/// or has a deadline or a TTL that may delete its fields.
+pub(super) fn first_field(op: HashOp, request: &Request) -> Option<usize> {
+    if !request.arg_is(0, "hgetex") && !request.arg_is(0, "hsetex") {
+        return Some(2);
+    }
+    let number = |at| resp::integer(request.arg(at)).filter(|number| *number > 0);
+    let keyword = if request.arg_is(2, "ex") || request.arg_is(2, "px") {
+        number(3).map(|_| 4)?
+    } else {
+        2 + usize::from(request.arg_is(2, "persist") || request.arg_is(2, "keepttl"))
+    };
+    let (first, step) = (keyword + 2, if op == HashOp::Store { 2 } else { 1 });
+    let arguments = usize::try_from(number(keyword + 1)?).ok()?.checked_mul(step)?;
+    (request.arg_is(keyword, "fields") && request.arity() - first == arguments).then_some(first)
+}
+
+/// Redis runs a script that starts with `#!lua flags=no-writes` on a replica and during a pause of writes.
+fn declares_no_writes(script: &[u8]) -> bool {
+    let Some(script) = script.strip_prefix(b"#!") else { return false };
+    let shebang = script.split(|&byte| byte == b'\n').next().unwrap_or_default();
+    let lists = shebang.split(u8::is_ascii_whitespace).filter_map(|word| word.strip_prefix(b"flags="));
+    lists.flat_map(|list| list.split(|&byte| byte == b',')).any(|flag| flag == b"no-writes")
 }
 
 /// It acts and replies as a `DEL` of its key does.

@@ -34,6 +34,36 @@ fn keys_are_found_wherever_a_command_keeps_them() {
 }
 
 #[test]
+fn fields_follow_the_options_of_hgetex_and_hsetex() {
+    for (line, fields) in [
+        ("HGETEX k FIELDS 2 a b", "a b"),
+        ("hgetex k px 5 fields 1 a", "a"),
+        ("HGETEX k PERSIST FIELDS 1 a", "a"),
+        ("HSETEX k EX 5 FIELDS 2 a 1 b 2", "a b"),
+        ("HGETEX k EX 0 FIELDS 1 a", ""),
+        ("HGETEX k EXAT 5 FIELDS 1 a", ""),
+        ("HGETEX k FIELDS 2 a", ""),
+        ("HSETEX k FNX FIELDS 1 a 1", ""),
+        ("HGETEX", ""),
+    ] {
+        let command = command(line);
+        assert_eq!(command.fields().collect::<Vec<_>>().join(&b' '), fields.as_bytes(), "{line}");
+        assert_eq!(command.class == Class::Typed, fields.is_empty(), "{line}");
+    }
+}
+
+#[test]
+fn a_script_writes_unless_its_first_line_says_otherwise() {
+    let writes = |script: &str| Command::new(Request::new(b"EVAL", &[script, "0"])).writes;
+    assert!(!writes("#!lua flags=no-writes\nreturn 1") && !writes("#!lua flags=allow-stale,no-writes\r\n"));
+    assert!(
+        writes("#!lua\n-- flags=no-writes")
+            && writes("-- flags=no-writes")
+            && writes("#!lua flags=allow-oom\n")
+    );
+}
+
+#[test]
 fn a_stream_read_blocks_only_when_asked_to() {
     assert_eq!(command("XREAD STREAMS a 0").class, Class::Typed);
     assert_eq!(command("XREAD block 0 STREAMS a 0").class, Class::Blocking);
