@@ -1,8 +1,11 @@
 #!/usr/bin/env bash
-# Runs random sites in the simulator, each beside plain Redis.
+# Prints the simulator's reports. ONLY=sites, ONLY=ablations or ONLY=flushes prints one of them.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/lib.sh
 
 need_cargo
-cargo test --locked --config profile.test.package.snowshed.opt-level=1 --test simulator -- --ignored --nocapture
+# Named seeds are a question about those sites alone.
+only=${ONLY:-${SEED:+sites}}
+cargo test --locked --config profile.test.package.snowshed.opt-level=1 --test simulator -- \
+  --ignored --nocapture --test-threads 1 "report::$only"

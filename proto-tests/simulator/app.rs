@@ -1,303 +1,326 @@
-//! A cache-aside application: one instance beside each sidecar, with its client library's connections.
+//! A cache-aside application, with one instance beside each sidecar.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
-use snowshed::protect::coordinator::Library;
+use smallvec::SmallVec;
 
 use crate::{
     checks::Promise,
     database::Database,
-    env::{self, Env, Key, Keys, LOOPBACK},
-    redis::{Command, Value, Values},
-    sidecar,
-    world::Setup,
+    env::Env,
+    keys::{Key, Keys, Values},
+    message::{Command, Message, OnMiss, ToApp, ToSidecar, Visit},
+    pool::{Loan, Pool},
+    setup::{Connections, LOOPBACK, Setup, Storage},
+    tally::{Duplicates, Tally},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Connections {
-    /// This many requests run at once, each on its worker's own connection.
-    Workers(usize),
-    /// It lends the connection that came back last. A blocking client in an event loop is a pool of one.
-    BlockingPool(usize),
-    RaisingPool(usize),
-    Shared,
+/// Keys, each with a version of its row.
+type Rows = SmallVec<[(Key, u32); 1]>;
+
+/// What the application has been told is done, and so may expect of any later read of a key.
+#[derive(Clone, Copy, Default)]
+struct Acknowledged {
+    row: u32,
+    /// When the latest delete was sent.
+    deleted: Duration,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Client {
-    pub connections: Connections,
-    pub library: Library,
-    pub timeout: Duration,
-    /// How often it reads a key again after a nil, before it asks the database.
-    pub rereads: u32,
-    pub fills_with_nx: bool,
-    /// How long a reply takes to be acted on.
-    pub lag: Duration,
-}
-
-#[derive(Debug)]
-pub enum Message {
-    Answered(u64, Answer),
-    TimedOut(u64),
-    /// A request's query has ended, with a row unless it was killed.
-    Loaded(usize, Option<u32>),
-}
-
-#[derive(Debug)]
-pub enum Answer {
-    Values(Values),
-    Done,
-    Error,
-}
-
-#[derive(Clone, Debug)]
-pub struct Visit {
-    pub keys: Keys,
-    /// What its queries take, as a multiple of the usual.
-    pub cost: f64,
-    /// Its caller cancels a command that takes this long.
-    pub gives_up: Option<Duration>,
-    pub tally: usize,
-}
-
-#[derive(Clone, Default)]
-pub struct Tally {
-    pub times: Vec<Duration>,
-    pub queries: usize,
-    pub failed: usize,
-    /// Reads of a row that had been invalidated before they began.
-    pub old: usize,
-}
-
-impl Tally {
-    pub fn quantile(&self, share: f64) -> Duration {
-        let mut times = self.times.clone();
-        *times.select_nth_unstable((self.times.len() as f64 * share) as usize).1
-    }
-
-    pub fn p99(&self) -> Duration {
-        self.quantile(0.99)
-    }
-}
-
-impl std::fmt::Debug for Tally {
-    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let Self { times, queries, failed, old } = self;
-        let (reads, p50, p99) = (times.len(), self.quantile(0.5), self.p99());
-        write!(
-            out,
-            "{reads} reads, {queries} queries, {failed} failed, {old} old, p50 {p50:.1?}, p99 {p99:.1?}"
-        )
-    }
+enum Stage {
+    /// With what was acknowledged of each key when the request began, and how many rereads are left.
+    Reading(SmallVec<[Acknowledged; 1]>, u32),
+    /// These two have the number of the request's query.
+    Loading(usize, Rows),
+    Filling(usize, Rows),
+    /// The rows have changed, and Redis is being told.
+    Changing(Rows),
 }
 
 struct Request {
     instance: usize,
     began: Duration,
-    /// `None` for an edit or a flush.
+    /// `None` for a change.
     visit: Option<Visit>,
-    /// The oldest row of each key that is not out of date, or for an edit the new one.
-    rows: Vec<u32>,
-    command: Command,
+    stage: Stage,
+    commands: Vec<Command>,
     connection: Option<u64>,
-    rereads: u32,
-    to_load: Vec<Key>,
-}
-
-#[derive(Default)]
-struct Instance {
-    idle: VecDeque<u64>,
-    lent: usize,
-    queue: VecDeque<usize>,
+    /// Its latest call, and when that was sent.
+    call: (u64, Duration),
 }
 
 pub struct App {
+    pub setup: Setup,
     pub database: Database,
     pub tallies: Vec<Tally>,
     pub unfinished: usize,
-    pub client: Client,
-    ttl: Duration,
-    is_fenced: bool,
-    instances: foldhash::HashMap<usize, Instance>,
-    requests: Vec<Option<Request>>,
-    calls: foldhash::HashMap<u64, usize>,
-    last_id: u64,
-    invalidated: foldhash::HashMap<Key, u32>,
+    pools: foldhash::HashMap<usize, Pool>,
+    requests: Vec<Option<Box<Request>>>,
+    /// The request that awaits each call.
+    calls: Vec<Option<usize>>,
+    rows: foldhash::HashMap<Key, u32>,
+    acknowledged: foldhash::HashMap<Key, Acknowledged>,
+    duplicates: Duplicates,
+    crashed: Vec<usize>,
 }
 
 impl App {
-    pub fn new(setup: &Setup) -> Self {
-        let database = Database::new(setup.query_times, setup.capacity);
-        let (client, ttl, is_fenced) = (setup.client, setup.ttl, setup.policy.is_some_and(|it| it.fence));
-        let (tallies, unfinished, instances, requests, calls, last_id, invalidated) = Default::default();
+    pub fn new(setup: Setup) -> Self {
+        let database = Database::new(setup.capacity);
+        let (tallies, unfinished, pools, requests, calls, rows, acknowledged, duplicates, crashed) =
+            Default::default();
         Self {
+            setup,
             database,
             tallies,
             unfinished,
-            client,
-            ttl,
-            is_fenced,
-            instances,
+            pools,
             requests,
             calls,
-            last_id,
-            invalidated,
+            rows,
+            acknowledged,
+            duplicates,
+            crashed,
         }
     }
 
     pub fn visit(&mut self, instance: usize, visit: Visit, env: &mut Env) {
-        let rows = visit.keys.iter().map(|key| self.invalidated.get(key).copied().unwrap_or(0)).collect();
-        self.begin(instance, Command::Get(visit.keys.clone()), Some(visit), rows, env);
+        let known = visit.keys.iter().map(|key| self.acknowledged.get(key).copied().unwrap_or_default());
+        let rereads = if visit.on_miss == OnMiss::Fill { self.setup.client_of(instance).rereads } else { 0 };
+        let stage = Stage::Reading(known.collect(), rereads);
+        let commands = match visit.is_pipelined {
+            true => visit.keys.iter().map(|key| Command::Get([*key].into())).collect(),
+            false => vec![Command::Get(visit.keys.clone())],
+        };
+        if let Some(after) = visit.gives_up {
+            env.send(env.now + after, Message::App(ToApp::Cancelled(self.requests.len())));
+        }
+        self.begin(instance, Some(visit), stage, commands, env);
     }
 
     pub fn edit(&mut self, instance: usize, key: Key, env: &mut Env) {
-        let row = self.database.edit(key);
-        self.begin(instance, Command::Delete(key), None, vec![row], env);
+        self.purge(instance, &[key], [key].into(), env);
+    }
+
+    pub fn write_through(&mut self, instance: usize, key: Key, env: &mut Env) {
+        let rows = self.change(&[key]);
+        let commands = self.writes(&rows, false);
+        self.begin(instance, None, Stage::Changing(rows), commands, env);
+    }
+
+    /// Changes the rows of `keys`, and deletes the keys in `cached`.
+    pub fn purge(&mut self, instance: usize, keys: &[Key], cached: Keys, env: &mut Env) {
+        let stage = Stage::Changing(self.change(keys));
+        self.begin(instance, None, stage, cached.into_iter().map(Command::Delete).collect(), env);
     }
 
     pub fn flush(&mut self, instance: usize, env: &mut Env) {
-        self.begin(instance, Command::Flush, None, Vec::new(), env);
+        self.begin(instance, None, Stage::Changing(Rows::new()), vec![Command::Flush], env);
     }
 
-    /// Its requests are lost with it.
+    /// The instance's requests are lost with it.
     pub fn crash(&mut self, instance: usize) {
+        self.crashed.push(instance);
         for request in &mut self.requests {
             self.unfinished -= usize::from(request.take_if(|request| request.instance == instance).is_some());
         }
     }
 
+    pub fn receive(&mut self, message: ToApp, env: &mut Env) {
+        match message {
+            ToApp::Answered(call, answer) => {
+                let Some(id) = self.calls[call as usize].take() else { return };
+                let Some(request) = &self.requests[id] else { return };
+                if !matches!(self.setup.client_of(request.instance).connections, Connections::Workers(_)) {
+                    self.give_back(id, false, env);
+                }
+                match answer {
+                    Some(values) => self.take_answer(id, &values, env),
+                    None => self.end(id, true, env),
+                }
+            }
+            ToApp::TimedOut(call) => {
+                let Some(id) = self.calls[call as usize].take() else { return };
+                self.give_back(id, true, env);
+                self.end(id, true, env);
+            }
+            ToApp::Cancelled(id) => {
+                let Some(request) = &self.requests[id] else { return };
+                let is_awaiting =
+                    self.calls.get_mut(request.call.0 as usize).and_then(Option::take).is_some();
+                self.give_back(id, is_awaiting, env);
+                self.end(id, false, env);
+            }
+            ToApp::Loaded(id) => self.fill(id, env),
+            ToApp::Killed(id) => self.end(id, true, env),
+            ToApp::Job(instance, visit) => {
+                self.unfinished -= 1;
+                if !self.crashed.contains(&instance) {
+                    self.visit(instance, visit, env);
+                }
+            }
+        }
+    }
+
+    fn change(&mut self, keys: &[Key]) -> Rows {
+        keys.iter()
+            .map(|key| (*key, *self.rows.entry(*key).and_modify(|row| *row += 1).or_insert(1)))
+            .collect()
+    }
+
+    fn writes(&self, rows: &Rows, is_nx: bool) -> Vec<Command> {
+        let (ttl, is_hash) = (self.setup.ttl, self.setup.storage == Storage::Hash);
+        let write = |&(key, row): &(Key, u32)| {
+            [Command::Set { key, row, ttl, is_nx, fence: None }]
+                .into_iter()
+                .chain(is_hash.then_some(Command::Expire))
+        };
+        rows.iter().flat_map(write).collect()
+    }
+
     fn begin(
         &mut self,
         instance: usize,
-        command: Command,
         visit: Option<Visit>,
-        rows: Vec<u32>,
+        stage: Stage,
+        commands: Vec<Command>,
         env: &mut Env,
     ) {
-        let (began, rereads, to_load) = (env.now, self.client.rereads, Vec::new());
-        self.requests.push(Some(Request {
+        let (began, call) = (env.now, (u64::MAX, env.now));
+        self.requests.push(Some(Box::new(Request {
             instance,
             began,
             visit,
-            rows,
-            command,
+            stage,
+            commands,
             connection: None,
-            rereads,
-            to_load,
-        }));
+            call,
+        })));
         self.unfinished += 1;
         self.call(self.requests.len() - 1, env);
     }
 
-    /// Sends the request's command, once it has a connection.
+    /// Sends the request's commands, once it has a connection.
     fn call(&mut self, id: usize, env: &mut Env) {
         let Some(request) = &mut self.requests[id] else { return };
-        let instance = self.instances.entry(request.instance).or_default();
-        self.last_id += 1;
-        let call = self.last_id;
-        let connection = match (request.connection, self.client.connections) {
-            (Some(connection), _) => connection,
-            (_, Connections::Shared) => 0,
-            (_, Connections::RaisingPool(size)) if instance.lent >= size => return self.end(id, true, env),
-            (_, Connections::Workers(size) | Connections::BlockingPool(size)) if instance.lent >= size => {
-                return instance.queue.push_back(id);
-            }
-            (_, connections) => {
-                // Workers take turns, so each of them is used before any is used again.
-                let is_unused = matches!(connections, Connections::Workers(size) if instance.lent + instance.idle.len() < size);
-                instance.lent += 1;
-                *request.connection.insert(instance.idle.pop_back_if(|_| !is_unused).unwrap_or(call))
-            }
-        };
-        self.calls.insert(call, id);
-        let message = sidecar::Message::Call { connection, call, command: request.command.clone() };
-        env.send(env.now + LOOPBACK, env::Message::Sidecar(request.instance, message));
-        let gives_up = request.visit.as_ref().and_then(|visit| visit.gives_up);
-        if matches!(request.command, Command::Get(_)) {
-            let timeout = gives_up.unwrap_or(self.client.timeout).min(self.client.timeout);
-            env.send(env.now + timeout, env::Message::App(Message::TimedOut(call)));
+        if request.commands.is_empty() {
+            return self.take_answer(id, &Values::new(), env);
+        }
+        let (client, pool) =
+            (self.setup.client_of(request.instance), self.pools.entry(request.instance).or_default());
+        let connection =
+            match request.connection.map_or_else(|| pool.lend(client.connections), Loan::Connection) {
+                Loan::Connection(connection) => connection,
+                Loan::MustWait => return pool.queue.push_back(id),
+                Loan::Refused => return self.end(id, true, env),
+            };
+        let call = self.calls.len() as u64;
+        self.calls.push(Some(id));
+        request.connection = (client.connections != Connections::Shared).then_some(connection);
+        request.call = (call, env.now);
+        let message = ToSidecar::Call { connection, call, commands: request.commands.clone() };
+        env.send(env.now + LOOPBACK, Message::Sidecar(request.instance, message));
+        if matches!(request.stage, Stage::Reading(..)) {
+            env.send(env.now + client.timeout, Message::App(ToApp::TimedOut(call)));
         }
     }
 
-    fn give_back(&mut self, id: usize, is_broken: bool, env: &mut Env) {
+    /// Returns the request's connection to its pool, or closes it if a reply is still to come on it.
+    fn give_back(&mut self, id: usize, must_close: bool, env: &mut Env) {
         let Some(request) = &mut self.requests[id] else { return };
         let Some(connection) = request.connection.take() else { return };
-        let instance = self.instances.entry(request.instance).or_default();
-        instance.lent -= 1;
-        if is_broken {
-            let message = sidecar::Message::HangUp { connection };
-            env.send(env.now + LOOPBACK, env::Message::Sidecar(request.instance, message));
-        } else if matches!(self.client.connections, Connections::Workers(_)) {
-            instance.idle.push_front(connection);
-        } else {
-            instance.idle.push_back(connection);
+        let pool = self.pools.entry(request.instance).or_default();
+        pool.take_back((!must_close).then_some(connection));
+        if must_close {
+            env.send(
+                env.now + LOOPBACK,
+                Message::Sidecar(request.instance, ToSidecar::HangUp { connection }),
+            );
         }
-        if let Some(next) = instance.queue.pop_front() {
+        if let Some(next) =
+            std::iter::from_fn(|| pool.queue.pop_front()).find(|id| self.requests[*id].is_some())
+        {
             self.call(next, env);
         }
     }
 
-    pub fn receive(&mut self, message: Message, env: &mut Env) {
-        match message {
-            Message::TimedOut(call) => {
-                let Some(id) = self.calls.remove(&call) else { return };
-                self.give_back(id, true, env);
-                self.end(id, true, env);
+    fn take_answer(&mut self, id: usize, values: &Values, env: &mut Env) {
+        let Some(request) = &mut self.requests[id] else { return };
+        match &mut request.stage {
+            Stage::Reading(_, rereads) if *rereads > 0 && values.iter().any(Option::is_none) => {
+                *rereads -= 1;
+                return self.call(id, env);
             }
-            Message::Answered(call, answer) => {
-                let Some(id) = self.calls.remove(&call) else { return };
-                if !matches!(self.client.connections, Connections::Workers(_)) {
-                    self.give_back(id, false, env);
-                }
-                match answer {
-                    Answer::Values(values) => self.take_values(id, &values, env),
-                    Answer::Done => self.load_next(id, env),
-                    Answer::Error => self.end(id, true, env),
-                }
+            Stage::Reading(..) => return self.take_values(id, values, env),
+            Stage::Loading(query, rows) | Stage::Filling(query, rows) => {
+                rows.iter()
+                    .for_each(|row| self.duplicates.note_cached(*query, *row, env.now, &mut self.tallies));
             }
-            Message::Loaded(id, None) => self.end(id, true, env),
-            Message::Loaded(id, Some(row)) => {
-                let Some(request) = &mut self.requests[id] else { return };
-                let Some(key) = request.to_load.pop().filter(|key| key.has_row) else {
-                    return self.load_next(id, env);
-                };
-                let value = Value { row, due: env.now + self.ttl * 3 / 4, expires: env.now + self.ttl };
-                request.command = Command::Set { key, value, is_nx: self.client.fills_with_nx, fence: None };
-                self.call(id, env);
+            Stage::Changing(rows) => {
+                for (key, row) in rows {
+                    let known = self.acknowledged.entry(*key).or_default();
+                    known.row = known.row.max(*row);
+                    if request
+                        .commands
+                        .iter()
+                        .any(|it| matches!(it, Command::Delete(deleted) if deleted == key))
+                    {
+                        known.deleted = known.deleted.max(request.call.1);
+                    }
+                }
             }
         }
+        self.end(id, false, env);
     }
 
     fn take_values(&mut self, id: usize, values: &Values, env: &mut Env) {
-        let Some(Request { visit: Some(visit), rows, rereads, to_load, .. }) = &mut self.requests[id] else {
-            return;
-        };
-        if *rereads > 0 && values.iter().any(Option::is_none) {
-            *rereads -= 1;
-            return self.call(id, env);
+        let Some(request) = &mut self.requests[id] else { return };
+        let (Some(visit), Stage::Reading(known, _)) = (&request.visit, &request.stage) else { return };
+        let (mut missing, mut has_old_row) = (Rows::new(), false);
+        for ((key, value), known) in visit.keys.iter().zip(values).zip(known) {
+            let Some(value) = value else {
+                let row = (*key, self.rows.get(key).copied().unwrap_or(0));
+                missing.extend((!missing.contains(&row)).then_some(row));
+                continue;
+            };
+            let is_newer = value.stored >= known.deleted;
+            env.checks
+                .require(Promise::NoValueFromBeforeADelete, is_newer, || format!("{key:?} has {value:?}"));
+            has_old_row |= value.row < known.row;
+            if value.row < known.row && self.setup.is_fenced() {
+                env.checks.note_fenced_old_row(*key, *value);
+            }
         }
-        for ((key, value), least) in visit.keys.iter().zip(values).zip(rows) {
-            let is_old = value.is_some_and(|value| value.row < *least);
-            self.tallies[visit.tally].old += usize::from(is_old);
-            let is_kept =
-                !is_old || !self.is_fenced || env.checks.has_local_leases || env.checks.has_repeated_nils;
-            env.checks.require(Promise::NoOldRowUnderAFence, is_kept, || format!("{key:?} has {value:?}"));
-            to_load.extend(value.is_none().then_some(*key));
+        self.tallies[visit.tally].old += usize::from(has_old_row);
+        match visit.on_miss {
+            OnMiss::Fill if !missing.is_empty() => {
+                let times = missing.iter().map(|(key, _)| self.setup.query_times[usize::from(key.shape)]);
+                self.database.begin(id, times.max().unwrap_or_default().mul_f64(visit.cost), env);
+                self.tallies[visit.tally].queries += 1;
+                let deadline = request.call.1 + self.setup.client_of(request.instance).timeout;
+                request.stage =
+                    Stage::Loading(self.duplicates.note_query(&missing, deadline, visit.tally), missing);
+                return;
+            }
+            OnMiss::Delegate { worker, after } if !missing.is_empty() => {
+                let job = Visit { on_miss: OnMiss::Fill, gives_up: None, ..visit.clone() };
+                self.unfinished += 1;
+                env.send(env.now + after, Message::App(ToApp::Job(worker, job)));
+            }
+            _ => {}
         }
-        self.load_next(id, env);
+        self.end(id, false, env);
     }
 
-    fn load_next(&mut self, id: usize, env: &mut Env) {
-        let Some(request) = &self.requests[id] else { return };
-        if let Command::Delete(key) = request.command {
-            let least = self.invalidated.entry(key).or_default();
-            *least = request.rows[0].max(*least);
+    /// Caches what the request's query found.
+    fn fill(&mut self, id: usize, env: &mut Env) {
+        let Some(mut request) = self.requests[id].take() else { return };
+        if let Stage::Loading(query, mut rows) = request.stage {
+            rows.retain(|(key, _)| key.has_row);
+            request.commands = self.writes(&rows, self.setup.client_of(request.instance).fills_with_nx);
+            request.stage = Stage::Filling(query, rows);
         }
-        let Some((key, visit)) = request.to_load.last().zip(request.visit.as_ref()) else {
-            return self.end(id, false, env);
-        };
-        self.tallies[visit.tally].queries += 1;
-        self.database.begin(id, *key, visit.cost, env);
+        self.requests[id] = Some(request);
+        self.call(id, env);
     }
 
     fn end(&mut self, id: usize, has_failed: bool, env: &mut Env) {

@@ -1,21 +1,27 @@
-//! The promises that every run must keep, and what it takes to judge them from outside the coordinator.
+//! The promises that every run must keep under any policy, judged from outside the coordinator.
+//!
+//! Every check stays on for the whole run. An exception covers one lease or one key, for a bounded time.
 
 use std::time::Duration;
 
-use snowshed::protect::coordinator::{Outcome, Reason, Record};
+use snowshed::protect::coordinator::{Record, Seen};
 
-use crate::env::{Key, MS};
+use crate::keys::{Key, Value};
 
-/// No fill is late before 50 ms, but a sidecar's word of it may be a slow round trip old.
-const PROMPT: Duration = Duration::from_millis(30);
+/// No policy may call a lease late more often than this.
+const SHORTEST_PROBE: Duration = Duration::from_millis(2);
+/// No query of a fenced run takes longer than this.
+const LONGEST_FILL: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
     AnsweredOnce,
     AnsweredInTime,
-    OneNilForALease,
+    /// A lease gives one nil, and then twice as many as before each time that it is late.
+    LeasedNilsAreBounded,
     VoidLeaseNeverRevives,
-    NobodyWaitsForAVoidLease,
+    /// A read that begins after a delete was acknowledged gets no value that was stored before that delete.
+    NoValueFromBeforeADelete,
     NoOldRowUnderAFence,
     PermitsBalance,
     TimerMovesOn,
@@ -35,32 +41,23 @@ impl std::fmt::Debug for Breach {
     }
 }
 
-/// What the driver knows of a read that could excuse a nil without a lease.
-#[derive(Clone, Copy, Debug)]
-pub struct Excuses {
-    pub was_cancelled: bool,
-    pub has_stalled_others: bool,
-    /// Its connection has been told nil before.
-    pub follows_a_nil: bool,
-}
-
 #[derive(Default)]
 pub struct Checks {
     pub breach: Option<Breach>,
-    /// The soonest that a lease may give a second nil.
-    pub first_takeover: Duration,
-    /// Some lease was not recorded, so each sidecar was on its own.
-    pub has_local_leases: bool,
-    /// Some nil was taken for a caller's second. If it was another caller's first, no fence knows of it.
-    pub has_repeated_nils: bool,
     void_epochs: foldhash::HashSet<u64>,
-    /// The records that Redis has written for each key, less the nils that were given with a lease.
-    unused_leases: foldhash::HashMap<Key, u32>,
-    /// Those that no write has answered, oldest first, each with its sidecar.
-    open_nils: Vec<(usize, Key, Duration)>,
-    has_been_late: bool,
-    /// The lease that each sidecar last saw, and whether a delete through it has voided that since.
-    followed: foldhash::HashMap<(usize, Key), (Record, bool)>,
+    /// The nils that Redis has granted to each sidecar for each key, less those that the sidecar has given.
+    granted: foldhash::HashMap<(usize, Key), u32>,
+    /// When each sidecar's current lease of a key began, and how many nils it has given there.
+    given: foldhash::HashMap<(usize, Key), (Duration, u32)>,
+    /// When each sidecar was last told that Redis has a lease on a key.
+    seen_taken: foldhash::HashMap<(usize, Key), Duration>,
+    /// When each key last had a nil that no fence knows of.
+    unfenced: foldhash::HashMap<Key, Duration>,
+}
+
+/// The most nils that a lease of this age may have given: 1, then 1 + 2, then 1 + 2 + 4, and so on.
+fn most_nils(age: Duration) -> u32 {
+    (2 << (age.div_duration_f64(SHORTEST_PROBE) as u32).min(30)) - 1
 }
 
 impl Checks {
@@ -74,71 +71,63 @@ impl Checks {
         self.void_epochs.insert(record.epoch);
     }
 
-    pub fn note_lease(&mut self, key: Key, record: Record, now: Duration) {
+    /// Redis has written the sidecar's `record` in place of `replaced`.
+    pub fn note_lease(&mut self, sidecar: usize, key: Key, replaced: Seen, record: Record, now: Duration) {
         let is_void = self.void_epochs.contains(&record.epoch);
         self.require(Promise::VoidLeaseNeverRevives, !is_void, || format!("{key:?} has {record:?}"));
-        let age = now.saturating_sub(Duration::from_millis(record.started.0));
-        let is_due = record.nils == 1 || age + MS * 2 >= self.first_takeover;
-        self.require(Promise::OneNilForALease, is_due, || format!("{key:?} is taken over after {age:?}"));
-        *self.unused_leases.entry(key).or_default() += 1;
-    }
-
-    /// The sidecar has been told of this lease.
-    pub fn note_followed(&mut self, sidecar: usize, key: Key, record: Record) {
-        let followed = self.followed.entry((sidecar, key)).or_insert((record, false));
-        if followed.0.epoch != record.epoch {
-            *followed = (record, false);
-        }
-    }
-
-    pub fn note_delete(&mut self, sidecar: usize, key: Key, sent: Duration) {
-        if let Some((record, is_void)) = self.followed.get_mut(&(sidecar, key)) {
-            let is_older = Duration::from_millis(record.started.0 + 2) < sent;
-            *is_void |= is_older && self.void_epochs.contains(&record.epoch);
-        }
-    }
-
-    /// Under a fence, or once leases are no longer all in Redis, a read may wait for something else.
-    pub fn note_held(&mut self, sidecar: usize, key: Key, is_fenced: bool) {
-        let is_void = self.followed.get(&(sidecar, key)).is_some_and(|(_, is_void)| *is_void);
-        let is_kept = !is_void || is_fenced || self.has_been_late || self.has_local_leases;
-        self.require(Promise::NobodyWaitsForAVoidLease, is_kept, || format!("{key:?} is held"));
-    }
-
-    pub fn note_write(&mut self, sidecar: usize, key: Key, now: Duration) {
-        if let Some(index) = self.open_nils.iter().position(|nil| (nil.0, nil.1) == (sidecar, key)) {
-            let (.., given) = self.open_nils.remove(index);
-            self.note_wait(now - given);
-        }
-    }
-
-    /// The age of a hold, a lease or an unanswered nil.
-    pub fn note_wait(&mut self, age: Duration) {
-        self.has_been_late |= age >= PROMPT;
-    }
-
-    /// Until some fill has been late, nothing has been learned that would excuse a second nil.
-    pub fn note_nil(&mut self, sidecar: usize, key: Key, outcome: Outcome, excuses: Excuses, now: Duration) {
-        self.note_wait(self.open_nils.first().map_or(Duration::ZERO, |(.., given)| now - *given));
-        if !self.has_been_late {
-            self.open_nils.push((sidecar, key, now));
-        }
-        let unused = self.unused_leases.entry(key).or_default();
-        let is_allowed = match outcome {
-            Outcome::Leased if *unused > 0 => {
-                *unused -= 1;
-                true
-            }
-            Outcome::Leased => self.has_been_late || self.has_local_leases,
-            Outcome::Unmerged(Reason::Other) => excuses.was_cancelled,
-            Outcome::Unmerged(Reason::SharedConnection) => excuses.has_stalled_others,
-            // Callers that have each won a key of the other's must not wait for each other.
-            Outcome::Unmerged(Reason::OwnFill) => {
-                self.has_repeated_nils |= excuses.follows_a_nil;
-                true
-            }
-            _ => self.has_been_late,
+        let before = match replaced {
+            Seen::Taken(replaced) if replaced.started == record.started => replaced.nils,
+            _ => 0,
         };
-        self.require(Promise::OneNilForALease, is_allowed, || format!("{key:?} gives {outcome:?}"));
+        let age = now.saturating_sub(Duration::from_millis(record.started.0));
+        let is_bounded = record.nils <= most_nils(age);
+        self.require(Promise::LeasedNilsAreBounded, is_bounded, || {
+            format!("{key:?} goes from {before} to {} nils after {age:?}", record.nils)
+        });
+        let more = record.nils.saturating_sub(before).clamp(1, before + 1);
+        *self.granted.entry((sidecar, key)).or_default() += more;
+    }
+
+    /// A lease's age counts from its claim, however long Redis takes to answer that.
+    pub fn note_claim(&mut self, sidecar: usize, key: Key, record: Record) {
+        self.given.entry((sidecar, key)).or_insert((Duration::from_millis(record.started.0), 0));
+    }
+
+    /// The sidecar has been told what Redis has for the key's lease, or has given up on Redis.
+    pub fn note_seen(&mut self, sidecar: usize, key: Key, seen: Seen, now: Duration) {
+        match seen {
+            Seen::Taken(_) => drop(self.seen_taken.insert((sidecar, key), now)),
+            _ => drop(self.seen_taken.remove(&(sidecar, key))),
+        }
+        if seen == Seen::Unknown {
+            self.note_unfenced(key, now);
+        }
+    }
+
+    pub fn note_lease_ended(&mut self, sidecar: usize, key: Key) {
+        self.given.remove(&(sidecar, key));
+        self.seen_taken.remove(&(sidecar, key));
+    }
+
+    /// The sidecar has given a nil with `Outcome::Leased`. If Redis did not grant it, the lease is the
+    /// sidecar's own, which it must not take in reply to word of another, and which has the same bound.
+    pub fn note_leased_nil(&mut self, sidecar: usize, key: Key, now: Duration) {
+        let (began, nils) = self.given.entry((sidecar, key)).or_insert((now, 0));
+        *nils += 1;
+        let granted = self.granted.entry((sidecar, key)).or_default();
+        let is_own = self.seen_taken.get(&(sidecar, key)) != Some(&now);
+        let is_bounded = *granted > 0 || is_own && *nils <= most_nils(now - *began);
+        *granted = granted.saturating_sub(1);
+        self.require(Promise::LeasedNilsAreBounded, is_bounded, || format!("{key:?} has a nil too many"));
+    }
+
+    pub fn note_unfenced(&mut self, key: Key, now: Duration) {
+        self.unfenced.insert(key, now);
+    }
+
+    /// A read under a fence got an old row, which only the fill of a nil that no fence knew of may cause.
+    pub fn note_fenced_old_row(&mut self, key: Key, value: Value) {
+        let is_excused = self.unfenced.get(&key).is_some_and(|nil| value.stored < *nil + LONGEST_FILL);
+        self.require(Promise::NoOldRowUnderAFence, is_excused, || format!("{key:?} has {value:?}"));
     }
 }

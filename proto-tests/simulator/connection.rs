@@ -1,101 +1,75 @@
-//! A client's connection, whose replies go out in order. It mirrors `client/held.rs`.
+//! A client's connection at its sidecar, whose replies go out in order.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, time::Instant};
 
-use snowshed::protect::coordinator::ReadId;
+use snowshed::protect::{
+    coordinator::ReadId,
+    held_queue::{Blockers, HeldQueue, LaterWrites},
+};
 
-use crate::{app::Answer, env::Keys};
+use crate::keys::{Keys, Values};
 
+/// A command whose call has not been answered yet.
 pub struct Entry {
     pub call: u64,
+    /// The keys that it reads.
     pub keys: Keys,
-    pub sent: Duration,
-    /// A later command has written one of its keys.
-    pub is_overtaken: bool,
-    pub stage: Stage,
-}
-
-pub enum Stage {
-    AtRedis,
-    Held {
-        read: ReadId,
-        is_stalling: bool,
-    },
-    /// With since when, unless it waits for a read of the same key.
-    Ready(Answer, Option<Duration>),
+    /// `Some(None)` is an error.
+    reply: Option<Option<Values>>,
 }
 
 #[derive(Default)]
 pub struct Connection {
-    pub entries: VecDeque<Entry>,
-    pub has_had_a_nil: bool,
-    /// The last call that was sent before a read was held.
-    before_others: u64,
+    pub held: HeldQueue<ReadId>,
+    pub later_writes: LaterWrites,
+    /// How many replies have been sent.
+    pub sent: u64,
+    entries: VecDeque<Entry>,
+    /// The replies that wait for an earlier one, each with since when.
+    blocked: VecDeque<(u64, Instant)>,
+    /// What has been sent of the replies to the oldest call, or `Some(None)` after an error.
+    partial: Option<Option<Values>>,
 }
 
 impl Connection {
-    pub fn entry(&mut self, call: u64) -> Option<&mut Entry> {
-        let index = self.entries.binary_search_by_key(&call, |entry| entry.call).ok()?;
-        self.entries.get_mut(index)
+    pub fn next_seq(&self) -> u64 {
+        self.sent + self.entries.len() as u64
     }
 
-    pub fn held(&self) -> impl Iterator<Item = (ReadId, &Entry)> {
-        self.entries.iter().filter_map(|entry| match entry.stage {
-            Stage::Held { read, .. } => Some((read, entry)),
-            _ => None,
-        })
+    pub fn push(&mut self, call: u64, keys: Keys) {
+        self.entries.push_back(Entry { call, keys, reply: None });
     }
 
-    pub fn hold(&mut self, call: u64, read: ReadId) {
-        if self.held().next().is_none() {
-            self.before_others = self.entries.back().map_or(call, |entry| entry.call);
-        }
-        if let Some(entry) = self.entry(call) {
-            entry.stage = Stage::Held { read, is_stalling: false };
-        }
+    pub fn entry(&self, seq: u64) -> &Entry {
+        &self.entries[(seq - self.sent) as usize]
     }
 
-    /// Gives the answers that can now be sent.
-    pub fn fill(&mut self, call: u64, answer: Answer, now: Duration) -> Vec<(u64, Answer)> {
-        let keys =
-            self.entry(call).filter(|it| matches!(it.stage, Stage::Held { .. })).map(|it| it.keys.clone());
-        let is_peer = |it: &Entry| it.call < call && keys.iter().flatten().any(|key| it.keys.contains(key));
-        let since = (keys.is_none() || !self.held().any(|(_, entry)| is_peer(entry))).then_some(now);
-        if let Some(entry) = self.entry(call) {
-            entry.stage = Stage::Ready(answer, since);
-        }
-        let mut ready = Vec::new();
-        while let Some(Entry { call, stage: Stage::Ready(answer, _), .. }) =
-            self.entries.pop_front_if(|entry| matches!(entry.stage, Stage::Ready(..)))
-        {
-            ready.push((call, answer));
-        }
-        ready
+    /// Takes a command's reply, which counts as blocked from `since` if it cannot be sent yet.
+    pub fn fill(&mut self, seq: u64, reply: Option<Values>, since: Option<Instant>) {
+        self.entries[(seq - self.sent) as usize].reply = Some(reply);
+        let is_last = seq > self.sent && self.blocked.back().is_none_or(|(last, _)| *last < seq);
+        self.blocked.extend(since.filter(|_| is_last).map(|since| (seq, since)));
     }
 
-    /// The reads that have begun to keep a reply waiting, and those that delay more than they save.
-    pub fn blockers(&mut self) -> (Vec<(ReadId, Duration)>, Vec<ReadId>) {
-        let (mut newly_stalling, mut stalling) = (Vec::new(), Vec::new());
-        let (mut next_blocked, mut blocked, mut held) = (None, 0, 0);
-        for entry in self.entries.iter_mut().rev() {
-            match &mut entry.stage {
-                Stage::Ready(_, Some(since)) => {
-                    next_blocked = Some(*since);
-                    blocked += usize::from(entry.call > self.before_others);
-                }
-                Stage::Held { read, is_stalling } => {
-                    held += 1;
-                    if let Some(since) = next_blocked {
-                        stalling.push(*read);
-                        newly_stalling
-                            .extend((!std::mem::replace(is_stalling, true)).then_some((*read, since)));
-                    }
-                }
-                _ => {}
+    /// Sends the replies that are ready, up to the end of the next call, and gives that call's answer.
+    pub fn next_answer(&mut self) -> Option<(u64, Option<Values>)> {
+        while let Some(Entry { call, reply, .. }) = self.entries.pop_front_if(|entry| entry.reply.is_some()) {
+            self.sent += 1;
+            self.blocked.pop_front_if(|(seq, _)| *seq <= self.sent);
+            let answer = match (self.partial.take(), reply.flatten()) {
+                (None, reply) => reply,
+                (Some(earlier), reply) => earlier.zip(reply).map(|(a, b)| a.into_iter().chain(b).collect()),
+            };
+            if self.entries.front().is_none_or(|next| next.call != call) {
+                return Some((call, answer));
             }
+            self.partial = Some(answer);
         }
-        newly_stalling.reverse();
-        stalling.reverse();
-        (newly_stalling, if blocked > held { stalling } else { Vec::new() })
+        None
+    }
+
+    pub fn blockers(&mut self) -> Option<Blockers<ReadId>> {
+        let next_seq = self.next_seq();
+        (!self.held.is_empty()).then(|| self.held.blockers(&self.blocked, Some(next_seq)))
     }
 }

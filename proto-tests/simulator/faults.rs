@@ -9,11 +9,14 @@ use std::{
 use snowshed::protect::{coordinator::Library, rules::Overflow};
 
 use crate::{
-    app::{Connections, Visit},
     checks::{Breach, Promise},
-    env::{Dice, Fault, Key, Keys, MS},
-    link::Network,
-    world::{Act, Setup, World, seeds},
+    dice::Dice,
+    env::Fault,
+    keys::{Key, Keys},
+    message::{Act, Visit},
+    runner::seeds,
+    setup::{Connections, MS, Network, Setup},
+    world::World,
 };
 
 const SEEDS: u64 = 3000;
@@ -61,12 +64,15 @@ fn run(seed: u64, fault: Option<Fault>, is_traced: bool) -> Result<(), Breach> {
             0..6 => Act::Edit(at, key),
             6..8 => Act::Flush(at),
             8 => Act::Crash(at),
+            9 if !setup.is_fenced() => Act::WriteThrough(at, key),
+            10 if !setup.is_fenced() => Act::Purge(at, keys.into()),
             _ => {
                 let is_mget = dice.chance(0.15);
                 let keys: Keys = keys.iter().copied().filter(|it| *it == key || is_mget).collect();
                 let gives_up =
                     dice.chance(0.15).then(|| dice.pick(&[query_time * 2, setup.network.delay * 3]));
-                Act::Visit(at, Visit { keys, cost: dice.magnitude(0.7, slowest), gives_up, tally })
+                let (cost, is_pipelined) = (dice.magnitude(0.7, slowest), dice.chance(0.5));
+                Act::Visit(at, Visit { is_pipelined, gives_up, ..Visit::new(keys, cost, tally) })
             }
         };
         world.plan(dice.up_to(span), act);
@@ -78,7 +84,7 @@ fn run(seed: u64, fault: Option<Fault>, is_traced: bool) -> Result<(), Breach> {
 #[test]
 fn every_promise_is_kept() {
     let mut broken = BTreeMap::<_, Vec<_>>::new();
-    for seed in seeds(SEEDS) {
+    for seed in seeds(0, SEEDS) {
         if let Err(breach) = run(seed, None, false) {
             broken.entry(breach.promise).or_default().push(seed);
         }
@@ -97,7 +103,7 @@ fn assert_is_found(fault: Fault, promise: Promise) {
 
 #[test]
 fn release_that_frees_every_waiter_is_found() {
-    assert_is_found(Fault::ReleaseFreesEveryWaiter, Promise::OneNilForALease);
+    assert_is_found(Fault::ReleaseFreesEveryWaiter, Promise::LeasedNilsAreBounded);
 }
 
 #[test]
@@ -108,4 +114,9 @@ fn takeover_that_overwrites_a_void_mark_is_found() {
 #[test]
 fn delete_that_voids_no_lease_is_found() {
     assert_is_found(Fault::DeleteVoidsNothing, Promise::NoOldRowUnderAFence);
+}
+
+#[test]
+fn value_that_outlives_its_delete_is_found() {
+    assert_is_found(Fault::DeleteLeavesTheValue, Promise::NoValueFromBeforeADelete);
 }

@@ -6,7 +6,9 @@ use std::{collections::BTreeMap, time::Duration};
 use snowshed::protect::coordinator::{Figures, Topic};
 
 use crate::{
-    env::{Env, MS, Message},
+    env::Env,
+    message::Message,
+    setup::MS,
     sidecar::{Activity, Sidecar},
 };
 

@@ -3,24 +3,12 @@
 use std::time::Duration;
 
 use crate::{
-    env::{Env, MS, Message},
-    redis::{Command, Packet},
-    sidecar::Purpose,
+    env::Env,
+    message::{Command, Message, Packet, Purpose},
+    setup::{MS, Network},
 };
 
 const PAUSE: Duration = Duration::from_millis(200);
-
-#[derive(Clone, Copy, Debug)]
-pub struct Network {
-    /// One way takes from half of this to all of it.
-    pub delay: Duration,
-    /// The share of claims that Redis sits on until the sidecar has given up.
-    pub pauses: f64,
-}
-
-impl Network {
-    pub const LOCAL: Self = Self { delay: Duration::from_micros(200), pauses: 0.0 };
-}
 
 #[derive(Clone, Copy)]
 pub enum Lane {
@@ -29,7 +17,7 @@ pub enum Lane {
 }
 
 pub struct Link {
-    sidecar: usize,
+    pub sidecar: usize,
     network: Network,
     /// When each lane's last command reaches Redis, and when its reply is back.
     lanes: [(Duration, Duration); 2],

@@ -1,17 +1,33 @@
 //! Runs the real coordinators of a fleet against models of Redis, a database and an application, on a
-//! clock of its own. A run depends on its seed alone.
+//! clock of its own. A run depends on its seed alone. proto-tests/README.md describes each file.
 
-mod app;
+// What every part of a run shares.
 mod checks;
+mod dice;
+mod env;
+mod keys;
+mod message;
+mod setup;
+
+// The models.
+mod app;
 mod connection;
 mod database;
-mod env;
+mod expiry;
 mod lessons;
 mod link;
+mod pool;
+mod records;
 mod redis;
 mod sidecar;
+mod tally;
 mod world;
 
+// The experiments.
 mod faults;
+mod flush;
+mod gate;
+mod report;
+mod runner;
 mod sites;
 mod storms;

@@ -1,63 +1,36 @@
-//! Drives a real coordinator as `cache/misses.rs`, `read.rs`, `records.rs` and `writes.rs` do.
+//! Carries messages between a real coordinator, its clients and Redis, as `cache/misses.rs` does.
 
 use std::{
     collections::{BTreeMap, VecDeque},
     time::Duration,
 };
 
+use smallvec::SmallVec;
 use snowshed::protect::{
     coordinator::{
-        Action, Cancel, Coordinator, Effect, Event, FENCE_MEMORY, Figures, Miss, Misses, Origin, Outcome,
-        Outcomes, Policy, Presence, ReadId, Reader, Record, Report, RuleId, Seen, Topic,
+        Action, Cancel, Coordinator, Event, Figures, Miss, Misses, Origin, Outcome, Outcomes, Policy,
+        Presence, ReadId, Reader, Reason, Report, RuleId, Seen, Topic,
     },
     envelope::UnixMillis,
-    rules::Caps,
+    recent::KeyId,
 };
 
 use crate::{
-    app::{self, Answer, Client},
-    checks::{Excuses, Promise},
-    connection::{Connection, Entry, Stage},
-    env::{self, Env, Fault, Key, Keys, MS},
+    checks::Promise,
+    connection::Connection,
+    env::{Env, Fault},
+    expiry::Expiry,
+    keys::{Key, Keys, Value, Values},
     link::{Lane, Link},
-    redis::{Command, Reply, Values},
-    world::Setup,
+    message::{Command, Message, Purpose, Reply, ToApp, ToSidecar},
+    records::{Records, Step},
+    setup::{Client, MS, Setup, Storage},
 };
 
-const CLAIM_TIMEOUT: Duration = Duration::from_millis(80);
-/// A read that is sent round this often is answered with what it has.
-const MAX_REREADS: u32 = 7;
-
-#[derive(Debug)]
-pub enum Message {
-    Call { connection: u64, call: u64, command: Command },
-    HangUp { connection: u64 },
-    Replied(Purpose, Reply),
-    Timer,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Purpose {
-    Call {
-        connection: u64,
-        call: u64,
-        sent: Duration,
-    },
-    Reread(ReadId),
-    /// `SET NX` does not say whose the lease is, so it may take a second look.
-    Write {
-        version: u64,
-        unless: Option<Record>,
-    },
-    Poll {
-        version: u64,
-    },
-    Nothing,
-}
-
+/// What may prompt a sidecar to exchange lessons.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
-    /// Or filled.
+    /// A read has missed, or a key was filled.
     Missed,
     Held,
 }
@@ -65,13 +38,12 @@ pub enum Activity {
 struct Read {
     origin: Origin,
     keys: Keys,
-    /// Redis's latest reply, and when it was judged.
+    /// Redis's latest reply, and the keys that had no fresh value in it.
     values: Values,
-    looked: Duration,
+    missed: SmallVec<[KeyId; 1]>,
     arrived: Duration,
     cancelled: Option<Cancel>,
-    has_stalled_others: bool,
-    rereads: u32,
+    is_stalling: bool,
 }
 
 pub struct Sidecar {
@@ -79,63 +51,69 @@ pub struct Sidecar {
     /// Without one it is a plain connection to Redis.
     policy: Option<Policy>,
     client: Client,
+    storage: Storage,
     pub coordinator: Coordinator,
     pub rule: RuleId,
     /// The most that has happened since this was last taken.
     pub activity: Option<Activity>,
     link: Link,
+    records: Records,
+    expiry: Expiry,
     connections: foldhash::HashMap<u64, Connection>,
     reads: BTreeMap<ReadId, Read>,
     last_read: u64,
     /// The subjects that the coordinator may name.
     named: foldhash::HashSet<Key>,
-    /// Each key's writes to its record. The first is under way.
-    steps: foldhash::HashMap<Key, VecDeque<(Command, u64)>>,
     answers: VecDeque<(ReadId, Outcomes)>,
     timer: Option<Duration>,
 }
 
+fn subjects(keys: &Keys) -> SmallVec<[KeyId; 1]> {
+    keys.iter().map(|key| key.subject()).collect()
+}
+
 impl Sidecar {
     pub fn new(id: usize, setup: &Setup) -> Self {
-        let mut coordinator = Coordinator::new((id as u64 + 1) << 40);
-        coordinator.set_caps(Caps::default(), true);
-        let rule = setup.policy.map(|policy| coordinator.define("cache:*", policy)).unwrap_or_default();
-        let (policy, client, link) = (setup.policy, setup.client, Link::new(id, setup.network));
-        let (connections, reads, last_read, named, steps, answers, timer) = Default::default();
+        let mut coordinator = (setup.coordinator)((id as u64 + 1) << 40);
         Self {
             id,
-            policy,
-            client,
+            policy: setup.policy,
+            client: setup.client_of(id),
+            storage: setup.storage,
+            rule: setup.policy.map(|policy| coordinator.define("cache:*", policy)).unwrap_or_default(),
             coordinator,
-            rule,
             activity: None,
-            link,
-            connections,
-            reads,
-            last_read,
-            named,
-            steps,
-            answers,
-            timer,
+            link: Link::new(id, setup.network),
+            records: Records::new(setup.is_fenced()),
+            expiry: Expiry::new(setup),
+            connections: Default::default(),
+            reads: BTreeMap::new(),
+            last_read: 0,
+            named: Default::default(),
+            answers: VecDeque::new(),
+            timer: None,
         }
     }
 
-    pub fn receive(&mut self, message: Message, env: &mut Env) {
+    pub fn receive(&mut self, message: ToSidecar, env: &mut Env) {
         match message {
-            Message::Call { connection, call, command } => self.forward(connection, call, command, env),
-            Message::HangUp { connection } => {
+            ToSidecar::Call { connection, call, commands } => {
+                let roll = self.expiry.roll(&mut env.dice);
+                commands.into_iter().for_each(|command| self.forward(connection, call, command, roll, env));
+            }
+            ToSidecar::HangUp { connection } => {
                 let closed = self.connections.remove(&connection).unwrap_or_default();
-                closed.held().for_each(|(read, _)| self.cancel(read, Cancel::HungUp, env));
+                closed.held.reads().for_each(|read| self.cancel(*read, Cancel::HungUp, env));
                 self.coordinator.note_closed(connection);
             }
-            Message::Replied(purpose, reply) => self.take_reply(purpose, reply, env),
-            Message::Timer if self.timer.take_if(|due| *due <= env.now).is_some() => {
+            ToSidecar::Replied(purpose, reply) => self.take_reply(purpose, reply, env),
+            ToSidecar::Timer if self.timer.take_if(|due| *due <= env.now).is_some() => {
                 self.handle(Event::Timeout, env);
                 let next = self.coordinator.next_timeout().map(|next| env.time(next));
                 let moves_on = next.is_none_or(|next| next > env.now);
                 env.checks.require(Promise::TimerMovesOn, moves_on, || format!("it is set for {next:?}"));
             }
-            Message::Timer => {}
+            ToSidecar::Timer => {}
         }
         self.send_answers(env);
     }
@@ -147,58 +125,47 @@ impl Sidecar {
         }
     }
 
-    fn send_answers(&mut self, env: &mut Env) {
-        while let Some((read, outcomes)) = self.answers.pop_front() {
-            self.answer(read, &outcomes, env);
-        }
-    }
-
-    /// Reads, flights, permits and names.
+    /// Counts its reads, flights, permits and names.
     pub fn leftovers(&self) -> [usize; 4] {
         let [reads, flights, permits] = self.coordinator.load();
         [reads + self.reads.len(), flights, permits, self.named.len()]
     }
 
-    fn forward(&mut self, id: u64, call: u64, mut command: Command, env: &mut Env) {
-        let (now, connection) = (env.instant(env.now), self.connections.entry(id).or_default());
-        let first_unsent = connection.entries.front().map_or(call, |entry| entry.call);
-        let (keys, written) = match &mut command {
-            Command::Get(keys) => (keys.clone(), None),
-            Command::Set { key, fence, value, .. } => {
-                let is_fenced = self.policy.is_some_and(|policy| policy.fence);
-                *fence = is_fenced.then(|| self.coordinator.fence(key.subject(), id, now).0);
-                value.due = if self.policy.is_some() { value.due } else { value.expires };
-                let nil = self.coordinator.nil_on(key.subject(), id);
-                (Keys::new(), nil.is_none_or(|nil| nil.seq >= first_unsent).then_some(*key))
-            }
-            Command::Delete(key) => (Keys::new(), Some(*key)),
-            _ => (Keys::new(), None),
+    /// Sends a client's command on to Redis. A write keeps the share `roll` of its TTL.
+    fn forward(&mut self, id: u64, call: u64, mut command: Command, roll: f64, env: &mut Env) {
+        let connection = self.connections.entry(id).or_default();
+        let (seq, sent) = (connection.next_seq(), connection.sent);
+        connection.push(call, if let Command::Get(keys) = &command { keys.clone() } else { Keys::new() });
+        let mut overtake = |key: Key, fill_at| {
+            connection.later_writes.note_write(key.subject(), seq, sent);
+            connection.held.overtake(key.subject(), fill_at)
         };
-        let is_overtaken = |entry: &Entry| written.is_some_and(|key| entry.keys.contains(&key));
-        connection.entries.iter_mut().for_each(|entry| entry.is_overtaken |= is_overtaken(entry));
-        let overtaken: Vec<_> = connection.held().filter(|it| it.1.is_overtaken).map(|it| it.0).collect();
-        connection.entries.push_back(Entry {
-            call,
-            keys,
-            sent: env.now,
-            is_overtaken: false,
-            stage: Stage::AtRedis,
-        });
+        let overtaken = match &mut command {
+            Command::Set { key, ttl, fence, .. } => {
+                *ttl = ttl.mul_f64(roll);
+                if self.policy.is_some_and(|policy| policy.fence) {
+                    *fence = Some(self.coordinator.fence(key.subject(), id, env.instant(env.now)).0);
+                }
+                let is_fill = self.coordinator.nil_on(key.subject(), id).is_some_and(|nil| nil.seq < sent);
+                overtake(*key, is_fill.then_some(seq))
+            }
+            Command::Delete(key) => overtake(*key, None),
+            Command::Flush => {
+                connection.later_writes.note_flush(seq);
+                connection.held.reads().copied().collect()
+            }
+            _ => Vec::new(),
+        };
         overtaken.into_iter().for_each(|read| self.cancel(read, Cancel::Overtaken, env));
-        self.link.send(Lane::Commands, Purpose::Call { connection: id, call, sent: env.now }, command, env);
+        self.link.send(Lane::Commands, Purpose::Client { connection: id, seq, sent: env.now }, command, env);
     }
 
     fn take_reply(&mut self, purpose: Purpose, reply: Reply, env: &mut Env) {
         match (purpose, reply) {
-            (Purpose::Call { connection, call, .. }, Reply::Values(values)) => {
-                self.begin_read(connection, call, values, env)
+            (Purpose::Client { connection, seq, sent }, Reply::Values(values)) => {
+                self.begin_read(connection, seq, sent, values, env)
             }
-            (Purpose::Call { connection, call, sent }, reply) => {
-                match reply {
-                    Reply::Wrote(key, Effect::Deleted) => env.checks.note_delete(self.id, key, sent),
-                    Reply::Wrote(key, _) => env.checks.note_write(self.id, key, env.now),
-                    _ => {}
-                }
+            (Purpose::Client { connection, seq, sent }, reply) => {
                 let sent = env.instant(sent);
                 match reply {
                     Reply::Wrote(key, effect) if self.knows(key, env) => {
@@ -207,15 +174,16 @@ impl Sidecar {
                     Reply::Flushed => self.handle(Event::Flushed { db: None, sent }, env),
                     _ => {}
                 }
-                self.reply(connection, call, Answer::Done, env);
+                self.reply(connection, seq, Some(Values::new()), false, env);
             }
             (Purpose::Reread(id), Reply::Values(values)) => {
-                let may_reread = |read: &&mut Read| matches!(read.cancelled, None | Some(Cancel::InTheWay));
-                let Some(read) = self.reads.get_mut(&id).filter(may_reread) else { return };
-                (read.looked, read.rereads) = (env.now, read.rereads + 1);
-                read.values.clone_from(&values);
-                let keys = read.keys.clone();
+                let may_reread = |read: &&Read| matches!(read.cancelled, None | Some(Cancel::InTheWay));
+                let Some(keys) = self.reads.get(&id).filter(may_reread).map(|read| read.keys.clone()) else {
+                    return;
+                };
                 let misses = self.misses(&keys, &values, env);
+                let missed = misses.iter().map(|miss| miss.subject).collect();
+                self.reads.entry(id).and_modify(|read| (read.values, read.missed) = (values, missed));
                 self.handle(Event::Reread { read: id, misses }, env);
             }
             (Purpose::Write { version, unless: Some(ours) }, Reply::Observed(key, seen, _))
@@ -229,86 +197,86 @@ impl Sidecar {
                 );
             }
             (Purpose::Write { version, .. }, Reply::Observed(key, record, value)) => {
-                self.handle(Event::Observed { subject: key.subject(), version, record, value }, env);
-                self.steps.entry(key).or_default().pop_front();
-                self.take_step(key, env);
+                self.observe(key, version, record, value, env);
+                self.records.note_written(key, &mut self.link, env);
             }
             (Purpose::Poll { version }, Reply::Observed(key, record, value)) => {
                 if env.fault == Some(Fault::ReleaseFreesEveryWaiter)
-                    && (record, value) == (Seen::Absent, Presence::Absent)
+                    && record == Seen::Absent
+                    && value.is_none()
                 {
-                    let waiters: Vec<_> =
-                        self.reads.iter().filter(|it| it.1.keys.contains(&key)).map(|it| *it.0).collect();
-                    waiters
-                        .into_iter()
-                        .for_each(|read| self.handle(Event::Cancelled { read, why: Cancel::Overtaken }, env));
+                    let waiters = self.reads.values().filter(|read| read.keys.contains(&key));
+                    waiters.for_each(|_| env.checks.note_leased_nil(self.id, key, env.now));
                 }
-                self.handle(Event::Observed { subject: key.subject(), version, record, value }, env);
+                self.observe(key, version, record, value, env);
             }
             _ => {}
         }
     }
 
-    fn is_fenced(&self) -> bool {
-        self.policy.is_some_and(|policy| policy.fence)
+    fn observe(&mut self, key: Key, version: u64, record: Seen, value: Option<Value>, env: &mut Env) {
+        let value = if self.expiry.is_fresh(key, value) { Presence::Present } else { Presence::Absent };
+        env.checks.note_seen(self.id, key, record, env.now);
+        self.handle(Event::Observed { subject: key.subject(), version, record, value }, env);
     }
 
     fn knows(&self, key: Key, env: &Env) -> bool {
         !self.coordinator.is_idle() && !self.coordinator.ignores(key.subject(), env.instant(env.now))
     }
 
+    /// Reports the hits among these values, and describes the rest.
     fn misses(&mut self, keys: &Keys, values: &Values, env: &mut Env) -> Misses {
-        let (now, time) = (env.now, UnixMillis(env.now.as_millis() as u64));
-        let is_fresh = |at: &usize| values[*at].is_some_and(|value| now < value.due);
-        for key in (0..keys.len()).filter(is_fresh).map(|at| keys[at]) {
-            if self.knows(key, env) {
-                self.handle(Event::Hit { subject: key.subject() }, env);
+        let mut misses = Misses::new();
+        for (&key, &value) in
+            keys.iter().zip(values).filter(|_| self.policy.is_some()).collect::<SmallVec<[_; 1]>>()
+        {
+            let (subject, name, now) = (key.subject(), key.shape_name().as_bytes(), env.instant(env.now));
+            if let Some(value) = value {
+                self.expiry.note_hit(key, value, env.now, || {
+                    let shape = self.coordinator.shape_of(self.rule, name, now);
+                    self.coordinator.shape(shape).fills.typical()
+                });
+            }
+            if self.expiry.is_fresh(key, value) {
+                if self.knows(key, env) {
+                    self.handle(Event::Hit { subject }, env);
+                }
+            } else if misses.iter().all(|miss| miss.subject != subject) {
+                misses.push(Miss {
+                    subject,
+                    db: 0,
+                    shape: self.coordinator.shape_of(self.rule, name, now),
+                    has_stale: value.is_some(),
+                    is_field: self.storage == Storage::Field,
+                    name_len: 16,
+                    time: UnixMillis(env.now.as_millis() as u64),
+                });
             }
         }
-        let describe = |at: usize| {
-            let key = keys[at];
-            self.named.insert(key);
-            let shape = self.coordinator.shape_of(self.rule, key.shape_name().as_bytes(), env.instant(now));
-            Miss {
-                subject: key.subject(),
-                db: 0,
-                shape,
-                has_stale: values[at].is_some(),
-                is_field: false,
-                name_len: 16,
-                time,
-            }
-        };
-        (0..keys.len()).filter(|at| !is_fresh(at)).map(describe).collect()
+        self.named.extend(misses.iter().map(|miss| Key::of(miss.subject)));
+        misses
     }
 
-    fn begin_read(&mut self, connection: u64, call: u64, values: Values, env: &mut Env) {
-        let Some(entry) = self.connections.get_mut(&connection).and_then(|it| it.entry(call)) else { return };
-        let (keys, arrived, cancelled) =
-            (entry.keys.clone(), entry.sent, entry.is_overtaken.then_some(Cancel::Overtaken));
-        let misses = if self.policy.is_some() { self.misses(&keys, &values, env) } else { Misses::new() };
+    fn begin_read(&mut self, id: u64, seq: u64, arrived: Duration, values: Values, env: &mut Env) {
+        let Some(entry) = self.connections.get(&id).map(|connection| connection.entry(seq)) else { return };
+        let (keys, origin) =
+            (entry.keys.clone(), Origin { connection: id, batch: entry.call, offset: seq, seq });
+        let misses = self.misses(&keys, &values, env);
         if misses.is_empty() {
-            return self.reply(connection, call, Answer::Values(values), env);
+            return self.reply(id, seq, Some(values), false, env);
         }
         self.last_read += 1;
-        let (id, origin) =
-            (ReadId(self.last_read), Origin { connection, batch: call, offset: call, seq: call });
-        self.connections.entry(connection).or_default().hold(call, id);
-        let read = Read {
-            origin,
-            keys,
-            values,
-            looked: env.now,
-            arrived,
-            cancelled,
-            has_stalled_others: false,
-            rereads: 0,
-        };
-        self.reads.insert(id, read);
+        let (read, connection) = (ReadId(self.last_read), self.connections.entry(id).or_default());
+        connection.held.insert(seq, &subjects(&keys), connection.next_seq(), read);
+        let cancelled = connection.later_writes.overtake(seq, &subjects(&keys)).then_some(Cancel::Overtaken);
+        let missed = misses.iter().map(|miss| miss.subject).collect();
+        self.reads
+            .insert(read, Read { origin, keys, values, missed, arrived, cancelled, is_stalling: false });
         let reader =
             Reader { origin, arrived: env.instant(arrived), library: self.client.library, cancelled };
-        env.trace(format_args!("    call {call} is {id:?}"));
-        self.handle(Event::Missed { read: id, reader, misses }, env);
+        env.trace(format_args!("    call {} is {read:?}", origin.batch));
+        self.handle(Event::Missed { read, reader, misses }, env);
+        self.watch_blocked_replies(id, env);
     }
 
     fn cancel(&mut self, id: ReadId, why: Cancel, env: &mut Env) {
@@ -320,57 +288,66 @@ impl Sidecar {
         }
     }
 
+    fn send_answers(&mut self, env: &mut Env) {
+        while let Some((read, outcomes)) = self.answers.pop_front() {
+            self.answer(read, &outcomes, env);
+        }
+    }
+
     fn answer(&mut self, id: ReadId, outcomes: &Outcomes, env: &mut Env) {
         let (Some(mut read), Some(policy)) = (self.reads.remove(&id), self.policy) else {
             return env.checks.require(Promise::AnsweredOnce, false, || format!("{id:?} is answered again"));
         };
-        let (held, longest) =
+        let (held, deadline) =
             (env.now - read.arrived, policy.patience(self.client.library) + self.link.slack());
-        env.checks.require(Promise::AnsweredInTime, held <= longest, || format!("{id:?} took {held:?}"));
-        let is_refused = outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow);
-        let was_cancelled = read.cancelled.is_some() || read.rereads >= MAX_REREADS;
-        let connection = self.connections.get_mut(&read.origin.connection);
-        let follows_a_nil = connection.is_some_and(|it| std::mem::replace(&mut it.has_had_a_nil, true));
-        let excuses = Excuses { was_cancelled, has_stalled_others: read.has_stalled_others, follows_a_nil };
-        env.checks.note_wait(held);
+        env.checks.require(Promise::AnsweredInTime, held <= deadline, || format!("{id:?} took {held:?}"));
         for (key, value) in read.keys.iter().zip(&mut read.values) {
             let outcome = outcomes.iter().find(|it| it.0 == key.subject()).map(|it| it.1);
-            let is_fresh = value.is_some_and(|value| read.looked < value.due);
-            let is_complete = read.cancelled.is_some() || is_fresh == outcome.is_none();
+            let is_complete =
+                read.cancelled.is_some() || read.missed.contains(&key.subject()) == outcome.is_some();
             env.checks.require(Promise::AnsweredOnce, is_complete, || format!("{key:?} has {outcome:?}"));
-            if let Some(nil) = outcome.filter(|outcome| outcome.is_nil() && !is_refused) {
-                env.checks.note_nil(self.id, *key, nil, excuses, env.now);
-                *value = None;
-            }
+            value.take_if(|_| outcome.is_some_and(Outcome::is_nil));
         }
-        let answer = if is_refused { Answer::Error } else { Answer::Values(read.values) };
-        self.reply(read.origin.connection, read.origin.seq, answer, env);
+        let Origin { connection, seq, .. } = read.origin;
+        let Some(open) = self.connections.get_mut(&connection) else { return };
+        let has_peers = open.held.remove(seq, &subjects(&read.keys));
+        let is_refused = outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow);
+        self.reply(connection, seq, (!is_refused).then_some(read.values), has_peers, env);
     }
 
-    fn reply(&mut self, id: u64, call: u64, answer: Answer, env: &mut Env) {
+    fn reply(&mut self, id: u64, seq: u64, reply: Option<Values>, has_peers: bool, env: &mut Env) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        for (call, answer) in connection.fill(call, answer, env.now) {
-            env.send(env.now + self.client.lag, env::Message::App(app::Message::Answered(call, answer)));
+        connection.fill(seq, reply, (!has_peers).then(|| env.instant(env.now)));
+        while let Some((call, answer)) = connection.next_answer() {
+            env.send(env.now + self.client.lag, Message::App(ToApp::Answered(call, answer)));
         }
-        let (stalling, in_the_way) = connection.blockers();
-        for (read, since) in stalling {
-            self.reads.entry(read).and_modify(|read| read.has_stalled_others = true);
-            env.trace(format_args!("    {read:?} keeps a reply waiting"));
-            self.handle(Event::Stalled { read, since: env.instant(since) }, env);
+        self.watch_blocked_replies(id, env);
+    }
+
+    fn watch_blocked_replies(&mut self, id: u64, env: &mut Env) {
+        let Some(blockers) = self.connections.get_mut(&id).and_then(Connection::blockers) else { return };
+        for (read, since) in blockers.stalling {
+            if self.reads.get_mut(&read).is_some_and(|read| !std::mem::replace(&mut read.is_stalling, true)) {
+                env.trace(format_args!("    {read:?} keeps a reply waiting"));
+                self.handle(Event::Stalled { read, since }, env);
+            }
         }
-        in_the_way.into_iter().for_each(|read| self.cancel(read, Cancel::InTheWay, env));
+        blockers.in_the_way.into_iter().for_each(|read| self.cancel(read, Cancel::InTheWay, env));
     }
 
     fn handle(&mut self, event: Event, env: &mut Env) {
-        if let Event::Observed { subject, record: Seen::Taken(record), .. } = event {
-            env.checks.note_followed(self.id, Key::of(subject), record);
-        }
         if matches!(event, Event::Missed { .. } | Event::Reread { .. } | Event::Wrote { .. }) {
             self.activity = self.activity.max(Some(Activity::Missed));
         }
+        let observed =
+            if let Event::Observed { subject, .. } = event { Some(Key::of(subject)) } else { None };
         let mut actions = Vec::new();
         self.coordinator.handle(event, env.instant(env.now), &mut actions);
-        actions.into_iter().for_each(|action| self.act(action, env));
+        for action in actions {
+            env.trace(format_args!("    {action:?}"));
+            self.check(&action, observed, env);
+            self.act(action, env);
+        }
         let (permits, most) = (self.coordinator.load()[2], self.policy.and_then(|it| it.caps.max_fills));
         let is_within_cap = most.is_none_or(|most| permits <= most);
         env.checks.require(Promise::PermitsBalance, is_within_cap, || format!("{permits} are out"));
@@ -379,82 +356,72 @@ impl Sidecar {
             self.timer = Some(next);
             // Tokio's timers fall on whole milliseconds.
             let fires = MS * next.as_nanos().div_ceil(MS.as_nanos()) as u32;
-            env.send(fires, env::Message::Sidecar(self.id, Message::Timer));
+            env.send(fires, Message::Sidecar(self.id, ToSidecar::Timer));
+        }
+    }
+
+    /// Shows the checks an action. `observed` is the key whose record the coordinator was just told of.
+    fn check(&self, action: &Action, observed: Option<Key>, env: &mut Env) {
+        let (checks, now) = (&mut env.checks, env.now);
+        match action {
+            Action::Claim { subject, record, .. }
+            | Action::TakeOver { subject, record, .. }
+            | Action::Release { subject, record } => {
+                let key = Key::of(*subject);
+                if !matches!(action, Action::Release { .. }) {
+                    checks.note_claim(self.id, key, *record);
+                }
+                checks.require(Promise::NothingIsLeft, self.named.contains(&key), || {
+                    format!("{key:?} was forgotten")
+                });
+            }
+            Action::Answer { outcomes, .. } => outcomes.iter().for_each(|(subject, outcome)| match outcome {
+                Outcome::Leased => checks.note_leased_nil(self.id, Key::of(*subject), now),
+                // The fence takes this for a caller's second nil, though it may be another caller's first.
+                Outcome::Unmerged(Reason::OwnFill) => checks.note_unfenced(Key::of(*subject), now),
+                _ => {}
+            }),
+            Action::Report(Report::KeptLocal) => {
+                observed.into_iter().for_each(|key| checks.note_seen(self.id, key, Seen::Unknown, now))
+            }
+            Action::Report(Report::Ended { subject, .. }) | Action::Forget { subject } => {
+                checks.note_lease_ended(self.id, Key::of(*subject))
+            }
+            _ => {}
         }
     }
 
     fn act(&mut self, action: Action, env: &mut Env) {
-        env.trace(format_args!("    {action:?}"));
-        if matches!(action, Action::Report(Report::Held { .. } | Report::HoldsCut { .. })) {
-            self.activity = Some(Activity::Held);
-        }
-        let swap = |subject, replacing, record, may_be_absent| Command::Swap {
-            key: Key::of(subject),
-            replacing,
-            record,
-            may_be_absent,
-            lifespan: Duration::ZERO,
-        };
-        let (subject, step, version) = match action {
+        let (link, records) = (&mut self.link, &mut self.records);
+        match action {
             Action::Claim { subject, version, replacing, record } => {
-                (subject, swap(subject, replacing, record, true), version)
+                let step = Step::Write { version, replacing, record, may_be_absent: true };
+                records.push(Key::of(subject), step, link, env);
             }
             Action::TakeOver { subject, version, replacing, record } => {
-                (subject, swap(subject, Seen::Taken(replacing), record, false), version)
+                let step =
+                    Step::Write { version, replacing: Seen::Taken(replacing), record, may_be_absent: false };
+                records.push(Key::of(subject), step, link, env);
             }
-            Action::Release { subject, record } => (subject, Command::Release(Key::of(subject), record), 0),
+            Action::Release { subject, record } => {
+                records.push(Key::of(subject), Step::Release(record), link, env)
+            }
             Action::Poll { subject, version } => {
-                return self.link.send(
-                    Lane::Commands,
-                    Purpose::Poll { version },
-                    Command::Look(Key::of(subject)),
-                    env,
-                );
+                link.send(Lane::Commands, Purpose::Poll { version }, Command::Look(Key::of(subject)), env)
             }
-            Action::Reread { read } => {
-                let keys = self.reads[&read].keys.clone();
-                return self.link.send(Lane::Commands, Purpose::Reread(read), Command::Get(keys), env);
+            Action::Reread { read } => link.send(
+                Lane::Commands,
+                Purpose::Reread(read),
+                Command::Get(self.reads[&read].keys.clone()),
+                env,
+            ),
+            Action::Answer { read, outcomes } => self.answers.push_back((read, outcomes)),
+            Action::Forget { subject } => drop(self.named.remove(&Key::of(subject))),
+            Action::Report(Report::Held { .. } | Report::HoldsCut { .. }) => {
+                self.activity = Some(Activity::Held)
             }
-            Action::Answer { read, outcomes } => return self.answers.push_back((read, outcomes)),
-            Action::Forget { subject } => {
-                self.named.remove(&Key::of(subject));
-                return;
-            }
-            Action::Report(Report::Held { subject, .. }) => {
-                return env.checks.note_held(self.id, Key::of(subject), self.is_fenced());
-            }
-            Action::Report(report) => return env.checks.has_local_leases |= report == Report::KeptLocal,
+            Action::Report(_) => {}
             Action::Load { .. } => unreachable!("no rule has a loader"),
-        };
-        let key = Key::of(subject);
-        env.checks
-            .require(Promise::NothingIsLeft, self.named.contains(&key), || format!("{key:?} was forgotten"));
-        let steps = self.steps.entry(key).or_default();
-        steps.push_back((step, version));
-        if steps.len() == 1 {
-            self.take_step(key, env);
-        }
-    }
-
-    fn take_step(&mut self, key: Key, env: &mut Env) {
-        let steps = self.steps.entry(key).or_default();
-        while let Some((release, _)) = steps.pop_front_if(|step| matches!(step.0, Command::Release(..))) {
-            self.link.send(Lane::Leases, Purpose::Nothing, release, env);
-        }
-        let Some(&(Command::Swap { replacing, record, may_be_absent, .. }, version)) = steps.front() else {
-            return drop(self.steps.remove(&key));
-        };
-        let ends = Duration::from_millis(record.started.0 + record.length_ms);
-        let lifespan = if self.is_fenced() { FENCE_MEMORY } else { ends.saturating_sub(env.now).max(MS) };
-        let swap = Command::Swap { key, replacing, record, may_be_absent, lifespan };
-        let purpose = Purpose::Write { version, unless: (replacing == Seen::Absent).then_some(record) };
-        if self.link.is_paused(CLAIM_TIMEOUT, env) {
-            self.link.send(Lane::Leases, Purpose::Nothing, swap, env);
-            let silence = Reply::Observed(key, Seen::Unknown, Presence::Absent);
-            let message = Message::Replied(Purpose::Write { version, unless: None }, silence);
-            env.send(env.now + CLAIM_TIMEOUT, env::Message::Sidecar(self.id, message));
-        } else {
-            self.link.send(Lane::Leases, purpose, swap, env);
         }
     }
 }

@@ -5,11 +5,14 @@ use std::{fmt::Debug, time::Duration};
 use snowshed::protect::coordinator::Library;
 
 use crate::{
-    app::{Connections, Tally, Visit},
-    database::Capacity,
-    env::{Dice, Key, LOOPBACK, MS, SECOND},
-    sites::Popularity,
-    world::{Act, Setup, World, seeds, setting},
+    dice::Dice,
+    flush::Flush,
+    keys::Key,
+    message::{Act, Visit},
+    runner::{seeds, setting},
+    setup::{Connections, LOOPBACK, MS, SECOND, Setup},
+    tally::Tally,
+    world::World,
 };
 
 struct Site {
@@ -26,7 +29,7 @@ impl Site {
         let (tally, first) = (self.world.new_tally(), self.dice.below(self.sidecars));
         for number in 0..(f64::from(rate) * seconds) as u32 {
             let keys = [key(self.new_key(), &mut self.dice)].into();
-            let visit = Visit { keys, cost: self.dice.between(0.9, 1.1), gives_up: None, tally };
+            let visit = Visit::new(keys, self.dice.between(0.9, 1.1), tally);
             self.world
                 .plan(SECOND * number / rate, Act::Visit((first + number as usize) % self.sidecars, visit));
         }
@@ -63,7 +66,7 @@ impl Site {
 
 /// `holds` is given the result on plain Redis, and then snowshed's.
 fn compare<T: Debug>(setup: Setup, traffic: impl Fn(&mut Site) -> T, holds: impl Fn(&T, &T) -> bool) {
-    for seed in seeds(3) {
+    for seed in seeds(0, 3) {
         let [plain, ours] = [None, setup.policy].map(|policy| {
             let mut world = World::new(Setup { policy, ..setup }, seed);
             world.env.is_traced = policy.is_some() && setting("TRACE").is_some();
@@ -125,7 +128,7 @@ fn short_timeout_is_learned_from_one_error_on_each_sidecar() {
 fn timeout_that_is_shortened_after_long_holds_is_learned_too() {
     let traffic = |site: &mut Site| {
         slow_report(site);
-        site.world.app.client.timeout = MS * 500;
+        site.world.app.setup.client.timeout = MS * 500;
         [2, 3].map(|id| site.serve(100, 2.5, Key::post(id)))
     };
     compare(Setup::new(SECOND * 2), traffic, |_, [first, next]| first.failed <= 9 && next.failed == 0);
@@ -314,7 +317,7 @@ fn shared_connection_is_not_stalled_for_a_fill_that_outlasts_the_stall() {
 fn hot_key_heals_after_an_edit_that_names_no_key() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(10, 0.6);
-        site.world.plan(MS * 100, Act::EditUnseen(Key::post(1)));
+        site.world.plan(MS * 100, Act::Purge(0, [Key::post(1)].into()));
         let tally = site.serve(100, 1.5, Key::post(1));
         (tally, site.world.redis.value(Key::post(1), site.world.env.now).map(|value| value.row))
     };
@@ -366,19 +369,14 @@ fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
 /// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
 #[test]
 fn flush_does_not_collapse_the_database() {
-    let popularity = Popularity::new(2000, 1.0);
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(30, 2.0);
-        site.world.plan(Duration::ZERO, Act::Flush(0));
-        let tally = site.plan(400, 10.0, |_, dice| Key::post(popularity.draw(dice)));
-        site.finish(tally)
-    };
     for (sidecars, most_failed, slowest) in [(3, 80, SECOND * 3), (8, 200, SECOND * 5)] {
-        let setup =
-            Setup { sidecars, capacity: Capacity { cores: 4.0, timeout: SECOND }, ..Setup::new(MS * 40) };
-        compare(setup, traffic, |plain, ours| {
-            plain.failed > 1200 && ours.failed <= most_failed && ours.p99() <= slowest
-        });
+        let ours = Flush::new(sidecars);
+        let plain = Flush { setup: Setup { policy: None, ..ours.setup }, ..ours };
+        for seed in seeds(0, 3) {
+            let [plain, ours] = [plain, ours].map(|flush| flush.run(400, seed));
+            println!("SEED={seed}\n  plain Redis: {plain:?}\n  snowshed:    {ours:?}");
+            assert!(plain.failed > 1200 && ours.failed <= most_failed && ours.p99() <= slowest);
+        }
     }
 }
 
@@ -400,7 +398,7 @@ fn slow_origin_with_room_is_not_throttled() {
         let [onset, later] = [site.world.new_tally(), site.world.new_tally()];
         for number in 0..600 {
             let (keys, tally) = ([site.new_key()].into(), if number < 300 { onset } else { later });
-            let visit = Visit { keys, cost: site.dice.between(0.9, 1.1), gives_up: None, tally };
+            let visit = Visit::new(keys, site.dice.between(0.9, 1.1), tally);
             site.world.plan(MS * 10 * number, Act::Visit(number as usize % 3, visit));
         }
         [site.finish(onset), site.finish(later)]

@@ -2,70 +2,17 @@
 
 use std::time::Duration;
 
-use snowshed::protect::{
-    coordinator::{Library, Policy},
-    rules::Rule,
-};
-
 use crate::{
-    app::{App, Client, Connections, Tally, Visit},
+    app::App,
     checks::{Breach, Promise},
-    database::Capacity,
-    env::{Env, Key, LOOPBACK, MS, Message, SECOND},
+    env::Env,
     lessons::Lessons,
-    link::Network,
-    redis::{Command, Redis},
+    message::{Act, Message},
+    redis::Redis,
+    setup::{SECOND, Setup},
     sidecar::Sidecar,
+    tally::Tally,
 };
-
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    pub sidecars: usize,
-    /// `None` is plain Redis.
-    pub policy: Option<Policy>,
-    pub client: Client,
-    pub network: Network,
-    pub query_times: [Duration; 3],
-    pub capacity: Capacity,
-    pub ttl: Duration,
-}
-
-impl Setup {
-    /// Three sidecars with a bare rule, and redis-py with no bound on its pool.
-    pub fn new(query_time: Duration) -> Self {
-        let client = Client {
-            connections: Connections::BlockingPool(usize::MAX),
-            library: Library::named(b"redis-py"),
-            timeout: SECOND * 5,
-            rereads: 0,
-            fills_with_nx: false,
-            lag: LOOPBACK,
-        };
-        Self {
-            sidecars: 3,
-            policy: Some((&Rule::with_defaults("cache:*")).into()),
-            client,
-            network: Network::LOCAL,
-            query_times: [query_time; 3],
-            capacity: Capacity::AMPLE,
-            ttl: SECOND * 86_400,
-        }
-    }
-}
-
-/// What happens to a site. The number is the instance that it happens at.
-#[derive(Clone, Debug)]
-pub enum Act {
-    Visit(usize, Visit),
-    Edit(usize, Key),
-    /// The row changes, and its delete by tag or pattern finds no key.
-    EditUnseen(Key),
-    Flush(usize),
-    /// The instance and its sidecar are replaced by new ones.
-    Crash(usize),
-    /// Queries take this many times as long as before.
-    SlowDown(f64),
-}
 
 pub struct World {
     pub env: Env,
@@ -81,12 +28,10 @@ pub struct World {
 
 impl World {
     pub fn new(setup: Setup, seed: u64) -> Self {
-        let mut env = Env::new(seed);
-        env.checks.first_takeover = setup.policy.and_then(|policy| policy.wait).unwrap_or(MS * 800) / 2;
         Self {
-            env,
+            env: Env::new(seed),
             redis: Redis::default(),
-            app: App::new(&setup),
+            app: App::new(setup),
             lessons: Lessons::default(),
             setup,
             sidecars: (0..setup.sidecars).map(|id| Some(Sidecar::new(id, &setup))).collect(),
@@ -163,11 +108,10 @@ impl World {
         match act {
             Act::Visit(at, visit) => self.app.visit(self.current[at], visit, env),
             Act::Edit(at, key) => self.app.edit(self.current[at], key, env),
-            Act::EditUnseen(key) => {
-                self.app.database.edit(key);
-                if self.redis.value(key, env.now).is_some() {
-                    self.redis.execute(Command::Delete(key), env);
-                }
+            Act::WriteThrough(at, key) => self.app.write_through(self.current[at], key, env),
+            Act::Purge(at, keys) => {
+                let cached = keys.iter().copied().filter(|key| self.redis.value(*key, env.now).is_some());
+                self.app.purge(self.current[at], &keys, cached.collect(), env);
             }
             Act::Flush(at) => self.app.flush(self.current[at], env),
             Act::Crash(at) => {
@@ -178,24 +122,7 @@ impl World {
                 self.lessons.join(self.current[at], &mut sidecar, env);
                 self.sidecars.push(Some(sidecar));
             }
-            Act::SlowDown(by) => {
-                self.app.database.query_times = self.app.database.query_times.map(|time| time.mul_f64(by));
-            }
+            Act::SlowDown(by) => self.app.database.slowness *= by,
         }
     }
-}
-
-/// Those that `SEED` lists, or the first `SEEDS`.
-pub fn seeds(count: u64) -> Vec<u64> {
-    match std::env::var("SEED") {
-        Ok(list) => {
-            list.split(',').map(|seed| seed.trim().parse().expect("SEED must list numbers")).collect()
-        }
-        Err(_) => (0..setting("SEEDS").unwrap_or(count)).collect(),
-    }
-}
-
-/// A number from the environment.
-pub fn setting(name: &str) -> Option<u64> {
-    std::env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
 }

@@ -7,6 +7,7 @@ pub mod coordinator;
 pub mod envelope;
 pub mod glob;
 pub mod guard;
+pub mod held_queue;
 pub mod hits;
 pub mod hot_keys;
 pub mod id_list;

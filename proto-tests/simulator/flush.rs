@@ -1,0 +1,68 @@
+//! A flush in front of a small database. Killed queries cache nothing, so an overload keeps itself going.
+
+use std::time::Duration;
+
+use crate::{
+    dice::{Dice, Popularity},
+    keys::Key,
+    message::{Act, Visit},
+    setup::{Capacity, MS, SECOND, Setup},
+    tally::Tally,
+    world::World,
+};
+
+/// A load is survived if no greater share of its reads fails.
+const MOST_FAILED: f64 = 0.02;
+/// The search tries multiples of this many reads a second, up to `HIGHEST_LOAD`.
+const LOAD_STEP: u32 = 25;
+const HIGHEST_LOAD: u32 = 1600;
+
+#[derive(Clone, Copy)]
+pub struct Flush {
+    pub setup: Setup,
+    /// Whether the fleet has seen 3 s of fills before the flush, or has just started.
+    pub has_learned: bool,
+}
+
+impl Flush {
+    /// The database has 4 cores, and its queries take 40 ms and are killed after 1 s.
+    pub fn new(sidecars: usize) -> Self {
+        let capacity = Capacity { cores: 4.0, timeout: SECOND };
+        Self {
+            setup: Setup { sidecars, capacity, ttl: SECOND * 300, ..Setup::new(MS * 40) },
+            has_learned: true,
+        }
+    }
+
+    /// Reads 2,000 keys by Zipf's law for 10 s after the flush, at `rate` reads a second.
+    pub fn run(&self, rate: u32, seed: u64) -> Tally {
+        let (mut world, dice) = (World::new(self.setup, seed), &mut Dice::new(!seed));
+        let mut serve = |world: &mut World, rate: u32, seconds: u32, id: &dyn Fn(u32, &mut Dice) -> u32| {
+            let tally = world.new_tally();
+            for number in 0..rate * seconds {
+                let visit = Visit::new([Key::post(id(number, dice))].into(), dice.between(0.9, 1.1), tally);
+                world.plan(SECOND * number / rate, Act::Visit(number as usize % self.setup.sidecars, visit));
+            }
+            world
+                .run()
+                .unwrap_or_else(|breach| panic!("a flush at {rate} reads a second ends in {breach:?}"));
+            std::mem::take(&mut world.app.tallies[tally])
+        };
+        if self.has_learned {
+            serve(&mut world, 30, 3, &|number, _| 1_000_000 + number);
+        }
+        world.plan(Duration::ZERO, Act::Flush(0));
+        let popularity = Popularity::new(2000, 1.0);
+        serve(&mut world, rate, 10, &|_, dice| popularity.draw(dice))
+    }
+
+    /// The most reads a second that are survived, found by bisection.
+    pub fn highest_load(&self, seed: u64) -> u32 {
+        let loads: Vec<_> = (1..=HIGHEST_LOAD / LOAD_STEP).map(|step| step * LOAD_STEP).collect();
+        let survived = loads.partition_point(|load| {
+            let tally = self.run(*load, seed);
+            tally.share(tally.failed) <= MOST_FAILED
+        });
+        survived as u32 * LOAD_STEP
+    }
+}
