@@ -118,7 +118,7 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     }
     match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server"])).await {
         Ok(info) => {
-            identity.account.may_see_info.set(!reply::is_error(&info));
+            identity.account.rights.may_see_info.set(!reply::is_error(&info));
             reply::info_field(&info, "redis_version")
                 .inspect(|version| drop(service.redis_version.replace(version.to_string())));
         }

@@ -142,6 +142,11 @@ impl Stage {
     fn expect(&mut self, name: &str, patterns: &str) -> Result<(), String> {
         let (mut replies, mut all_match) = (Vec::new(), true);
         for pattern in Pattern::parse_all(patterns) {
+            if self.client(name).is_closed() {
+                // An `until` tries again on a new connection, as a client library would.
+                self.clients.remove(name);
+                return Err(format!("got {}, then it was closed", replies.join(" ")));
+            }
             let (reply, frame) = self.client(name).read_exactly();
             all_match &= pattern.matches(&reply, &frame, &mut self.variables);
             replies.push(format!("{reply:?}"));

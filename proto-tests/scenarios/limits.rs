@@ -39,8 +39,8 @@ fn running_out_of_descriptors_is_no_outage_and_leaves_nobody_waiting() {
     early.ok("SETEX cache:k 600 row");
     // Each takes a second descriptor, for a connection of its own.
     let mut crowd: Vec<_> = (0..300).map(|_| admitted(&sidecar)).collect();
-    let replies: Vec<_> = crowd.iter_mut().map(|client| client.call("SUBSCRIBE news")).collect();
-    assert!(!replies[0].is_error() && replies.iter().any(|reply| reply.is_error()));
+    let replies: Vec<_> = crowd.iter_mut().map(|client| client.try_call("SUBSCRIBE news")).collect();
+    assert!(replies[0].is_ok() && replies.iter().any(Result::is_err));
     // An idle connection to Redis may close at any moment, and make room for one more.
     until("a refusal", || {
         let newcomer = crowd.push_mut(sidecar.client());
@@ -49,7 +49,7 @@ fn running_out_of_descriptors_is_no_outage_and_leaves_nobody_waiting() {
     assert_eq!(early.call("GET cache:k"), "row");
     drop(crowd);
     assert_eq!(admitted(&sidecar).call("GET cache:k"), "row");
-    assert!(!sidecar.log().contains("is unavailable"));
+    assert_eq!(sidecar.stat("outages"), 0);
 }
 
 #[test]

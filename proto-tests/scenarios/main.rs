@@ -23,6 +23,7 @@ mod memory;
 mod monitoring;
 mod networks;
 mod operations;
+mod outages;
 mod overload;
 mod rotation;
 mod sentinel;

@@ -40,8 +40,8 @@ fn forgotten_connections_are_replaced_and_no_write_is_sent_twice() {
     writer.send("INCR n");
     sidecar.client().ok("SET newcomer v");
     assert_eq!(reader.read(), "v");
-    assert!(format!("{:?}", writer.read()).contains("may have run"));
-    assert_eq!(writer.call("INCR n"), 2);
+    assert!(writer.is_closed());
+    assert_eq!(reader.call("INCR n"), 2);
 }
 
 #[test]
@@ -99,17 +99,16 @@ fn a_balancer_with_no_server_behind_it_is_not_flooded() {
     let mut redis = Redis::start();
     let balancer = Relay::to(&redis);
     let sidecar = Sidecar::to(balancer.url()).rule(RULE).start();
-    let mut client = sidecar.client();
-    client.ok("SET k v");
+    sidecar.client().ok("SET k v");
     redis.kill();
     let (before, start) = (balancer.accepted(), Instant::now());
     for _ in 0..500 {
-        assert!(client.call("GET k").is_error() && sidecar.client().call("GET k").is_error());
+        assert!(sidecar.client().is_cut_off_by("GET k"));
     }
     let (attempts, seconds) = (balancer.accepted() - before, start.elapsed().as_secs());
     assert!(attempts < 50 + 10 * seconds, "{attempts} attempts in {seconds} s");
     redis.restart();
-    until("recovery", || client.call("SET k v") == "OK");
+    until("recovery", || sidecar.client().try_call("SET k v").is_ok_and(|reply| reply == "OK"));
 }
 
 #[test]
@@ -124,9 +123,11 @@ fn a_node_that_its_cluster_has_given_up_is_not_waited_for() {
     let lost = node.client().call("DBSIZE");
     node.freeze();
     assert_eq!(client.call("PING"), "PONG");
-    assert_eq!(lost, keys.iter().filter(|key| client.call(["GET", key]).is_error()).count() as i64);
+    assert_eq!(lost, keys.iter().filter(|key| sidecar.client().is_cut_off_by(["GET", key])).count() as i64);
     node.thaw();
-    until("the node to be used again", || keys.iter().all(|key| client.call(["GET", key]) == "v"));
+    until("the node to be used again", || {
+        keys.iter().all(|key| sidecar.client().try_call(["GET", key]).is_ok_and(|it| it == "v"))
+    });
 }
 
 #[test]

@@ -154,8 +154,8 @@ fn a_new_authority_for_redis_is_trusted_after_a_reload() {
     let ((_redis, port), root) = (new.redis("127.0.0.1", false), old.root());
     let sidecar =
         Sidecar::to(format!("rediss://{}", port.address())).set(&format!("upstream_ca={root}")).start();
-    assert!(sidecar.client().call("SET k v").is_error());
+    assert!(sidecar.client().is_cut_off_by("SET k v"));
     fs::copy(new.root(), root).unwrap();
     sidecar.signal(Signal::HUP);
-    until("a write", || sidecar.client().call("SET k v") == "OK");
+    until("a write", || sidecar.client().try_call("SET k v").is_ok_and(|reply| reply == "OK"));
 }

@@ -14,8 +14,8 @@ fn a_dead_primary_is_replaced() {
     assert_eq!(client.pipeline(["SELECT 2", "SETEX cache:k 600 row"]), ["OK"; 2]);
     assert_eq!(client.call("WAIT 1 0"), 1);
     group.primary.kill();
-    until("a write after the failover", || client.call("SET after v") == "OK");
-    assert_eq!(client.call("GET cache:k"), "row");
+    until("a write after the failover", || sidecar.client().try_call("SET k v").is_ok_and(|it| it == "OK"));
+    assert_eq!(client.pipeline(["SET after v", "GET cache:k"]), ["OK", "row"]);
     assert_eq!(group.replica.client().pipeline(["SELECT 2", "GET after"])[1], "v");
     assert_eq!(stampede(slice::from_ref(&sidecar), 10, "cache:cold"), 1);
 }
@@ -67,7 +67,7 @@ fn sentinels_may_have_a_password_of_their_own() {
     let sentinel = Sentinel::watching(&primary);
     sentinel.client().ok("ACL SETUSER default resetpass >watchword");
     let launch = Sidecar::to(Sentinel::url_of(&sentinel));
-    assert!(launch.start().client().call("SET k v").is_error());
+    assert!(launch.start().client().is_cut_off_by("SET k v"));
     let file = sentinel.path("password");
     fs::write(&file, "watchword\n").unwrap();
     launch.set(&format!("sentinel_password_file={}", file.display())).start().client().ok("SET k v");
@@ -78,7 +78,7 @@ fn an_unknown_name_is_logged() {
     let primary = Redis::start();
     let sentinel = Sentinel::watching(&primary);
     let sidecar = Sidecar::to(format!("redis+sentinel://{}/mistyped", sentinel.port.address())).start();
-    assert!(sidecar.client().call("GET k").is_error());
+    assert!(sidecar.client().is_cut_off_by("GET k"));
     sidecar.await_log("mistyped");
 }
 

@@ -65,8 +65,10 @@ fn passwords_never_reach_the_log() {
     };
     sidecars.iter().for_each(converse);
     redis.kill();
-    sidecars.iter().for_each(converse);
     for sidecar in &sidecars {
+        assert!(sidecar.client().is_cut_off_by("AUTH wrong-hunter2"));
+        let info = sidecar.client().pipeline(["HELLO 3 AUTH app app-hunter2", "INFO snowshed"]);
+        assert!(!format!("{info:?}").contains("hunter2"), "{info:?}");
         let log = sidecar.log();
         assert!(log.contains(&redis.port.address()) && !log.contains("hunter2"), "{log}");
     }

@@ -102,6 +102,11 @@ impl Client {
         self.try_read()
     }
 
+    /// Whether the other side hangs up instead of answering.
+    pub fn is_cut_off_by(&mut self, command: impl Command) -> bool {
+        self.try_write(&command.encode()).is_err() || self.is_closed()
+    }
+
     /// Calls a command that must answer `OK`.
     #[track_caller]
     pub fn ok(&mut self, command: impl Command) {

@@ -60,7 +60,19 @@ impl Completion<'_> {
     ) -> Result<Vec<u8>, Failure> {
         self.evict_copies(command, Instant::now());
         self.cache.upstream.examine_for(command.keys().next()).await;
+        if !self.cache.upstream.is_riding_out() {
+            writes::note_lost_write(self.cache, command, &context);
+        }
         self.answer_in_outage(command, &context).ok_or(failure)
+    }
+
+    /// The command's client gets an error or is disconnected, because Redis is down.
+    #[cold]
+    pub fn count_failed_read(&self, command: &Command) {
+        let (rules, db) = (self.cache.rules(), self.session.current().db);
+        for key in command.keys().filter(|_| command.is_lookup()) {
+            self.cache.telemetry.see_failed_read(db, key, rules.find(db, key));
+        }
     }
 
     #[inline]

@@ -115,11 +115,11 @@ impl Queue {
         folded
     }
 
-    /// Readies the keys. The error is the reply to give instead of running the transaction.
-    pub async fn prepare(&self, caller: &Caller) -> Result<(), Vec<u8>> {
+    /// Readies the keys. The inner error is the reply to give instead of running the transaction.
+    pub async fn prepare(&self, caller: &Caller) -> Result<Result<(), Vec<u8>>, Failure> {
         let (cache, identity) = (&caller.cache, caller.session.identity());
         for Queued { command, db, .. } in &self.entries {
-            cache.outage.delete_outdated(*db, command).await.map_err(|failure| failure.reply())?;
+            cache.outage.delete_outdated(*db, command).await?;
         }
         let rules = cache.rules().clone();
         let reads = self.commands().filter(|command| rules.has_invalidators() && command.is_read());
@@ -140,11 +140,10 @@ impl Queue {
             match caller.envelopes().clear(db, &keys, treatment).await {
                 // A database that cannot be selected has no envelopes.
                 Err(Failure::Refused(_)) | Ok(Ok(())) => {}
-                Err(failure) => return Err(failure.reply()),
-                Ok(Err(refusal)) => return Err(refusal),
+                outcome => return outcome,
             }
         }
-        Ok(())
+        Ok(Ok(()))
     }
 
     pub async fn void_leases(&self, caller: &Caller) {

@@ -47,6 +47,13 @@ pub(super) fn note_write(cache: &Cache, command: &Command, reply: &[u8], context
     ids.for_each(|id| cache.misses.note_write(id, connection, sent, effect, now));
 }
 
+/// The write may have been a fill, which nobody should go on waiting for once Redis is back.
+pub(super) fn note_lost_write(cache: &Cache, command: &Command, context: &Context) {
+    for id in subjects(cache, command, context.db).filter(|_| command.writes) {
+        cache.misses.note_write(id, context.connection, context.now, Effect::Deleted, context.now);
+    }
+}
+
 fn subjects(cache: &Cache, command: &Command, db: u32) -> impl Iterator<Item = KeyId> {
     let fields = command.fields().map(move |field| cache.history.field_id(db, command.key(), field));
     command.keys().map(move |key| cache.key_id(db, key)).chain(fields)

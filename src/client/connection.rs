@@ -80,6 +80,10 @@ pub struct Client {
     pub is_closing: Cell<bool>,
     /// Its task ends at once.
     pub is_evicted: Cell<bool>,
+    /// It has sent `CLIENT SETINFO LIB-NAME`, so it is an application's and not an operator's.
+    pub has_named_library: Cell<bool>,
+    /// Its held reads may be waiting for a server that has gone.
+    pub has_outage_to_check: Cell<bool>,
     pub holdings: Holdings,
 }
 
@@ -107,6 +111,8 @@ impl Client {
             is_resting: Cell::new(false),
             is_closing: Cell::new(false),
             is_evicted: Cell::new(false),
+            has_named_library: Cell::new(false),
+            has_outage_to_check: Cell::new(false),
             holdings: Holdings::default(),
         })
     }
@@ -146,18 +152,45 @@ impl Client {
         self.session().ask_aside(Lane::Reads, None, question).await
     }
 
-    /// The reply to a command that Redis did not answer.
-    pub fn report(&self, failure: &Failure) -> Vec<u8> {
-        if failure.locks_out() {
+    /// The reply to the command in place `seq`, which Redis did not answer. Usually it is never sent: the
+    /// client gets the replies before it and is hung up on. Libraries reconnect and retry after that, as
+    /// they do with Redis itself, but they hand an error reply to the application.
+    #[cold]
+    pub fn report(&self, seq: u64, failure: &Failure) -> Vec<u8> {
+        if !self.is_disconnected_by(failure) {
+            return failure.reply();
+        } else if failure.locks_out() {
             self.identity().account.note_refused();
-            // Libraries take an error for a wrong password, but log in again when they are hung up on.
-            self.write(&mut Context::from_waker(self.waker.get().unwrap_or(Waker::noop())));
-            if let Some(socket) = &mut *self.socket.borrow_mut() {
-                socket.is_unwritable = true;
-            }
+        } else if self.shared.disconnect_warning.allows(Instant::now()) {
+            tracing::warn!("disconnecting clients whose commands get no reply: {failure}");
+        }
+        // It will be back at once, and by then a replica may have taken over.
+        self.upstream().doubt_routes();
+        self.replies.borrow_mut().cut_at(seq);
+        self.close();
+        failure.reply()
+    }
+
+    /// A refusal is Redis's own reply and is passed on, unless it calls for a new login.
+    pub fn is_disconnected_by(&self, failure: &Failure) -> bool {
+        failure.locks_out() || !matches!(failure, Failure::Refused(_)) && !self.upstream().is_riding_out()
+    }
+
+    /// Like [`Self::report`], for a command that has no reply entry yet.
+    pub fn report_next(&self, failure: &Failure) -> Vec<u8> {
+        let seq = self.replies.borrow().next_seq();
+        self.report(seq, failure)
+    }
+
+    /// A server has just gone away.
+    pub fn note_outage(&self) {
+        self.has_outage_to_check.set(true);
+        // Redis's own clients learn of its end while they are idle, and queue their commands until they are
+        // connected again. Libraries that do not resend would otherwise lose their next command.
+        if self.has_named_library.get() && self.upstream().is_down(None) {
             self.close();
         }
-        failure.reply()
+        self.wake();
     }
 
     pub fn open_entry(&self) {

@@ -10,7 +10,7 @@ use super::{
     cluster,
     connection::{Client, Outcome},
     login::Login,
-    own_keys,
+    operator, own_keys,
     send::{LARGEST_SHARED, Sender},
     subscriptions::Subscriptions,
     transaction::{self, Transactions},
@@ -22,7 +22,7 @@ use crate::{
     command::{Class, Command, Connection},
     protect::coordinator::Origin,
     resp::{encode, reply},
-    upstream::{Batch, Failure, Feature, Listener},
+    upstream::{Batch, Failure, Listener},
 };
 
 pub struct Dispatcher {
@@ -74,6 +74,9 @@ impl Dispatcher {
             self.sender.quiet().await;
         }
         if let Err(refusal) = Box::pin(self.prepare(&mut command)).await {
+            if client.upstream().is_down(command.keys().next()) {
+                client.caller.completion().count_failed_read(&command);
+            }
             return client.answer_next(&refusal);
         }
         if client.is_closing.get() {
@@ -102,13 +105,14 @@ impl Dispatcher {
         if command.class == Class::Connection(Connection::Exec) && tx_state == TxState::Queued {
             let exec =
                 self.transactions.exec(&self.sender, &command, origin, |it, reply| self.adopt(it, reply));
-            if let Some(reply) = Box::pin(exec).await.unwrap_or_else(|failure| Some(client.report(&failure)))
+            if let Some(reply) =
+                Box::pin(exec).await.unwrap_or_else(|failure| Some(client.report(origin.seq, &failure)))
             {
                 client.answer(origin.seq, &reply);
             }
         } else if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
             let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
-            client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(&failure)));
+            client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(origin.seq, &failure)));
         } else {
             let steps = Box::pin(self.attend_to_data(&command, origin.seq, tx_state));
             self.sender.run(&command, origin, tx_state, steps).await;
@@ -126,6 +130,7 @@ impl Dispatcher {
             Class::Connection(
                 Connection::Auth | Connection::Hello | Connection::Quit | Connection::Reset,
             ) => self.login.refuse_remote().await?,
+            _ if operator::is_for_the_sidecar(command) => self.login.admit_operator().await?,
             _ => self.login.admit().await?,
         }
         if command.class != Class::Unknown {
@@ -139,7 +144,7 @@ impl Dispatcher {
                 let might_write =
                     Command::with_spec(command.request.clone(), unknown::worst_case(client.session()));
                 client.cache().outage.evict(client.identity().db, &might_write);
-                return Err(client.report(&failure));
+                return Err(client.report_next(&failure));
             }
         }
         Ok(())
@@ -148,7 +153,8 @@ impl Dispatcher {
     async fn attend_to_data(&self, command: &Command, seq: u64, tx_state: TxState) -> Outcome {
         let client = &self.client;
         match command.class {
-            Class::Snowshed => return administer(client, command).await,
+            Class::Snowshed => return operator::administer(client, command).await,
+            _ if operator::asks_only_for_our_info(command) => return operator::info(client, command).await,
             Class::RandomKey => return own_keys::random_key(client, command).await,
             Class::Blocking => {
                 self.sender.drain(seq).await;
@@ -294,7 +300,7 @@ async fn interrupt(client: &Client, command: &Command) -> Outcome {
         true => vec![upstream.node_for(None).ok_or_else(|| Failure::not_sent("no primary is known"))?],
         false => upstream.routes().primaries.clone(),
     };
-    let mut outcome = Ok(encode::error_reply("ERR snowshed: no primary is known"));
+    let mut outcome = Err(Failure::not_sent("no primary is known"));
     for node in nodes {
         let link = identity.private_link(&node);
         outcome = link.call(&batch).await;
@@ -308,38 +314,4 @@ async fn interrupt(client: &Client, command: &Command) -> Outcome {
         return Ok(Vec::new());
     }
     outcome
-}
-
-/// Tries harmless commands of Redis's `@admin` category, until it finds one that the server has.
-async fn ask_as_administrator(client: &Client) -> (&'static str, Outcome) {
-    const QUESTIONS: [&str; 3] = ["SLOWLOG LEN", "ACL USERS", "LATENCY LATEST"];
-    for question in &QUESTIONS[usize::from(client.upstream().lacks(Feature::SlowLog))..] {
-        let words: Vec<_> = question.split(' ').map(str::as_bytes).collect();
-        match client.ask(&Batch::of(&words)).await {
-            Ok(unknown) if reply::has_code(&unknown, "ERR") => {}
-            outcome => return (question, outcome),
-        }
-    }
-    let names = QUESTIONS.join(", ");
-    let refusal = format!("ERR SNOWSHED is for users who may run one of {names}, and Redis has none of them");
-    (QUESTIONS[0], Ok(encode::error_reply(refusal)))
-}
-
-async fn administer(client: &Client, command: &Command) -> Outcome {
-    let account = client.identity().account.clone();
-    let (question, outcome) = ask_as_administrator(client).await;
-    match outcome {
-        Ok(refusal) if reply::has_code(&refusal, "NOPERM") => {
-            account.may_administer.set(false);
-            return Ok(encode::error_reply(format_args!(
-                "NOPERM SNOWSHED needs a user who may run admin commands, such as {question}"
-            )));
-        }
-        Ok(answer) if !reply::is_error(&answer) => account.may_administer.set(true),
-        Err(failure) if failure.locks_out() => return Err(failure),
-        // An operator needs these most while Redis is in trouble.
-        _ if account.may_administer.get() => {}
-        outcome => return outcome,
-    }
-    Ok(client.shared.console.clone().command(&client.caller, &command.request).await)
 }

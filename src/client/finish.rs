@@ -132,7 +132,7 @@ fn explain(client: &Client, error: &[u8]) -> Option<Vec<u8>> {
     if reply::has_code(error, "READONLY") {
         client.upstream().doubt_routes();
     } else if reply::has_code(error, "NOPERM") && reply::mentions(error, "'info'") {
-        client.identity().account.may_see_info.set(false);
+        client.identity().account.rights.may_see_info.set(false);
     }
     // A client that followed this would bypass the sidecar.
     let is_moved = reply::has_code(error, "MOVED") && !client.upstream().is_cluster();
@@ -143,7 +143,7 @@ fn explain(client: &Client, error: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn with_own_section(client: &Client, request: &Request, reply: &[u8], resp3: bool) -> Option<Vec<u8>> {
-    client.identity().account.may_see_info.set(true);
+    client.identity().account.rights.may_see_info.set(true);
     let sections = reply::text(reply).filter(|_| {
         asks_for(request, &["snowshed", "default", "all", "everything"]) || request.arity() == 1
     })?;
@@ -152,26 +152,6 @@ fn with_own_section(client: &Client, request: &Request, reply: &[u8], resp3: boo
         &[sections, gap.as_bytes(), client.shared.console.info().as_bytes()].concat(),
         resp3,
     ))
-}
-
-/// What stands for Redis's part of `INFO` while it is away. Some clients are not ready until they get it.
-pub fn info_from_memory(client: &Client, command: &Command) -> Option<Vec<u8>> {
-    let (identity, request) = (client.identity(), &command.request);
-    if command.class != Class::Info
-        || !identity.account.is_authenticated(Instant::now())
-        || !identity.account.may_see_info.get()
-    {
-        return None;
-    }
-    let text = if asks_for(request, &["snowshed"]) {
-        String::new()
-    } else {
-        client
-            .upstream()
-            .is_out(None)
-            .then(|| format!("# Server\r\nredis_version:{}\r\n", client.shared.redis_version.borrow()))?
-    };
-    Some(encode::text_reply(text.as_bytes(), identity.resp3))
 }
 
 fn asks_for(info: &Request, sections: &[&str]) -> bool {

@@ -140,6 +140,14 @@ impl HeldReads {
         self.by_seq.borrow().values().for_each(|read| read.cancel(why));
     }
 
+    /// No fill can come through a server that is down, so its keys' readers get their nil now.
+    pub fn cancel_those_cut_off(&self) {
+        let is_down = |part: &Part| part.command.keys().any(|key| self.client.upstream().is_down(Some(key)));
+        let by_seq = self.by_seq.borrow();
+        let cut_off = by_seq.values().filter(|read| read.group().parts.iter().any(is_down));
+        cut_off.for_each(|read| read.cancel(Cancel::Overtaken));
+    }
+
     /// Called whenever the client's task goes to sleep, perhaps with all its commands sent.
     pub fn watch_blocked_replies(&self, has_sent_all: bool) {
         let (replies, by_seq) = (self.client.replies.borrow(), self.by_seq.borrow());

@@ -2,11 +2,13 @@
 
 use std::{
     cell::{Cell, RefCell, RefMut},
+    pin::pin,
     rc::Rc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
+use futures_util::future::{Either, join_all, select};
+use tokio::time::sleep;
 
 use super::{
     connection::{Client, Outcome},
@@ -22,6 +24,9 @@ use crate::{
 
 const DENIED: &str = "DENIED snowshed is in protected mode: Redis asks for no password, so only clients on this host \
     may connect. Give Redis a password, or set protected_mode = false.";
+
+/// How often a login that waits for Redis sees whether Redis has been found down.
+const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 pub struct Login {
     client: Rc<Client>,
@@ -81,18 +86,48 @@ impl Login {
     }
 
     async fn verdict_on(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
-        let verdict = self.client.upstream().check_account(account).await;
-        verdict.or_else(|failure| if self.can_stand_in(account) { Ok(Ok(())) } else { Err(failure) })
+        let check = pin!(self.client.upstream().check_account(account));
+        // A frozen Redis would keep an operator waiting for good.
+        let given_up = pin!(async {
+            sleep(LOOK_AGAIN).await;
+            while !self.can_stand_in(account) {
+                sleep(LOOK_AGAIN).await;
+            }
+        });
+        match select(check, given_up).await {
+            Either::Left((verdict, _)) if verdict.is_ok() || !self.can_stand_in(account) => verdict,
+            _ => Ok(Ok(())),
+        }
     }
 
+    /// Redis is down and has lately let this account in, and the sidecar alone can be of use to it.
     fn can_stand_in(&self, account: &Account) -> bool {
-        self.client.upstream().is_out(None) && account.is_authenticated(Instant::now())
+        let upstream = self.client.upstream();
+        upstream.is_down(None)
+            && account.is_authenticated(Instant::now())
+            && (upstream.is_out(None) || account.rights.has_any())
     }
 
+    /// Lets Redis judge a client that has not logged in.
     pub async fn admit(&self) -> Result<(), Vec<u8>> {
+        // Without a breaker the command needs Redis anyway, so nothing is gained by standing in for it.
+        self.admit_if(self.client.upstream().breaker.get().is_some()).await
+    }
+
+    /// The same, for a command that the sidecar can answer while Redis is down.
+    pub async fn admit_operator(&self) -> Result<(), Vec<u8>> {
+        self.admit_if(true).await
+    }
+
+    async fn admit_if(&self, may_stand_in: bool) -> Result<(), Vec<u8>> {
         if !self.is_admitted.get() {
             self.refuse_remote().await?;
-            self.try_login(&self.client.identity().account).await.map_err(|failure| failure.reply())??;
+            let account = self.client.identity().account.clone();
+            let verdict = match may_stand_in || self.is_remote.get() {
+                true => self.try_login(&account).await,
+                false => self.client.upstream().check_account(&account).await,
+            };
+            verdict.map_err(|failure| self.client.report_next(&failure))??;
             self.is_admitted.set(true);
         }
         Ok(())
@@ -108,7 +143,9 @@ impl Login {
                 self.client.close();
                 return Err(encode::error_reply(DENIED));
             }
-            Err(failure) if !self.client.upstream().is_out(None) => return Err(failure.reply()),
+            Err(failure) if !self.client.upstream().is_down(None) => {
+                return Err(self.client.report_next(&failure));
+            }
             Err(_) => {}
             Ok(Err(_)) => self.is_remote.set(false),
         }
@@ -187,7 +224,9 @@ impl Login {
         match self.client.upstream().exchange(identity, Lane::Reads, None, question).await {
             Err(failure @ (Failure::NotSent(_) | Failure::MaybeApplied(_))) => {
                 self.client.upstream().examine_for(None).await;
-                self.can_stand_in(&identity.account).then(stand_in).ok_or(failure)
+                // Without a breaker, a library must not be led to think that it is connected.
+                let stands_in = self.client.upstream().is_out(None) && self.can_stand_in(&identity.account);
+                stands_in.then(stand_in).ok_or(failure)
             }
             outcome => outcome,
         }
@@ -241,6 +280,10 @@ impl Login {
             None if hello.name.is_some_and(|name| !name.iter().all(u8::is_ascii_graphic)) => {
                 encode::error_reply(Hello::BAD_NAME)
             }
+            // An operator's client may have no other way to log in.
+            None if hello.login.is_some() && self.can_stand_in(&account) => {
+                self.own_greeting(hello.resp3.unwrap_or(current.resp3))
+            }
             None => {
                 let identity = upstream.identity(&account, current.db, hello.resp3.unwrap_or(current.resp3));
                 // To Dragonfly, a bare one means RESP2.
@@ -292,6 +335,7 @@ impl Login {
         // Before 7.2 Redis refuses this, and the library's timeout is the same for all that.
         if kind == Connection::SetInfo && request.arg_is(2, "lib-name") {
             self.client.caller.library.set(Library::named(request.arg(3)));
+            self.client.has_named_library.set(true);
         }
         let own = if self.client.session().is_pinned() { self.on_own_links(request).await? } else { None };
         let question = if kind == Connection::SetName {

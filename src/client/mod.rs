@@ -12,6 +12,7 @@ mod finish;
 mod held;
 mod login;
 mod memory;
+mod operator;
 mod order;
 mod own_keys;
 mod pending;
@@ -62,7 +63,19 @@ impl Service {
         let redis_version = shared.redis_version.clone();
         let service = Rc::new(Self { redis_version, shared, clients: Rc::default(), next_id: Cell::new(1) });
         tokio::task::spawn_local(service.clone().keep_up());
+        tokio::task::spawn_local(service.clone().announce_outages());
         service
+    }
+
+    /// Under `on_outage = "miss"` an outage is hidden from clients instead.
+    async fn announce_outages(self: Rc<Self>) {
+        let upstream = &self.shared.cache.upstream;
+        loop {
+            upstream.server_lost.notified().await;
+            if upstream.breaker.get().is_none() {
+                self.clients.0.borrow().values().for_each(|client| client.note_outage());
+            }
+        }
     }
 
     async fn keep_up(self: Rc<Self>) {

@@ -87,6 +87,9 @@ impl Pump {
         if self.client.caller.has_left.get() && !std::mem::replace(&mut self.has_ended_holds, true) {
             held.cancel_all(Cancel::HungUp);
         }
+        if self.client.has_outage_to_check.take() {
+            held.cancel_those_cut_off();
+        }
         held.watch_blocked_replies(self.is_starved);
     }
 

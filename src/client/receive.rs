@@ -129,7 +129,7 @@ impl Receiver {
                 client.answer(seq, pending.plan.own_frame(frames))
             }
             Err(failure) if pending.tx_state == TxState::Queued => {
-                client.answer(seq, &client.report(failure))
+                client.answer(seq, &client.report(seq, failure))
             }
             Ok(frames) => self.take_reply(pending, frames, now),
             Err(failure) => client.replies.borrow_mut().set_back(pending, Setback::Failed(failure.clone())),
@@ -161,6 +161,9 @@ impl Receiver {
         if let Settled::Outage(answer) =
             client.caller.completion().settle(command, &reply, &context, pending.sent)
         {
+            if answer.is_none() {
+                client.caller.completion().count_failed_read(command);
+            }
             return self.conclude(
                 command,
                 pending.origin,

@@ -77,6 +77,8 @@ pub struct Replies {
     pub extra_room: usize,
     unfinished: BTreeMap<u64, (Box<Pending>, Setback)>,
     mode: ReplyMode,
+    /// The first command whose reply was lost. Nothing from there on goes out.
+    cut: Option<u64>,
     /// Pushes, each with the entry that it follows.
     pushes: VecDeque<(u64, Vec<u8>)>,
     /// Replies that wait behind an earlier one, and since when.
@@ -177,7 +179,8 @@ impl Replies {
         if self.entries.capacity() == 0 {
             self.entries = spares.entries.borrow_mut().pop().unwrap_or_default();
         }
-        self.entries.push_back(Entry { progress, is_muted: self.mode != ReplyMode::On });
+        self.entries
+            .push_back(Entry { progress, is_muted: self.mode != ReplyMode::On || self.cut.is_some() });
         if self.mode == ReplyMode::SkipNext {
             self.mode = ReplyMode::On;
         }
@@ -210,9 +213,29 @@ impl Replies {
         if (self.mode, mode) != (ReplyMode::Off, ReplyMode::SkipNext) {
             self.mode = mode;
         }
+        let is_cut_off = self.is_cut_off(seq);
         if let Some(entry) = self.entry(seq) {
-            entry.is_muted = mode != ReplyMode::On;
+            entry.is_muted = mode != ReplyMode::On || is_cut_off;
         }
+    }
+
+    /// Drops this command's reply and all that follow it, which the client would match with the wrong commands.
+    pub fn cut_at(&mut self, seq: u64) {
+        if self.is_cut_off(seq) {
+            return;
+        }
+        self.cut = Some(seq);
+        self.pushes.retain(|(after, _)| *after < seq);
+        for entry in self.entries.iter_mut().skip(seq.saturating_sub(self.first) as usize) {
+            entry.is_muted = true;
+            if let Progress::Ready(reply) = &mut entry.progress {
+                self.parked_bytes -= std::mem::take(reply).len();
+            }
+        }
+    }
+
+    pub fn is_cut_off(&self, seq: u64) -> bool {
+        self.cut.is_some_and(|cut| seq >= cut)
     }
 
     /// Takes in hand a command whose reply of `size` bytes has come.
@@ -359,6 +382,9 @@ impl Replies {
     /// An invalidation must not overtake the value that it is about, so a push follows every
     /// reply that Redis has already given, except to a command that is blocked.
     pub fn push(&mut self, frame: &[u8], last_is_blocked: bool) {
+        if self.cut.is_some() {
+            return;
+        }
         let mut answered =
             self.entries.iter().take(self.entries.len().saturating_sub(last_is_blocked.into()));
         match answered.rposition(|entry| matches!(entry.progress, Progress::InHand | Progress::Ready(_))) {

@@ -7,7 +7,8 @@ use bytes::{Bytes, BytesMut};
 use super::{
     cluster,
     connection::{Client, Outcome},
-    finish::{info_from_memory, is_only_relayed},
+    finish::is_only_relayed,
+    operator::{asks_only_for_our_info, info_from_memory},
     pending::{FastGet, FastSet, Pending},
     receive::Receiver,
     replies::Setback,
@@ -17,7 +18,7 @@ use crate::{
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
-    upstream::{Lane, Link},
+    upstream::{Failure, Lane, Link, Node},
 };
 
 /// A larger command would keep other clients waiting, and Redis may hang up on it.
@@ -175,6 +176,7 @@ impl Sender {
             Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
         );
         !is_always_a_barrier
+            && !asks_only_for_our_info(command)
             && client.cache().rules().protected_destination(command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || client.session().is_dedicated())
             && !(client.upstream().is_cluster()
@@ -205,8 +207,10 @@ impl Sender {
     #[inline(always)]
     fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
         let (upstream, session) = (self.client.upstream(), self.client.session());
-        let node =
-            session.node_for(key).filter(|node| !node.is_down() || upstream.breaker.get().is_none())?;
+        // A Cluster's other nodes must not run what follows a command that is bound to cut its client off.
+        let is_worth_trying =
+            |node: &Rc<Node>| !node.is_down() || upstream.breaker.get().is_none() && !upstream.is_cluster();
+        let node = session.node_for(key).filter(is_worth_trying)?;
         let best_lane = || session.current().lane_for(&node, writes, now);
         if self.client.replies.borrow().on_the_wire() == 0 {
             self.route.set((upstream.epoch(), best_lane()));
@@ -271,8 +275,11 @@ impl Sender {
         outcome: Outcome,
     ) {
         let client = &self.client;
+        if outcome.as_ref().map_or(true, |reply| Node::is_outage_reply(reply)) {
+            client.caller.completion().count_failed_read(command);
+        }
         let reply = outcome.unwrap_or_else(|failure| {
-            info_from_memory(client, command).unwrap_or_else(|| client.report(&failure))
+            info_from_memory(client, command).unwrap_or_else(|| client.report(origin.seq, &failure))
         });
         self.receiver.conclude(
             command,
@@ -310,6 +317,11 @@ impl Sender {
 
     async fn retry(&self, pending: &Pending, setback: Setback) {
         let (caller, &Pending { ref command, origin, tx_state, sent, .. }) = (&self.client.caller, pending);
+        // Its client has lost an earlier command, and may send both again on a new connection.
+        let setback = match self.client.replies.borrow().is_cut_off(origin.seq) {
+            true => Setback::Failed(Failure::MaybeApplied("an earlier command was lost".into())),
+            false => setback,
+        };
         let outcome = match setback {
             Setback::Failed(_) if self.client.upstream().is_cluster() && command.is("ping") => {
                 caller.execute(command, tx_state).await

@@ -43,6 +43,7 @@ pub struct Shared {
     pub departures: Rc<Departures>,
     pub cluster_warning: Throttle,
     pub eviction_warning: Throttle,
+    pub disconnect_warning: Throttle,
 }
 
 impl Shared {
@@ -61,6 +62,7 @@ impl Shared {
             departures: Rc::default(),
             cluster_warning: Throttle::default(),
             eviction_warning: Throttle::default(),
+            disconnect_warning: Throttle::default(),
         }
     }
 }

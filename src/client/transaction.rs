@@ -55,7 +55,7 @@ impl Transaction {
     fn refusal(&self, client: &Client, command: &Command) -> Option<Vec<u8>> {
         let why = match &self.link {
             Some(link) if !link.is_open() => {
-                return Some(Failure::not_sent("the transaction was lost").reply());
+                return Some(client.report_next(&Failure::not_sent("the transaction was lost")));
             }
             // Redis would leave replies out of `EXEC`'s, which no client could read.
             _ if command.class == Class::Connection(Connection::Reply) => {
@@ -116,7 +116,9 @@ impl Transactions {
         };
         let ((link, reply), false_start) = match start.await {
             Ok(started) => (started, None),
-            Err(failure) if failure.locks_out() || request.arity() > 1 => return Err(failure),
+            Err(failure) if self.client.is_disconnected_by(&failure) || request.arity() > 1 => {
+                return Err(failure);
+            }
             // After an error, the commands pipelined behind it would run one by one.
             Err(failure) => ((None, reply::OK.into()), Some(failure)),
         };
@@ -155,7 +157,7 @@ impl Transactions {
         let context = self.queue_context(Instant::now());
         match self.client.caller.commands().plan_after_probes(&command, context).await {
             Ok(plan) => self.queue(sender, Queued { command, plan, db: context.db }, origin, Instant::now()),
-            Err(failure) => self.refuse_to_queue(&self.client.report(&failure)),
+            Err(failure) => self.refuse_to_queue(&self.client.report_next(&failure)),
         }
     }
 
@@ -233,7 +235,8 @@ impl Transactions {
         } else if self.spans_slots(&queue) {
             Err(encode::error_reply(CROSS_SLOT))
         } else {
-            queue.prepare(caller).await
+            let readiness = queue.prepare(caller).await;
+            readiness.unwrap_or_else(|failure| Err(self.client.report(origin.seq, &failure)))
         };
         let outcome = match readiness {
             Ok(()) => {
@@ -252,7 +255,9 @@ impl Transactions {
         };
         sender.drain(origin.seq).await;
         self.end();
-        let (frames, link) = outcome?;
+        let count_reads =
+            |_: &Failure| queue.commands().for_each(|it| caller.completion().count_failed_read(it));
+        let (frames, link) = outcome.inspect_err(count_reads)?;
         if let Some(link) = link {
             self.note_effects_on(&link, &queue);
         }

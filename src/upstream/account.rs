@@ -6,17 +6,15 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Node, Permissions, auth_check::SharedCheck, pool::Pool};
+use super::{Node, Permissions, auth_check::SharedCheck, pool::Pool, rights::OperatorRights};
 use crate::config::Credentials;
 
 const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
 
 pub struct Account {
     pub credentials: Option<Credentials>,
-    /// As Redis last said, for when it cannot be asked.
-    pub may_see_info: Cell<bool>,
-    pub may_administer: Cell<bool>,
-    /// Shared by the two spellings of one login.
+    pub rights: Rc<OperatorRights>,
+    /// Shared, like the rights, by the two spellings of one login.
     accepted: Rc<Cell<Option<Instant>>>,
     pub permissions: Permissions,
     pub(super) check: SharedCheck,
@@ -28,8 +26,7 @@ impl Account {
     pub(super) fn new(credentials: Option<Credentials>, twin: Option<&Rc<Self>>) -> Self {
         Self {
             credentials,
-            may_see_info: false.into(),
-            may_administer: false.into(),
+            rights: twin.map(|twin| twin.rights.clone()).unwrap_or_default(),
             accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
             permissions: Permissions::default(),
             check: SharedCheck::default(),

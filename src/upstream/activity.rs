@@ -22,9 +22,14 @@ impl Activity {
 
     /// Whether a command has come, a dashboard has looked or a connection to Redis has broken since this was last asked.
     pub fn take(&mut self) -> bool {
-        let SidecarCounters { commands, dashboard_refreshes, upstream_failures, .. } = &*self.counters;
-        let count = commands.get() + dashboard_refreshes.get() + upstream_failures.get();
+        let count = self.count();
         std::mem::replace(&mut self.seen, count) != count
+    }
+
+    /// The number of such events so far.
+    pub(super) fn count(&self) -> u64 {
+        let SidecarCounters { commands, dashboard_refreshes, upstream_failures, .. } = &*self.counters;
+        commands.get() + dashboard_refreshes.get() + upstream_failures.get()
     }
 
     pub async fn next(&mut self) {

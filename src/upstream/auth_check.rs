@@ -83,8 +83,8 @@ impl Upstream {
     /// Whether a new connection may use this account. If not, Redis's reply.
     pub async fn check_account(self: &Rc<Self>, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let ask = self.check(async |node| match &account.credentials {
-            Some(credentials) => ask_with_password(node, account, credentials).await,
-            None => self.ask_with_none(node).await,
+            Some(credentials) => ask_with_password(self, node, account, credentials).await,
+            None => self.ask_with_none(node, account).await,
         });
         let answer = match account.check.answer(ask).await {
             Ok(answer) => answer,
@@ -138,7 +138,7 @@ impl Upstream {
         })
     }
 
-    async fn ask_with_none(&self, node: &Rc<Node>) -> Answer {
+    async fn ask_with_none(&self, node: &Rc<Node>, account: &Account) -> Answer {
         let mut idle = iter::from_fn(|| node.auth_links.borrow_mut().pop()).find(|it| it.link.is_open());
         loop {
             let (link, is_let_in) = match idle.take() {
@@ -152,8 +152,11 @@ impl Upstream {
             let mut frames = Frames(&frames);
             if !reply::is_error(frames.take_frames(renewals)) {
                 let answer = frames.take_frames(1);
+                let is_let_in = !reply::has_code(answer, "NOAUTH");
+                if is_let_in {
+                    account.rights.review(self, &link).await;
+                }
                 if link.0.is_current() {
-                    let is_let_in = !reply::has_code(answer, "NOAUTH");
                     node.auth_links.borrow_mut().push(AnonymousLink {
                         link,
                         is_let_in,
@@ -176,7 +179,12 @@ impl Upstream {
 }
 
 /// On one of the account's own connections, which stays logged in whatever the answer.
-async fn ask_with_password(node: &Rc<Node>, account: &Account, credentials: &Credentials) -> Answer {
+async fn ask_with_password(
+    upstream: &Upstream,
+    node: &Rc<Node>,
+    account: &Account,
+    credentials: &Credentials,
+) -> Answer {
     let (pool, question) = (account.pool(node), Batch::of(&credentials.auth_command()));
     let connection = pool.take_even_the_reserve(Mode::default());
     let is_new = connection.is_none();
@@ -185,6 +193,9 @@ async fn ask_with_password(node: &Rc<Node>, account: &Account, credentials: &Cre
     link.mark_dirty();
     let frames = link.call(&if is_new { question.and(&naming(false)) } else { question }).await?;
     let answer = Frames(&frames).take_frames(1);
+    if !reply::is_error(answer) {
+        account.rights.review(upstream, &link).await;
+    }
     link.0.is_reusable.set(!is_new || !reply::is_error(answer));
     Ok(answer.into())
 }

@@ -8,7 +8,7 @@ use std::{
 
 use redis::{ErrorKind, RedisError, RedisResult};
 
-use super::{ControlClient, Upstream};
+use super::{Activity, ControlClient, Upstream};
 use crate::config::Credentials;
 
 const MAX_TRIED: usize = 8;
@@ -19,6 +19,8 @@ pub struct BorrowedCredentials {
     /// One of the refused users is tried again this often, since each refusal lands in Redis's `ACL LOG`.
     rest: Duration,
     last_retry: Cell<Option<Instant>>,
+    /// How much the sidecar had had to do when users were last tried.
+    activity: Cell<u64>,
     last_allowed: RefCell<Option<Option<Credentials>>>,
     refused: RefCell<foldhash::HashMap<Option<Credentials>, (Instant, RedisError)>>,
 }
@@ -72,14 +74,20 @@ impl BorrowedCredentials {
         let (mut refused, now) = (self.refused.borrow_mut(), Instant::now());
         let still_known: foldhash::HashSet<_> = known.iter().collect();
         refused.retain(|user, _| still_known.contains(user));
+        // Each user who is tried costs a connection, so an idle sidecar does not go on searching.
+        let activity = Activity::of(upstream).count();
+        let is_idle = self.activity.replace(activity) == activity && !refused.is_empty();
+        let may_try =
+            |user: &Option<Credentials>| !is_idle || self.last_allowed.borrow().as_ref() == Some(user);
         let mut chosen = Vec::new();
-        for user in known.iter().filter(|user| !refused.contains_key(*user)) {
+        for user in known.iter().filter(|user| !refused.contains_key(*user) && may_try(user)) {
             if chosen.len() < MAX_TRIED && !chosen.contains(user) {
                 chosen.push(user.clone());
             }
         }
         let has_rested = |since: Instant| now >= since + self.rest;
-        if let Some((user, (at, _))) = refused.iter().min_by_key(|(_, (at, _))| *at)
+        if let Some((user, (at, _))) =
+            refused.iter().filter(|(user, _)| may_try(user)).min_by_key(|(_, (at, _))| *at)
             && has_rested(*at)
             && self.last_retry.get().is_none_or(has_rested)
         {

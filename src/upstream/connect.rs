@@ -68,10 +68,11 @@ fn fail(pipe: &Pipe, error: io::Error) -> Failure {
         // That says nothing about Redis.
         return failure;
     }
-    pipe.node.mark_down(&error);
+    pipe.node.mark_lost(&error);
     // A closed port costs nobody anything, and says at once when it is open again.
-    if !matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound) {
-        pipe.node.back_off(&failure);
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => pipe.node.end_backoff(),
+        _ => pipe.node.back_off(&failure),
     }
     failure
 }

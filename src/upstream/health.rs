@@ -42,7 +42,8 @@ impl Watcher {
     pub async fn run(mut self) {
         while !self.node.is_retired.get() {
             let breaker = self.upstream.breaker.get();
-            sleep(if breaker.is_some() { TICK } else { TICK * 4 }).await;
+            let tick = if breaker.is_some() { TICK } else { TICK * 4 };
+            drop(timeout(tick, self.node.needs_a_look.notified()).await);
             // A new connection may cost several round trips, which a distant server must be allowed.
             if self.node.is_down() {
                 self.examine(PING_TIMEOUT * 2).await;

@@ -184,6 +184,17 @@ impl Upstream {
         accepted.iter().map(|account| account.credentials.clone()).collect()
     }
 
+    /// Has Redis judge again the connected accounts that could use `INFO` or `SNOWSHED` in an outage.
+    pub(super) async fn review_operators(self: &Rc<Self>) {
+        let is_due = |account: &&Rc<Account>| {
+            Rc::strong_count(account) > 1 && account.rights.has_any() && account.last_accepted().is_some()
+        };
+        let due: Vec<_> = self.identities.accounts.borrow().values().filter(is_due).cloned().collect();
+        for account in due {
+            drop(self.check_account(&account).await);
+        }
+    }
+
     pub fn forget_capabilities(&self) {
         self.identities.accounts.borrow().values().for_each(|account| account.permissions.forget());
     }

@@ -23,6 +23,7 @@ mod probe;
 mod pump;
 mod redirect;
 mod renewal;
+mod rights;
 mod routes;
 mod sentinel;
 mod session;
@@ -37,6 +38,8 @@ use std::{
     rc::Rc,
     time::Duration,
 };
+
+use tokio::sync::Notify;
 
 pub use account::Account;
 pub use activity::Activity;
@@ -74,6 +77,8 @@ pub struct Upstream {
     pub topology: Topology,
     /// How long a `PING` may go unanswered, if any rule wants outages declared.
     pub breaker: Cell<Option<Duration>>,
+    /// Notified whenever a server turns out to be gone, rather than slow.
+    pub server_lost: Rc<Notify>,
     features: features::KnownFeatures,
     /// As last read. Redis may not accept them yet.
     latest_credentials: RefCell<Option<config::Credentials>>,
@@ -96,6 +101,7 @@ impl Upstream {
             control: ControlClient::new(settings)?,
             topology: settings.topology.clone(),
             breaker: Cell::new(None),
+            server_lost: Rc::default(),
             features: Default::default(),
             latest_credentials: settings.credentials.clone().into(),
             clock: clock::Clock::default(),
@@ -136,7 +142,18 @@ impl Upstream {
 
     /// The breaker is open for the server that holds the key.
     pub fn is_out(&self, key: Option<&[u8]>) -> bool {
-        self.breaker.get().is_some() && self.node_for(key).is_none_or(|node| node.is_down())
+        self.breaker.get().is_some() && self.is_down(key)
+    }
+
+    /// The server that holds the key is down or unknown. With no key, every server is.
+    pub fn is_down(&self, key: Option<&[u8]>) -> bool {
+        self.node_for(key).is_none_or(|node| node.is_down())
+    }
+
+    /// The breaker is open for some server. Clients then get errors and stay connected, so that the rules
+    /// with `on_outage = "miss"` can go on serving them.
+    pub fn is_riding_out(&self) -> bool {
+        self.breaker.get().is_some() && self.is_any_down()
     }
 
     pub fn is_any_down(&self) -> bool {
@@ -159,6 +176,7 @@ impl Upstream {
             self.clock.sibling(),
             self.control.shared.dialer.clone(),
             self.counters.clone(),
+            self.server_lost.clone(),
         ));
         tokio::task::spawn_local(health::Watcher::new(self.clone(), node.clone()).run());
         nodes.push(node.clone());

@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio::sync::Notify;
+
 use super::{
     Dialer, Failure, Identity, auth_check::AnonymousLink, backoff::Backoff, clock::Clock, link::Pipe,
 };
@@ -43,6 +45,9 @@ pub struct Node {
     pub(super) last_heard: Cell<Instant>,
     pub(super) has_lost_link: Cell<bool>,
     pub(super) has_said_readonly: Cell<bool>,
+    /// Wakes its health watcher early.
+    pub(super) needs_a_look: Notify,
+    lost: Rc<Notify>,
     state: Cell<State>,
     backoff: RefCell<Option<Backoff>>,
     pipes: RefCell<foldhash::HashMap<*const Pipe, Weak<Pipe>>>,
@@ -54,6 +59,7 @@ impl Node {
         clock: Clock,
         dialer: Rc<Dialer>,
         counters: Rc<SidecarCounters>,
+        lost: Rc<Notify>,
     ) -> Self {
         Self {
             address,
@@ -70,6 +76,8 @@ impl Node {
             last_heard: Instant::now().into(),
             has_lost_link: Cell::new(false),
             has_said_readonly: Cell::new(false),
+            needs_a_look: Notify::new(),
+            lost,
             state: State::Up.into(),
             backoff: RefCell::default(),
             pipes: RefCell::default(),
@@ -102,8 +110,10 @@ impl Node {
         self.counters.upstream_failures.add_one();
         self.has_lost_link.set(true);
         if pipe.is_unproven.get() {
-            self.mark_down(error);
+            self.mark_lost(error);
             self.back_off(&Failure::not_sent(format_args!("{}: {error}", self.address)));
+        } else if !self.is_down() {
+            self.needs_a_look.notify_one();
         }
     }
 
@@ -140,6 +150,14 @@ impl Node {
             self.counters.outages.add_one();
             tracing::warn!("Redis at {} is unavailable: {reason}", self.address);
         }
+    }
+
+    /// It takes no connection, so a client that was connected to it would have been cut off.
+    pub(super) fn mark_lost(&self, reason: impl fmt::Display) {
+        if !self.is_down() {
+            self.lost.notify_one();
+        }
+        self.mark_down(reason);
     }
 
     pub(super) fn mark_failed(&self) {

@@ -117,6 +117,7 @@ impl Upstream {
             activity.next().await;
             self.set_clocks();
             self.refresh_features().await;
+            self.review_operators().await;
         }
     }
 

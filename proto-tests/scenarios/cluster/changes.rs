@@ -85,12 +85,20 @@ fn losing_a_primary_affects_only_its_slots_until_its_replica_takes_over() {
     cluster.nodes[replica].client().ok("CONFIG SET cluster-replica-no-failover yes");
     cluster.nodes[0].kill();
     for mut client in [sidecar.client(), sidecar.client()] {
-        let replies = client.pipeline(keys.iter().map(|key| ["GET", key]));
-        assert!(replies[0].is_error() && replies[1..] == ["row"; 2], "{replies:?}");
+        assert_eq!(client.pipeline(keys[1..].iter().map(|key| ["GET", key])), ["row"; 2]);
         assert_eq!(client.call("PING"), "PONG");
+        assert!(client.is_cut_off_by(["GET", &keys[0]]));
     }
+    // What follows the lost command is not run, since its client would never know and might send it again.
+    let (mut cut_off, counter) = (sidecar.client(), format!("{{{}}}:n", keys[1]));
+    cut_off.write(format!("GET {}\r\nGET {}\r\nINCR {counter}\r\n", keys[1], keys[0]).as_bytes());
+    assert!(cut_off.read() == "row" && cut_off.is_closed());
+    assert!(client.call(["GET", &counter]).is_nil());
+    assert!(sidecar.client().is_cut_off_by("DBSIZE"));
     cluster.nodes[replica].client().ok("CLUSTER FAILOVER TAKEOVER");
-    until("the replica to serve", || client.call(["GET", &keys[0]]) == "row");
+    until("the replica to serve", || {
+        sidecar.client().try_call(["GET", &keys[0]]).is_ok_and(|it| it == "row")
+    });
     assert_eq!(client.call(["DEL", &keys[0], &keys[1], &keys[2]]), Reply::Int(3));
 }
 
@@ -115,9 +123,9 @@ fn a_lost_primary_spares_other_slots_transactions_waits_and_pings() {
     cluster.nodes[0].freeze();
     assert_eq!(client.pipeline(["MULTI", &format!("INCR {kept}"), "EXEC"])[2].items(), [2]);
     cluster.nodes[0].kill();
-    until("WAIT to report the loss", || writer.call("WAIT 0 1").is_error());
+    until("WAIT to report the loss", || writer.try_call("WAIT 0 1").is_err());
     assert_eq!(client.call("PING"), "PONG");
-    assert_eq!(writer.pipeline([&format!("INCR {kept}"), "WAIT 0 1"]), [3, 0]);
+    assert_eq!(client.pipeline([&format!("INCR {kept}"), "WAIT 0 1"]), [3, 0]);
 }
 
 #[test]
