@@ -93,6 +93,7 @@ impl Page {
 
     fn caps(&mut self, caps: Caps) {
         self.maybe("max_fills", caps.max_fills.map(|count| count as i64));
+        self.maybe("fleet_max_fills", caps.fleet_max_fills.map(|count| count as i64));
         self.maybe("max_miss_rate", caps.max_miss_rate.map(|rate| format!("{rate}/s")));
     }
 
@@ -147,6 +148,7 @@ impl Page {
         self.maybe("max_held", rule.max_held.map(|count| count as i64));
         self.set("max_stall", duration(rule.max_stall));
         self.set("fence", rule.fence);
+        self.set("reload", rule.reload);
         self.maybe("invalidated_by", Some(rule.invalidated_by.clone()).filter(|keys| !keys.is_empty()));
         self.set("fill_nx", rule.fill_nx);
         self.maybe("local", rule.local.map(duration));

@@ -55,6 +55,9 @@ pub struct Flags {
     /// The most fills in flight on this sidecar: a number, off or auto [default: auto]
     #[arg(long, env = "SNOWSHED_MAX_FILLS", value_name = "COUNT")]
     pub max_fills: Option<String>,
+    /// The most fills in flight on all sidecars together: a number or off [default: off]
+    #[arg(long, env = "SNOWSHED_FLEET_MAX_FILLS", value_name = "COUNT")]
+    pub fleet_max_fills: Option<String>,
     /// A TOML file of settings and rules
     #[arg(long, env = "SNOWSHED_CONFIG", value_name = "FILE")]
     pub config: Option<OsString>,
@@ -134,7 +137,8 @@ impl Flags {
         }
         let default_listen = self.default_listen.clone().filter(|_| table.get("listen").is_none());
         let singles = named!(
-            listen upstream observe jitter stale wait max_held fence max_fills admin log_format admin_token admin_token_file
+            listen upstream observe jitter stale wait max_held fence max_fills fleet_max_fills admin log_format
+            admin_token admin_token_file
             upstream_user upstream_password_file sentinel_user sentinel_password_file protected_mode
             upstream_ca upstream_tls_name upstream_cert upstream_key listen_cert listen_key max_clients drain history
         );

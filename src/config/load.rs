@@ -51,6 +51,7 @@ pub fn load(flags: &Flags) -> Result<Settings, ConfigError> {
         notes: presets.iter().filter_map(Choice::note).collect(),
         caps: Caps {
             max_fills: max_fills.flatten(),
+            fleet_max_fills: table.scalar("fleet_max_fills", values::max_fills)?.flatten(),
             max_miss_rate: table.scalar("max_miss_rate", values::rate)?,
         },
         has_automatic_cap: max_fills.is_none(),

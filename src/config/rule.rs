@@ -46,6 +46,7 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         local: table.scalar("local", duration(Duration::ZERO..=5 * SECOND))?.filter(|age| !age.is_zero()),
         caps: Caps {
             max_fills: table.scalar("max_fills", values::max_fills)?.flatten(),
+            fleet_max_fills: table.scalar("fleet_max_fills", values::max_fills)?.flatten(),
             max_miss_rate: table.scalar("max_miss_rate", values::rate)?,
         },
         overflow: table.scalar("overflow", choice(OVERFLOWS))?.unwrap_or(base.overflow),
@@ -86,6 +87,7 @@ pub(super) fn with_flagged(table: &Table, rule: Rule) -> Result<Rule> {
         wait: table.scalar("wait", auto_or(duration(Duration::ZERO..=5 * MINUTE)))?.unwrap_or(rule.wait),
         max_held: table.scalar("max_held", integer(0..=1_000_000))?,
         fence: table.scalar("fence", values::boolean)?.unwrap_or(rule.fence),
+        reload: table.scalar("reload", values::boolean)?.unwrap_or(rule.reload),
         ..rule
     })
 }

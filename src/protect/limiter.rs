@@ -58,7 +58,7 @@ mod tests {
     fn optional_reads_leave_room_for_the_rest() {
         let now = Instant::now();
         let mut limiter =
-            Limiter { caps: Caps { max_fills: Some(20), max_miss_rate: None }, ..Limiter::default() };
+            Limiter { caps: Caps { max_fills: Some(20), ..Caps::default() }, ..Limiter::default() };
         assert_eq!(take_all(&mut limiter, Priority::Optional, now), 15);
         assert_eq!(take_all(&mut limiter, Priority::Normal, now), 5);
         limiter.end_fill();
@@ -69,7 +69,7 @@ mod tests {
         #[test]
         fn a_rate_allows_one_seconds_burst_and_no_more(rate in 1..200_u32, pauses in vec(0..1500_u64, 0..20)) {
             let start = Instant::now();
-            let mut limiter = Limiter { caps: Caps { max_fills: None, max_miss_rate: Some(rate.into()) }, ..Limiter::default() };
+            let mut limiter = Limiter { caps: Caps { max_miss_rate: Some(rate.into()), ..Caps::default() }, ..Limiter::default() };
             let (mut now, mut given) = (start, take_all(&mut limiter, Priority::Normal, start));
             prop_assert_eq!(given, rate as usize);
             for pause in pauses {

@@ -30,8 +30,10 @@ pub struct Rule {
     pub client_timeout: Option<Duration>,
     /// The longest that a held read keeps another reply on its connection waiting.
     pub max_stall: Duration,
-    /// A fill that answers a nil from before a delete is not stored.
+    /// A write that may hold an outdated row deletes its key.
     pub fence: bool,
+    /// A reader who comes late in a fill loads the row again, in case it has changed.
+    pub reload: bool,
     /// A value that was written before one of these keys last changed is a miss.
     pub invalidated_by: Vec<String>,
     /// `None` follows the shape's fill times.
@@ -65,6 +67,7 @@ impl Rule {
             client_timeout: None,
             max_stall: Duration::from_millis(250),
             fence: false,
+            reload: true,
             invalidated_by: Vec::new(),
             lease: None,
             max_held: None,
@@ -165,7 +168,9 @@ pub enum Stale {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Caps {
+    /// Fills in flight on one sidecar, and on all of them together.
     pub max_fills: Option<usize>,
+    pub fleet_max_fills: Option<usize>,
     /// Nils per second.
     pub max_miss_rate: Option<f64>,
 }
