@@ -8,6 +8,7 @@ mod advise;
 mod changed_files;
 mod clocks;
 mod cluster;
+mod connection_options;
 mod differential;
 mod doctor;
 mod examples;

@@ -196,7 +196,13 @@ impl Dispatcher {
                 Ok(login.reset(seq))
             }
             _ if subscriptions.is_only_listening() => subscriptions.forward(command).await,
-            None | Some(Connection::Reset | Connection::Http | Connection::Exec) => {
+            // A redirect would lead the client past the sidecar. Valkey ignores a capability that it does not
+            // know, so the client still gets the server's own reply.
+            Some(Connection::Capabilities) if request.arity() > 2 => {
+                client.ask(&Batch::of(&[request.arg(0), request.arg(1), b"snowshed"])).await
+            }
+            None
+            | Some(Connection::Reset | Connection::Http | Connection::Exec | Connection::Capabilities) => {
                 client.forward(command).await
             }
             Some(Connection::Auth) => login.auth(request).await,
@@ -207,6 +213,7 @@ impl Dispatcher {
             }
             Some(Connection::Reply) => login.set_reply_mode(request, seq).await,
             Some(Connection::Tracking) => login.track(request).await,
+            Some(Connection::Switch) => login.set_option(request, Connection::Switch).await,
             // Client libraries try this on every new connection, and expect this of most servers.
             Some(Connection::MaintenanceNotices) => Ok(encode::error_reply(format_args!(
                 "ERR unknown subcommand '{}'. Try CLIENT HELP.",
@@ -253,7 +260,7 @@ impl Dispatcher {
             Connection::Subscribe(_) | Connection::Unsubscribe(_) | Connection::Monitor => {
                 self.subscriptions.adopt(kind, reply)
             }
-            Connection::Tracking | Connection::Pin => {}
+            Connection::Tracking | Connection::Switch | Connection::Pin => {}
             _ => return None,
         }
         self.login.pin();

@@ -43,6 +43,8 @@ struct Labels {
     name: Vec<u8>,
     /// The attributes and values of `CLIENT SETINFO`.
     library: Vec<(Vec<u8>, Vec<u8>)>,
+    /// The subcommands of `CLIENT`, such as `NO-TOUCH`, that are turned on.
+    switches: Vec<Vec<u8>>,
     /// The command that turned it on, and the connections that it ran on.
     tracking: Option<(Request, Vec<Rc<Link>>)>,
 }
@@ -70,6 +72,9 @@ impl Login {
         }
         for (attribute, value) in &labels.library {
             setup = setup.and(&[b"CLIENT", b"SETINFO", attribute, value]);
+        }
+        for switch in &labels.switches {
+            setup = setup.and(&[b"CLIENT", switch, b"ON"]);
         }
         self.client
             .session()
@@ -187,6 +192,11 @@ impl Login {
                 let (library, attribute) = (&mut self.labels().library, request.arg(2).to_ascii_lowercase());
                 library.retain(|(known, _)| *known != attribute);
                 library.push((attribute, request.arg(3).into()));
+            }
+            Connection::Switch => {
+                let (switches, name) = (&mut self.labels().switches, request.arg(1).to_ascii_uppercase());
+                switches.retain(|known| *known != name);
+                switches.extend(request.arg_is(2, "on").then_some(name));
             }
             Connection::Tracking => {
                 let links = self.client.session().own_links();
@@ -387,12 +397,18 @@ impl Login {
                 .iter()
                 .for_each(|node| drop(self.client.session().link(node, Lane::Main)));
         }
+        self.set_option(request, Connection::Tracking).await
+    }
+
+    /// Runs the command on the client's own connections, and keeps it for those that are opened later.
+    pub async fn set_option(&self, request: &Request, kind: Connection) -> Outcome {
+        self.pin();
         self.client.session().link_for(None, Lane::Main).await?;
         let reply = self
             .on_own_links(request)
             .await?
             .ok_or_else(|| Failure::not_sent("the connection has closed"))?;
-        self.adopt_if_granted(request, Connection::Tracking, reply)
+        self.adopt_if_granted(request, kind, reply)
     }
 
     /// In a Cluster it is also on in connections that were opened later, so any loss counts.

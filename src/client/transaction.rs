@@ -57,8 +57,8 @@ impl Transaction {
             Some(link) if !link.is_open() => {
                 return Some(client.report_next(&Failure::not_sent("the transaction was lost")));
             }
-            // Redis would leave replies out of `EXEC`'s, which no client could read.
-            _ if command.class == Class::Connection(Connection::Reply) => {
+            // Redis would leave replies out of `EXEC`'s, which no client could read, or learn to redirect.
+            _ if matches!(command.class, Class::Connection(Connection::Reply | Connection::Capabilities)) => {
                 "ERR Command not allowed inside a transaction"
             }
             None if command.class == Class::Connection(Connection::Watch) => return None,

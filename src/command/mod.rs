@@ -114,6 +114,10 @@ pub enum Connection {
     SetInfo,
     Reply,
     Tracking,
+    /// Turns a flag of the connection on or off.
+    Switch,
+    /// Valkey's `CLIENT CAPA`, with which a client offers to follow `-REDIRECT`.
+    Capabilities,
     /// Needs a connection of its own from here on.
     Pin,
     /// Asks to be told when the server will move, which is the sidecar's concern and not its client's.

@@ -130,6 +130,8 @@ const ROWS: &[(Spec, &str)] = &[
     (connection(C::SetInfo), "client|setinfo"),
     (connection(C::Reply), "client|reply"),
     (connection(C::Tracking), "client|tracking"),
+    (connection(C::Switch), "client|no-touch client|no-evict"),
+    (connection(C::Capabilities), "client|capa"),
     (connection(C::Pin), "client| script|debug debug|protocol asking readonly readwrite replconf|"),
     (connection(C::MaintenanceNotices), "client|maint_notifications"),
     (connection(C::Multi), "multi"),
