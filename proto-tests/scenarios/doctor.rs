@@ -246,6 +246,21 @@ fn a_client_that_would_get_envelopes_is_found_before_the_rules_are_loaded() {
 }
 
 #[test]
+fn readers_of_a_replica_are_found_where_a_rule_writes_envelopes() {
+    let (primary, rule) = (Redis::with(SOUND), "cache:* stale=60s");
+    let replica = primary.replica();
+    assert!(!doctor(&primary.url(), &["cache:*"]).text.contains("replica"));
+    Sidecar::start(&primary, rule).client().ok("SETEX cache:1 600 row");
+    let examine = || doctor(&primary.url(), &[rule]);
+    examine()
+        .says("Clients of the replica", &replica.port.address())
+        .says("ok", "reads this replica directly");
+    during(examine, || drop(replica.client().call("GET cache:1"))).says("FAULT", "at 127.0.0.1 bypass");
+    replica.client().ok("CONFIG SET requirepass another");
+    examine().says("warning", "its clients cannot be listed");
+}
+
+#[test]
 fn each_rule_is_told_what_it_has_saved_and_cost() {
     let (redis, rules) = (
         Redis::with(SOUND),

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures_util::future::join_all;
 use redis::{RedisResult, cmd};
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, BufReader},
@@ -38,14 +39,50 @@ struct Connection {
 type Readers = BTreeMap<String, bool>;
 
 pub async fn check(control: &ControlClient, node: &Address, rules: &RuleSet, has_envelopes: bool) -> Finding {
-    let look = async {
-        let mut connections = list(control, node).await?;
-        // Hosted services forbid `MONITOR`, and leave only each connection's last command to go by.
-        let readers = watch(control, node, rules).await.unwrap_or_default();
-        connections.extend(list(control, node).await?);
-        RedisResult::Ok(judge(&connections, &readers, has_envelopes))
+    let finding = look(control, node, rules, has_envelopes).await;
+    finding.unwrap_or_else(|error| Level::Skipped.of(format!("clients that bypass the sidecar: {error}")))
+}
+
+/// A replica has its primary's envelopes, and applications often read it directly.
+pub async fn check_replicas(
+    control: &ControlClient,
+    primary: &Address,
+    rules: &RuleSet,
+    has_envelopes: bool,
+) -> Vec<(Address, Finding)> {
+    const HARM: &str = "a client that reads this replica directly gets envelopes for values";
+    let info: String = control.query_on(primary, 0, cmd("INFO").arg("replication")).await.unwrap_or_default();
+    let check = async |replica: Address| {
+        let finding = match look(control, &replica, rules, has_envelopes).await {
+            Ok(Finding { level: Level::Ok, text }) => Level::Ok.of(format!("{text}; {HARM}")),
+            Ok(finding) => finding,
+            Err(error) => Level::Warning.of(format!(
+                "its clients cannot be listed ({error}), and {HARM}: give such clients a sidecar in front of it"
+            )),
+        };
+        (replica, finding)
     };
-    look.await.unwrap_or_else(|error| Level::Skipped.of(format!("clients that bypass the sidecar: {error}")))
+    join_all(info.lines().filter_map(replica_in).map(check)).await
+}
+
+/// Reads a line such as `slave0:ip=10.0.0.8,port=6379,state=online,offset=14,lag=0`.
+fn replica_in(line: &str) -> Option<Address> {
+    let (_, fields) = line.strip_prefix("slave")?.split_once(':')?;
+    let field = |name| fields.split(',').find_map(|field| field.strip_prefix(name));
+    Some(Address::Tcp { host: field("ip=")?.into(), port: field("port=")?.parse().ok()? })
+}
+
+async fn look(
+    control: &ControlClient,
+    node: &Address,
+    rules: &RuleSet,
+    has_envelopes: bool,
+) -> RedisResult<Finding> {
+    let mut connections = list(control, node).await?;
+    // Hosted services forbid `MONITOR`, and leave only each connection's last command to go by.
+    let readers = watch(control, node, rules).await.unwrap_or_default();
+    connections.extend(list(control, node).await?);
+    Ok(judge(&connections, &readers, has_envelopes))
 }
 
 async fn list(control: &ControlClient, node: &Address) -> RedisResult<Vec<Connection>> {

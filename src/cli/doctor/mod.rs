@@ -19,7 +19,7 @@ use crate::{
         checkup::{self, Finding, Level, Matches},
     },
     config::{self, Settings, Topology},
-    protect::rules::Rule,
+    protect::rules::{Rule, Stale},
     upstream::{ControlClient, Layout},
 };
 
@@ -89,6 +89,14 @@ async fn examine(
         let findings = join_all(layout.primaries.iter().map(check)).await;
         for (node, finding) in layout.primaries.iter().zip(findings) {
             chart.print(&format!("Clients of {node}"), &[finding])?;
+        }
+    }
+    let writes_envelopes =
+        |rule: &Rule| matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty();
+    if census.has_envelopes || settings.rules.iter().any(|rule| writes_envelopes(rule)) {
+        let check = |node| bypass::check_replicas(control, node, &settings.rules, census.has_envelopes);
+        for (replica, finding) in join_all(layout.primaries.iter().map(check)).await.concat() {
+            chart.print(&format!("Clients of the replica {replica}"), &[finding])?;
         }
     }
     for name in settings.rules.filter_names() {
