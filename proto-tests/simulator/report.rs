@@ -19,8 +19,8 @@ type Variant<T> = (&'static str, fn(&mut T));
 /// Each row runs all the sites again. To change the policy itself, a row replaces `setup.coordinator`.
 const ABLATIONS: &[Variant<Setup>] = &[
     // What loses here loses by chance, so no policy can be expected to do better than this row.
-    ("plain Redis, twice as far away", |setup| {
-        (setup.policy, setup.network.delay) = (None, setup.network.delay * 2)
+    ("plain Redis, 1% further away", |setup| {
+        (setup.policy, setup.network.delay) = (None, setup.network.delay * 101 / 100)
     }),
     ("no jitter or early refresh", |setup| setup.spreads_expiry = false),
     ("no holding", |setup| setup.policy.iter_mut().for_each(|it| it.wait = Some(Duration::ZERO))),
