@@ -2,10 +2,11 @@
 
 use crate::{
     command::{Class, Family},
-    protect::recent::{KeyId, KeyMap},
+    protect::{
+        held_queue::LaterWrites,
+        recent::{KeyId, KeyMap},
+    },
 };
-
-const MAX_TOUCHED: usize = 4096;
 
 #[derive(Default)]
 pub struct Order {
@@ -17,10 +18,7 @@ pub struct Order {
 
 #[derive(Default)]
 struct Tables {
-    /// The last command other than a read on each key, while earlier reads are unanswered.
-    touched: KeyMap<u64>,
-    last_flush: u64,
-    prune_at: usize,
+    later_writes: LaterWrites,
     /// The last command on each key that may have to be sent again.
     tentative: KeyMap<(u64, Option<Family>)>,
 }
@@ -63,27 +61,18 @@ impl Order {
 
     /// A command on this key is being sent, which no earlier read may see.
     pub fn touch(&mut self, key: KeyId, seq: u64, first_open: u64) {
-        if self.unanswered_reads == 0 {
-            return;
+        if self.unanswered_reads > 0 {
+            self.tables().later_writes.note_write(key, seq, first_open);
         }
-        let tables = self.tables();
-        if tables.touched.len() >= tables.prune_at.max(MAX_TOUCHED) {
-            tables.touched.retain(|_, seq| *seq > first_open);
-            tables.prune_at = tables.touched.len() * 2;
-        }
-        tables.touched.insert(key, seq);
     }
 
     pub fn touch_all(&mut self, seq: u64) {
-        self.tables().last_flush = seq;
+        self.tables().later_writes.note_flush(seq);
     }
 
     /// Whether a later command on one of the read's keys was sent before its first reply came.
-    pub fn is_overtaken(&self, read: u64, mut keys: impl Iterator<Item = KeyId>) -> bool {
-        self.tables.as_ref().is_some_and(|tables| {
-            tables.last_flush > read
-                || keys.any(|key| tables.touched.get(&key).is_some_and(|seq| *seq > read))
-        })
+    pub fn is_overtaken(&self, read: u64, keys: &[KeyId]) -> bool {
+        self.tables.as_ref().is_some_and(|tables| tables.later_writes.overtake(read, keys))
     }
 
     /// Nothing of the client's is under way.
