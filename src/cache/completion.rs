@@ -41,6 +41,7 @@ impl Completion<'_> {
             {
                 writes::note_write(self.cache, command, reply, context, sent);
             }
+            self.cache.outage.note_acknowledged(context.db, command);
             return Settled::Served;
         }
         // A script may have made the error up.
@@ -63,7 +64,8 @@ impl Completion<'_> {
         if !self.cache.upstream.is_riding_out() {
             writes::note_lost_write(self.cache, command, &context);
         }
-        self.answer_in_outage(command, &context).ok_or(failure)
+        let answer = self.answer_in_outage(command, &context).ok_or(failure)?;
+        Ok(Box::pin(self.cache.outage.add_replica_values(&self.session.identity(), command, answer)).await)
     }
 
     /// The command's client gets an error or is disconnected, because Redis is down.
@@ -90,7 +92,7 @@ impl Completion<'_> {
             cache.misses.coordinator().expects_fill(cache.key_id(identity.db, key), context.connection, now)
         };
         let reply = match context.tx_state {
-            TxState::Alone => cache.outage.answer(&cache.rules(), &identity, command, awaits_fill, now),
+            TxState::Alone => cache.outage.answer(&identity, command, awaits_fill, now),
             _ => None,
         };
         if reply.is_none() {

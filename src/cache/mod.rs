@@ -70,7 +70,7 @@ pub struct Cache {
     pub loader: Rc<loader::Loader>,
     pub samplers: sampling::Samplers,
     pub guard: guard::Guard,
-    pub outage: Rc<outage::OutageStore>,
+    pub outage: outage::Outage,
     rules: RefCell<Rc<ActiveRules>>,
     history: history::KeyHistory,
     local: RefCell<Option<local::LocalTier>>,
@@ -84,7 +84,7 @@ impl Cache {
         let cache = Rc::new(Self {
             loader: loader::Loader::new(upstream.clone(), misses.clone()),
             misses,
-            outage: outage::OutageStore::new(upstream.clone()),
+            outage: outage::Outage::new(upstream.clone()),
             upstream,
             telemetry,
             guard: Default::default(),
@@ -108,6 +108,7 @@ impl Cache {
         self.misses.set_limits(settings.caps, settings.has_automatic_cap, settings.slow_fill);
         rules.iter().for_each(|rule| self.misses.define(rule));
         self.loader.apply(rules.clone());
+        self.outage.apply(rules.clone());
         self.rules.replace(rules);
     }
 

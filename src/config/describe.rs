@@ -12,7 +12,7 @@ use super::{
 };
 use crate::protect::{
     glob::Glob,
-    rules::{Absence, Caps, Rule, Span, Stale},
+    rules::{Absence, Caps, OnOutage, Rule, Span, Stale},
 };
 
 const HIDDEN: &str = "********";
@@ -159,6 +159,7 @@ impl Page {
         }
         self.choice("priority", PRIORITIES, rule.priority);
         self.choice("on_outage", OUTAGES, rule.on_outage);
+        self.maybe("outage_ttl", (rule.on_outage == OnOutage::Miss).then(|| duration(rule.outage_ttl)));
         self.maybe("loader", rule.loader.as_deref());
         if let Some(absence) = &rule.absence {
             self.absence(absence);

@@ -13,7 +13,7 @@ const TOP: &str = "listen listen_cert listen_key protected_mode max_clients max_
     sentinel_user sentinel_password_file preset observe max_fills fleet_max_fills max_miss_rate slow_fill \
     outage_timeout local_memory admin admin_token admin_token_file history log_format rule warm";
 const RULE: &str = "name match except db observe jitter stale wait lease max_held max_stall fence invalidated_by fill_nx local \
-    reload max_fills fleet_max_fills max_miss_rate overflow fallback fallback_hex priority on_outage loader \
+    reload max_fills fleet_max_fills max_miss_rate overflow fallback fallback_hex priority on_outage outage_ttl loader \
     absent absent_hex absent_ttl valid range bloom guard";
 const PRESET: &str = "name prefix db";
 const WARM: &str = "base host urls access_log top";

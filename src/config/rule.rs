@@ -53,11 +53,18 @@ pub(super) fn parse(table: &Table) -> Result<Rule> {
         fallback: bytes(table, "fallback", "fallback_hex")?,
         priority: table.scalar("priority", choice(PRIORITIES))?.unwrap_or(base.priority),
         on_outage: table.scalar("on_outage", choice(OUTAGES))?.unwrap_or(base.on_outage),
+        outage_ttl: table.scalar("outage_ttl", duration(MILLISECOND..=24 * HOUR))?.unwrap_or(base.outage_ttl),
         loader: table.scalar("loader", loader)?,
         absence: absence(table, &patterns)?,
         patterns,
         ..base
     };
+    if rule.on_outage != OnOutage::Miss {
+        table.forbid(
+            &["outage_ttl"],
+            "needs `on_outage = \"miss\"`, without which no fill is kept in an outage",
+        )?;
+    }
     if rule.overflow == Overflow::Fallback && rule.fallback.is_none() {
         table.forbid(
             &["overflow"],

@@ -46,6 +46,8 @@ pub struct Rule {
     pub fallback: Option<Vec<u8>>,
     pub priority: Priority,
     pub on_outage: OnOutage,
+    /// The longest that a sidecar keeps a fill which Redis is not there to take.
+    pub outage_ttl: Duration,
     /// A URL with `{key}` in it.
     pub loader: Option<String>,
     pub absence: Option<Absence>,
@@ -78,6 +80,7 @@ impl Rule {
             fallback: None,
             priority: Priority::Normal,
             on_outage: OnOutage::Error,
+            outage_ttl: Duration::from_secs(5),
             loader: None,
             absence: None,
         }

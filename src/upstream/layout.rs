@@ -10,6 +10,9 @@ use crate::config::{Address, Topology};
 /// What a Cluster that prefers host names calls a node that has none.
 pub(super) const UNKNOWN_HOST: &str = "?";
 
+/// How many nodes are asked for a primary's replicas before that is given up for the moment.
+const WITNESSES: usize = 3;
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     pub primaries: Vec<Address>,
@@ -47,6 +50,29 @@ impl ControlClient {
         Ok(layout)
     }
 
+    /// The servers that the Sentinels or the Cluster take for this primary's replicas.
+    pub async fn replicas_of(&self, primary: &Address) -> RedisResult<Vec<Address>> {
+        if let Topology::Sentinel { sentinels, name, .. } = &self.shared.topology {
+            return self.ask_sentinels_for_replicas(sentinels, name).await;
+        }
+        let (control, members) = (self.hurried(), self.shared.members.borrow().clone());
+        let mut outcome = Ok(Vec::new());
+        for asked in members.iter().filter(|member| *member != primary).take(WITNESSES) {
+            let ranges = control.query_on(asked, 0, redis::cmd("CLUSTER").arg("SLOTS")).await;
+            outcome = ranges.map(|ranges: Vec<Vec<Value>>| {
+                let servers = |range: &Vec<Value>| {
+                    range.iter().skip(2).filter_map(|it| address_of(it, asked)).collect()
+                };
+                let shard = ranges.iter().map(servers).find(|it: &Vec<_>| it.first() == Some(primary));
+                shard.into_iter().flatten().skip(1).collect()
+            });
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+
     /// One slot of each primary that the Cluster has declared failed, by the node that answered last.
     pub(super) async fn failed_slots(&self) -> RedisResult<Vec<u16>> {
         let Some(witness) = self.shared.members.borrow().first().cloned() else { return Ok(Vec::new()) };
@@ -82,18 +108,20 @@ impl ControlClient {
     }
 }
 
+/// Reads one node of the reply that `asked` gave to `CLUSTER SLOTS`.
+fn address_of(node: &Value, asked: &Address) -> Option<Address> {
+    let fields = node.as_sequence()?;
+    let mut host = Option::<String>::from_redis_value_ref(fields.first()?).ok()?.unwrap_or_default();
+    if host == UNKNOWN_HOST {
+        let details = fields.get(3).and_then(|it| HashMap::<String, String>::from_redis_value_ref(it).ok());
+        host = details.and_then(|mut details| details.remove("ip")).unwrap_or_default();
+    }
+    Some(asked.neighbour(&host, u16::from_redis_value_ref(fields.get(1)?).ok()?))
+}
+
 /// The layout, and every node that it names, replicas included.
 fn read_slots(ranges: Vec<Vec<Value>>, asked: &Address) -> RedisResult<(Layout, Vec<Address>)> {
-    let address = |node: &Value| {
-        let fields = node.as_sequence()?;
-        let mut host = Option::<String>::from_redis_value_ref(fields.first()?).ok()?.unwrap_or_default();
-        if host == UNKNOWN_HOST {
-            let details =
-                fields.get(3).and_then(|it| HashMap::<String, String>::from_redis_value_ref(it).ok());
-            host = details.and_then(|mut details| details.remove("ip")).unwrap_or_default();
-        }
-        Some(asked.neighbour(&host, u16::from_redis_value_ref(fields.get(1)?).ok()?))
-    };
+    let address = |node: &Value| address_of(node, asked);
     let (mut layout, mut members) = (Layout::default(), Vec::new());
     for range in ranges {
         let [first, last, primary, ..] = range.as_slice() else { continue };

@@ -36,7 +36,7 @@ use std::{
     cell::{Cell, RefCell},
     io,
     rc::Rc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::sync::Notify;
@@ -164,6 +164,13 @@ impl Upstream {
     /// Connections that are open or being opened.
     pub fn connections(&self) -> usize {
         self.nodes.borrow().iter().map(|node| node.connections()).sum()
+    }
+
+    /// A server that is no primary is let go some seconds after it was last asked for here.
+    pub fn replica_at(self: &Rc<Self>, address: &Address) -> Rc<Node> {
+        let node = self.node_at(address);
+        node.last_asked.set(Some(Instant::now()));
+        node
     }
 
     fn node_at(self: &Rc<Self>, address: &Address) -> Rc<Node> {

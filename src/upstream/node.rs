@@ -49,6 +49,7 @@ pub struct Node {
     pub(super) needs_a_look: Notify,
     lost: Rc<Notify>,
     state: Cell<State>,
+    heard_before_outage: Cell<Instant>,
     backoff: RefCell<Option<Backoff>>,
     pipes: RefCell<foldhash::HashMap<*const Pipe, Weak<Pipe>>>,
 }
@@ -79,6 +80,7 @@ impl Node {
             needs_a_look: Notify::new(),
             lost,
             state: State::Up.into(),
+            heard_before_outage: Instant::now().into(),
             backoff: RefCell::default(),
             pipes: RefCell::default(),
         }
@@ -87,6 +89,11 @@ impl Node {
     #[inline]
     pub fn is_down(&self) -> bool {
         self.state.get() != State::Up
+    }
+
+    /// While it is down, when it was last known to be up.
+    pub fn away_since(&self) -> Option<Instant> {
+        self.is_down().then(|| self.heard_before_outage.get())
     }
 
     pub(super) fn has_failed(&self) -> bool {
@@ -147,6 +154,7 @@ impl Node {
     pub(super) fn mark_down(&self, reason: impl fmt::Display) {
         if !self.is_down() {
             self.state.set(State::Down);
+            self.heard_before_outage.set(self.last_heard.get());
             self.counters.outages.add_one();
             tracing::warn!("Redis at {} is unavailable: {reason}", self.address);
         }

@@ -2,7 +2,11 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
+use futures_util::{
+    StreamExt,
+    future::{join_all, select_ok},
+    stream::FuturesUnordered,
+};
 use redis::{FromRedisValue, RedisResult, Value};
 use tokio::time::{sleep, timeout};
 
@@ -49,6 +53,24 @@ impl ControlClient {
         let (_, chosen) = best.ok_or_else(|| problem("no Sentinel was given".into()))?;
         self.shared.followed.replace(Some(chosen.clone()));
         Ok(chosen.1)
+    }
+
+    /// The first Sentinel to answer is believed, since each replica is asked about itself afterwards.
+    pub(super) async fn ask_sentinels_for_replicas(
+        &self,
+        sentinels: &[Address],
+        name: &str,
+    ) -> RedisResult<Vec<Address>> {
+        let control = self.acting_as(self.shared.sentinel_credentials.borrow().clone()).hurried();
+        let mut question = redis::cmd("SENTINEL");
+        question.arg("REPLICAS").arg(name);
+        let ask =
+            |sentinel| Box::pin(control.query_on::<Vec<HashMap<String, String>>>(sentinel, 0, &question));
+        let address = |fields: &HashMap<String, String>| {
+            Some(Address::Tcp { host: fields.get("ip")?.clone(), port: fields.get("port")?.parse().ok()? })
+        };
+        let (replicas, _) = select_ok(sentinels.iter().map(ask)).await?;
+        Ok(replicas.iter().filter_map(address).collect())
     }
 
     /// `HELLO` tells what `ROLE` does, and needs no permission.

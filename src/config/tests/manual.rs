@@ -43,8 +43,10 @@ fn flags_are_listed_exactly() {
 
 #[test]
 fn stated_defaults_are_the_real_ones() {
-    let file = format!("[warm]\nbase = 'http://app'\naccess_log = 'log'\n{}", rule_with("absent = ''"));
-    let described = describe(&accepted(&file, &[]));
+    let warm = "[warm]\nbase = 'http://app'\naccess_log = 'log'\n";
+    // Some settings are shown only beside the one that they refine.
+    let files = ["absent = ''", "on_outage = 'miss'"].map(|setting| format!("{warm}{}", rule_with(setting)));
+    let described = files.map(|file| describe(&accepted(&file, &[]))).concat();
     let rows = Section::ALL.map(|section| rows(heading(section))).concat();
     let literal = rows.iter().filter(|row| row[1].parse::<toml::Value>().is_ok());
     for row in literal.clone() {

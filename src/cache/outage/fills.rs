@@ -1,4 +1,4 @@
-//! Stands in for a Redis that is down, for the rules that ask for it, and tidies up afterwards.
+//! Keeps the fills that Redis is not there to take, and afterwards deletes the older values that it may hold.
 
 use std::{
     cell::{Cell, RefCell},
@@ -9,15 +9,13 @@ use std::{
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 
-use super::{rewrite::write_value, rules::ActiveRules};
 use crate::{
-    command::{Class, Command, Expiry, Set},
-    protect::{rules::OnOutage, ttl},
+    cache::rewrite::write_value,
+    command::{Class, Command},
     resp::{encode, reply},
     upstream::{Batch, Failure, Identity, Lane, Node, Upstream},
 };
 
-const LONGEST_KEPT: Duration = Duration::from_secs(5);
 const MAX_KEYS: usize = 100_000;
 const MAX_FILLERS_OF_A_KEY: usize = 8;
 const MAX_NAME_BYTES: usize = 16 << 20;
@@ -46,7 +44,7 @@ impl Filler {
     }
 }
 
-pub struct OutageStore {
+pub struct Fills {
     upstream: Rc<Upstream>,
     filled: RefCell<foldhash::HashMap<Name, Filled>>,
     name_bytes: Cell<usize>,
@@ -54,8 +52,8 @@ pub struct OutageStore {
     is_tidying: Cell<bool>,
 }
 
-impl OutageStore {
-    pub(super) fn new(upstream: Rc<Upstream>) -> Rc<Self> {
+impl Fills {
+    pub fn new(upstream: Rc<Upstream>) -> Rc<Self> {
         let (name_bytes, value_bytes) = Default::default();
         Rc::new(Self {
             upstream,
@@ -66,59 +64,12 @@ impl OutageStore {
         })
     }
 
-    /// The reply that Redis is not there to give, if a rule allows one. A write is kept only if each of
-    /// its keys `awaits_fill`.
-    pub(super) fn answer(
-        &self,
-        rules: &ActiveRules,
-        identity: &Rc<Identity>,
-        command: &Command,
-        awaits_fill: impl Fn(&[u8]) -> bool,
-        now: Instant,
-    ) -> Option<Vec<u8>> {
-        let rule_of = |key| {
-            rules
-                .find(identity.db, key)
-                .filter(|rule| rule.on_outage == OnOutage::Miss && self.upstream.is_out(Some(key)))
-        };
-        let is_served =
-            identity.account.is_authenticated(now) && command.keys().all(|key| rule_of(key).is_some());
-        let read = |key| self.read(identity, key, now);
-        let key = command.keys().next().filter(|_| is_served)?;
-        let fills: Vec<_> = match command.class {
-            Class::Get if command.request.arity() == 2 => return Some(read(key)),
-            Class::MGet => return Some(encode::array_reply(&command.keys().map(read).collect::<Vec<_>>())),
-            Class::MSet if command.request.arity() % 2 == 1 => {
-                command.stored_values().map(|(key, value)| (key, value, LONGEST_KEPT)).collect()
-            }
-            Class::Set(form) => {
-                let set = Set::parse(form, &command.request).filter(|set| !set.depends_on_old_value())?;
-                let ttl = match set.expiry {
-                    Expiry::AfterMs(ms) => Duration::from_millis(ms),
-                    Expiry::Never if set.is_plain_overwrite() => LONGEST_KEPT,
-                    _ => return None,
-                };
-                (set.is_plain_overwrite() || rule_of(key)?.fill_nx && !ttl::is_counter(set.value))
-                    .then(|| vec![(key, set.value, ttl)])?
-            }
-            _ => return None,
-        };
-        if !fills.iter().all(|(key, ..)| awaits_fill(key)) {
-            return None;
-        }
-        for (key, value, ttl) in fills {
-            let absence = rule_of(key)?.absence.as_ref().filter(|absence| absence.marker == value);
-            self.keep(identity.clone(), key, value, absence.map_or(ttl, |absence| ttl.min(absence.ttl)), now);
-        }
-        Some(reply::OK.into())
-    }
-
     fn drop_value(&self, filled: &mut Filled) {
         let size = filled.frame.take().map_or(0, |(frame, _)| frame.len());
         self.value_bytes.update(|bytes| bytes - size);
     }
 
-    fn keep(&self, by: Rc<Identity>, key: &[u8], value: &[u8], ttl: Duration, now: Instant) {
+    pub fn keep(&self, by: Rc<Identity>, key: &[u8], value: &[u8], ttl: Duration, now: Instant) {
         let (mut all, name) = (self.filled.borrow_mut(), (by.db, key.into()));
         if !all.contains_key(&name) {
             if all.len() >= MAX_KEYS || self.name_bytes.get() + key.len() > MAX_NAME_BYTES {
@@ -127,7 +78,7 @@ impl OutageStore {
             self.name_bytes.update(|bytes| bytes + key.len());
         }
         let filled = all.entry(name).or_insert(Filled { by: SmallVec::new(), at: now, frame: None });
-        let (mut frame, mut until) = (Vec::new(), now + ttl.min(LONGEST_KEPT));
+        let (mut frame, mut until) = (Vec::new(), now + ttl);
         write_value(&mut frame, value, None);
         filled.at = now;
         filled.by.retain(|filler| !filler.is(&by));
@@ -146,7 +97,7 @@ impl OutageStore {
         }
     }
 
-    fn read(&self, reader: &Identity, key: &[u8], now: Instant) -> Vec<u8> {
+    pub fn read(&self, reader: &Identity, key: &[u8], now: Instant) -> Vec<u8> {
         let all = self.filled.borrow();
         let own = all
             .get(&(reader.db, key.into()))
@@ -226,7 +177,7 @@ impl OutageStore {
         Ok(())
     }
 
-    pub(super) fn sweep(self: &Rc<Self>, now: Instant) {
+    pub fn sweep(self: &Rc<Self>, now: Instant) {
         let mut recovered = Vec::new();
         for (name, filled) in self.filled.borrow_mut().iter_mut() {
             let is_back = !self.upstream.is_out(Some(&name.1));
