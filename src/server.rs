@@ -79,6 +79,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
         _ = timeout(LAST_REPLIES, until_deserted(&sidecar, TICK)) => {}
         _ = interrupt.recv() => {}
     }
+    admin::fleet::leave(&sidecar).await;
     if let Some(history) = history {
         history.finish().await;
     }

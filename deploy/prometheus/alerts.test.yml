@@ -190,3 +190,87 @@ tests:
           - exp_labels: { severity: warning, job: web, instance: a }
             exp_annotations:
               summary: The sidecar a is close to max_clients.
+
+  - name: refused writes
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", instance="a", rule="posts", state="writes_refused"}', values: 0 1 1 }
+      - { series: 'snowshed_diagnosis{job="web", instance="b", rule="posts", state="writes_refused"}', values: 0 0 0 }
+    alert_rule_test:
+      - alertname: SnowshedWritesRefused
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web, instance: a }
+            exp_annotations:
+              summary: Redis refuses the fills that come through a.
+
+  - name: reads turned away, unless their rule is degraded
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_diagnosis{job="web", instance="a", rule="posts", state="turning_away"}', values: 1x5 }
+      - { series: 'snowshed_diagnosis{job="web", instance="b", rule="posts", state="turning_away"}', values: 1x5 }
+      - { series: 'snowshed_degraded{job="web", instance="b", rule="posts"}', values: 1x5 }
+    alert_rule_test:
+      - alertname: SnowshedTurningAway
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: web, instance: a, rule: posts }
+            exp_annotations:
+              summary: Reads of posts get errors or fallbacks on a.
+
+  - name: one slow sidecar
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_command_seconds_count{job="web", instance="a"}', values: 0+100x12 }
+      - { series: 'snowshed_command_seconds_bucket{job="web", instance="a", le="0.025"}', values: 0+80x12 }
+      - { series: 'snowshed_command_seconds_count{job="web", instance="b"}', values: 0+100x12 }
+      - { series: 'snowshed_command_seconds_bucket{job="web", instance="b", le="0.025"}', values: 0+99x12 }
+    alert_rule_test:
+      - alertname: SnowshedSlowCommands
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, instance: a }
+            exp_annotations:
+              summary: Over a tenth of the commands through a take more than 25 ms.
+
+  - name: a failed reload that nobody has mended
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_last_reload_failed{job="web", instance="a"}', values: 1x4 }
+      - { series: 'snowshed_last_reload_failed{job="web", instance="b"}', values: 1 1 0 0 0 }
+    alert_rule_test:
+      - alertname: SnowshedReloadFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, instance: a }
+            exp_annotations:
+              summary: The sidecar a has refused its new settings. SNOWSHED FLEET says why.
+
+  - name: the odd sidecar out
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_config_info{job="web", instance="a", config="x"}', values: 1x40 }
+      - { series: 'snowshed_config_info{job="web", instance="b", config="y"}', values: 1x40 }
+      - { series: 'snowshed_config_info{job="web", instance="c", config="y"}', values: 1x40 }
+    alert_rule_test:
+      - alertname: SnowshedOtherRules
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, instance: a, config: x }
+            exp_annotations:
+              summary: The sidecar a has other rules than most of its job.
+
+  - name: a rule that is off by order, and not by its settings
+    interval: 1m
+    input_series:
+      - { series: 'snowshed_switched{job="web", instance="a", rule="posts"}', values: 1x70 }
+      - { series: 'snowshed_observing{job="web", instance="a", rule="posts"}', values: 1x70 }
+      - { series: 'snowshed_switched{job="web", instance="a", rule="feeds"}', values: 0x70 }
+      - { series: 'snowshed_observing{job="web", instance="a", rule="feeds"}', values: 1x70 }
+    alert_rule_test:
+      - alertname: SnowshedSwitchedOff
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: { severity: warning, job: web, rule: posts }
+            exp_annotations:
+              summary: SNOWSHED PROTECT has kept posts off for an hour.

@@ -123,3 +123,60 @@ groups:
           severity: warning
         annotations:
           summary: The sidecar {{ $labels.instance }} is close to max_clients.
+
+      - alert: SnowshedWritesRefused
+        expr: max by (job, instance) (max_over_time(snowshed_diagnosis{state="writes_refused"}[1m])) == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: Redis refuses the fills that come through {{ $labels.instance }}.
+
+      - alert: SnowshedTurningAway
+        expr: |
+          max by (job, instance, rule) (max_over_time(snowshed_diagnosis{state="turning_away"}[1m])) == 1
+            unless on (job, instance, rule) max_over_time(snowshed_degraded[2m]) == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Reads of {{ $labels.rule }} get errors or fallbacks on {{ $labels.instance }}.
+
+      - alert: SnowshedSlowCommands
+        expr: |
+          sum by (job, instance) (rate(snowshed_command_seconds_bucket{le="0.025"}[5m]))
+            / (sum by (job, instance) (rate(snowshed_command_seconds_count[5m])) > 0.1)
+            < 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Over a tenth of the commands through {{ $labels.instance }} take more than 25 ms.
+
+      - alert: SnowshedReloadFailed
+        expr: snowshed_last_reload_failed == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The sidecar {{ $labels.instance }} has refused its new settings. SNOWSHED FLEET says why.
+
+      - alert: SnowshedOtherRules
+        # Fires for each sidecar whose rules no more than half of its job has.
+        expr: |
+          snowshed_config_info and on (job, config) (
+            count by (job, config) (snowshed_config_info) * 2
+              <= on (job) group_left count by (job) (snowshed_config_info)
+          )
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: The sidecar {{ $labels.instance }} has other rules than most of its job.
+
+      - alert: SnowshedSwitchedOff
+        expr: max by (job, rule) (snowshed_switched * snowshed_observing) == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: SNOWSHED PROTECT has kept {{ $labels.rule }} off for an hour.

@@ -5,6 +5,7 @@ import { execFile } from "node:child_process";
 import { once } from "node:events";
 import { createServer } from "node:http";
 import { after, test } from "node:test";
+import { setTimeout as sleep } from "node:timers/promises";
 import { promisify } from "node:util";
 import { launchBrowser, Stage, until } from "./stage.js";
 
@@ -15,6 +16,7 @@ import { launchBrowser, Stage, until } from "./stage.js";
  */
 
 const RULE = "[[rule]]\nname = 'pages'\nmatch = 'page:*'\nwait = '60s'\nlease = '60s'\n";
+const STRICT = "[[rule]]\nname = 'pages'\nmatch = 'page:*'\nmax_miss_rate = '1/s'\nwait = '0s'\noverflow = 'error'\n";
 const browser = await launchBrowser();
 after(() => browser.close());
 
@@ -37,11 +39,11 @@ const press = (page, name) => page.getByRole("button", { name, exact: true }).cl
 /** @type {<T>(count: number, make: (number: number) => Promise<T>) => Promise<T[]>} */
 const times = (count, make) => Promise.all(Array.from({ length: count }, (_, number) => make(number)));
 
-/** @type {(t: TestContext, html: string, paths?: string[]) => Promise<string>} */
-async function site(t, html, paths = []) {
+/** @type {(t: TestContext, html: string, paths?: string[], status?: number) => Promise<string>} */
+async function site(t, html, paths = [], status = 200) {
   const server = createServer((request, response) => {
     paths.push(request.url ?? "");
-    response.writeHead(200, { "Content-Type": "text/html", Connection: "close" }).end(html);
+    response.writeHead(status, { "Content-Type": "text/html", Connection: "close" }).end(html);
   });
   await once(server.listen(0, "127.0.0.1"), "listening");
   t.after(() => server.close());
@@ -125,14 +127,14 @@ test("a wave of expiries is forecast, and a soft expiry spreads it", async (t) =
   await times(500, (number) => client.setex(`page:${number}`, 45 * 60 + 50, "row"));
   const page = await stage.open(browser);
   await shows(page, "#notices", "Avalanche risk in 45 min");
-  await press(page, "Soft expiry…");
-  await page.getByLabel("Pattern").fill("page:*");
-  await page.getByLabel("Over (seconds)").fill("1800");
+  await shows(page, "#notices code", "page:*");
+  await press(page, "Spread them…");
+  await page.getByLabel("Over (seconds)").fill("120");
   assert.ok((await client.ttl("page:7")) > 1800);
   await press(page, "Expire keys");
   await shows(page, "#outcome", "500 changed");
-  assert.ok((await client.ttl("page:7")) <= 1800);
-  await until("the bars to spread", async () => (await page.locator("#forecast .bar").count()) > 20);
+  assert.ok((await client.ttl("page:7")) <= 120);
+  await shows(page, "#notices", "Healthy");
 });
 
 test("warm-up requests the pages once it is confirmed", async (t) => {
@@ -189,6 +191,16 @@ test("history from before the start is drawn", async (t) => {
   await shows(page, "#hit-rate .figures", "now0%over 24 h74.2%");
 });
 
+test("after a restart the default view has the last minutes, even with no rule", async (t) => {
+  const stage = await start(t, 'history = "history.jsonl"\n');
+  const client = stage.client();
+  await client.set("page:1", "row");
+  await times(100, (number) => client.get(`page:${number % 4}`));
+  await shows(await stage.open(browser), "#hit-rate .figures", "over 5 min25%");
+  await stage.sidecars[0].stop("SIGINT");
+  await shows(await stage.open(browser, {}, await stage.startSidecar(0)), "#hit-rate .figures", "over 5 min25%");
+});
+
 test("it fits a phone, and follows the colour scheme", async (t) => {
   const stage = await start(t, RULE.replace("pages", "a-long-name-".repeat(6)));
   await stage.client().get(`page:${"x".repeat(300)}`);
@@ -231,6 +243,7 @@ test("a wave in the coming minute is a risk, and short TTLs are not", async (t) 
   const page = await stage.open(browser);
   for (const [ttl, expected] of /** @type {const} */ ([
     [(/** @type {number} */ number) => 1 + (number % 40), "Healthy"],
+    [(/** @type {number} */ number) => 1 + (number % 120), "Healthy"],
     [() => 55, "Avalanche risk within a minute"],
   ])) {
     await until(expected, async () => {
@@ -325,6 +338,114 @@ test("in a Cluster, one sidecar's page acts on another, and shows every primary"
   await assert.rejects(client.get("page:new"), /degraded/);
   stage.servers[1].signal("SIGSTOP");
   for (const page of [first, second]) await shows(page, "#notices .red", "Redis is down");
+});
+
+test("the switch reaches another sidecar, is plain to see, and gives a comparison", async (t) => {
+  const stage = await start(t, `observe = true\n${RULE}`);
+  const [first, second] = [await stage.open(browser), await stage.open(browser, {}, await stage.startSidecar(1))];
+  const [filler, ...others] = Array.from({ length: 10 }, () => stage.client(1));
+  const crowd = async (/** @type {string} */ key, /** @type {number} */ held) => {
+    await filler.get(key);
+    const reads = Promise.all(others.map((client) => client.get(key)));
+    const info = () => stage.client(1).info("snowshed");
+    await (held ? until("held reads", async () => (await info()).includes(`reads_held:${held}`)) : reads);
+    for (const client of held ? [filler] : [filler, ...others]) await client.setex(key, 600, "row");
+    await reads;
+    await times(90, () => filler.get(key));
+  };
+  await shows(second, "#notices", /Observing pages/);
+  await crowd("page:1", 0);
+  await shows(first, "#comparison", /would have saved 9 queries/);
+
+  await press(first, "Switch on…");
+  await press(first, "Switch on");
+  await press(first, "Close");
+  await shows(second, "#notices", /Switched on pages.*by order/);
+  await crowd("page:2", 9);
+  await shows(first, "#comparison", /Estimate: 9 queries saved.*Off.*100100\.0.*On.*10010\.0/s);
+
+  await filler.get("page:3");
+  const held = others[0].get("page:3");
+  await press(first, "Off…");
+  await press(first, "Switch off");
+  await press(first, "Close");
+  assert.equal(await held, null);
+  await shows(second, "#rules", "Switched off");
+  assert.doesNotMatch(await second.locator("#notices").innerText(), /Healthy/);
+  await press(second, "Follow the settings…");
+  await press(second, "Follow the settings");
+  await shows(first, "#notices", /Observing pages/);
+});
+
+test("the fleet shows its totals, and names a sidecar in trouble, with other rules or gone", async (t) => {
+  const stage = await start(t, RULE, { "strict.toml": STRICT });
+  await stage.startSidecar(1);
+  await stage.startSidecar(2, undefined, "strict.toml");
+  await stage.client(1).set("page:1", "row");
+  await Promise.all([0, 1].map((sidecar) => times(30, () => stage.client(sidecar).get("page:1"))));
+  const page = await stage.open(browser);
+  await shows(page, "#fleet .figures", "sidecars3reads60");
+  await shows(page, "#notices", /any of 3 sidecars.*Other rules.*snowshed2/s);
+
+  await stage.sidecars[1].stop();
+  await stage.write("strict.toml", "nonsense");
+  stage.sidecars[2].signal("SIGHUP");
+  const client = stage.client(2);
+  await until("trouble elsewhere", async () => {
+    await times(10, () => client.get(`page:${Math.random()}`).catch(() => {}));
+    return /Trouble elsewhere.*snowshed2.*turned away under pages/.test(await page.locator("#notices").innerText());
+  });
+  await shows(page, "#notices", /Reload failed.*snowshed2.*strict.toml/);
+  await page.locator("#notices", { hasText: /Gone.*snowshed1/ }).waitFor({ timeout: 60_000 });
+  await shows(page, "#fleet tr", /snowshed1.*Gone/);
+  assert.doesNotMatch(await page.locator("#notices").innerText(), /Healthy/);
+});
+
+test("reads that are turned away are not healthy, nor are those that an outage fails", async (t) => {
+  const stage = await start(t, STRICT);
+  const [client, page] = [stage.client(), await stage.open(browser)];
+  await times(50, (number) => client.get(`page:${number}`).catch(() => {}));
+  await shows(page, "#notices .red", /Reads turned away.*of 50 recent reads.*max_miss_rate/);
+  await stage.servers[0].stop();
+  await shows(page, "#rules tbody tr", "Redis is down");
+});
+
+test("one flush is one notice, and is mentioned with no traffic at all", async (t) => {
+  const rules = ["a", "b", "c", "d"];
+  const stage = await start(t, rules.map((name) => `[[rule]]\nmatch = '${name}:*'\n`).join(""));
+  const [client, page] = [stage.client(), await stage.open(browser)];
+  await stage.direct().flushall();
+  await shows(page, "#notices", /Flushed That was noticed/);
+  await Promise.all(rules.map((name) => times(30, (number) => client.get(`${name}:${number}`))));
+  await shows(page, "#notices .red", /Flushed Under a:\*, b:\*, c:\* and 1 more/);
+  assert.equal(await page.locator("#notices .notice").count(), 1);
+});
+
+test("a rule that slow fills have degraded says so", async (t) => {
+  const stage = await start(t, `slow_fill = "1ms"\n${RULE}priority = "optional"\n[[rule]]\nmatch = "post:*"\n`);
+  const [client, page] = [stage.client(), await stage.open(browser)];
+  await until("the reason", async () => {
+    const key = `post:${Math.floor(Math.random() * 1e9)}`;
+    await client.get(key);
+    await sleep(20);
+    await client.setex(key, 600, "row");
+    return /Degraded.*longer than the slow_fill of 1 ms/.test(await page.locator("#notices").innerText());
+  });
+});
+
+test("a warm-up can be stopped, and has failed if every page has", async (t) => {
+  const urls = Array.from({ length: 2000 }, (_, number) => `/${number}\n`).join("");
+  const stage = await start(t, `${RULE}[warm]\nbase = "${await site(t, "", [], 500)}"\nurls = "urls"\n`, { urls });
+  const page = await stage.open(browser);
+  const confirm = async (/** @type {string[]} */ ...buttons) => {
+    for (const name of [...buttons, "Close"]) await press(page, name);
+  };
+  await confirm("Warm up…", "Start warm-up");
+  await confirm("Stop…", "Stop warm-up");
+  await shows(page, "#notices", /Warm-up stopped \d+ of 2000/);
+  await stage.write("urls", "/\n/about\n");
+  await confirm("Warm up…", "Start warm-up");
+  await shows(page, "#notices .red", /Warm-up failed 2 of 2.*500/);
 });
 
 test("no figure is cut off at any width, and every tone can be read", async (t) => {

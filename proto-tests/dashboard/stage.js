@@ -40,7 +40,7 @@ export async function until(what, attempt) {
   throw new Error(`gave up waiting for ${what}`);
 }
 
-/** @typedef {{found: string, stop: () => Promise<void>, signal: (name: NodeJS.Signals) => void}} Program */
+/** @typedef {{found: string, stop: (signal?: NodeJS.Signals) => Promise<void>, signal: (name: NodeJS.Signals) => void}} Program */
 
 async function freePort() {
   const server = createServer().listen(0, "127.0.0.1");
@@ -81,12 +81,20 @@ export class Stage {
     this.folder = await mkdtemp(join(tmpdir(), "snowshed-"));
     this.#cleanUps.push(() => rm(this.folder, { recursive: true }));
     for (const [name, text] of Object.entries({ ...files, "snowshed.toml": settings })) {
-      await writeFile(join(this.folder, name), text);
+      await this.write(name, text);
     }
     this.#upstream = isCluster ? await this.#startCluster() : `unix://${this.folder}/redis0.sock`;
     if (!isCluster) await this.startRedis(0);
     await this.startSidecar(0);
     return this;
+  }
+
+  /**
+   * @param {string} name
+   * @param {string} text
+   */
+  write(name, text) {
+    return writeFile(join(this.folder, name), text);
   }
 
   /** @param {number} number */
@@ -113,9 +121,9 @@ export class Stage {
   }
 
   /** @param {number} number */
-  async startSidecar(number, admin = "127.0.0.1:0") {
+  async startSidecar(number, admin = "127.0.0.1:0", config = "snowshed.toml") {
     const addresses = ["--listen", `unix://${this.folder}/snowshed${number}.sock`, "--admin", admin];
-    const flags = [...addresses, "--upstream", this.#upstream, "--config", "snowshed.toml"];
+    const flags = [...addresses, "--upstream", this.#upstream, "--config", config];
     this.sidecars[number] = await this.#run("SNOWSHED", flags, /http:\S+(?=\n)/);
     return this.sidecars[number].found;
   }
@@ -130,8 +138,8 @@ export class Stage {
   async #run(variable, flags, awaited) {
     const child = spawn(process.env[variable] ?? variable, flags, { cwd: this.folder, env: {} });
     const exit = once(child, "exit");
-    const stop = async () => {
-      child.kill("SIGKILL");
+    const stop = async (/** @type {NodeJS.Signals} */ signal = "SIGKILL") => {
+      child.kill(signal);
       await exit;
     };
     this.#cleanUps.push(stop);

@@ -1,8 +1,10 @@
 //! The `SNOWSHED` command.
 
-use std::rc::Rc;
+use std::{error::Error, rc::Rc};
 
-use super::{Sidecar, incidents, inspect, sample, tables};
+use tokio::task::spawn_blocking;
+
+use super::{Sidecar, fleet, incidents, inspect, sample, tables};
 use crate::{
     cache::{Cache, Caller},
     resp::{self, Request, encode, reply},
@@ -10,6 +12,10 @@ use crate::{
 
 const HELP: &[(&str, &str)] = &[
     ("INSPECT <key>", "Show the key's rule or why it has none, its logical and real TTL, and its lease."),
+    (
+        "PROTECT <rule>|* ON|OFF|RESET",
+        "Switch protection on or off on every sidecar, whatever the settings say. RESET lets them decide again.",
+    ),
     ("DEGRADE <rule> ON|OFF", "Keep the rule's misses from the database on every sidecar, or stop doing so."),
     (
         "EXPIRE <pattern> OVER <seconds> [PLAIN]",
@@ -20,6 +26,7 @@ const HELP: &[(&str, &str)] = &[
         "Watch all keys for that long, and reply with the JSON that `snowshed advise` reads.",
     ),
     ("RULES", "List the rules, each with its settings, diagnosis and counts."),
+    ("FLEET", "List the sidecars that share this Redis, each with its version, rules, diagnosis and counts."),
     ("HOTKEYS [<count>]", "List the keys read most in the last minute. The default count is 20."),
     (
         "SHAPES [<count>]",
@@ -35,9 +42,10 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
         (b"inspect", 3) => {
             inspect::describe(caller, request.arg(2)).await.unwrap_or_else(|failure| failure.reply())
         }
-        (b"degrade", 4) if request.arg_is(3, "on") || request.arg_is(3, "off") => {
-            incidents::degrade(sidecar, request).await
-        }
+        (b"degrade" | b"protect", 4) => match incidents::verb(request) {
+            Some(verb) => incidents::order(sidecar, request.arg(2), verb).await,
+            None => usage(request),
+        },
         (b"expire", arity @ (5 | 6))
             if request.arg_is(3, "over") && (arity == 5 || request.arg_is(5, "plain")) =>
         {
@@ -45,6 +53,9 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
         }
         (b"sample", 3) => sample::take(caller, request.arg(2)).await,
         (b"rules", 2) => tables::reply(&tables::rules(&sidecar.cache, true), caller.session.identity().resp3),
+        (b"fleet", 2) => list_fleet(sidecar, caller.session.identity().resp3).await.unwrap_or_else(|error| {
+            encode::error_reply(format_args!("ERR cannot read the fleet's records: {error}"))
+        }),
         (b"hotkeys", 2 | 3) => list(tables::hot_keys, caller, request),
         (b"shapes", 2 | 3) => list(tables::shapes, caller, request),
         (b"reload", 2) => sidecar
@@ -52,6 +63,12 @@ pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> V
             .map_or_else(|error| encode::error_reply(format_args!("ERR {error}")), |()| reply::OK.into()),
         _ => usage(request),
     }
+}
+
+async fn list_fleet(sidecar: &Sidecar, resp3: bool) -> Result<Vec<u8>, Box<dyn Error>> {
+    let view = fleet::view(sidecar).await?;
+    let encode = move || tables::reply(&view.0.iter().map(tables::member).collect::<Vec<_>>(), resp3);
+    Ok(spawn_blocking(encode).await?)
 }
 
 fn list(table: fn(&Cache, usize) -> Vec<tables::Row>, caller: &Caller, request: &Request) -> Vec<u8> {

@@ -35,6 +35,9 @@ struct Line<Counts> {
     time: u64,
     seconds: f64,
     rules: BTreeMap<String, Counts>,
+    /// The reads of a sidecar that has no rule.
+    #[serde(default = "Option::default", skip_serializing_if = "Option::is_none")]
+    unprotected: Option<Counts>,
 }
 
 /// A rule's figures when the last line was made. A rule that is dropped and added again starts afresh.
@@ -121,7 +124,9 @@ impl History {
         };
         let rules = self.sidecar.cache.rules().iter().map(counts).collect();
         let seconds = (now - self.last_line.replace(now)).as_millis() as f64 / 1000.0;
-        let line = Line { version: VERSION, time: unix_seconds(), seconds, rules };
+        let Tally { hits, misses, .. } = self.sidecar.monitor.unprotected.take();
+        let unprotected = (hits + misses > 0).then(|| [("hits", hits), ("misses", misses)].into());
+        let line = Line { version: VERSION, time: unix_seconds(), seconds, rules, unprotected };
         serde_json::to_vec(&line).map(|json| [json, b"\n".into()].concat()).unwrap_or_default()
     }
 }
@@ -152,8 +157,9 @@ impl Past {
         past
     }
 
-    fn add(&mut self, Line { time, seconds, rules, .. }: Line<Tally>, now: u64) {
-        let (at, tally) = (time.saturating_sub(seconds as u64 / 2), rules.values().copied().sum());
+    fn add(&mut self, Line { time, seconds, rules, unprotected, .. }: Line<Tally>, now: u64) {
+        let (at, tally) =
+            (time.saturating_sub(seconds as u64), rules.values().copied().chain(unprotected).sum());
         self.timeline.add(Point { at, seconds, tally }, now);
         for (name, tally) in rules {
             self.baselines.entry(name).or_default().add(tally.misses, seconds);

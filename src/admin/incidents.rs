@@ -1,17 +1,27 @@
-//! `SNOWSHED DEGRADE` and `SNOWSHED EXPIRE`.
+//! `SNOWSHED PROTECT`, `DEGRADE` and `EXPIRE`.
 
 use std::{num::NonZeroU32, time::Duration};
 
 use super::Sidecar;
 use crate::{
     cache::Caller,
-    operations::{Expiry, Reach},
+    operations::{Expiry, Reach, Verb},
     resp::{Request, encode, reply},
 };
 
-pub async fn degrade(sidecar: &Sidecar, request: &Request) -> Vec<u8> {
-    let rule = String::from_utf8_lossy(request.arg(2));
-    match sidecar.operations.degrade(&rule, request.arg_is(3, "on")).await {
+pub fn verb(request: &Request) -> Option<Verb> {
+    match (request.arg_is(1, "protect"), request.arg(3).to_ascii_lowercase().as_slice()) {
+        (true, b"on") => Some(Verb::Protect),
+        (true, b"off") => Some(Verb::Observe),
+        (true, b"reset") => Some(Verb::Reset),
+        (false, b"on") => Some(Verb::Degrade),
+        (false, b"off") => Some(Verb::Restore),
+        _ => None,
+    }
+}
+
+pub async fn order(sidecar: &Sidecar, rule: &[u8], verb: Verb) -> Vec<u8> {
+    match sidecar.operations.order(&String::from_utf8_lossy(rule), verb).await {
         Ok(Reach::Fleet) => reply::OK.into(),
         Ok(Reach::Here(problem)) | Err(problem) => encode::error_reply(format_args!("ERR {problem}")),
     }

@@ -39,7 +39,9 @@ pub fn section(sidecar: &Sidecar) -> String {
         field(figure.name, &per_rule.iter().map(|figures| figures[position].value).sum::<u64>());
     }
     upstream.counters.figures().iter().for_each(|figure| field(figure.name, &figure.value));
+    field("config", &sidecar.membership.config.borrow());
     field("rules", &per_rule.len());
+    field("rules_observing", &rules.iter().filter(|rule| rule.observe).count());
     for (rule, figures) in rules.iter().zip(&per_rule) {
         let counts: String =
             figures.iter().map(|figure| format!(",{}={}", figure.name, figure.value)).collect();
@@ -48,7 +50,10 @@ pub fn section(sidecar: &Sidecar) -> String {
         let diagnosis = Trouble::name_or_healthy(rule.trouble());
         field(
             &format!("rule{}", rule.index),
-            &format_args!("name={name},degraded={degraded},diagnosis={diagnosis}{counts}"),
+            &format_args!(
+                "name={name},degraded={degraded},diagnosis={diagnosis},protection={}{counts}",
+                rule.protection()
+            ),
         );
     }
     let filters = cache.guard.filters();

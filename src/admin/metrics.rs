@@ -93,15 +93,24 @@ impl Snapshot {
         let upstream = &sidecar.cache.upstream;
         let version = vec![("version", env!("CARGO_PKG_VERSION").into())];
         self.add("build_info", "Always 1, with the version as a label", [(version, Value::Gauge(1))]);
+        let config = vec![("config", sidecar.membership.config.borrow().as_str().into())];
+        self.add("config_info", "Always 1, with a hash of the rules as a label", [(config, Value::Gauge(1))]);
         let mut add = |name, help, value| self.add(name, help, [(Vec::new(), value)]);
         add("uptime_seconds", "Time since the start", Value::gauge(sidecar.started.elapsed().as_secs()));
         add("ready", "1 while /readyz answers 200", Value::gauge(sidecar.stage.get() == Stage::Ready));
+        add(
+            "last_reload_failed",
+            "1 if the last reload failed",
+            Value::gauge(sidecar.membership.has_failed_to_reload()),
+        );
         add("connected_clients", "Clients connected now", Value::gauge(sidecar.clients.get()));
         add("max_clients", "The most clients allowed", Value::gauge(sidecar.max_clients()));
         add("upstream_connections", "Connections to Redis now", Value::gauge(upstream.connections()));
         add("upstream_up", "0 while any primary is down", Value::gauge(!upstream.is_any_down()));
         add("breaker_open", "1 while on_outage applies", Value::gauge(sidecar.breaker() == "open"));
         add("rules", "Rules in force", Value::gauge(sidecar.cache.rules().set.len()));
+        let command_times = Value::histogram(&sidecar.cache.telemetry.command_times.histogram);
+        add("command_seconds", "Time that a sample of commands took through the sidecar", command_times);
         let inactive = sidecar.cache.guard.inactive_filters();
         add("filters_inactive", "Bloom filters that refuse nothing for now", Value::gauge(inactive));
         let cap = sidecar.cache.misses.coordinator().automatic_cap(Instant::now()).unwrap_or(0);
@@ -132,6 +141,10 @@ impl Snapshot {
         add("hold_seconds", "Time that reads were held", &|rule| Value::histogram(&rule.state.hold_times));
         add("degraded", "1 while the rule is degraded", &|rule| {
             Value::gauge(cache.misses.is_degraded(rule, now))
+        });
+        add("observing", "1 while the rule only observes", &|rule| Value::gauge(rule.observe));
+        add("switched", "1 while SNOWSHED PROTECT overrides the rule's settings", &|rule| {
+            Value::gauge(rule.state.switched.get().is_some())
         });
         add("held_in_vain_seconds", "Time that reads were held before a nil", &|rule| {
             Value::TimeSpent(account(rule).held_in_vain)

@@ -1,6 +1,7 @@
 //! What operators see and do, kept off the data path.
 
 mod commands;
+pub mod fleet;
 mod history;
 mod incidents;
 mod info;
@@ -12,14 +13,10 @@ mod secrets;
 mod survey;
 mod tables;
 mod watch;
+mod wave;
 pub mod web;
 
-use std::{
-    cell::{Cell, RefCell},
-    error::Error,
-    rc::Rc,
-    time::Instant,
-};
+use std::{cell::Cell, error::Error, rc::Rc, time::Instant};
 
 use futures_util::future::LocalBoxFuture;
 pub use history::History;
@@ -53,36 +50,39 @@ pub struct Sidecar {
     /// How many clients the limit on open files has room for.
     file_room: usize,
     pub secrets: secrets::Secrets,
+    membership: fleet::Membership,
     monitor: Rc<monitor::Monitor>,
     flags: Flags,
-    settings: RefCell<Rc<Settings>>,
 }
 
 impl Sidecar {
     pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
         warn_of_cautions(&settings);
-        let (operations, file_room) = (Operations::start(cache.clone(), &settings), room_in_files(&settings));
-        let (stage, settings) = (Stage::Starting.into(), RefCell::new(settings.into()));
-        Rc::new(Self {
+        let file_room = room_in_files(&settings);
+        let membership = fleet::Membership::new(&settings);
+        let operations = Operations::start(cache.clone(), settings.into());
+        let sidecar = Rc::new(Self {
+            membership,
             monitor: monitor::Monitor::start(cache.clone()),
             cache,
             operations,
             started: Instant::now(),
-            stage,
+            stage: Stage::Starting.into(),
             clients: Cell::new(0),
             file_room,
             secrets: Default::default(),
             flags,
-            settings,
-        })
+        });
+        tokio::task::spawn_local(fleet::announce(sidecar.clone()));
+        sidecar
     }
 
     pub fn settings(&self) -> Rc<Settings> {
-        self.settings.borrow().clone()
+        self.operations.settings()
     }
 
     pub fn max_clients(&self) -> usize {
-        self.settings.borrow().max_clients.min(self.file_room)
+        self.settings().max_clients.min(self.file_room)
     }
 
     /// "off" unless a rule sets `on_outage`.
@@ -96,6 +96,15 @@ impl Sidecar {
 
     /// Reads the settings again. Bad settings change nothing, and a bad certificate keeps the old one.
     pub fn reload(&self) -> Result<(), Box<dyn Error>> {
+        let outcome = self.apply_new_settings();
+        if outcome.is_err() {
+            self.cache.upstream.counters.reloads_failed.add_one();
+        }
+        self.membership.note_reload(&self.settings(), outcome.as_ref().map_err(ToString::to_string).copied());
+        outcome
+    }
+
+    fn apply_new_settings(&self) -> Result<(), Box<dyn Error>> {
         let new = config::load(&self.flags)
             .inspect_err(|error| tracing::error!("keeping the old rules: {error}"))?;
         let old = self.settings();
@@ -120,11 +129,9 @@ impl Sidecar {
             log_format: old.log_format,
             ..new
         };
-        self.cache.apply(&new);
-        self.operations.apply(&new);
         tracing::info!("reloaded; {}", coverage(&new));
         warn_of_cautions(&new);
-        self.settings.replace(new.into());
+        self.operations.apply(new);
         Ok(renewal.inspect_err(|error| tracing::error!("{error}"))?)
     }
 }

@@ -1,7 +1,7 @@
 //! Looks at the counters once a second: extends the timeline, and diagnoses each rule.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     rc::Rc,
     time::{Duration, Instant, SystemTime},
 };
@@ -18,6 +18,8 @@ const SECOND: Duration = Duration::from_secs(1);
 #[derive(Default)]
 pub struct Monitor {
     pub timeline: RefCell<Timeline>,
+    /// The reads that were seen while there was no rule, until the history takes them.
+    pub unprotected: Cell<Tally>,
     warnings: [Throttle; Trouble::ALL.len()],
 }
 
@@ -43,12 +45,16 @@ impl Monitor {
                 .reduce(Tally::plus);
             // With no rule, the charts show the traffic that one could protect.
             let tally = protected.unwrap_or(cache.telemetry.unprotected.take());
+            if protected.is_none() {
+                self.unprotected.update(|sum| sum.plus(tally));
+            }
             cache.telemetry.end_second(now);
             self.timeline.borrow_mut().add(Point { at: time.saturating_sub(1), seconds, tally }, time);
         }
     }
 
     fn examine(&self, rule: &ActiveRule, upsets: &Upsets, now: Instant) -> Tally {
+        rule.state.comparison.borrow_mut().find_peak();
         let mut trend = rule.state.trend.borrow_mut();
         let second = trend.end_second(Tally::of(rule.counters()), rule, upsets);
         if let Some(finding) = trend.finding.as_mut().filter(|finding| !finding.is_logged && !finding.is_new)
@@ -61,8 +67,11 @@ impl Monitor {
     }
 }
 
-/// The gravest trouble under any rule.
+/// An outage, or else the gravest trouble under any rule.
 pub fn diagnosis(cache: &Cache) -> &'static str {
+    if cache.upstream.is_any_down() {
+        return "redis_down";
+    }
     Trouble::name_or_healthy(cache.rules().iter().filter_map(|rule| rule.trouble()).max())
 }
 

@@ -7,6 +7,7 @@ use std::{cell::RefCell, cmp::Reverse, time::Instant};
 use redis::{InfoDict, RedisResult, Value};
 use serde::Serialize;
 
+use super::wave::{Expiry, Wave};
 use crate::{
     cache::Cache,
     config::Address,
@@ -30,8 +31,7 @@ pub struct Survey {
     sampled: u64,
     protected: Vec<f64>,
     unprotected: Vec<f64>,
-    /// How many of the first minute's expire in its first sixth.
-    imminent: f64,
+    wave: Option<Wave>,
     /// Why it is incomplete.
     problem: Option<String>,
 }
@@ -81,26 +81,21 @@ impl Survey {
             databases.extend(listed.into_iter().take(MAX_DATABASES));
         }
         self.keys = databases.iter().map(|database| database.keys).sum();
+        let mut expiries = Vec::new();
         for database in databases.iter().filter(|database| database.keys > 0) {
             let (sample, weight) = database.sample((SAMPLE * database.keys).div_ceil(self.keys)).await?;
             self.sampled += sample.len() as u64;
-            for Expiry { is_protected, in_ms } in sample.into_iter().flatten() {
-                if in_ms < 10_000 {
-                    self.imminent += weight;
-                }
-                let minutes = if is_protected { &mut self.protected } else { &mut self.unprotected };
-                if let Some(count) = minutes.get_mut((in_ms / 60_000) as usize) {
-                    *count += weight;
-                }
+            expiries.extend(sample.into_iter().flatten().map(|expiry| Expiry { weight, ..expiry }));
+        }
+        for Expiry { is_protected, in_ms, weight, .. } in &expiries {
+            let minutes = if *is_protected { &mut self.protected } else { &mut self.unprotected };
+            if let Some(count) = minutes.get_mut((in_ms / 60_000) as usize) {
+                *count += weight;
             }
         }
+        self.wave = Wave::highest(&expiries);
         Ok(())
     }
-}
-
-struct Expiry {
-    is_protected: bool,
-    in_ms: u64,
 }
 
 struct Database<'a> {
@@ -155,7 +150,12 @@ impl Database<'_> {
             {
                 in_ms = in_ms.min(lifetime.expire_at.since(self.cache.upstream.time_at(key, now)));
             }
-            (in_ms > 0 && !own_keys::is_own(key)).then_some(Expiry { is_protected, in_ms })
+            (in_ms > 0 && !own_keys::is_own(key)).then(|| Expiry {
+                key: key.clone(),
+                is_protected,
+                in_ms,
+                weight: 1.0,
+            })
         };
         Ok(keys.iter().map(expiry).collect())
     }

@@ -1,18 +1,24 @@
 //! The rules, hot keys, shapes and slow fills, as rows for redis-cli and the dashboard alike.
 
 use std::{
+    cmp::Reverse,
     collections::BTreeMap,
+    rc::Rc,
     time::{Duration, Instant},
 };
 
 use serde::{Serialize, Serializer};
 
+use super::fleet::{Member, View};
 use crate::{
     cache::{ActiveRule, Cache},
     config,
-    protect::coordinator::{Account, Reason, Shape},
+    protect::{
+        coordinator::{Account, Reason, Shape},
+        rules::Rule,
+    },
     resp::encode,
-    stats::{Entry, Name, Subject, Tally, Trouble},
+    stats::{Entry, Name, Period, Periods, RuleCounters, SidecarCounters, Subject, Tally, Trouble},
 };
 
 #[derive(Serialize)]
@@ -20,6 +26,7 @@ use crate::{
 enum Field {
     Nothing,
     Count(u64),
+    Signed(i64),
     Decimal(f64),
     Text(String),
     Map(Row),
@@ -48,6 +55,7 @@ impl Field {
         match self {
             Self::Nothing => encode::nil(resp3).into(),
             Self::Count(count) => encode::integer_reply(*count as i64),
+            Self::Signed(number) => encode::integer_reply(*number),
             Self::Decimal(value) if resp3 => format!(",{value}\r\n").into_bytes(),
             Self::Decimal(value) => encode::bulk_reply(value.to_string().as_bytes()),
             Self::Text(text) => encode::bulk_reply(text.as_bytes()),
@@ -80,6 +88,64 @@ pub fn reply(rows: &[Row], resp3: bool) -> Vec<u8> {
 fn unmerged(account: &Account) -> Field {
     let reasons = Reason::ALL.into_iter().filter(|why| account.unmerged(*why) > 0);
     Field::Map(Row(reasons.map(|why| (why.name(), Field::Count(account.unmerged(why)))).collect()))
+}
+
+fn period(period: &Period) -> Field {
+    Field::Map(Row(vec![
+        ("seconds", Field::Count(period.seconds)),
+        ("reads", Field::Count(period.reads)),
+        ("misses", Field::Count(period.misses)),
+        ("misses_per_1000_reads", Field::decimal(period.misses_per_1000_reads())),
+        ("duplicate_fills", Field::Count(period.duplicate_fills)),
+        ("turned_away", Field::Count(period.turned_away)),
+        ("peak_fills", Field::Count(period.peak_fills)),
+        ("miss_to_value_ms", Field::millis(period.miss_to_value())),
+    ]))
+}
+
+/// `rule` is as the settings have it.
+fn comparison(rule: &Rule, periods: &Periods) -> [(&'static str, Field); 4] {
+    let estimate = |queries: Option<i64>| queries.map_or(Field::Nothing, Field::Signed);
+    [
+        ("while_off", period(&periods.off)),
+        ("while_on", period(&periods.on)),
+        ("estimated_queries_avoidable", estimate(periods.estimated_avoidable(rule))),
+        ("estimated_queries_saved", estimate(periods.estimated_saved())),
+    ]
+}
+
+/// Each rule's figures while it was on and off, for the whole fleet. Those of a rule that is too quiet to be
+/// in the fleet's records are this sidecar's.
+pub fn comparisons(cache: &Cache, fleet: &View) -> Vec<Row> {
+    let rules = cache.rules();
+    let row = |(rule, as_set): (&Rc<ActiveRule>, &Rc<Rule>)| {
+        let periods = fleet.periods(&rule.name).unwrap_or_else(|| rule.periods(Instant::now()));
+        Row([("name", Field::Text(rule.name.clone()))]
+            .into_iter()
+            .chain(comparison(as_set, &periods))
+            .collect())
+    };
+    rules.iter().zip(rules.set.iter()).map(row).collect()
+}
+
+pub fn member(member: &Member) -> Row {
+    let (record, text) = (&member.record, |text: &str| Field::Text(text.into()));
+    let fields = [
+        ("name", text(&record.name)),
+        ("state", text(if member.is_gone { "gone" } else { "running" })),
+        ("seconds_ago", Field::Count(member.seconds_ago)),
+        ("version", text(&record.version)),
+        ("config", text(&record.config)),
+        ("has_other_rules", Field::Count(member.has_other_rules.into())),
+        ("reload", text(&record.reload)),
+        ("diagnosis", text(&record.diagnosis)),
+        ("troubled_rule", Field::text(record.troubled_rule.as_ref())),
+        ("uptime_seconds", Field::Count(record.uptime_seconds)),
+        ("clients", Field::Count(record.clients)),
+    ];
+    let figures = RuleCounters::default().figures().into_iter().chain(SidecarCounters::default().figures());
+    let counters = figures.map(|figure| (figure.name, Field::Count(record.counter(figure.name))));
+    Row(fields.into_iter().chain(counters).collect())
 }
 
 fn about_key(subject: &Subject, more: impl IntoIterator<Item = (&'static str, Field)>) -> Row {
@@ -153,10 +219,31 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
     rows
 }
 
+/// The shapes whose holds have cost the most time, and then those that have merged the most reads.
+pub fn accounts(cache: &Cache, count: usize) -> Vec<Row> {
+    let (rules, coordinator) = (cache.rules(), cache.misses.coordinator());
+    let of_rule = |rule: &Rc<ActiveRule>| coordinator.rule(rule.state.id.get()).iter();
+    let mut shapes: Vec<_> = rules.iter().flat_map(|rule| of_rule(rule).map(move |it| (rule, it))).collect();
+    shapes.sort_by_key(|(_, Shape { account, name, .. })| {
+        (Reverse((account.held_in_vain.as_secs(), account.saved)), name)
+    });
+    let row = |(rule, shape): (&Rc<ActiveRule>, &Shape)| {
+        Row(vec![
+            ("shape", Field::Key(Name::new(&shape.name).into())),
+            ("rule", Field::Text(rule.name.clone())),
+            ("origin_calls_saved", Field::Count(shape.account.saved)),
+            ("held_in_vain_ms", Field::millis(Some(shape.account.held_in_vain))),
+            ("unmerged", unmerged(&shape.account)),
+        ])
+    };
+    shapes.into_iter().take(count).map(row).collect()
+}
+
 /// Patterns and evidence can name keys, so they are left out unless `may_see_keys`.
 pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
     let (coordinator, now) = (cache.misses.coordinator(), Instant::now());
-    let row = |rule: &ActiveRule| {
+    let rules = cache.rules();
+    let row = |(rule, as_set): (&Rc<ActiveRule>, &Rc<Rule>)| {
         let account = &coordinator.rule(rule.state.id.get()).account;
         let patience = rule.patience(&coordinator, now).into_iter();
         let patience = patience.map(|(library, most)| (library.name(), Field::millis(Some(most))));
@@ -165,7 +252,8 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
         let evidence = trend.finding.as_ref().map(|finding| &finding.evidence);
         let mut fields = vec![
             ("name", Field::Text(rule.name.clone())),
-            ("settings", Field::text(may_see_keys.then(|| config::describe_rule(rule)))),
+            ("settings", Field::text(may_see_keys.then(|| config::describe_rule(as_set)))),
+            ("protection", Field::Text(rule.protection().into())),
             ("diagnosis", Field::Text(Trouble::name_or_healthy(trend.trouble()).into())),
             ("evidence", Field::text(evidence.filter(|_| may_see_keys))),
             ("remedy", Field::text(trend.finding.as_ref().map(|finding| finding.remedy))),
@@ -185,9 +273,10 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("held_in_vain_ms", Field::millis(Some(account.held_in_vain))),
             ("unmerged", unmerged(account)),
         ];
+        fields.extend(comparison(as_set, &rule.periods(now)));
         fields
             .extend(rule.counters().figures().iter().map(|figure| (figure.name, Field::Count(figure.value))));
         Row(fields)
     };
-    cache.rules().iter().map(|rule| row(rule)).collect()
+    rules.iter().zip(rules.set.iter()).map(row).collect()
 }

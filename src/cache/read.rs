@@ -31,10 +31,6 @@ pub trait Asker {
 
 pub struct Read {
     pub origin: Origin,
-    /// How many bytes its connection had sent when it missed.
-    pub received: u64,
-    /// How many it had sent before it first wrote to one of the read's keys.
-    pub written_at: Cell<u64>,
     id: ReadId,
     caller: Rc<Caller>,
     asker: Rc<dyn Asker>,
@@ -69,8 +65,6 @@ impl Read {
         let rules = caller.cache.rules().clone();
         Rc::new(Self {
             origin,
-            received: caller.received.get(),
-            written_at: Cell::new(u64::MAX),
             id: caller.cache.misses.next_read(),
             caller,
             asker,
@@ -294,6 +288,12 @@ impl Waiter for Read {
             }
         }
         let (cache, rules) = (&self.caller.cache, &self.rules);
+        let mut keys = group.parts.iter().flat_map(|part| part.command.keys());
+        if let Some(rule) = keys.find_map(|key| rules.find(context.db, key)) {
+            // Each key that the application must now fetch has waited this long.
+            let nils = outcomes.iter().filter(|(_, outcome)| outcome.is_nil()).count().max(1);
+            rule.state.comparison.borrow_mut().note_wait(self.arrived.elapsed().saturating_mul(nils as u32));
+        }
         let answer = Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, context };
         self.asker.answer(&self, &answer.replies(&group));
     }

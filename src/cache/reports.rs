@@ -51,6 +51,9 @@ impl Reports {
                 state(rule).hold_times.record(after);
                 if has_saved {
                     state(rule).counters.origin_calls_saved.add_one();
+                    state(rule).comparison.borrow_mut().note_merged();
+                } else {
+                    state(rule).trend.borrow_mut().note_wasted(after);
                 }
             }
             Report::TimedOut { rule } => state(rule).counters.holds_timed_out.add_one(),
@@ -67,12 +70,18 @@ impl Reports {
             Report::Overflowed { rule } => state(rule).counters.overflows.add_one(),
             Report::Granted { rule } => state(rule).counters.leases_granted.add_one(),
             Report::TakenOver { rule } => state(rule).counters.takeovers.add_one(),
-            Report::FilledAgain { rule } => state(rule).counters.duplicate_fills.add_one(),
+            Report::FilledAgain { rule } => {
+                state(rule).counters.duplicate_fills.add_one();
+                let took = state(rule).fill_times.mean().unwrap_or_default();
+                state(rule).comparison.borrow_mut().note_fill(took, now);
+            }
             Report::Unfilled { rule } => state(rule).counters.leases_unfilled.add_one(),
             Report::KeptLocal => self.counters.leases_kept_local.add_one(),
             Report::Filled { subject, rule, took } => {
                 state(rule).counters.fills.add_one();
                 state(rule).fill_times.record(took);
+                state(rule).trend.borrow_mut().note_fill(took);
+                state(rule).comparison.borrow_mut().note_fill(took, now);
                 if let Some(subject) = named(subject) {
                     self.telemetry.see_fill(subject.identity.db, &subject.key, &subject.rule, took, now);
                 }

@@ -16,7 +16,7 @@ use crate::{
         guard::Appeals,
         rules::{OnOutage, Rule, RuleSet},
     },
-    stats::{Histogram, RuleCounters, Throttle, Trend, Trouble},
+    stats::{Comparison, Histogram, Periods, RuleCounters, Tally, Throttle, Trend, Trouble},
 };
 
 #[derive(Default)]
@@ -25,6 +25,7 @@ pub struct RuleState {
     pub fill_times: Histogram,
     pub hold_times: Histogram,
     pub trend: RefCell<Trend>,
+    pub comparison: RefCell<Comparison>,
     /// Its id in the coordinator.
     pub id: Cell<RuleId>,
     /// Those of the clients that have missed.
@@ -63,6 +64,20 @@ impl ActiveRule {
 
     pub fn trouble(&self) -> Option<Trouble> {
         self.state.trend.borrow().trouble()
+    }
+
+    pub fn periods(&self, now: Instant) -> Periods {
+        self.state.comparison.borrow_mut().periods(Tally::of(self.counters()), now)
+    }
+
+    /// Whether the rule protects, and whether that is by order.
+    pub fn protection(&self) -> &'static str {
+        match (self.state.switched.get(), self.observe) {
+            (Some(true), _) => "switched_on",
+            (Some(false), _) => "switched_off",
+            (None, true) => "observing",
+            (None, false) => "on",
+        }
     }
 
     /// How long a read may be held now, for each library that has missed.
@@ -126,6 +141,7 @@ impl ActiveRules {
                 true => Rule { observe: false, ..Rule::clone(rule) },
                 false => rule.observing(),
             };
+            state.comparison.borrow_mut().switch(!rule.observe, Tally::of(&state.counters), Instant::now());
             Rc::new(ActiveRule { rule: rule.into(), state })
         };
         let mut former = self.former.clone();

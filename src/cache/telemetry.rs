@@ -15,7 +15,7 @@ use crate::{
         ttl::Roll,
         words::Words,
     },
-    stats::{Name, Popular, Sampler, SlowFills, Subject, Tally, Upsets},
+    stats::{Histogram, Name, Popular, Sampler, SlowFills, Subject, Tally, Upsets},
 };
 
 /// Queries that began together end within about this long of each other.
@@ -29,10 +29,36 @@ pub struct Telemetry {
     /// The hits and misses of keys under no rule, from the sample, until they are taken.
     pub unprotected: Cell<Tally>,
     pub upsets: Upsets,
+    pub command_times: CommandTimes,
     overwriters: Overwriters,
     sampler: Sampler,
     hasher: foldhash::quality::RandomState,
     scratch: RefCell<Vec<u8>>,
+}
+
+/// How long a sample of commands took, from being read to their reply being written.
+pub struct CommandTimes {
+    pub histogram: Histogram,
+    /// The count of commands at which the next is timed.
+    next: Cell<u64>,
+}
+
+impl Default for CommandTimes {
+    fn default() -> Self {
+        Self { histogram: Histogram::of_commands(), next: Cell::new(0) }
+    }
+}
+
+impl CommandTimes {
+    /// Picks about one command in a hundred. The gaps are random, or a client's rhythm could hide a command.
+    #[inline]
+    pub fn is_due(&self, commands_so_far: u64) -> bool {
+        let is_due = commands_so_far >= self.next.get();
+        if is_due {
+            self.next.set(commands_so_far + rand::random_range(1..200));
+        }
+        is_due
+    }
 }
 
 /// For each key, how many callers in a row have overwritten a hit, and the connection of the last.

@@ -13,11 +13,20 @@ use crate::{
     stats::Upset,
 };
 
+/// The errors with which Redis refuses a write that is sound in itself, apart from `OOM`.
+const REFUSALS: [&str; 4] = ["READONLY", "MISCONF", "NOREPLICAS", "NOPERM"];
+
 /// Takes in Redis's reply to a write that was sent at `sent`.
 pub(super) fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Context, sent: Instant) {
     let &Context { connection, db, now, .. } = context;
     let ids = subjects(cache, command, db);
     let intended = command.effect(|| cache.upstream.time_at(command.key(), now).0);
+    if matches!(intended, Some(KeyEffect::Store | KeyEffect::Add)) && reply::is_error(reply) {
+        let causes = [("OOM", Upset::Full)].into_iter().chain(REFUSALS.map(|code| (code, Upset::Refusing)));
+        causes
+            .filter(|(code, _)| reply::has_code(reply, code))
+            .for_each(|(_, it)| cache.telemetry.upsets.note(it));
+    }
     let effect = match intended {
         _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => return,
         // A fill that Redis has no room for is not worth waiting for.

@@ -230,6 +230,10 @@ impl Client {
             has_written = true;
         }
         socket.flush(cx);
+        let sent = replies.sent();
+        if let Some((_, began)) = replies.timed.take_if(|(seq, _)| *seq < sent) {
+            self.shared.cache.telemetry.command_times.histogram.record(began.elapsed());
+        }
         if self.caller.set_congested(replies.is_congested()) {
             self.session().own_links().iter().for_each(|link| link.resume());
         }

@@ -76,6 +76,10 @@ impl Pump {
             if !may_go_on && !self.has_found_deadlock(cx) {
                 self.client.holdings.input.set(self.input.len());
                 self.watch_holds();
+                if self.client.is_blocked.get() {
+                    // A blocking command takes as long as its client asked for.
+                    self.client.replies.borrow_mut().timed = None;
+                }
                 self.client.is_resting.set(self.is_starved && self.barrier.is_none());
                 return Poll::Pending;
             }
@@ -224,6 +228,9 @@ impl Pump {
                 return self.starve();
             }
             let now = *now.get_or_insert_with(Instant::now);
+            if client.shared.cache.telemetry.command_times.is_due(client.upstream().counters.commands.get()) {
+                client.replies.borrow_mut().time_next(now);
+            }
             let is_admitted = dispatcher.login.is_admitted();
             if is_admitted
                 && self.scanner.is_between_commands()
@@ -238,7 +245,11 @@ impl Pump {
                     let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
                     self.start(Command::new(request), origin, now);
                 }
-                Ok(None) => self.starve(),
+                Ok(None) => {
+                    // The wait for the rest of a command is the client's own time.
+                    client.replies.borrow_mut().timed.take_if(|(timed, _)| *timed == seq);
+                    self.starve();
+                }
                 Err(error) => self.barrier = Some(self.refuse(error)),
             }
         }

@@ -83,6 +83,8 @@ pub struct Replies {
     pushes: VecDeque<(u64, Vec<u8>)>,
     /// Replies that wait behind an earlier one, and since when.
     blocked: VecDeque<(u64, Instant)>,
+    /// The command that is being timed, and when it was read.
+    pub timed: Option<(u64, Instant)>,
 }
 
 impl Replies {
@@ -400,6 +402,11 @@ impl Replies {
     /// The reply that is being received, or nothing once that is done.
     pub fn share_with(&mut self, source: Bytes) {
         self.out.share_with(source);
+    }
+
+    /// Times the next command, unless one is being timed or it will have no reply.
+    pub fn time_next(&mut self, now: Instant) {
+        self.timed = self.timed.or((self.mode == ReplyMode::On).then(|| (self.next_seq(), now)));
     }
 
     /// Nobody will read them.

@@ -61,7 +61,7 @@ impl Operations {
         let mut outcome: RedisResult<()> = Err(io::Error::other("Redis has not been asked").into());
         loop {
             let rules = self.cache.rules().clone();
-            let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.warm.borrow().is_some();
+            let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.settings().warm.is_some();
             let before =
                 std::mem::replace(&mut total, rules.iter().map(|rule| Tally::of(rule.counters())).sum());
             let lately = total.since(before);
@@ -73,9 +73,11 @@ impl Operations {
                 Err(error) if is_refusal(error) => last_active.elapsed() < POLL,
                 Err(error) if refills || error.is_io_error() => !self.cache.upstream.is_any_down(),
                 _ if refills && (pending.is_some() || last_active.elapsed() < POLL_WHEN_CALM) => true,
-                _ => {
-                    lately.misses >= MANY_MISSES && lately.misses_often() || asked.elapsed() >= POLL_WHEN_CALM
+                _ if self.suspects_loss.take() || lately.misses >= MANY_MISSES && lately.misses_often() => {
+                    true
                 }
+                // An idle sidecar learns of a loss from its record in the fleet, which goes with the keys.
+                _ => (refills || last_active.elapsed() < POLL) && asked.elapsed() >= POLL_WHEN_CALM,
             };
             if is_due && (refills || !rules.set.is_empty()) {
                 asked = Instant::now();
@@ -110,8 +112,9 @@ impl Operations {
         upsets.iter().for_each(|upset| self.cache.telemetry.upsets.note(*upset));
         let news = upsets.into_iter().filter(|upset| matches!(upset, Upset::Flush | Upset::Restart)).max();
         (*known, *pending) = (latest, news.max(*pending));
-        if news.is_some() {
-            self.stop_warming();
+        if let Some(news) = news {
+            tracing::warn!("Redis {}", if news == Upset::Flush { "was flushed" } else { "has restarted" });
+            self.stop_warming(false);
             self.losses.update(|count| count + 1);
         }
         // A Cluster is flushed node by node. Once that is over, every sidecar sees the same histories.
@@ -123,7 +126,7 @@ impl Operations {
             *pending = Some(Upset::Flush);
             spawn_local(self.cache.loader.clone().reload_hot_keys());
         }
-        let warm = self.warm.borrow().clone().filter(|_| !self.is_leaving.get());
+        let warm = self.settings().warm.clone().filter(|_| !self.is_leaving.get());
         if let Some(warm) = warm {
             let is_first =
                 writer.run(upstream, async |it| claim(it, warm.host.as_deref(), known).await).await?;

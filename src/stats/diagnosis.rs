@@ -15,6 +15,11 @@ const LEAST_READS: u64 = 100;
 /// Telling 75% from 85% takes more reads than telling 10% from 90%.
 const LEAST_READS_FOR_A_RATE: u64 = 200;
 const LEAST_READS_AFTER_A_LOSS: u64 = 20;
+/// Reads are being turned away if at least this many were lately, and one in this many.
+const LEAST_TURNED_AWAY: u64 = 5;
+const READS_PER_TURNED_AWAY: u64 = 100;
+/// A new rule holds some reads in vain while it learns its keys and clients.
+const LEAST_WASTED_SECONDS: f64 = 10.0;
 const MANY_WAITERS: usize = 20;
 const MANY_OVERWRITERS: usize = 10;
 const LONGEST_GRACE: Duration = Duration::from_secs(5);
@@ -80,6 +85,12 @@ pub struct Trend {
     seconds: VecDeque<Tally>,
     waiters: Crowd,
     overwriters: Crowd,
+    /// Seconds that reads were held before a nil, and seconds of queries that were spared. Both fade as
+    /// the baseline does.
+    wasted: f64,
+    spared: f64,
+    /// A moving average, which stands for the time of each query that is spared.
+    fill_time: Duration,
 }
 
 impl Trend {
@@ -95,14 +106,30 @@ impl Trend {
         }
     }
 
+    pub fn note_wasted(&mut self, hold: Duration) {
+        self.wasted += hold.as_secs_f64();
+    }
+
+    pub fn note_fill(&mut self, took: Duration) {
+        self.fill_time = if self.fill_time.is_zero() { took } else { (self.fill_time * 7 + took) / 8 };
+    }
+
     /// Takes the rule's counts since the start. Returns what the second added.
     pub fn end_second(&mut self, total: Tally, rule: &Rule, upsets: &Upsets) -> Tally {
         let second = total.since(std::mem::replace(&mut self.total, total));
         self.seconds.truncate(KEPT_SECONDS - 1);
         self.seconds.push_front(second);
-        let found = self.redis_full(upsets).or_else(|| self.emptied(upsets)).or_else(|| self.avalanche());
+        let spared = second.origin_calls_saved.saturating_sub(second.fallbacks_served) as f64;
+        let kept = if rule.observe { 0.0 } else { 1.0 - 1.0 / BASELINE_SECONDS };
+        self.wasted *= kept;
+        self.spared = (self.spared + spared * self.fill_time.as_secs_f64()) * kept;
+        let found = self.writes_refused(upsets).or_else(|| self.turning_away());
+        let found = found.or_else(|| self.emptied(upsets)).or_else(|| self.avalanche());
         let found = found.or_else(|| self.penetration(rule.lease)).or_else(|| self.breakdown());
-        let found = found.or_else(|| self.overwrites()).or_else(|| self.low_hit_rate());
+        let found = found
+            .or_else(|| self.overwrites())
+            .or_else(|| self.wasted_holds())
+            .or_else(|| self.low_hit_rate());
         (self.waiters, self.overwriters) = Default::default();
         self.baseline.add(second.misses, 1.0);
 
@@ -113,7 +140,7 @@ impl Trend {
                 Some(Finding {
                     trouble,
                     evidence,
-                    remedy: trouble.remedy(rule, upsets),
+                    remedy: trouble.remedy(rule, upsets, self.recent().0),
                     is_new: same.is_none(),
                     is_logged: same.is_some_and(|old| old.is_logged),
                     seconds_left: LINGER_SECONDS,
@@ -143,23 +170,49 @@ impl Trend {
         windows.find(|(tally, _)| tally.reads() >= reads)
     }
 
-    fn redis_full(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
+    fn writes_refused(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
         let (tally, _) = self.latest(LEAST_READS).unwrap_or_else(|| self.recent());
-        let is_unfilled = tally.answers() * 2 < tally.misses;
-        (upsets.has(Upset::Full) && is_unfilled).then(|| {
-            (Trouble::RedisFull, "Redis is full and refuses writes, so misses are not filled".into())
+        let causes = [
+            (Upset::Full, Trouble::RedisFull, "is full and "),
+            (Upset::Refusing, Trouble::WritesRefused, ""),
+        ];
+        let (_, trouble, why) = causes.into_iter().find(|(upset, ..)| upsets.has(*upset))?;
+        (tally.answers() * 2 < tally.misses)
+            .then(|| (trouble, format!("Redis {why}refuses writes, so misses are not filled")))
+    }
+
+    fn turning_away(&self) -> Option<(Trouble, String)> {
+        let (tally, _) = self.recent();
+        let (turned_away, reads) = (tally.turned_away(), tally.reads());
+        let why = match tally {
+            Tally { overflows: 1.., .. } => "the cap on fills had no room for them",
+            Tally { degraded_reads: 1.., .. } => "the rule is degraded",
+            _ => "Redis did not serve them",
+        };
+        let is_many = turned_away >= LEAST_TURNED_AWAY.max(reads / READS_PER_TURNED_AWAY);
+        (is_many || turned_away * 2 > reads).then(|| {
+            let evidence =
+                format!("{turned_away} of {reads} recent reads got an error or a fallback, as {why}");
+            (Trouble::TurningAway, evidence)
         })
     }
 
     fn emptied(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
-        let causes = [
-            (Upset::Flush, Trouble::Flush, "was flushed"),
-            (Upset::Restart, Trouble::Restart, "has restarted"),
-        ];
-        let (_, trouble, what) = causes.into_iter().find(|(upset, ..)| upsets.has(*upset))?;
-        let (tally, _) = self.latest(LEAST_READS_AFTER_A_LOSS)?;
+        let (trouble, _) = upsets.latest_loss()?;
+        let what = if trouble == Trouble::Flush { "was flushed" } else { "has restarted" };
+        let (tally, _) = self.latest(LEAST_READS_AFTER_A_LOSS).unwrap_or_else(|| self.recent());
         let rate = tally.hit_rate().filter(|_| tally.misses_often())?;
         Some((trouble, format!("Redis {what}, and the hit rate is {}%", percent(rate))))
+    }
+
+    fn wasted_holds(&self) -> Option<(Trouble, String)> {
+        let Self { wasted, spared, .. } = *self;
+        (wasted >= LEAST_WASTED_SECONDS && wasted > spared).then(|| {
+            let evidence = format!(
+                "reads were lately held {wasted:.0} s for nothing, and spared about {spared:.0} s of queries"
+            );
+            (Trouble::WastedHolds, evidence)
+        })
     }
 
     fn avalanche(&self) -> Option<(Trouble, String)> {

@@ -5,23 +5,42 @@ use std::{cell::Cell, time::Duration};
 use super::Counter;
 
 /// 800 ms is the default `wait`, so the share of fills that outlast it can be read off.
-const BOUNDS_MS: [u64; 13] = [1, 5, 10, 25, 50, 100, 250, 500, 800, 1500, 3000, 10_000, 30_000];
+const QUERY_BOUNDS_MS: [u64; BOUNDS] = [1, 5, 10, 25, 50, 100, 250, 500, 800, 1500, 3000, 10_000, 30_000];
+const COMMAND_BOUNDS_US: [u64; BOUNDS] =
+    [50, 100, 250, 500, 1000, 2500, 5000, 10_000, 25_000, 100_000, 250_000, 1_000_000, 5_000_000];
+const BOUNDS: usize = 13;
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Histogram {
-    counts: [Counter; BOUNDS_MS.len() + 1],
+    bounds: [Duration; BOUNDS],
+    counts: [Counter; BOUNDS + 1],
     sum: Cell<Duration>,
 }
 
+impl Default for Histogram {
+    /// For fills and holds, which take as long as a query.
+    fn default() -> Self {
+        Self {
+            bounds: QUERY_BOUNDS_MS.map(Duration::from_millis),
+            counts: Default::default(),
+            sum: Cell::default(),
+        }
+    }
+}
+
 impl Histogram {
+    pub fn of_commands() -> Self {
+        Self { bounds: COMMAND_BOUNDS_US.map(Duration::from_micros), ..Self::default() }
+    }
+
     pub fn record(&self, took: Duration) {
-        self.counts[BOUNDS_MS.partition_point(|bound| Duration::from_millis(*bound) < took)].add_one();
+        self.counts[self.bounds.partition_point(|bound| *bound < took)].add_one();
         self.sum.update(|sum| sum.saturating_add(took));
     }
 
     /// Each upper bound in seconds, with the count between it and the one before.
     pub fn buckets(&self) -> Vec<(f64, u64)> {
-        let bounds = BOUNDS_MS.iter().map(|ms| *ms as f64 / 1000.0).chain([f64::INFINITY]);
+        let bounds = self.bounds.iter().map(Duration::as_secs_f64).chain([f64::INFINITY]);
         bounds.zip(self.counts.iter().map(Counter::get)).collect()
     }
 

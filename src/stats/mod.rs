@@ -1,5 +1,6 @@
 //! Each figure is declared once, for `INFO`, metrics and the dashboard.
 
+mod comparison;
 mod diagnosis;
 mod histogram;
 mod name;
@@ -12,6 +13,7 @@ mod trouble;
 
 use std::cell::Cell;
 
+pub use comparison::{Comparison, Period, Periods};
 pub use diagnosis::{Baseline, Trend};
 pub use histogram::Histogram;
 pub use name::Name;
@@ -73,7 +75,7 @@ counters!(RuleCounters {
     leases_unfilled: "Leases that lapsed with no write",
     reads_held: "Reads that waited for another caller's fill",
     holds_timed_out: "Holds that ended with nil at their deadline",
-    origin_calls_saved: "Reads that plain Redis would have sent to the database",
+    origin_calls_saved: "Reads that got a held, old or substitute answer in place of a nil",
     ttls_jittered: "Writes whose TTL was given jitter",
     reads_queued: "Reads that queued for a fill permit",
     overflows: "Reads that got no fill permit in time",
@@ -82,7 +84,7 @@ counters!(RuleCounters {
     loads_discarded: "Loaded values dropped because their key changed meanwhile",
     degraded_reads: "Misses kept from the database because their rule is degraded",
     fallbacks_served: "Reads answered with their rule's fallback",
-    reads_failed: "Reads that got an error from their rule instead of a nil",
+    reads_failed: "Reads that got an error from their rule, or that an outage failed",
     refusals: "Misses answered with the not-found marker",
     refusals_lifted: "Ids that a filter had refused and that got nil when asked for again",
     refusals_shadowed: "Misses that got nil only because their rule's guard is in shadow mode",
@@ -102,5 +104,6 @@ counters!(SidecarCounters {
     outages: "Times that a Redis server was found to be down",
     dashboard_refreshes: "Times that a dashboard asked for the figures",
     warm_requests: "Pages requested to warm the cache",
+    reloads_failed: "Reloads that were refused, in whole or in part",
     flushes: "FLUSHALL, FLUSHDB and SWAPDB commands",
 });

@@ -18,8 +18,16 @@ macro_rules! tally {
                 Self { $($name: counters.$name.get(),)* }
             }
 
+            pub fn by_name(count: impl Fn(&str) -> u64) -> Self {
+                Self { $($name: count(stringify!($name)),)* }
+            }
+
             pub fn plus(self, other: Self) -> Self {
                 Self { $($name: self.$name.saturating_add(other.$name),)* }
+            }
+
+            pub fn scaled(self, times: u64, over: u64) -> Self {
+                Self { $($name: self.$name.saturating_mul(times) / over,)* }
             }
 
             pub fn since(self, earlier: Self) -> Self {
@@ -40,14 +48,19 @@ tally!(
     origin_calls_saved,
     fills,
     duplicate_fills,
-    fills_awaited
+    fills_awaited,
+    overflows,
+    degraded_reads
 );
 
 impl Tally {
     pub fn reads(&self) -> u64 {
-        [self.misses, self.fallbacks_served, self.reads_failed]
-            .into_iter()
-            .fold(self.served(), u64::saturating_add)
+        self.served().saturating_add(self.misses).saturating_add(self.turned_away())
+    }
+
+    /// Reads that got neither the value nor leave to fetch it.
+    pub fn turned_away(&self) -> u64 {
+        self.fallbacks_served.saturating_add(self.reads_failed)
     }
 
     /// A stale value or a marker spares the database as much as a fresh value.

@@ -35,9 +35,12 @@ pub struct Timeline([BTreeMap<u64, Point>; SCALES.len()]);
 impl Timeline {
     pub fn add(&mut self, new: Point, now: u64) {
         for (points, (span, step)) in self.0.iter_mut().zip(SCALES) {
-            // A minute of history would be a spike on a finer scale.
-            if new.seconds <= 2.0 * step as f64 {
-                add_to(points, Point { at: new.at - new.at % step, ..new });
+            // A minute of history is spread over the steps of a finer scale, or it would be a spike there.
+            let parts = ((new.seconds / step as f64).round() as u64).clamp(1, span / step);
+            for part in (0..parts).filter(|_| new.at + new.seconds as u64 + span >= now) {
+                let at = new.at + part * step;
+                let tally = new.tally.scaled(part + 1, parts).since(new.tally.scaled(part, parts));
+                add_to(points, Point { at: at - at % step, seconds: new.seconds / parts as f64, tally });
             }
             // The clock may also have been set back.
             points.retain(|at, _| (now.saturating_sub(span)..=now).contains(at));
@@ -82,9 +85,10 @@ mod tests {
     }
 
     #[test]
-    fn history_fills_only_the_coarse_scales_and_never_the_future() {
+    fn history_fills_every_scale_and_never_the_future() {
         let mut timeline = Timeline::default();
         [DAY - 60, DAY + 600].into_iter().for_each(|at| timeline.add(point(at, 60.0, 5), DAY));
-        assert_eq!([300, 3600, DAY].map(|span| timeline.series(span).points.len()), [0, 1, 1]);
+        assert_eq!([300, 3600, DAY].map(|span| timeline.series(span).points.len()), [12, 1, 1]);
+        assert_eq!(timeline.series(300).points.iter().map(|point| point.tally.hits).sum::<u64>(), 5);
     }
 }

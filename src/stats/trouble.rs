@@ -2,42 +2,55 @@
 
 use std::cell::Cell;
 
+use super::Tally;
 use crate::protect::rules::{Rule, Stale};
+
+/// How long a flush or a restart is taken for the cause of misses.
+const LOSS_SECONDS: u32 = 120;
 
 /// The mildest first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trouble {
     LowHitRate,
+    WastedHolds,
     Overwrites,
     Breakdown,
     Penetration,
     Avalanche,
     Restart,
     Flush,
+    TurningAway,
+    WritesRefused,
     RedisFull,
 }
 
 impl Trouble {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 11] = [
         Self::LowHitRate,
+        Self::WastedHolds,
         Self::Overwrites,
         Self::Breakdown,
         Self::Penetration,
         Self::Avalanche,
         Self::Restart,
         Self::Flush,
+        Self::TurningAway,
+        Self::WritesRefused,
         Self::RedisFull,
     ];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::LowHitRate => "low_hit_rate",
+            Self::WastedHolds => "wasted_holds",
             Self::Overwrites => "overwrites",
             Self::Breakdown => "breakdown",
             Self::Penetration => "penetration",
             Self::Avalanche => "avalanche",
             Self::Restart => "restart",
             Self::Flush => "flush",
+            Self::TurningAway => "turning_away",
+            Self::WritesRefused => "writes_refused",
             Self::RedisFull => "redis_full",
         }
     }
@@ -46,7 +59,7 @@ impl Trouble {
         trouble.map_or("healthy", Self::name)
     }
 
-    pub(super) fn remedy(self, rule: &Rule, upsets: &Upsets) -> &'static str {
+    pub(super) fn remedy(self, rule: &Rule, upsets: &Upsets, recent: Tally) -> &'static str {
         let refreshes_early = match rule.stale {
             Stale::Off => false,
             Stale::Auto => rule.jitter.early,
@@ -57,6 +70,21 @@ impl Trouble {
                 "Redis is evicting keys: raise its `maxmemory`, or cache less."
             }
             Self::LowHitRate => "Longer TTLs would raise it, unless most keys are read only once.",
+            Self::WastedHolds => {
+                "`SNOWSHED SHAPES` shows which keys are waited for in vain. List them under `except`, \
+                 or set `wait` to zero."
+            }
+            Self::TurningAway if recent.overflows > 0 => {
+                "If the database has room, raise `max_fills` or `max_miss_rate`; or set `overflow` to \"miss\"."
+            }
+            Self::TurningAway if recent.degraded_reads > 0 => {
+                "That lasts until `SNOWSHED DEGRADE rule OFF` or, under `slow_fill`, until fills are quick again."
+            }
+            Self::TurningAway => "`on_outage` can turn such reads into rationed misses.",
+            Self::WritesRefused => {
+                "Check that it is the primary, that it can save and reach its replicas, and that the \
+                 application's user may write these keys."
+            }
             Self::Overwrites => {
                 "If the value carries a version or tags, each of them found it outdated and ran the query, \
                  and hits cannot be merged. Delete the key when it changes, or put the version in its name."
@@ -93,6 +121,8 @@ impl Trouble {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Upset {
     Evictions,
+    /// It has refused a fill for some other reason than memory.
+    Refusing,
     /// It has refused a write for want of memory.
     Full,
     Flush,
@@ -101,18 +131,26 @@ pub enum Upset {
 
 /// For how many more seconds each [`Upset`] is taken for the cause.
 #[derive(Debug, Default)]
-pub struct Upsets([Cell<u32>; 4]);
+pub struct Upsets([Cell<u32>; 5]);
 
 impl Upsets {
     pub fn note(&self, upset: Upset) {
         self.0[upset as usize].set(match upset {
-            Upset::Evictions | Upset::Full => 15,
-            Upset::Flush | Upset::Restart => 120,
+            Upset::Evictions | Upset::Refusing | Upset::Full => 15,
+            Upset::Flush | Upset::Restart => LOSS_SECONDS,
         });
     }
 
     pub fn has(&self, upset: Upset) -> bool {
         self.0[upset as usize].get() > 0
+    }
+
+    /// The latest flush or restart, with the seconds since it was noticed, while that is recent.
+    pub fn latest_loss(&self) -> Option<(Trouble, u32)> {
+        let losses = [(Upset::Flush, Trouble::Flush), (Upset::Restart, Trouble::Restart)].into_iter();
+        let recent = losses.filter(|(upset, _)| self.has(*upset));
+        let aged = recent.map(|(upset, trouble)| (trouble, LOSS_SECONDS - self.0[upset as usize].get()));
+        aged.min_by_key(|(_, age)| *age)
     }
 
     pub fn end_second(&self) {

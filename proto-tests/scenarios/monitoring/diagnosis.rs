@@ -69,6 +69,21 @@ fn penetration() {
 }
 
 #[test]
+fn a_redis_that_refuses_writes_is_no_penetration() {
+    let redis = Redis::with("--min-replicas-to-write 1");
+    let watched = Watched::start(Sidecar::to(redis.url()).rule(&PAGES.replace("lease=60s", "lease=1s")));
+    assert!(diagnose(&watched, "writes_refused", miss_and_fill).contains("replicas"));
+}
+
+#[test]
+fn reads_that_get_the_fallback_are_turned_away() {
+    let redis = Redis::start();
+    let rule = "cache:* name=pages wait=0s max_miss_rate=1/s overflow=fallback fallback=none";
+    let watched = Watched::start(Sidecar::to(redis.url()).rule(rule));
+    assert!(diagnose(&watched, "turning_away", miss_and_fill).contains("`max_miss_rate`"));
+}
+
+#[test]
 fn low_hit_rate() {
     let redis = Redis::start();
     let watched = Watched::pages(&redis);

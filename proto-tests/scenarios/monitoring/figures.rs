@@ -4,14 +4,8 @@ use std::{slice, thread::sleep, time::Duration};
 
 use serde_json::Value;
 
-use super::{PAGES, Watched};
+use super::{PAGES, Watched, field};
 use crate::support::{Cluster, Origin, Redis, Reply, Sidecar, await_held, stampede};
-
-#[track_caller]
-fn field<'a>(row: &'a Reply, name: &str) -> &'a Reply {
-    let pair = row.items().chunks(2).find(|pair| pair[0] == name);
-    &pair.unwrap_or_else(|| panic!("no {name} in {row:?}"))[1]
-}
 
 #[test]
 fn a_stampede_shows_in_its_own_rules_metrics() {
@@ -37,6 +31,7 @@ fn histograms_hold_the_time_that_passed() {
     let [mut filler, mut first, mut second] = [(); 3].map(|()| watched.sidecar.client());
     assert!(filler.call("GET cache:k").is_nil());
     first.send("GET cache:k");
+    await_held([&watched.sidecar], 1);
     second.send("GET cache:k");
     await_held([&watched.sidecar], 2);
     sleep(Duration::from_millis(110));
@@ -52,6 +47,28 @@ fn histograms_hold_the_time_that_passed() {
         assert_eq!([bucket("0.1"), bucket("+Inf")], [0.0, count], "{name}");
         assert!(watched.metric(&format!("{name}_seconds_sum{{rule=\"pages\"}}")) >= 0.11 * count);
     }
+}
+
+#[test]
+fn commands_are_timed_with_redis_included_and_blocking_ones_left_out() {
+    let redis = Redis::start();
+    let [slow, blocked] = [(); 2].map(|()| Watched::pages(&redis));
+    // A sidecar's first command is always in the sample.
+    assert!(blocked.sidecar.client().call("BLPOP queue 0.2").is_nil());
+    assert_eq!(blocked.metric("command_seconds_count"), 0.0);
+    redis.client().ok("CLIENT PAUSE 30000 WRITE");
+    let mut client = slow.sidecar.client();
+    client.send("SET k v");
+    crate::support::until("the command", || slow.metric("commands_total") == 1.0);
+    sleep(Duration::from_millis(110));
+    redis.client().ok("CLIENT UNPAUSE");
+    assert_eq!(client.read(), "OK");
+    assert_eq!(
+        [r#"command_seconds_bucket{le="0.1"}"#, "command_seconds_count"].map(|it| slow.metric(it)),
+        [0.0, 1.0]
+    );
+    (0..2000).for_each(|_| drop(client.call("GET k")));
+    assert!((10.0..100.0).contains(&slow.metric("command_seconds_count")));
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod access;
 mod diagnosis;
 mod figures;
+mod fleet;
 mod history;
 mod logs;
 mod manual;
@@ -16,9 +17,15 @@ use std::{
 use regex::Regex;
 use serde_json::Value;
 
-use crate::support::{Launch, Redis, Sidecar, TIMEOUT, eventually};
+use crate::support::{Launch, Redis, Reply, Sidecar, TIMEOUT, eventually};
 
 const PAGES: &str = "cache:* name=pages wait=60s lease=60s";
+
+#[track_caller]
+fn field<'a>(row: &'a Reply, name: &str) -> &'a Reply {
+    let pair = row.items().chunks(2).find(|pair| pair[0] == name);
+    &pair.unwrap_or_else(|| panic!("no {name} in {row:?}"))[1]
+}
 
 /// A sidecar with an admin port.
 struct Watched {

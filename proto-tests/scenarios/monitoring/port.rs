@@ -17,7 +17,9 @@ fn ready_until_shutdown_even_if_started_in_an_outage() {
     let mut client = watched.sidecar.client();
     assert!(client.call("GET k").is_nil());
     redis.kill();
-    until("the outage to show", || client.call("GET k").is_error() && watched.metric("upstream_up") == 0.0);
+    until("the outage to show", || {
+        watched.sidecar.client().is_cut_off_by("GET k") && watched.metric("upstream_up") == 0.0
+    });
     assert_eq!([watched.get("/healthz").status, watched.get("/readyz").status], [200, 200]);
 
     watched.sidecar.signal(Signal::TERM);

@@ -8,18 +8,29 @@ use serde::Deserialize;
 use tokio::{task::spawn_local, time::timeout};
 
 use super::{Api, REQUEST_TIMEOUT, Request, Response, TEXT, refuse, respond};
-use crate::operations::{Expiry, Reach};
+use crate::operations::{Expiry, Reach, Verb};
 
 const LARGEST_ORDER: usize = 16 * 1024;
 const DEGRADE: &str = "/api/degrade";
 const EXPIRE: &str = "/api/expire";
-pub const PATHS: [&str; 3] = [DEGRADE, EXPIRE, "/api/warm"];
+const PROTECT: &str = "/api/protect";
+const STOP_WARMING: &str = "/api/stop-warming";
+pub const PATHS: [&str; 5] = [DEGRADE, EXPIRE, PROTECT, STOP_WARMING, "/api/warm"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Degrade {
     rule: String,
     on: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Protect {
+    rule: String,
+    /// Null lets the settings decide again.
+    #[serde(deserialize_with = "Option::deserialize")]
+    on: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -32,9 +43,10 @@ struct Expire {
 }
 
 enum Order {
-    Degrade(Degrade),
+    Rule(String, Verb),
     Expire(Expire),
     Warm,
+    StopWarming,
 }
 
 pub async fn perform(api: &Rc<Api>, request: Request) -> Response {
@@ -58,7 +70,15 @@ impl Order {
         let (head, body) = request.into_parts();
         let body = timeout(REQUEST_TIMEOUT, Limited::new(body, LARGEST_ORDER).collect()).await??.to_bytes();
         Ok(match head.uri.path() {
-            DEGRADE => Self::Degrade(serde_json::from_slice(&body)?),
+            DEGRADE => {
+                let Degrade { rule, on } = serde_json::from_slice(&body)?;
+                Self::Rule(rule, if on { Verb::Degrade } else { Verb::Restore })
+            }
+            PROTECT => {
+                let Protect { rule, on } = serde_json::from_slice(&body)?;
+                Self::Rule(rule, on.map_or(Verb::Reset, |on| if on { Verb::Protect } else { Verb::Observe }))
+            }
+            STOP_WARMING => Self::StopWarming,
             EXPIRE => Self::Expire(serde_json::from_slice(&body)?),
             _ => Self::Warm,
         })
@@ -68,14 +88,20 @@ impl Order {
     async fn carry_out(self, api: Rc<Api>) -> Result<(StatusCode, String), String> {
         let operations = &api.sidecar.operations;
         Ok(match self {
-            Self::Degrade(Degrade { rule, on }) => {
-                let state = if on { "degraded" } else { "restored" };
-                match operations.degrade(&rule, on).await? {
-                    Reach::Fleet => (StatusCode::OK, format!("The rule is {state} on every sidecar.")),
+            Self::Rule(rule, verb) => {
+                let state = match verb {
+                    Verb::Degrade => "The rule is degraded",
+                    Verb::Restore => "The rule is restored",
+                    Verb::Protect => "Protection is switched on",
+                    Verb::Observe => "Protection is switched off",
+                    Verb::Reset => "The settings decide again",
+                };
+                match operations.order(&rule, verb).await? {
+                    Reach::Fleet => (StatusCode::OK, format!("{state} on every sidecar.")),
                     Reach::Here(problem) => {
                         tracing::warn!("{problem}");
                         let report = format!(
-                            "The rule is {state} on this sidecar. The others follow once Redis takes the order; the log says why it has not."
+                            "{state} on this sidecar. The others follow once Redis takes the order; the log says why it has not."
                         );
                         (StatusCode::ACCEPTED, report)
                     }
@@ -85,13 +111,17 @@ impl Order {
                 let window = Duration::from_secs(seconds.get().into());
                 let expiry = Expiry { pattern: pattern.into(), window, includes_plain: plain };
                 let tally = operations.expire(api.sidecar.cache.upstream.control.clone(), expiry).await?;
-                api.survey.lock().await.take();
+                api.survey.forget().await;
                 let is_whole = tally.changed() > 0 && !tally.has_left_plain_keys();
                 (
                     if is_whole { StatusCode::OK } else { StatusCode::ACCEPTED },
                     format!("Matching keys: {tally}."),
                 )
             }
+            Self::StopWarming if operations.stop_warming(true) => {
+                (StatusCode::OK, "The warm-up is stopped.".into())
+            }
+            Self::StopWarming => return Err("this sidecar has no warm-up under way".into()),
             Self::Warm => {
                 operations.warm(false)?;
                 (StatusCode::OK, "The warm-up has begun. Its progress is at the top of the page.".into())

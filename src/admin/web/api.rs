@@ -2,6 +2,7 @@
 
 use std::{
     rc::Rc,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -13,23 +14,79 @@ use super::{Request, Response, Token, refuse, respond};
 use crate::{
     admin::{
         Sidecar, Stage,
+        fleet::{self, Member, View},
         monitor::unix_seconds,
         survey::Survey,
         tables::{self, Row},
     },
     operations::warm::WarmUp,
-    stats::Series,
+    stats::{Series, Tally},
 };
 
 const HOT_KEYS: usize = 10;
 const SHAPES: usize = 20;
-/// However many dashboards are open, Redis is surveyed no more often than this.
-const SURVEY_LIFE: Duration = Duration::from_secs(5);
+const MEMBERS: usize = 25;
+/// However many dashboards are open, Redis is asked for a survey or the fleet no more often than this.
+const ANSWER_LIFE: Duration = Duration::from_secs(5);
 
 pub struct Api {
     pub sidecar: Rc<Sidecar>,
     pub token: Token,
-    pub survey: Mutex<Option<(Instant, Survey)>>,
+    pub survey: Recent<Survey>,
+    pub fleet: Recent<Fleet>,
+}
+
+/// An answer that took work in Redis, kept for the next to ask.
+#[derive(Default)]
+pub struct Recent<T>(Mutex<Option<(Instant, Arc<T>)>>);
+
+impl<T> Recent<T> {
+    async fn get(&self, fetch: impl AsyncFnOnce() -> T) -> Arc<T> {
+        let mut last = self.0.lock().await;
+        match &*last {
+            Some((taken, answer)) if taken.elapsed() < ANSWER_LIFE => answer.clone(),
+            _ => {
+                let answer = Arc::new(fetch().await);
+                last.insert((Instant::now(), answer)).1.clone()
+            }
+        }
+    }
+
+    pub async fn forget(&self) {
+        self.0.lock().await.take();
+    }
+}
+
+/// Of a size that does not grow with the fleet.
+#[derive(Default, Serialize)]
+pub struct Fleet {
+    running: usize,
+    in_trouble: usize,
+    failed_reloads: usize,
+    gone: usize,
+    with_other_rules: usize,
+    totals: Tally,
+    /// Those that need attention first.
+    members: Vec<Row>,
+    comparisons: Vec<Row>,
+    /// Why the view may be incomplete.
+    problem: Option<String>,
+}
+
+impl Fleet {
+    fn of(sidecar: &Sidecar, view: &View, problem: Option<String>) -> Self {
+        Self {
+            running: view.count(|member| !member.is_gone),
+            in_trouble: view.count(Member::is_in_trouble),
+            failed_reloads: view.count(Member::has_failed_to_reload),
+            gone: view.count(|member| member.is_gone),
+            with_other_rules: view.count(|member| member.has_other_rules),
+            totals: Tally::by_name(|counter| view.total(counter)),
+            members: view.0.iter().take(MEMBERS).map(tables::member).collect(),
+            comparisons: tables::comparisons(&sidecar.cache, view),
+            problem,
+        }
+    }
 }
 
 /// Without the token, it tells no more than `/metrics` does.
@@ -42,11 +99,16 @@ struct State {
     clients: usize,
     upstream_connections: usize,
     is_redis_up: bool,
+    /// A recent flush or restart, and the seconds since it was noticed.
+    loss: Option<(&'static str, u32)>,
+    slow_fill_ms: Option<u128>,
     breaker: &'static str,
     is_unlocked: bool,
     can_warm: bool,
     warm_up: Option<WarmUp>,
     listen: Option<String>,
+    name: Option<String>,
+    has_failed_to_reload: bool,
     timeline: Series,
     rules: Vec<Row>,
     shapes: Vec<Row>,
@@ -67,39 +129,46 @@ impl Api {
             clients: sidecar.clients.get(),
             upstream_connections: cache.upstream.connections(),
             is_redis_up: !cache.upstream.is_any_down(),
+            loss: cache.telemetry.upsets.latest_loss().map(|(loss, age)| (loss.name(), age)),
+            slow_fill_ms: sidecar.settings().slow_fill.map(|limit| limit.as_millis()),
             breaker: sidecar.breaker(),
             is_unlocked,
             can_warm: sidecar.settings().warm.is_some(),
             warm_up: sidecar.operations.warm_up().filter(|_| is_unlocked),
             listen: is_unlocked.then(|| sidecar.settings().listen.as_seen_from_here().to_string()),
+            name: is_unlocked.then(|| sidecar.membership.name.clone()),
+            has_failed_to_reload: sidecar.membership.has_failed_to_reload(),
             timeline: sidecar.monitor.timeline.borrow().series(span.unwrap_or(0)),
             rules: tables::rules(cache, is_unlocked),
-            shapes: if is_unlocked { tables::shapes(cache, SHAPES) } else { Vec::new() },
+            shapes: if is_unlocked { tables::accounts(cache, SHAPES) } else { Vec::new() },
             hot_keys: if is_unlocked { tables::hot_keys(cache, HOT_KEYS) } else { Vec::new() },
             slow_fills: if is_unlocked { tables::slow_fills(cache) } else { Vec::new() },
         };
-        json(state).await
+        json(Arc::new(state)).await
     }
 
     pub async fn redis(&self, request: &Request) -> Response {
         if let Some(refusal) = self.token.refusal(request) {
             return refusal;
         }
-        let mut last = self.survey.lock().await;
-        let (taken, survey) = match last.take().filter(|(taken, _)| taken.elapsed() < SURVEY_LIFE) {
-            Some(recent) => recent,
-            None => {
-                let survey = Survey::take(&self.sidecar.cache).await;
-                (Instant::now(), survey)
-            }
+        json(self.survey.get(async || Survey::take(&self.sidecar.cache).await).await).await
+    }
+
+    pub async fn fleet(&self, request: &Request) -> Response {
+        if let Some(refusal) = self.token.refusal(request) {
+            return refusal;
+        }
+        let sidecar = &self.sidecar;
+        let read = async || match fleet::view(sidecar).await {
+            Ok(view) => Fleet::of(sidecar, &view, sidecar.membership.problem.borrow().clone()),
+            Err(error) => Fleet::of(sidecar, &fleet::view_of_itself(sidecar), Some(error.to_string())),
         };
-        *last = Some((taken, survey.clone()));
-        json(survey).await
+        json(self.fleet.get(read).await).await
     }
 }
 
-async fn json(value: impl Serialize + Send + 'static) -> Response {
-    match spawn_blocking(move || serde_json::to_vec(&value)).await {
+async fn json<T: Serialize + Send + Sync + 'static>(value: Arc<T>) -> Response {
+    match spawn_blocking(move || serde_json::to_vec(&*value)).await {
         Ok(Ok(body)) => respond(StatusCode::OK, "application/json", body),
         _ => refuse(StatusCode::INTERNAL_SERVER_ERROR, "the figures could not be encoded"),
     }

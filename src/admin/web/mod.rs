@@ -38,9 +38,11 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/actions.js", SCRIPT, include_str!("page/actions.js")),
     ("/api.js", SCRIPT, include_str!("page/api.js")),
     ("/chart.js", SCRIPT, include_str!("page/chart.js")),
+    ("/fleet.js", SCRIPT, include_str!("page/fleet.js")),
     ("/main.js", SCRIPT, include_str!("page/main.js")),
     ("/notices.js", SCRIPT, include_str!("page/notices.js")),
     ("/redis.js", SCRIPT, include_str!("page/redis.js")),
+    ("/states.js", SCRIPT, include_str!("page/states.js")),
     ("/tables.js", SCRIPT, include_str!("page/tables.js")),
     ("/text.js", SCRIPT, include_str!("page/text.js")),
     ("/traffic.js", SCRIPT, include_str!("page/traffic.js")),
@@ -68,7 +70,10 @@ pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
         sidecar.settings().admin_token.as_ref(),
         &listener.address,
     );
-    spawn_local(accept(listener, Rc::new(Api { sidecar, token, survey: Default::default() })));
+    spawn_local(accept(
+        listener,
+        Rc::new(Api { sidecar, token, survey: Default::default(), fleet: Default::default() }),
+    ));
     Ok(())
 }
 
@@ -117,6 +122,7 @@ async fn route(api: &Rc<Api>, request: Request) -> Response {
             }
         }
         ("/api/state", _) => api.state(&request).await,
+        ("/api/fleet", _) => api.fleet(&request).await,
         ("/api/redis", _) => api.redis(&request).await,
         _ => match FILES.iter().find(|(name, ..)| *name == path) {
             Some((_, kind, content)) => respond(StatusCode::OK, kind, *content),

@@ -44,6 +44,8 @@ impl Warmed {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct WarmUp {
     is_automatic: bool,
+    /// Whether an operator ended it.
+    was_stopped: bool,
     pages: usize,
     #[serde(flatten)]
     warmed: Warmed,
@@ -60,8 +62,8 @@ fn as_age<S: Serializer>(moment: &Option<Instant>, serializer: S) -> Result<S::O
 impl Operations {
     /// Begins to warm from this sidecar, in place of any warm-up that it has under way.
     pub fn warm(self: &Rc<Self>, is_automatic: bool) -> Result<(), &'static str> {
-        let warm = self.warm.borrow().clone().ok_or(NOT_SET_UP)?;
-        self.stop_warming();
+        let warm = self.settings().warm.clone().ok_or(NOT_SET_UP)?;
+        self.stop_warming(false);
         let (operations, progress) =
             (self.clone(), Rc::new(RefCell::new(WarmUp { is_automatic, ..WarmUp::default() })));
         self.warm_up.replace(Some(progress.clone()));
@@ -70,7 +72,7 @@ impl Operations {
                 tracing::error!("cannot warm: {problem}");
                 progress.borrow_mut().problem = Some(problem);
             }
-            progress.borrow_mut().ended = Some(Instant::now());
+            progress.borrow_mut().ended.get_or_insert_with(Instant::now);
         });
         Ok(())
     }
@@ -102,10 +104,13 @@ impl Operations {
         self.warm_up.borrow().as_ref().map(|progress| progress.borrow().clone())
     }
 
-    pub(super) fn stop_warming(&self) {
-        if let Some(progress) = &*self.warm_up.borrow() {
-            progress.borrow_mut().ended.get_or_insert_with(Instant::now);
-        }
+    /// Requests no further page. Returns false if no warm-up was under way.
+    pub fn stop_warming(&self, is_by_order: bool) -> bool {
+        let latest = self.warm_up.borrow();
+        let Some(progress) = latest.as_ref().filter(|it| it.borrow().ended.is_none()) else { return false };
+        let WarmUp { ended, was_stopped, .. } = &mut *progress.borrow_mut();
+        (*ended, *was_stopped) = (Some(Instant::now()), is_by_order);
+        true
     }
 }
 

@@ -89,10 +89,48 @@ fn breakdown_names_the_most_crowded_key() {
 
 #[test]
 fn an_upset_is_the_cause_only_of_misses_that_soon_follow_it() {
-    for (upset, trouble) in [(Upset::Flush, Flush), (Upset::Restart, Restart), (Upset::Full, RedisFull)] {
+    for (upset, trouble) in [
+        (Upset::Flush, Flush),
+        (Upset::Restart, Restart),
+        (Upset::Full, RedisFull),
+        (Upset::Refusing, WritesRefused),
+    ] {
         assert_eq!(run_after(&[upset], &mut healthy(), 5, [950, 50, 50]), None);
         assert_eq!(run_after(&[upset], &mut healthy(), 1, [30, 120, 0]), Some(trouble));
         assert_eq!(run_after(&[upset], &mut healthy(), 200, [30, 120, 0]), Some(Penetration));
+    }
+}
+
+#[test]
+fn a_flush_is_named_on_a_quiet_site_too() {
+    assert_eq!(run_after(&[Upset::Flush], &mut Trend::default(), 1, [0, 2, 2]), Some(Flush));
+}
+
+#[test]
+fn reads_that_are_turned_away_are_trouble_with_a_cause() {
+    let diagnose = |second: Tally| {
+        let mut trend = Trend::default();
+        trend.end_second(second, &Rule::with_defaults("*"), &Upsets::default());
+        trend.finding.filter(|finding| finding.trouble == TurningAway).map(|finding| finding.to_string())
+    };
+    let failing = Tally { hits: 2, reads_failed: 48, ..Tally::default() };
+    assert!(diagnose(failing).unwrap().contains("48 of 50 recent reads"));
+    assert!(diagnose(Tally { overflows: 48, ..failing }).unwrap().contains("`max_miss_rate`"));
+    assert!(diagnose(Tally { degraded_reads: 48, ..failing }).unwrap().contains("`slow_fill`"));
+    assert!(diagnose(Tally { reads_failed: 0, fallbacks_served: 48, ..failing }).is_some());
+    assert!(diagnose(Tally { hits: 10_000, ..failing }).is_none());
+}
+
+#[test]
+fn holds_are_trouble_while_they_waste_more_time_than_they_spare() {
+    for (saved, trouble) in [(0, Some(WastedHolds)), (500, None)] {
+        let mut trend = healthy();
+        trend.note_fill(Duration::from_millis(100));
+        trend.note_wasted(Duration::from_secs(47));
+        let total = trend.total.plus(Tally { origin_calls_saved: saved, ..Tally::default() });
+        trend.end_second(total, &Rule::with_defaults("*"), &Upsets::default());
+        assert_eq!(run(&mut trend, 300, [950, 50, 50]), trouble);
+        assert_eq!(run(&mut trend, 900, [950, 50, 50]), None);
     }
 }
 

@@ -1,13 +1,14 @@
 // The buttons. Nothing is sent until the dialog is confirmed.
 
 import { act } from "./api.js";
+import { isOn } from "./states.js";
 import { find, sentence, withCode } from "./text.js";
 
 /**
  * @import {Rule, State} from "./api.js"
  *
  * @typedef {object} Question
- * @property {"expire" | "warm" | "degrade"} action
+ * @property {"expire" | "warm" | "stop-warming" | "degrade" | "protect"} action
  * @property {string} title
  * @property {string} text
  * @property {string} [warning]
@@ -19,7 +20,7 @@ import { find, sentence, withCode } from "./text.js";
 const EXPIRE = {
   action: "expire",
   title: "Expire keys softly?",
-  text: "Matching protected keys, in every database, expire at random moments in this window, and are refreshed one by one behind stale values. No expiry moves later. This cannot be undone.",
+  text: "Matching protected keys, in every database, expire at random moments in this window. No expiry moves later. This cannot be undone.",
   verb: "Expire keys",
   order: (fields) => ({
     pattern: fields.get("pattern"),
@@ -41,6 +42,37 @@ const CANNOT_WARM = {
   action: "warm",
   title: "Warm-up is not set up",
   text: "Add a `[warm]` section to the settings, with the application's address as `base`, and `urls` or `access_log`.",
+};
+
+/** @type {Question} */
+const STOP_WARMING = {
+  action: "stop-warming",
+  title: "Stop the warm-up?",
+  text: "No further page is requested. What has been cached stays.",
+  verb: "Stop warm-up",
+};
+
+/** @param {string} rule */
+const named = (rule) => (rule === "*" ? "every rule" : rule);
+
+/** @type {(rule: string, on: boolean) => Question} */
+const protect = (rule, on) => ({
+  action: "protect",
+  title: `Switch ${named(rule)} ${on ? "on" : "off"}?`,
+  text: on
+    ? "Protection begins on every sidecar, even where the settings say `observe`."
+    : "On every sidecar, held reads are released, and each miss reaches the database as it would on plain Redis. Reads and fills are still counted.",
+  verb: on ? "Switch on" : "Switch off",
+  order: () => ({ rule, on }),
+});
+
+/** @type {Question} */
+const RESET = {
+  action: "protect",
+  title: "Follow the settings again?",
+  text: "Every order to switch a rule on or off ends. Each sidecar then protects unless its settings say `observe`.",
+  verb: "Follow the settings",
+  order: () => ({ rule: "*", on: null }),
 };
 
 /** @type {(rule: Rule) => Question} */
@@ -111,8 +143,22 @@ function ask(question, afterwards) {
 export function wireButtons(state, afterwards) {
   find("#expire").onclick = () => ask(EXPIRE, afterwards);
   find("#warm").onclick = () => ask(state()?.can_warm ? WARM : CANNOT_WARM, afterwards);
-  find("#rules").onclick = ({ target }) => {
-    const rule = state()?.rules.find(({ name }) => name === /** @type {HTMLElement} */ (target).dataset.rule);
-    if (rule) ask(rule.degraded_by_order ? restore(rule) : degrade(rule), afterwards);
+  find("#protect").onclick = () => ask(protect("*", !state()?.rules.some(isOn)), afterwards);
+  find("main").onclick = ({ target }) => {
+    const { question, subject = "" } = /** @type {HTMLElement} */ (target).dataset;
+    const rule = state()?.rules.find(({ name }) => name === subject);
+    /** @type {Record<string, Question | undefined>} */
+    const questions = {
+      on: protect(subject, true),
+      off: protect(subject, false),
+      reset: RESET,
+      degrade: rule && degrade(rule),
+      restore: rule && restore(rule),
+      expire: EXPIRE,
+      "stop-warming": STOP_WARMING,
+    };
+    if (question === "expire") /** @type {HTMLInputElement} */ (find("[name=pattern]")).value = subject;
+    const chosen = questions[question ?? ""];
+    if (chosen) ask(chosen, afterwards);
   };
 }

@@ -3,25 +3,32 @@
 /**
  * @typedef {Record<"at" | "seconds" | Count, number>} Point
  * @typedef {"hits" | "misses" | "stale_served" | "refusals" | "fallbacks_served" | "reads_failed"
- *   | "reads_held" | "origin_calls_saved"} Count
+ *   | "reads_held" | "duplicate_fills"} Count
  * @typedef {{span: number, step: number, points: Point[], latest: Point[]}} Timeline
- * @typedef {"healthy" | "low_hit_rate" | "overwrites" | "breakdown" | "penetration" | "avalanche"
- *   | "restart" | "flush" | "redis_full"} Diagnosis
+ * @typedef {"healthy" | "low_hit_rate" | "wasted_holds" | "overwrites" | "breakdown" | "penetration" | "avalanche"
+ *   | "restart" | "flush" | "turning_away" | "writes_refused" | "redis_full" | "redis_down"} Diagnosis
  * @typedef {{key: string, db: number, rule: string | null}} Key
  * @typedef {Key & {reads_per_second: number, hit_rate: number}} HotKey
  * @typedef {"no_fill" | "pool_full" | "shared_connection" | "client_timeout" | "own_fill"
  *   | "unprotected_read" | "other"} Reason
  * @typedef {{origin_calls_saved: number, held_in_vain_ms: number, unmerged: Partial<Record<Reason, number>>}} Account
- * @typedef {{shape: string, rule: string | null} & (Account | {unmerged: null})} Shape
+ * @typedef {{shape: string, rule: string} & Account} Shape
  * @typedef {Key & {fill_ms: number, seconds_ago: number}} SlowFill
+ *
+ * @typedef {Record<"seconds" | "reads" | "duplicate_fills" | "turned_away" | "peak_fills", number>
+ *   & Record<"misses_per_1000_reads" | "miss_to_value_ms", number | null>} Period
+ * @typedef {Record<"while_off" | "while_on", Period> & {name: string}
+ *   & Record<"estimated_queries_avoidable" | "estimated_queries_saved", number | null>} Comparison
+ * @typedef {"on" | "observing" | "switched_on" | "switched_off"} Protection
  *
  * @typedef {Record<Count | "degraded" | "degraded_by_order" | "has_fallback" | "reads_per_second", number>
  *   & Record<"recent_hit_rate" | "mean_fill_ms" | "automatic_cap", number | null>
  *   & Record<"settings" | "evidence" | "remedy", string | null>
- *   & Account & {name: string, diagnosis: Diagnosis}} Rule
+ *   & Account & Comparison & {diagnosis: Diagnosis, protection: Protection}} Rule
  *
  * @typedef {Record<"pages" | "requested" | "failed", number>
- *   & {is_automatic: boolean, problem: string | null, seconds_since_end: number | null}} WarmUp
+ *   & Record<"is_automatic" | "was_stopped", boolean>
+ *   & {problem: string | null, seconds_since_end: number | null}} WarmUp
  *
  * @typedef {object} State
  * @property {string} version
@@ -32,6 +39,10 @@
  * @property {boolean} is_redis_up
  * @property {boolean} is_unlocked
  * @property {boolean} can_warm
+ * @property {boolean} has_failed_to_reload
+ * @property {[kind: "flush" | "restart", secondsAgo: number] | null} loss
+ * @property {number | null} slow_fill_ms
+ * @property {string | null} name
  * @property {"starting" | "ready" | "draining"} stage
  * @property {"off" | "closed" | "open"} breaker
  * @property {WarmUp | null} warm_up
@@ -51,8 +62,17 @@
  * @property {number} sampled
  * @property {number[]} protected Keys that expire in each coming minute.
  * @property {number[]} unprotected
- * @property {number} imminent Keys that expire within 10 s.
+ * @property {Wave | null} wave
  * @property {string | null} problem
+ *
+ * @typedef {{in_seconds: number, keys: number, is_protected: boolean, pattern: string}} Wave
+ *
+ * @typedef {Record<Count | "seconds_ago" | "has_other_rules" | "uptime_seconds" | "clients", number>
+ *   & Record<"name" | "version" | "config" | "reload" | "diagnosis", string>
+ *   & {state: "running" | "gone", troubled_rule: string | null}} Member
+ *
+ * @typedef {Record<"running" | "in_trouble" | "failed_reloads" | "gone" | "with_other_rules", number>
+ *   & {totals: Record<Count, number>, members: Member[], comparisons: Comparison[], problem: string | null}} Fleet
  */
 
 const TOKEN = "snowshed-token";
@@ -90,6 +110,9 @@ export const fetchState = async (span) =>
 
 /** @type {() => Promise<Survey>} */
 export const fetchSurvey = async () => (await call("redis", { signal: AbortSignal.timeout(30_000) })).json();
+
+/** @type {() => Promise<Fleet>} */
+export const fetchFleet = async () => (await call("fleet", { signal: AbortSignal.timeout(30_000) })).json();
 
 /** @type {(action: string, order: object) => Promise<{report: string, isWhole: boolean}>} */
 export async function act(action, order) {

@@ -1,17 +1,16 @@
 // Keeps the page current for as long as somebody is looking at it.
 
 import { wireButtons } from "./actions.js";
-import { adoptTokenFromLink, fetchState, fetchSurvey, hasToken, setToken } from "./api.js";
+import { adoptTokenFromLink, fetchFleet, fetchState, fetchSurvey, hasToken, setToken } from "./api.js";
+import { showComparison, showFleet } from "./fleet.js";
 import { showNotices, showSilence } from "./notices.js";
-import { findWave, hideForecast, showForecast, showRedis } from "./redis.js";
+import { hideForecast, showForecast, showRedis } from "./redis.js";
+import { isOn } from "./states.js";
 import { showTables } from "./tables.js";
 import { age, find } from "./text.js";
 import { showTraffic } from "./traffic.js";
 
-/**
- * @import {State, Survey} from "./api.js"
- * @import {Wave} from "./redis.js"
- */
+/** @import {Fleet, State, Survey} from "./api.js" */
 
 const STATE_EVERY_MS = 2000;
 const SURVEY_EVERY_MS = 15_000;
@@ -20,8 +19,9 @@ const SURVEY_EVERY_MS = 15_000;
 let state;
 /** @type {Survey | undefined} */
 let survey;
-/** @type {Wave | undefined} */
-let wave;
+/** @type {Fleet | undefined} */
+let fleet;
+let isAskingFleet = false;
 let isReachable = true;
 let surveyDue = 0;
 let latestRequest = 0;
@@ -40,18 +40,28 @@ function show() {
     ? "Wrong token: it is not this sidecar's. Unless admin_token is set, each start logs a new one."
     : "Key names and buttons need the admin token: admin_token, or the one logged at the start.";
   for (const button of ["#expire", "#warm"]) find(button).toggleAttribute("disabled", isLocked);
-  showNotices(state, wave);
+  find("#protect").toggleAttribute("disabled", isLocked || state.rules.length === 0);
+  find("#protect").textContent = state.rules.some(isOn) ? "Switch off…" : "Switch on…";
+  showNotices(state, survey, fleet);
+  showFleet(state, fleet);
+  showComparison(state, fleet);
   showTraffic(state);
   showTables(state);
   showRedis(state, survey);
-  if (survey) showForecast(survey, wave);
+  if (survey) showForecast(survey);
   else hideForecast();
 }
 
 async function refreshSurvey() {
   surveyDue = Date.now() + SURVEY_EVERY_MS;
   survey = await fetchSurvey().catch(() => undefined);
-  wave = survey && findWave(survey, wave);
+  show();
+}
+
+async function refreshFleet() {
+  isAskingFleet = true;
+  fleet = await fetchFleet().catch(() => undefined);
+  isAskingFleet = false;
   show();
 }
 
@@ -66,10 +76,11 @@ async function refresh() {
   isReachable = answer !== undefined;
   const maySurvey = answer?.is_unlocked && answer.is_redis_up;
   // What Redis held before an outage or a restart may be gone.
-  if (answer && (!maySurvey || answer.uptime < (state?.uptime ?? 0)))
-    [survey, wave, surveyDue] = [undefined, undefined, 0];
+  if (answer && (!maySurvey || answer.uptime < (state?.uptime ?? 0))) [survey, surveyDue] = [undefined, 0];
+  if (answer && !answer.is_unlocked) fleet = undefined;
   state = answer ?? state;
   show();
+  if (answer?.is_unlocked && !isAskingFleet) void refreshFleet();
   if (maySurvey && Date.now() >= surveyDue) await refreshSurvey();
 }
 

@@ -3,56 +3,19 @@
 import { draw } from "./chart.js";
 import { amount, element, find, meter, pill, size, term, update } from "./text.js";
 
-/**
- * @import {Memory, State, Survey} from "./api.js"
- *
- * @typedef {object} Wave
- * @property {number} minute
- * @property {number} keys
- * @property {boolean} isProtected
- * @property {number} endsBy On the clock of `Date.now()`.
- */
-
-const LEAST_WAVE = 100;
-const WAVE_OVER_NEIGHBOURS = 4;
+/** @import {Memory, State, Survey} from "./api.js" */
 
 /** @param {Survey} survey */
 const totalsOf = (survey) => survey.protected.map((count, minute) => count + survey.unprotected[minute]);
 
 /** @param {number} minute */
-const when = (minute) => (minute === 0 ? "within a minute" : `in ${minute} min`);
+export const when = (minute) => (minute === 0 ? "within a minute" : `in ${minute} min`);
 
-/**
- * The highest of the minutes that tower over those around them.
- * @type {(survey: Survey, earlier: Wave | undefined) => Wave | undefined}
- */
-export function findWave(survey, earlier) {
-  const [totals, now] = [totalsOf(survey), Date.now()];
-  const isExpected = earlier !== undefined && earlier.minute <= 1 && now < earlier.endsBy;
-  // Short TTLs always crowd the first minute, but then at least a sixth of it is in its first 10 s.
-  const isRising = survey.imminent * 6 * WAVE_OVER_NEIGHBOURS < totals[0];
-  const waves = [...totals.keys()].filter((minute) => {
-    const around = [-3, -2, 2, 3].map((offset) => totals[minute + offset] ?? 0);
-    const towers = totals[minute] >= Math.max(LEAST_WAVE, WAVE_OVER_NEIGHBOURS * Math.max(...around));
-    return towers && (minute > 0 || isExpected || isRising);
-  });
-  const minute = waves.sort((a, b) => totals[b] - totals[a]).at(0);
-  if (minute === undefined) return undefined;
-  const endsBy = minute === 0 && isExpected ? earlier.endsBy : now + (minute + 1) * 60_000;
-  return { minute, keys: totals[minute], isProtected: survey.protected[minute] >= survey.unprotected[minute], endsBy };
-}
-
-/** @type {(wave: Wave) => [title: string, text: string]} */
-export function describeWave({ minute, keys, isProtected }) {
-  const cure = isProtected ? "A soft expiry would spread them." : "Under a rule, a soft expiry could spread them.";
-  return [`Avalanche risk ${when(minute)}`, `About ${amount(keys)} keys expire together. ${cure}`];
-}
-
-/** @type {(survey: Survey, wave: Wave | undefined) => void} */
-export function showForecast(survey, wave) {
+/** @param {Survey} survey */
+export function showForecast(survey) {
   const totals = totalsOf(survey);
   const total = (/** @type {number[]} */ counts) => amount(Math.round(counts.reduce((a, b) => a + b, 0)));
-  const peak = wave?.minute ?? totals.indexOf(Math.max(...totals));
+  const peak = totals.indexOf(Math.max(...totals));
   update(find("#forecast .figures"), [
     term("protected keys", total(survey.protected), "keyed blue"),
     term("unprotected keys", total(survey.unprotected), "keyed orange"),

@@ -1,7 +1,7 @@
 // The tables.
 
-import { DIAGNOSES } from "./notices.js";
-import { age, amount, element, find, millis, percent, pill, update } from "./text.js";
+import { DIAGNOSES, isOn } from "./states.js";
+import { age, amount, button, element, fill, millis, percent, pill } from "./text.js";
 
 /**
  * @import {Account, Key, Reason, Rule, Shape, State} from "./api.js"
@@ -19,19 +19,6 @@ const REASONS = {
   other: "cancelled, or never held",
 };
 
-/**
- * Each cell takes the class of its heading.
- * @type {(id: string, rows: Content[][], whenEmpty: string) => void}
- */
-function fill(id, rows, whenEmpty) {
-  const headings = [...document.querySelectorAll(`${id} th`)];
-  const row = (/** @type {Content[]} */ cells) =>
-    element("tr", "", ...cells.map((cell, column) => element("td", headings[column].className, cell)));
-  const empty = element("td", "empty", whenEmpty);
-  empty.setAttribute("colspan", String(headings.length));
-  update(find(`${id} tbody`), rows.length ? rows.map(row) : [element("tr", "", empty)]);
-}
-
 /** @param {Key} key */
 const aboutKey = ({ key, db, rule }) => [
   element("span", "", element("code", "", key), ...(db ? [element("small", "", ` db ${db}`)] : [])),
@@ -47,11 +34,25 @@ function ruleName({ name, settings }, unfolded) {
 }
 
 /** @type {(rule: Rule, isUnlocked: boolean) => HTMLElement} */
-function degradeButton({ name, degraded_by_order: isDegraded }, isUnlocked) {
-  const button = element("button", "", isDegraded ? "Restore…" : "Degrade…");
-  button.dataset.rule = name;
-  button.toggleAttribute("disabled", !isUnlocked);
-  return element("div", "number", button);
+function ruleButtons(rule, isUnlocked) {
+  const buttons = [
+    button(isOn(rule) ? "Off…" : "On…", isOn(rule) ? "off" : "on", rule.name),
+    rule.degraded_by_order ? button("Restore…", "restore", rule.name) : button("Degrade…", "degrade", rule.name),
+  ];
+  for (const made of buttons) made.disabled = !isUnlocked;
+  buttons[1].disabled ||= !isOn(rule) && !rule.degraded_by_order;
+  return element("div", "buttons", ...buttons);
+}
+
+/** @type {(rule: Rule, isRedisUp: boolean) => HTMLElement} */
+function rulePills(rule, isRedisUp) {
+  const diagnosis = isRedisUp ? rule.diagnosis : "redis_down";
+  const pills = [
+    rule.protection === "observing" && pill("blue", "Observing"),
+    rule.protection === "switched_off" && pill("violet", "Switched off"),
+    rule.degraded ? pill("violet", "Degraded") : (isOn(rule) || diagnosis !== "healthy") && pill(...DIAGNOSES[diagnosis]),
+  ];
+  return element("div", "pills", ...pills.filter((made) => made !== false));
 }
 
 /** @type {(label: Content, account: Account) => Content[]} */
@@ -71,22 +72,20 @@ function accountRow(label, { origin_calls_saved, held_in_vain_ms, unmerged }) {
 /** @type {(rule: Rule, shapes: Shape[]) => Content[][]} */
 const accountRows = (rule, shapes) => [
   accountRow(element("strong", "", rule.name), rule),
-  ...shapes.flatMap((it) =>
-    it.rule === rule.name && it.unmerged ? [accountRow(element("code", "", it.shape), it)] : [],
-  ),
+  ...shapes.filter((it) => it.rule === rule.name).map((it) => accountRow(element("code", "", it.shape), it)),
 ];
 
 /** @param {State} state */
-export function showTables({ rules, shapes, hot_keys, slow_fills, is_unlocked }) {
+export function showTables({ rules, shapes, hot_keys, slow_fills, is_unlocked, is_redis_up }) {
   const unfolded = [...document.querySelectorAll("#rules [open] summary")].map((name) => name.textContent);
   const ruleRow = (/** @type {Rule} */ rule) => [
     ruleName(rule, unfolded),
-    rule.degraded ? pill("violet", "Degraded") : pill(...DIAGNOSES[rule.diagnosis]),
+    rulePills(rule, is_redis_up),
     amount(rule.reads_per_second),
     percent(rule.recent_hit_rate),
     ...[rule.misses, rule.reads_failed, rule.reads_held, rule.stale_served].map(amount),
     millis(rule.mean_fill_ms),
-    degradeButton(rule, is_unlocked),
+    ruleButtons(rule, is_unlocked),
   ];
   fill("#rules", rules.map(ruleRow), "No rules are set.");
   fill(

@@ -46,6 +46,31 @@ function patch(old, model) {
   update(old, [...model.childNodes]);
 }
 
+/**
+ * Fills a table's body. Each cell takes the class of its heading, and a row of one cell spans them all.
+ * @type {(id: string, rows: Content[][], whenEmpty: string) => void}
+ */
+export function fill(id, rows, whenEmpty) {
+  const headings = [...document.querySelectorAll(`${id} th`)];
+  const across = (/** @type {string} */ className, /** @type {Content} */ content) =>
+    element("tr", "", Object.assign(element("td", className, content), { colSpan: headings.length }));
+  const row = (/** @type {Content[]} */ cells) =>
+    cells.length === 1
+      ? across("across", cells[0])
+      : element("tr", "", ...cells.map((cell, column) => element("td", headings[column].className, cell)));
+  update(find(`${id} tbody`), rows.length ? rows.map(row) : [across("empty", whenEmpty)]);
+}
+
+/**
+ * A button that opens the dialog which actions.js knows as `question`, about a rule or a pattern.
+ * @type {(label: string, question: string, subject?: string) => HTMLButtonElement}
+ */
+export function button(label, question, subject = "") {
+  const made = /** @type {HTMLButtonElement} */ (element("button", "", label));
+  Object.assign(made.dataset, { question, subject });
+  return made;
+}
+
 /** @param {string} text */
 export const sentence = (text) => `${text.charAt(0).toUpperCase()}${text.slice(1)}.`;
 
@@ -54,7 +79,7 @@ const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignif
 
 /** @type {(value: number | null) => string} */
 export const amount = (value) =>
-  value === null ? NONE : compact.format(value < 10 ? Math.round(value * 100) / 100 : Math.round(value));
+  value === null ? NONE : compact.format(Math.abs(value) < 10 ? Math.round(value * 100) / 100 : Math.round(value));
 
 /**
  * Rounded down, so that 100% means no misses.

@@ -8,14 +8,14 @@ import { age, amount, find, percent, term, update } from "./text.js";
  * @typedef {{name: string, tone: string, of: (point: Point) => number | null}} Line
  */
 
-/** @param {Point} point */
+/** @param {Record<Count, number>} point */
 const served = (point) => point.hits + point.stale_served + point.refusals;
 
-/** @param {Point} point */
-const reads = (point) => served(point) + point.misses + point.fallbacks_served + point.reads_failed;
+/** @param {Record<Count, number>} point */
+export const reads = (point) => served(point) + point.misses + point.fallbacks_served + point.reads_failed;
 
-/** @param {Point} point */
-const hitRate = (point) => (reads(point) ? served(point) / reads(point) : null);
+/** @param {Record<Count, number>} point */
+export const hitRate = (point) => (reads(point) ? served(point) / reads(point) : null);
 
 /** @type {(name: string, tone: string, count: Count) => Line} */
 const rate = (name, tone, count) => ({ name, tone, of: (point) => point[count] / point.seconds });
@@ -63,8 +63,8 @@ export function showTraffic({ now, timeline: { span, step, points, latest: lastS
     term("reads/s", amount(latest ? reads(latest) / latest.seconds : null)),
   ];
   show("#hit-rate", [{ name: "now", tone: "blue", of: hitRate }], percent, traffic, 1);
-  const calls = [rate("origin calls/s", "orange", "misses"), rate("calls saved/s", "green", "origin_calls_saved")];
-  show("#origin", calls, amount, [term(`saved in ${age(span)}`, amount(whole?.origin_calls_saved ?? null))]);
+  const calls = [rate("misses/s", "orange", "misses"), rate("duplicate fills/s", "red", "duplicate_fills")];
+  show("#origin", calls, amount, [term(`misses in ${age(span)}`, amount(whole?.misses ?? null))]);
   const shielded = [rate("held/s", "violet", "reads_held"), rate("stale/s", "blue", "stale_served")];
   if (whole?.reads_failed) shielded.push(rate("errors/s", "red", "reads_failed"));
   show("#shielded", shielded, amount, [term(`held in ${age(span)}`, amount(whole?.reads_held ?? null))]);

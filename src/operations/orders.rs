@@ -1,7 +1,8 @@
-//! Orders to degrade a rule, shared through one hash that every sidecar reads and puts back.
+//! Operators' orders to degrade a rule or to switch its protection. They are shared through one hash,
+//! which every sidecar reads, and puts back if Redis loses it.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
@@ -20,44 +21,74 @@ const POLL: Duration = Duration::from_millis(400);
 /// While no known user may read the orders, the next to log in is tried this soon.
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
-/// By then every sidecar has heard of an `OFF`, and an emptied Redis can stay empty.
-const OFF_IS_NEWS_FOR_MS: u64 = 3_600_000;
-/// So long may a sidecar that missed an `OFF` take to put the `ON` back.
-const OFF_IS_WATCHED_FOR_MS: u64 = 60_000;
+/// By then every sidecar has heard that a rule is restored, so that order need not be put back.
+const RESTORING_IS_NEWS_FOR_MS: u64 = 3_600_000;
+/// A sidecar that missed the end of an order may take this long to put the order back.
+const END_IS_WATCHED_FOR_MS: u64 = 60_000;
+/// Keeps a rule's switch apart from its degrade order, whose field is the bare name.
+const SWITCH_PREFIX: &str = "~snowshed~protect:";
+const EVERY_RULE: &str = "*";
 const MAX_ORDERS: usize = 4096;
 /// An incident may well have filled Redis, which allows a `PERSIST`, and after it any other write.
 const WRITE_WHEN_FULL: &str =
     "redis.call('persist', KEYS[1]) return redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
 
-/// Of two orders for one rule, the greater stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Verb {
+    /// Ends a `Degrade`.
+    Restore,
+    Degrade,
+    /// Ends a `Protect` or an `Observe`, so that the settings decide again.
+    Reset,
+    Protect,
+    Observe,
+}
+
+impl Verb {
+    /// Version 0.2 knows the first two words, and passes over an order with any other.
+    const STORED: [(Self, &str); 5] = [
+        (Self::Restore, "off"),
+        (Self::Degrade, "on"),
+        (Self::Reset, "reset"),
+        (Self::Protect, "protect"),
+        (Self::Observe, "observe"),
+    ];
+
+    fn is_a_switch(self) -> bool {
+        !matches!(self, Self::Degrade | Self::Restore)
+    }
+}
+
+/// Of two orders on one matter, the greater stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Order {
     given: UnixMillis,
-    is_on: bool,
+    verb: Verb,
 }
 
 impl Order {
     fn encode(self) -> String {
-        format!("1:{}:{}", self.given.0, if self.is_on { "on" } else { "off" })
+        format!("1:{}:{}", self.given.0, Verb::STORED[self.verb as usize].1)
     }
 
     fn decode(bytes: &[u8]) -> Option<Self> {
-        let (given, switch) = str::from_utf8(bytes).ok()?.strip_prefix("1:")?.split_once(':')?;
-        let order = Self { given: UnixMillis(given.parse().ok()?), is_on: switch == "on" };
-        matches!(switch, "on" | "off").then_some(order)
+        let (given, word) = str::from_utf8(bytes).ok()?.strip_prefix("1:")?.split_once(':')?;
+        let (verb, _) = Verb::STORED.into_iter().find(|(_, known)| *known == word)?;
+        Some(Self { given: UnixMillis(given.parse().ok()?), verb })
     }
 
     /// The command that brings Redis up to date with this order, if it is behind.
     fn repair(self, stored: Option<&[u8]>, now: UnixMillis) -> Option<&'static str> {
         match stored.map(Self::decode) {
             // Putting it back must not overwrite an order that has just been given elsewhere.
-            None => (self.is_on || now.since(self.given) < OFF_IS_NEWS_FOR_MS).then_some("HSETNX"),
+            None => (self.verb != Verb::Restore || now.since(self.given) < RESTORING_IS_NEWS_FOR_MS)
+                .then_some("HSETNX"),
             Some(stored) => stored.is_some_and(|stored| stored < self).then_some("HSET"),
         }
     }
 }
 
-/// By the rule's name.
+/// By field.
 type Stored = BTreeMap<Vec<u8>, Vec<u8>>;
 
 pub(super) struct Orders {
@@ -65,6 +96,7 @@ pub(super) struct Orders {
     known: RefCell<BTreeMap<Vec<u8>, Order>>,
     reader: BorrowedCredentials,
     writer: BorrowedCredentials,
+    is_refused: Cell<bool>,
 }
 
 impl Default for Orders {
@@ -72,9 +104,22 @@ impl Default for Orders {
         Self {
             key: own_keys::fleet_name("degraded"),
             known: RefCell::default(),
+            is_refused: Cell::new(false),
             reader: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
             writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
         }
+    }
+}
+
+impl Orders {
+    fn degradation(&self, rule: &str) -> Option<Order> {
+        self.known.borrow().get(rule.as_bytes()).copied()
+    }
+
+    /// The later of the rule's own switch and the one for every rule.
+    fn switch(&self, rule: &str) -> Option<Order> {
+        let order = |name| self.known.borrow().get(format!("{SWITCH_PREFIX}{name}").as_bytes()).copied();
+        order(rule).max(order(EVERY_RULE))
     }
 }
 
@@ -86,28 +131,40 @@ pub enum Reach {
 }
 
 impl Operations {
-    /// Stops a rule's misses from reaching the database on every sidecar, or lets them again.
+    /// Gives every sidecar an order about a rule. A switch may name `*` for every rule.
     /// If Redis cannot be told, the order still holds here, and is passed on when it can be.
-    pub async fn degrade(&self, rule: &str, is_on: bool) -> Result<Reach, String> {
-        if self.cache.rules().named(rule).is_none() {
-            return Err(format!("no rule is named {rule:?}; INFO snowshed lists the names"));
+    pub async fn order(&self, rule: &str, verb: Verb) -> Result<Reach, String> {
+        let rules = self.cache.rules().clone();
+        match rules.named(rule) {
+            _ if verb.is_a_switch() && rule == EVERY_RULE => {}
+            None => return Err(format!("no rule is named {rule:?}; INFO snowshed lists the names")),
+            Some(named) if named.observe && verb == Verb::Degrade => {
+                return Err(format!("rule {rule:?} only observes; switch it on with SNOWSHED PROTECT first"));
+            }
+            Some(_) => {}
         }
         let orders = &self.orders;
         orders.reader.forget_refusals();
         orders.writer.forget_refusals();
         // This order must outrank the latest, even if that came from a sidecar whose clock is ahead.
         drop(self.read_orders().await);
-        let latest = orders.known.borrow().get(rule.as_bytes()).map(|order| order.given);
-        let order = Order { given: self.fleet_time().max(latest.unwrap_or_default().plus(1)), is_on };
-        orders.known.borrow_mut().insert(rule.into(), order);
+        let latest = orders.known.borrow().values().map(|order| order.given).max();
+        let order = Order { given: self.fleet_time().max(latest.unwrap_or_default().plus(1)), verb };
+        let field = format!("{}{rule}", if verb.is_a_switch() { SWITCH_PREFIX } else { "" }).into_bytes();
+        orders.known.borrow_mut().insert(field.clone(), order);
         self.obey_orders();
-        Ok(match self.write_order("HSET", rule.as_bytes(), order).await {
+        Ok(match self.write_order("HSET", &field, order).await {
             Ok(()) => Reach::Fleet,
             Err(error) => Reach::Here(format!(
                 "the order holds on this sidecar only, until Redis takes {}: {error}",
                 orders.key
             )),
         })
+    }
+
+    /// Whether Redis has let none of the known users read the orders, and so most likely no key of snowshed's.
+    pub fn is_shut_out(&self) -> bool {
+        self.orders.is_refused.get()
     }
 
     pub(super) async fn follow_orders(self: Rc<Self>) {
@@ -119,16 +176,19 @@ impl Operations {
             let outcome = if has_rules && !is_down { self.share_orders().await } else { Ok(()) };
             let is_owed = is_down || outcome.as_ref().is_err_and(RedisError::is_io_error);
             let refusal = outcome.err().filter(is_refusal);
+            self.orders.is_refused.set(refusal.is_some());
             if let Some(error) = refusal.as_ref().filter(|error| error.code() == Some("NOPERM"))
                 && !std::mem::replace(&mut has_warned, true)
             {
                 let key = &self.orders.key;
                 tracing::info!(
-                    "`SNOWSHED DEGRADE` reaches this sidecar once one of its users may read {key}: {error}"
+                    "`SNOWSHED DEGRADE` and `PROTECT` reach this sidecar once one of its users may read {key}: {error}"
                 );
             }
             sleep(if refusal.is_some() { AWAITING_LOGIN } else { POLL }).await;
-            if !is_owed && !self.has_live_order() {
+            // A held read sends no command, and must still be released when its rule is switched off.
+            let has_held_reads = || self.cache.misses.coordinator().load()[0] > 0;
+            if !activity.take() && !is_owed && !self.has_live_order() && !has_held_reads() {
                 activity.next().await;
             }
         }
@@ -136,17 +196,22 @@ impl Operations {
 
     /// Even an idle sidecar keeps such an order in Redis, and hears of its end.
     fn has_live_order(&self) -> bool {
-        let is_live =
-            |order: &Order| order.is_on || self.fleet_time().since(order.given) < OFF_IS_WATCHED_FOR_MS;
-        self.orders.known.borrow().values().any(is_live)
+        let is_live = |order: &Order| {
+            !matches!(order.verb, Verb::Restore | Verb::Reset)
+                || self.fleet_time().since(order.given) < END_IS_WATCHED_FOR_MS
+        };
+        let rules = self.cache.rules();
+        let orders =
+            rules.iter().flat_map(|it| [self.orders.degradation(&it.name), self.orders.switch(&it.name)]);
+        orders.flatten().any(|order| is_live(&order))
     }
 
     async fn share_orders(&self) -> RedisResult<()> {
         let (stored, known) = (self.read_orders().await?, self.orders.known.borrow().clone());
-        for (rule, order) in known {
-            if let Some(command) = order.repair(stored.get(&rule).map(Vec::as_slice), self.fleet_time()) {
+        for (field, order) in known {
+            if let Some(command) = order.repair(stored.get(&field).map(Vec::as_slice), self.fleet_time()) {
                 // Another sidecar may have the permission or the luck that this one lacks.
-                drop(self.write_order(command, &rule, order).await);
+                drop(self.write_order(command, &field, order).await);
             }
         }
         Ok(())
@@ -157,14 +222,17 @@ impl Operations {
         let read = async |control: ControlClient| {
             control.hurried().query(0, key.as_bytes(), &Cmd::hgetall(key)).await
         };
-        let stored: Stored = reader.run(&self.cache.upstream, read).await?;
+        let (stored, mut has_news): (Stored, _) = (reader.run(&self.cache.upstream, read).await?, false);
         for (rule, order) in stored.iter().filter_map(|(rule, order)| Some((rule, Order::decode(order)?))) {
             let mut known = known.borrow_mut();
             if known.get(rule).map_or(known.len() < MAX_ORDERS, |known| *known < order) {
                 known.insert(rule.clone(), order);
+                has_news = true;
             }
         }
-        self.obey_orders();
+        if has_news {
+            self.obey_orders();
+        }
         Ok(stored)
     }
 
@@ -184,14 +252,27 @@ impl Operations {
     }
 
     pub(super) fn obey_orders(&self) {
-        let rules = self.cache.rules();
-        for (name, order) in self.orders.known.borrow().iter() {
-            let Some(rule) = str::from_utf8(name).ok().and_then(|name| rules.named(name)) else { continue };
-            match (rule.state.is_degraded.replace(order.is_on), order.is_on) {
+        let mut has_switched = false;
+        for rule in self.cache.rules().iter() {
+            let is_degraded = self.orders.degradation(&rule.name).is_some_and(|it| it.verb == Verb::Degrade);
+            match (rule.state.is_degraded.replace(is_degraded), is_degraded) {
                 (false, true) => tracing::warn!("rule {:?} is degraded by order", rule.name),
                 (true, false) => tracing::info!("rule {:?} is no longer degraded by order", rule.name),
                 _ => {}
             }
+            let switch = self.orders.switch(&rule.name).filter(|order| order.verb != Verb::Reset);
+            let switched = switch.map(|order| order.verb == Verb::Protect);
+            if rule.state.switched.replace(switched) != switched {
+                has_switched = true;
+                match switched {
+                    Some(true) => tracing::info!("rule {:?} is switched on by order", rule.name),
+                    Some(false) => tracing::warn!("rule {:?} is switched off by order", rule.name),
+                    None => tracing::info!("rule {:?} follows its settings again", rule.name),
+                }
+            }
+        }
+        if has_switched {
+            self.cache.apply(&self.settings());
         }
     }
 
@@ -204,8 +285,8 @@ impl Operations {
 mod tests {
     use super::*;
 
-    const ON: Order = Order { given: UnixMillis(17), is_on: true };
-    const OFF: Order = Order { given: UnixMillis(18), is_on: false };
+    const ON: Order = Order { given: UnixMillis(17), verb: Verb::Degrade };
+    const OFF: Order = Order { given: UnixMillis(18), verb: Verb::Restore };
 
     #[test]
     fn version_1_orders_stay_readable_and_others_are_not_guessed_at() {
@@ -216,8 +297,15 @@ mod tests {
     }
 
     #[test]
+    fn every_verb_is_read_back() {
+        for (verb, _) in Verb::STORED {
+            assert_eq!(Order::decode(Order { verb, ..ON }.encode().as_bytes()), Some(Order { verb, ..ON }));
+        }
+    }
+
+    #[test]
     fn only_a_missing_or_older_order_is_repaired() {
-        let (soon, much_later) = (UnixMillis(20), UnixMillis(20 + OFF_IS_NEWS_FOR_MS));
+        let (soon, much_later) = (UnixMillis(20), UnixMillis(20 + RESTORING_IS_NEWS_FOR_MS));
         assert_eq!([ON.repair(None, much_later), OFF.repair(None, soon)], [Some("HSETNX"); 2]);
         assert_eq!(OFF.repair(Some(b"1:17:on"), much_later), Some("HSET"));
         assert_eq!(OFF.repair(None, much_later), None);

@@ -1,0 +1,198 @@
+//! Keeps this sidecar's record in Redis, and reads those of the others.
+
+mod record;
+mod view;
+
+use std::{
+    cell::{Cell, RefCell},
+    cmp::Reverse,
+    collections::BTreeMap,
+    io,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use redis::{Cmd, RedisResult};
+use tokio::time::{sleep, timeout};
+
+use self::record::{GENERATION_SECONDS, Record};
+pub use self::view::{Member, View, Witness};
+use super::{Sidecar, Stage, monitor};
+use crate::{
+    config::{self, Address, Settings},
+    upstream::{BorrowedCredentials, ControlClient},
+};
+
+/// Under the upstream's own heartbeat, so that an idle sidecar needs only this one.
+const PERIOD: Duration = Duration::from_secs(10);
+/// A sidecar that crashes as it starts, over and over, leaves no records.
+const FIRST_AFTER: Duration = Duration::from_secs(8);
+/// A new diagnosis or a reload is announced this soon.
+const LOOK: Duration = Duration::from_secs(1);
+/// Each refusal lands in Redis's `ACL LOG`.
+const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
+/// These keep a record within a few kilobytes.
+const MAX_RULES: usize = 16;
+const LONGEST_RELOAD_ERROR: usize = 300;
+
+pub struct Membership {
+    pub name: String,
+    pub config: RefCell<String>,
+    /// `None` before the first reload.
+    pub last_reload: RefCell<Option<Result<(), String>>>,
+    writer: BorrowedCredentials,
+    /// The hash that has this sidecar's record, and whose expiry it has set.
+    written_to: RefCell<Option<String>>,
+    last_failure: Cell<u64>,
+    /// Why the record could not be written the last time.
+    pub problem: RefCell<Option<String>>,
+}
+
+impl Membership {
+    pub fn new(settings: &Settings) -> Self {
+        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        Self {
+            name: match &settings.listen {
+                Address::Tcp { port, .. } => format!("{host}:{port}"),
+                Address::Unix(path) => format!("{host}:{}", path.display()),
+            },
+            config: hash_of_rules(settings).into(),
+            last_reload: RefCell::default(),
+            writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
+            written_to: RefCell::default(),
+            last_failure: Cell::new(0),
+            problem: RefCell::default(),
+        }
+    }
+
+    pub fn has_failed_to_reload(&self) -> bool {
+        matches!(*self.last_reload.borrow(), Some(Err(_)))
+    }
+
+    pub fn note_reload(&self, in_force: &Settings, outcome: Result<(), String>) {
+        self.config.replace(hash_of_rules(in_force));
+        self.last_reload.replace(Some(outcome));
+    }
+}
+
+pub fn hash_of_rules(settings: &Settings) -> String {
+    let text: String = settings.rules.iter().map(|rule| config::describe_rule(rule)).collect();
+    hex::encode(&sha1_smol::Sha1::from(text).digest().bytes()[..6])
+}
+
+/// Redis's clock, which all sidecars share, or else this host's.
+fn time(sidecar: &Sidecar) -> u64 {
+    let on_redis = sidecar.cache.upstream.time_at(b"", Instant::now()).0 / 1000;
+    if on_redis > 0 { on_redis } else { monitor::unix_seconds() }
+}
+
+fn own_record(sidecar: &Sidecar) -> Record {
+    let (cache, rules, now) = (&sidecar.cache, sidecar.cache.rules(), Instant::now());
+    let figures = rules.iter().flat_map(|rule| rule.counters().figures());
+    let mut counters = BTreeMap::new();
+    for figure in figures.chain(cache.upstream.counters.figures()).filter(|figure| figure.value > 0) {
+        *counters.entry(figure.name.into()).or_default() += figure.value;
+    }
+    let mut periods: Vec<_> = rules.iter().map(|rule| (rule.name.clone(), rule.periods(now))).collect();
+    periods.sort_by_key(|(_, periods)| Reverse(periods.on.reads + periods.off.reads));
+    let troubled = rules.iter().filter(|rule| rule.trouble().is_some()).max_by_key(|rule| rule.trouble());
+    Record {
+        name: sidecar.membership.name.clone(),
+        time: time(sidecar),
+        version: env!("CARGO_PKG_VERSION").into(),
+        config: sidecar.membership.config.borrow().clone(),
+        reload: match &*sidecar.membership.last_reload.borrow() {
+            None => "none".into(),
+            Some(Ok(())) => "ok".into(),
+            Some(Err(error)) => error.chars().take(LONGEST_RELOAD_ERROR).collect(),
+        },
+        diagnosis: monitor::diagnosis(cache).into(),
+        troubled_rule: troubled.map(|rule| rule.name.clone()),
+        uptime_seconds: (now - sidecar.started).as_secs(),
+        clients: sidecar.clients.get() as u64,
+        counters,
+        periods: periods.into_iter().take(MAX_RULES).collect(),
+    }
+}
+
+/// The fleet, with this sidecar as it is now.
+pub async fn view(sidecar: &Sidecar) -> RedisResult<View> {
+    let read = async |control| View::read(&control, time(sidecar), witness(sidecar)).await;
+    BorrowedCredentials::default().run(&sidecar.cache.upstream, read).await
+}
+
+/// For when Redis cannot be asked.
+pub fn view_of_itself(sidecar: &Sidecar) -> View {
+    View::of([], time(sidecar), witness(sidecar))
+}
+
+fn witness(sidecar: &Sidecar) -> Witness {
+    let own = (!sidecar.cache.rules().set.is_empty()).then(|| own_record(sidecar));
+    Witness { own, last_failure: sidecar.membership.last_failure.get() }
+}
+
+pub async fn announce(sidecar: Rc<Sidecar>) {
+    let (membership, cache) = (&sidecar.membership, &sidecar.cache);
+    let (mut due, mut announced) = (Instant::now(), None);
+    sleep(FIRST_AFTER).await;
+    while sidecar.stage.get() != Stage::Draining {
+        let (config, reload) = (membership.config.borrow().clone(), membership.last_reload.borrow().clone());
+        let news = Some((monitor::diagnosis(cache), config, reload));
+        if cache.rules().set.is_empty() {
+            leave(&sidecar).await;
+        } else if Instant::now() >= due || news != announced {
+            (due, announced) = (Instant::now() + PERIOD - LOOK / 2, news);
+            let problem = write(&sidecar).await.err().map(|error| error.to_string());
+            if problem.is_some() {
+                membership.last_failure.set(time(&sidecar));
+            }
+            membership.problem.replace(problem);
+        }
+        sleep(LOOK).await;
+    }
+}
+
+async fn write(sidecar: &Sidecar) -> RedisResult<()> {
+    let (Membership { name, writer, written_to, .. }, upstream) =
+        (&sidecar.membership, &sidecar.cache.upstream);
+    let record = own_record(sidecar);
+    let ([key, _], value) = (record::keys(record.time), record.encode());
+    let node = upstream.node_for(Some(key.as_bytes())).filter(|node| !node.is_down());
+    let node = node.ok_or_else(|| io::Error::other("Redis is down"))?;
+    if sidecar.operations.is_shut_out() {
+        return Err(io::Error::other("no user of this sidecar may use the keys snowshed:*").into());
+    }
+    let was_there = written_to.borrow().as_ref() == Some(&key);
+    let work = async |control: ControlClient| {
+        let control = control.hurried();
+        let is_new: bool = control.query(0, key.as_bytes(), &Cmd::hset(&key, name, &value)).await?;
+        if is_new && was_there {
+            sidecar.operations.suspect_loss();
+        }
+        if is_new || !was_there {
+            written_to.take();
+            control.query::<()>(0, key.as_bytes(), &Cmd::expire(&key, 2 * GENERATION_SECONDS as i64)).await?;
+        }
+        Ok(())
+    };
+    writer.run(upstream, work).await?;
+    node.note_heard(Instant::now());
+    written_to.replace(Some(key));
+    Ok(())
+}
+
+/// Removes the record, so that a sidecar which was stopped on purpose is not reported as gone.
+pub async fn leave(sidecar: &Sidecar) {
+    let Membership { name, writer, written_to, .. } = &sidecar.membership;
+    if written_to.take().is_none() {
+        return;
+    }
+    let remove = async |control: ControlClient| {
+        for key in record::keys(time(sidecar)) {
+            control.query::<()>(0, key.as_bytes(), &Cmd::hdel(&key, name)).await?;
+        }
+        Ok(())
+    };
+    drop(timeout(FAREWELL_TIMEOUT, writer.run(&sidecar.cache.upstream, remove)).await);
+}
