@@ -5,6 +5,7 @@ pub mod support;
 
 mod app;
 mod limits;
+mod outages;
 mod replayed;
 mod wordpress;
 

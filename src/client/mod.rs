@@ -12,6 +12,7 @@ mod finish;
 mod held;
 mod login;
 mod memory;
+mod open_port;
 mod operator;
 mod order;
 mod own_keys;
@@ -31,7 +32,6 @@ mod window;
 
 use std::{
     cell::{Cell, RefCell},
-    future::poll_fn,
     rc::Rc,
     time::Duration,
 };
@@ -99,8 +99,8 @@ impl Service {
                 listener,
             )
         });
-        let mut pump = pump::Pump::new(dispatcher);
-        poll_fn(move |cx| pump.poll(cx))
+        let (client, mut pump) = (dispatcher.client.clone(), pump::Pump::new(dispatcher));
+        open_port::serve(client, move |cx| pump.poll(cx))
     }
 
     /// Frees the place of a client that has hung up and still waits for Redis. False if there is none.

@@ -9,7 +9,7 @@ use std::{
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
-use super::{connection::Client, departure::Departure, dispatch::Dispatcher};
+use super::{connection::Client, departure::Departure, dispatch::Dispatcher, open_port};
 use crate::{
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
@@ -272,8 +272,12 @@ impl Pump {
             self.barrier_write = Some(command.clone().into());
         }
         client.holdings.barrier.set(command.request.bytes().len());
+        let must_wait = origin.seq == 0 && open_port::must_wait_for_redis(client, &command, &self.input);
         let dispatcher = self.dispatcher.clone();
         self.barrier = Some(Box::pin(async move {
+            if must_wait {
+                Box::pin(open_port::wait_for_redis(&dispatcher.client)).await;
+            }
             if let Some(ahead) = ahead {
                 ahead.await;
             }

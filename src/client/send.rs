@@ -16,6 +16,7 @@ use super::{
 use crate::{
     cache::{Context, PlainStore, Plan, TxState, invalidation, spans_slots, writes},
     command::{Class, Command},
+    config::Topology,
     protect::coordinator::{Cancel, Origin},
     resp::{LARGE, plain_get},
     upstream::{Failure, Lane, Link, Node},
@@ -207,9 +208,12 @@ impl Sender {
     #[inline(always)]
     fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
         let (upstream, session) = (self.client.upstream(), self.client.session());
-        // A Cluster's other nodes must not run what follows a command that is bound to cut its client off.
-        let is_worth_trying =
-            |node: &Rc<Node>| !node.is_down() || upstream.breaker.get().is_none() && !upstream.is_cluster();
+        // A server that is down may have been replaced, which the slow path finds out. In a Cluster, that
+        // also keeps the other nodes from running what follows a command that cuts its client off.
+        let is_worth_trying = |node: &Rc<Node>| {
+            !node.is_down()
+                || upstream.breaker.get().is_none() && matches!(upstream.topology, Topology::Single(_))
+        };
         let node = session.node_for(key).filter(is_worth_trying)?;
         let best_lane = || session.current().lane_for(&node, writes, now);
         if self.client.replies.borrow().on_the_wire() == 0 {

@@ -126,7 +126,11 @@ impl Upstream {
                 node.mark_down("it does not answer");
                 Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
             });
-            if answer.is_ok() {
+            if let Ok(frame) = &answer {
+                // Its health watcher would find this out only at its next tick.
+                if node.canary.borrow().is_none() && !Node::is_outage_reply(frame) {
+                    node.mark_up();
+                }
                 break;
             }
             node.auth_links.take();

@@ -181,7 +181,10 @@ impl Upstream {
 
     /// The server for a key, unless the breaker is open for it.
     pub async fn reachable_node(self: &Rc<Self>, key: Option<&[u8]>) -> Result<Rc<Node>, Failure> {
-        if self.node_for(key).is_none_or(|node| node.is_down() && !self.routes().is_complete) {
+        // Before a command is failed, the topology is asked afresh, as a direct client would on reconnecting.
+        let looks_first = self.breaker.get().is_none() && !matches!(self.topology, Topology::Single(_));
+        if self.node_for(key).is_none_or(|node| node.is_down() && (looks_first || !self.routes().is_complete))
+        {
             let outcome = self.discover().await;
             self.node_for(key).map_or(outcome, |_| Ok(()))?;
         }
