@@ -1,11 +1,12 @@
-// Runs a made-up site through a sidecar, flushes its cache on the way, and photographs the dashboard.
+// Runs a made-up site through three sidecars, which at first only observe. It flushes the cache on the way, and
+// photographs the dashboard.
 // Usage: node screenshot.js FOLDER [SECONDS]
 
 import { setTimeout as sleep } from "node:timers/promises";
 import { launchBrowser, Stage } from "./stage.js";
 
 const [folder, seconds = "300"] = process.argv.slice(2);
-const VISITORS = 40;
+const VISITORS = 60;
 const SETTINGS = `
 [[rule]]
 name = "posts"
@@ -40,8 +41,9 @@ const stage = new Stage();
 const browser = await launchBrowser();
 let isRunning = true;
 
-async function browse() {
-  const client = stage.client();
+/** @param {number} sidecar */
+async function browse(sidecar) {
+  const client = stage.client(sidecar);
   while (isRunning) {
     const [key, ttl, queryMs] = visit();
     if ((await client.get(key)) === null) {
@@ -64,8 +66,12 @@ async function importProducts() {
 
 try {
   await stage.start(SETTINGS);
-  const visitors = Array.from({ length: VISITORS }, browse);
-  await sleep(Number(seconds) * 650);
+  for (const sidecar of [1, 2]) await stage.startSidecar(sidecar);
+  await stage.client().call("SNOWSHED", "PROTECT", "*", "OFF");
+  const visitors = Array.from({ length: VISITORS }, (_, number) => browse(number % 3));
+  await sleep(Number(seconds) * 350);
+  await stage.client().call("SNOWSHED", "PROTECT", "*", "RESET");
+  await sleep(Number(seconds) * 300);
   await stage.client().flushall();
   await importProducts();
   await sleep(Number(seconds) * 350);
@@ -76,6 +82,7 @@ try {
   ])) {
     const page = await stage.open(browser, { colorScheme, viewport: { width, height: 800 } });
     await page.locator("#forecast .bar").first().waitFor();
+    await page.locator("#fleet .pill").first().waitFor();
     await page.screenshot({ path: `${folder}/${name}.png`, fullPage: true });
   }
   isRunning = false;

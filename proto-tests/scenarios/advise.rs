@@ -64,10 +64,10 @@ fn the_printed_rules_protect_pages_and_leave_the_rest_alone() {
     let page = row(&advice, "page:{n}");
     assert_eq!([page[0], page[1], page[2], page[5], page[6], page[7]], ["15", "33%", "5", "5", "0", "1m"]);
     for reason in [
-        "u:{n}: looks like a login",
-        "job:{n}: looks like a lock",
-        "hits:{n}: looks like a counter",
-        "mail: looks like a queue",
+        "u:{n}: is written again after a hit",
+        "job:{n}: is written with SET NX",
+        "hits:{n}: is incremented",
+        "mail: is used with list",
     ] {
         assert!(advice.contains(reason), "{advice}");
     }

@@ -281,8 +281,9 @@ fn each_rule_is_told_what_it_has_saved_and_cost() {
     filler.pipeline((0..100).map(|id| format!("GET flag:{id}")));
     (0..12).for_each(|_| drop(sidecar.client().call("GET hot:1")));
     doctor_beside(&sidecar.port, &redis.url(), &rules)
-        .says("ok", "queries saved: 1 of 2; reads held for nothing: 0 ms")
-        .says("warning", "queries saved: 0 of 116")
+        .says("ok", "on for 2 reads: 500.0 misses per 1,000, at most 1 fills at once")
+        .says("ok", "reads merged on this sidecar: 1; held for nothing: 0 ms")
+        .says("warning", "reads merged on this sidecar: 0")
         .says("warning", "misses not merged: 11, as they were cancelled, or `wait` is zero");
 }
 
@@ -333,4 +334,29 @@ fn a_rule_for_every_key_gets_a_warning_wherever_it_is_loaded() {
         assert!(check.status.success());
         assert_eq!(String::from_utf8(check.stderr).unwrap().contains(WARNING), is_warned, "{pattern}");
     }
+}
+
+#[test]
+fn the_fleet_is_added_up_and_its_odd_sidecars_are_named() {
+    let redis = Redis::with(SOUND);
+    let mut direct = redis.client();
+    let observing = "cache:* observe=true";
+    let fleet =
+        [observing, observing, "cache:* observe=true wait=1s"].map(|rule| Sidecar::start(&redis, rule));
+    for (number, sidecar) in fleet.iter().enumerate() {
+        Origin::taking(0).fetch(&mut sidecar.client(), &format!("cache:{number}"));
+    }
+    let now: u64 = direct.call("TIME").items()[0].text().parse().unwrap();
+    let silent = format!(r#"1:{{"name":"pod-7","time":{}}}"#, now - 60);
+    direct.call(["HSET", &format!("snowshed:fleet:{}~snowshed~meta", now / 300), "pod-7", &silent]);
+    crate::support::until("their records", || {
+        let listed = fleet[0].client().call("SNOWSHED FLEET");
+        listed.items().len() == 4 && redis.calls("expire") >= 3
+    });
+    doctor_beside(&fleet[0].port, &redis.url(), &[observing])
+        .says("ok", "sidecars running: 3; reads: 3")
+        .says("warning", "gone, or unable to write to Redis: pod-7")
+        .says("warning", &format!(":{} (", fleet[2].port.number))
+        .says("ok", "it only observes")
+        .says("ok", "off for 3 reads: 1000.0 misses per 1,000");
 }

@@ -306,10 +306,8 @@ pub fn account(running: &RuleNote) -> Vec<Finding> {
     if saved + misses == 0 {
         return Vec::new();
     }
-    let balance = format!(
-        "queries saved: {saved} of {}; reads held for nothing: {held_in_vain_ms} ms in all",
-        saved + misses
-    );
+    let balance =
+        format!("reads merged on this sidecar: {saved}; held for nothing: {held_in_vain_ms} ms in all");
     let spared_ms = saved.saturating_mul(running.slowest_fill_ms.unwrap_or(0));
     let balance = if misses >= LEARNING_MISSES && held_in_vain_ms > spared_ms.max(NOTABLE_WAIT_MS) {
         Level::Warning.of(format!(

@@ -4,6 +4,7 @@ pub mod checkup;
 mod frameworks;
 mod habits;
 mod names;
+mod outlook;
 mod queries;
 mod replay;
 mod report;

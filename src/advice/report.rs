@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{
     habits,
+    outlook::{Gain, Outlook},
     replay::Effects,
     sample::{Sample, Shape},
     suggest::{Advice, Kind, Suggestion, advise},
@@ -30,13 +31,14 @@ pub fn report(sample: &Sample, now: Instant) -> String {
     let (advice, shapes) = (advise(sample, now), &sample.shapes);
     let commands = shapes.iter().map(|shape| shape.counts.commands).sum::<u64>() + sample.unlisted;
     let sections = [
+        verdict(sample, &advice.outlook),
         vec![format!("Sampled {commands} uses of keys in {length}. {{n}} is a number, {{h}} a hash, {{*}} any text.")],
         table(shapes),
         limits_reached(sample),
         section("TTLs that line up, which a rule's jitter spreads:", shapes.iter().filter_map(lined_up)),
         section("What limits a rule here:", habits(sample)),
         section("Already protected:", shapes.iter().filter_map(|shape| protected(shape, &advice))),
-        section("Left out:", advice.left_out.iter().map(|(shape, why)| format!("{}: {why}", label(shape)))),
+        section("Left out, with the sign that was seen:", advice.left_out.iter().map(|(shape, why)| format!("{}: {why}", label(shape)))),
         section("WARNING: these are left out above, but a rule covers them. Add them to its `except`:", advice.exposed.iter().filter_map(|shape| under_its_rule(shape))),
         vec![match advice.suggestions.len() {
             0 => "There is no rule to add.".into(),
@@ -46,6 +48,59 @@ pub fn report(sample: &Sample, now: Instant) -> String {
     let comment = |lines: &Vec<String>| lines.iter().map(|line| format!("# {line}\n")).collect::<String>();
     let comments: Vec<_> = sections.iter().filter(|lines| !lines.is_empty()).map(comment).collect();
     comments.join("#\n") + &advice.suggestions.iter().map(toml).collect::<String>()
+}
+
+fn verdict(sample: &Sample, outlook: &Outlook) -> Vec<String> {
+    let Outlook { gain, today, flush_queries, flush_saved, hot_key } = *outlook;
+    if flush_queries == 0.0 && today.queries == 0 {
+        return vec![
+            "Verdict: nothing that was seen would gain. No key was missed, filled and read back as a cached copy is.".into(),
+            "  If some should have been, sample for longer than their TTL.".into(),
+        ];
+    }
+    let heading = match gain {
+        Gain::Today => "this application will gain from protection today.",
+        Gain::OnBadDays => {
+            "this application gains little today, but will after a flush or a hot key's expiry."
+        }
+        Gain::None => "this application will not gain from protection at this traffic.",
+    };
+    let mut lines = vec![
+        format!("Verdict: {heading}"),
+        format!(
+            "  Today: it would have saved {} of {} queries. Added waiting: {}.",
+            today.saved,
+            today.queries,
+            waiting(&today)
+        ),
+        format!(
+            "  After a flush: an estimated {:.0} queries in place of up to {flush_queries:.0}, at the sampled read rates.",
+            flush_queries - flush_saved
+        ),
+    ];
+    lines.extend(hot_key.map(|(shape, crowd)| match crowd.round() {
+        0.0 => "  When a key expires: none is read often enough to draw a second query.".into(),
+        crowd => format!(
+            "  When a hot key expires: an estimated 1 query in place of up to {}, for a key of {} with {:.0} reads a second.",
+            crowd + 1.0,
+            label(shape),
+            sample.per_second(shape.hottest_key_hits)
+        ),
+    }));
+    if sample.rules.iter().any(|rule| matches!(rule.protection.as_str(), "on" | "switched_on")) {
+        lines.push("  Today's figure leaves out what the rules in force have saved already.".into());
+    }
+    lines
+}
+
+fn waiting(&Effects { delayed, delay, worst_delay, .. }: &Effects) -> String {
+    match delayed {
+        0 => "none".into(),
+        1 => format!("{} ms for one read", delay.as_millis()),
+        _ => {
+            format!("{} ms over {delayed} reads, {} ms at worst", delay.as_millis(), worst_delay.as_millis())
+        }
+    }
 }
 
 fn habits(sample: &Sample) -> impl Iterator<Item = String> {
@@ -135,14 +190,7 @@ fn duration(ms: u64) -> String {
 }
 
 fn toml(Suggestion { rules, kind, shapes, effects }: &Suggestion) -> String {
-    let Effects { queries, saved, delayed, delay, worst_delay, .. } = *effects;
-    let waiting = match delayed {
-        0 => "none".into(),
-        1 => format!("{} ms for one read", delay.as_millis()),
-        _ => {
-            format!("{} ms over {delayed} reads, {} ms at worst", delay.as_millis(), worst_delay.as_millis())
-        }
-    };
+    let (Effects { queries, saved, .. }, waiting) = (*effects, waiting(effects));
     let library =
         shapes.iter().map(|shape| Library::named(shape.library.as_bytes())).min_by_key(|it| it.timeout());
     let slowest_ms = shapes.iter().map(|shape| shape.slowest_fill_ms).max().unwrap_or(0);

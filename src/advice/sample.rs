@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, time::Duration};
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode_str, percent_encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::stats::Periods;
+
 pub const LONGEST_SAMPLE: Duration = Duration::from_secs(3600);
 /// These send all of a process's commands down one connection.
 const MULTIPLEXING: [&str; 6] = ["ioredis", "node-redis", "lettuce", "se.redis", "rueidis", "glide"];
@@ -24,6 +26,10 @@ pub struct Sample {
 
 impl Sample {
     pub const VERSION: u32 = 3;
+
+    pub fn per_second(&self, count: u64) -> f64 {
+        count as f64 * 1000.0 / self.length_ms.max(1) as f64
+    }
 }
 
 /// A rule that the sidecar has in force.
@@ -38,7 +44,10 @@ pub struct RuleNote {
     pub patience_ms: Vec<(String, u64)>,
     /// Its diagnosis, with the evidence and the cure.
     pub trouble: Option<String>,
+    /// As `SNOWSHED RULES` names it.
+    pub protection: String,
     /// The rest is its account since the sidecar started.
+    pub periods: Periods,
     pub saved: u64,
     pub misses: u64,
     pub held_in_vain_ms: u64,
@@ -63,6 +72,7 @@ pub struct Shape {
     pub ttl_ms: Option<(u64, u64)>,
     /// The most keys that were given the same second to expire in.
     pub expiring_together: u64,
+    pub hottest_key_hits: u64,
     /// That of the latest reader that missed.
     pub library: String,
     pub queries: Vec<Query>,

@@ -63,6 +63,7 @@ pub struct Story {
     owed: u32,
     miss: Miss,
     was_read_back: bool,
+    hits: u32,
     last: Last,
     last_at_ms: u32,
     /// When it was last written, and on which connection. `None` for a claim, which any may release.
@@ -76,6 +77,7 @@ impl Story {
     }
 
     pub fn conclude(&self, at: Duration, shape: &mut Shape) {
+        shape.hottest_key_hits = shape.hottest_key_hits.max(self.hits.into());
         if self.miss == Miss::Open && at >= self.missed_at + shape.grace() {
             shape.counts.unfilled += u64::from(self.owed);
         }
@@ -94,6 +96,7 @@ impl Story {
                 if self.miss == Miss::Open {
                     self.miss = Miss::Eased;
                 }
+                self.hits = self.hits.saturating_add(1);
                 self.was_read_back |= self.written.is_some();
                 (self.last, self.last_at_ms) = (Last::Hit, at_ms);
             }

@@ -4,6 +4,7 @@ use std::{cmp::Reverse, collections::BTreeSet, time::Instant};
 
 use super::{
     names::{Namer, is_cut_short, is_named, pattern_of, specimen},
+    outlook::{Gain, Outlook},
     replay::{Effects, replay},
     sample::{Sample, Shape},
     verdict::Verdict,
@@ -43,6 +44,8 @@ pub struct Advice<'a> {
     pub left_out: Vec<(&'a Shape, String)>,
     /// Unsafe, and yet a rule in force covers them.
     pub exposed: Vec<&'a Shape>,
+    /// Of all the shapes that a rule could protect, or does.
+    pub outlook: Outlook<'a>,
 }
 
 struct Judged<'a> {
@@ -71,14 +74,19 @@ impl Judged<'_> {
     }
 }
 
-pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
+pub fn advise<'a>(sample: &'a Sample, now: Instant) -> Advice<'a> {
     let judge = |shape| Judged { shape, verdict: Verdict::of(shape), specimen: specimen(&shape.name) };
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
     let presets: Vec<_> = guesses(sample).into_iter().filter_map(|guess| recognise(guess, &all)).collect();
     // A library that keeps its own expiry does so in the keys that the application names, too.
     let has_deadlines =
         presets.iter().any(|it| matches!(&it.kind, Kind::Preset(it) if it.preset.writes_deadlines()));
-    let mut advice = Advice::default();
+    let (mut advice, mut whole) = (Advice::default(), Outlook::default());
+    let mut weigh = |rule: &Rule, shapes: &[&'a Shape]| {
+        let outlook = Outlook::of(rule, shapes, sample, replay(rule, shapes, sample, now));
+        whole = whole.plus(outlook);
+        outlook
+    };
     for judged @ Judged { shape, verdict, .. } in &all {
         let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));
         let outcome = match verdict {
@@ -86,19 +94,21 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
                 advice.exposed.extend(shape.rule.as_ref().map(|_| shape));
                 Err(why.clone())
             }
+            Verdict::Cached if !is_in_preset && shape.rule.is_some() => {
+                weigh(&Rule::with_defaults("*"), &[shape]);
+                continue;
+            }
             _ if is_in_preset || shape.rule.is_some() => continue,
             Verdict::Unproven(why) => Err(why.to_string()),
             Verdict::Cached if advice.suggestions.len() >= MAX_RULES => {
                 Err(format!("is not among the {MAX_RULES} busiest"))
             }
-            Verdict::Cached => rule_for(judged, &all, has_deadlines).and_then(|rule| {
-                let effects = replay(&rule, &[shape], sample, now);
-                if effects.saved > 0 {
-                    Ok((rule, effects))
-                } else {
-                    Err(why_nothing_is_saved(shape, effects))
-                }
-            }),
+            Verdict::Cached => {
+                rule_for(judged, &all, has_deadlines).and_then(|rule| match weigh(&rule, &[shape]) {
+                    Outlook { gain: Gain::None, today, .. } => Err(why_little_is_saved(shape, today)),
+                    Outlook { today, .. } => Ok((rule, today)),
+                })
+            }
         };
         match outcome {
             Ok((rule, effects)) => advice.suggestions.push(Suggestion {
@@ -113,9 +123,9 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
     let mut new_presets = Vec::new();
     for preset in presets {
         let is_new = preset.shapes.iter().any(|shape| shape.rule.is_none());
-        let effects = replay(&preset.rules[0], &preset.shapes, sample, now);
-        if is_new && effects.saved == 0 {
-            let reasons = preset.shapes.iter().map(|shape| (*shape, why_nothing_is_saved(shape, effects)));
+        let Outlook { gain, today: effects, .. } = weigh(&preset.rules[0], &preset.shapes);
+        if is_new && gain == Gain::None {
+            let reasons = preset.shapes.iter().map(|shape| (*shape, why_little_is_saved(shape, effects)));
             advice.left_out.extend(reasons);
             continue;
         }
@@ -127,7 +137,7 @@ pub fn advise(sample: &Sample, now: Instant) -> Advice<'_> {
     advice.suggestions.sort_by_key(|it| Reverse(it.shapes[0].name.split(|&byte| byte == b':').count()));
     advice.suggestions.extend(new_presets);
     make_names_unique(&mut advice.suggestions, sample);
-    advice
+    Advice { outlook: whole, ..advice }
 }
 
 /// A preset that takes anything keeps TTLs exact. These rules go before it, and spread its recomputed shapes.
@@ -160,7 +170,10 @@ fn after_prefix<'n>(name: &'n [u8], choice: &Choice) -> &'n [u8] {
     &name[ends.max().unwrap_or(0)..]
 }
 
-fn why_nothing_is_saved(shape: &Shape, effects: Effects) -> String {
+fn why_little_is_saved(shape: &Shape, effects: Effects) -> String {
+    if let Effects { saved: saved @ 1.., queries, .. } = effects {
+        return format!("its rule would have saved only {saved} of {queries} queries, and no key is hot");
+    }
     let why = match effects.obstacle {
         _ if shape.counts.duplicate_fills == 0 => {
             "no two callers filled a key at once; sample at a busier time"

@@ -144,18 +144,18 @@ fn what_only_behaves_like_a_login_lock_counter_or_queue_is_left_out() {
     let fill = [("GET K", NIL), ("SETEX K 60 row", OK), ("GET K", HIT)];
     let after_fill = |step| [&fill[..], &[step]].concat();
     for (steps, reason) in [
-        (after_fill(("SETEX K 60 row", OK)), "login or a rate limit: it is read and then written back"),
-        (after_fill(("EXPIRE K 60", ":1\r\n")), "its TTL is renewed"),
-        (after_fill(("GETEX K EX 60", HIT)), "its TTL is renewed"),
-        (after_fill(("GETDEL K", HIT)), "one-time code"),
-        (after_fill(("INCR K", ":1\r\n")), "counter"),
+        (after_fill(("SETEX K 60 row", OK)), "is written again after a hit"),
+        (after_fill(("EXPIRE K 60", ":1\r\n")), "has its TTL renewed"),
+        (after_fill(("GETEX K EX 60", HIT)), "has its TTL renewed"),
+        (after_fill(("GETDEL K", HIT)), "GETDEL"),
+        (after_fill(("INCR K", ":1\r\n")), "is incremented"),
         (after_fill(("EVAL return 1 K", ":1\r\n")), "scripts"),
-        (after_fill(("DEL K", ":1\r\n")), "soon deletes it"),
+        (after_fill(("DEL K", ":1\r\n")), "soon deleted"),
         (vec![fill[0], ("SET K 0.5 EX 60", OK), fill[2]], "numbers"),
         (vec![fill[0], ("SET K me NX EX 60", OK), fill[2]], "SET NX"),
         (vec![("SETNX K me", ":1\r\n"), fill[2]], "SET NX"),
         (vec![fill[1], fill[2]], "no miss before"),
-        (vec![("RPUSH K job", ":1\r\n")], "queue"),
+        (vec![("RPUSH K job", ":1\r\n")], "list, stream or pop"),
         (vec![("SMEMBERS K", "*0\r\n")], "not a plain string"),
         (
             vec![
@@ -164,7 +164,7 @@ fn what_only_behaves_like_a_login_lock_counter_or_queue_is_left_out() {
                 ("HGET K user", HIT),
                 ("EXPIRE K 60", ":1\r\n"),
             ],
-            "its TTL is renewed",
+            "has its TTL renewed",
         ),
         (vec![("HGET K n", NIL), ("HSET K n 1", ":1\r\n"), ("HGET K n", HIT)], "numbers"),
         (vec![fill[0]], "never filled"),

@@ -6,7 +6,7 @@ use super::{names, sample::Shape, secrets};
 pub enum Verdict {
     /// Missed, computed, stored and read back.
     Cached,
-    /// It looks like a login, a lock, a counter or a queue.
+    /// It shows a sign that logins, locks, counters or queues have. The text gives the sign, and no guess at its cause.
     Unsafe(String),
     /// Nothing shows what it is.
     Unproven(&'static str),
@@ -28,17 +28,7 @@ fn danger_in_name(shape: &Shape) -> Option<String> {
         return None;
     }
     let word = shape.word.as_deref().or_else(|| secrets::doubtful_word(&shape.name))?;
-    let kind = match word {
-        "lock" | "locked" | "redlock" | "mutex" | "semaphore" | "lease" | "leader" | "idempotency"
-        | "heartbeat" => "a lock",
-        "throttle" | "throttled" | "throttl" | "ratelimit" | "rate_limit" | "rate_limited" | "limiter"
-        | "rl" | "quota" | "attempt" | "lockout" | "axes" | "cooldown" | "counter" => {
-            "a counter or a rate limit"
-        }
-        "queue" | "celery" | "sidekiq" => "a queue",
-        _ => "a login or a user's state",
-    };
-    Some(format!("looks like {kind}: its name has the word '{}'", word.escape_default()))
+    Some(format!("has the word '{}' in its name", word.escape_default()))
 }
 
 fn danger_in_use(shape: &Shape) -> Option<&'static str> {
@@ -51,22 +41,16 @@ fn danger_in_use(shape: &Shape) -> Option<&'static str> {
     // A cache with a time-to-idle makes its misses with `GETEX` too.
     let renewals = counts.renewals + if counts.sliding_misses == 0 { counts.sliding_hits } else { 0 };
     [
-        (counts.queue_commands > 0, "looks like a queue: it is used with list, stream or pop commands"),
-        (counts.increments > 0, "looks like a counter: it is incremented"),
-        (counts.script_calls > 0, "looks like a lock or a rate limit: scripts use it"),
+        (counts.queue_commands > 0, "is used with list, stream or pop commands"),
+        (counts.increments > 0, "is incremented"),
+        (counts.script_calls > 0, "is used by scripts"),
         (counts.structure_commands > 0, "is not a plain string or hash, so snowshed cannot share its fills"),
-        (counts.takes > 0, "looks like a one-time code or a lock: it is read with GETDEL or GETSET"),
-        (
-            is_common(counts.claims) || counts.nx_fills > 0 && !fills_with_nx,
-            "looks like a lock: it is taken with SET NX",
-        ),
-        (
-            is_most_writes(counts.numbers),
-            "looks like a counter, a flag or a one-time code: its values are numbers or booleans",
-        ),
-        (is_most_writes(counts.releases), "looks like a lock: whoever writes it soon deletes it"),
-        (is_common(counts.rewrites), "looks like a login or a rate limit: it is read and then written back"),
-        (is_common(renewals), "looks like a login or a lock: its TTL is renewed"),
+        (counts.takes > 0, "is read with GETDEL or GETSET"),
+        (is_common(counts.claims) || counts.nx_fills > 0 && !fills_with_nx, "is written with SET NX"),
+        (is_most_writes(counts.numbers), "holds numbers or booleans"),
+        (is_most_writes(counts.releases), "is soon deleted again by whoever writes it"),
+        (is_common(counts.rewrites), "is written again after a hit"),
+        (is_common(renewals), "has its TTL renewed"),
     ]
     .into_iter()
     .find_map(|(applies, why)| applies.then_some(why))
@@ -78,11 +62,11 @@ fn lack_of_proof(shape: &Shape) -> Option<&'static str> {
         (counts.reads == 0, "was never read"),
         (
             counts.unasked_writes > 2 * (counts.fills + counts.duplicate_fills),
-            "is written with no miss before, as logins and one-time codes are",
+            "is written with no miss before",
         ),
         (
             counts.fills == 0 && counts.hits == 0,
-            "misses and is never filled: a flag, or rows that do not exist (see `absent`)",
+            "misses and is never filled; if these are rows that do not exist, see `absent`",
         ),
         (counts.fills == 0, "was never seen to be filled; sample for longer than its TTL"),
         (counts.hits + counts.duplicate_fills == 0, "was filled but never read back; sample for longer"),

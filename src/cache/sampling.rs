@@ -88,6 +88,8 @@ impl Sampling<'_> {
                     .collect(),
                 reads: tally.reads(),
                 trouble: rule.state.trend.borrow().finding.as_ref().map(ToString::to_string),
+                protection: rule.protection().into(),
+                periods: rule.periods(Instant::now()),
                 saved: tally.origin_calls_saved,
                 misses: tally.misses,
                 held_in_vain_ms: known.account.held_in_vain.as_millis() as u64,

@@ -24,6 +24,7 @@ fn a_burst_is_one_query_and_nobody_is_later_for_it() {
         rules == 1 && text.contains("saved: 27 of 30. Waiting that it would have added: none."),
         "{text}"
     );
+    assert!(text.starts_with("# Verdict: this application will gain from protection today."), "{text}");
     assert!(!text.contains("What limits"), "{text}");
 }
 
@@ -115,4 +116,33 @@ fn hashes_and_sliding_reads_are_replayed_as_gets_are() {
             "{reads:?}\n{text}"
         );
     }
+}
+
+/// Keys that are filled once each, by a 200 ms query, with one duplicate among them all.
+fn calm_traffic() -> Traffic {
+    let mut traffic = Traffic::new();
+    traffic.stampede(&[1, 2], "post:0", 200);
+    for key in (1..37).map(|n| format!("post:{n}")) {
+        traffic.stampede(&[1], &key, 200).run(&key, "GET K", HIT);
+    }
+    traffic
+}
+
+#[test]
+fn the_verdict_is_no_for_a_rule_that_saves_one_query_in_38() {
+    let (text, rules) = calm_traffic().advice();
+    assert!(rules.is_empty() && text.starts_with("# Verdict: this application will not gain"), "{text}");
+    assert!(text.contains("Today: it would have saved 1 of 38 queries."), "{text}");
+}
+
+#[test]
+fn a_hot_key_that_did_not_expire_in_the_sample_still_earns_a_rule() {
+    let mut traffic = calm_traffic();
+    // The sample lasts 20 s in all, so this is 80 reads a second, or 16 during one fill.
+    (0..1600).for_each(|_| _ = traffic.run("post:0", "GET K", HIT));
+    traffic.wait(8900);
+    let (text, rules) = traffic.advice();
+    assert!(rules.len() == 1 && text.starts_with("# Verdict: this application gains little today"), "{text}");
+    assert!(text.contains("1 query in place of up to 17, for a key of post:{n} with 80 reads"), "{text}");
+    assert!(text.contains("an estimated 37 queries in place of up to 53"), "{text}");
 }

@@ -2,6 +2,7 @@
 
 mod bypass;
 mod census;
+mod fleet;
 mod server;
 
 use std::{
@@ -102,6 +103,13 @@ async fn examine(
     for name in settings.rules.filter_names() {
         chart.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
     }
+    let fleet = fleet::read(control, &layout.primaries[0]).await;
+    match &fleet {
+        Ok(view) => chart.print("Fleet", &fleet::findings(view))?,
+        Err(error) => {
+            chart.print("Fleet", &[Level::Skipped.of(format!("the sidecars' records: {error}"))])?
+        }
+    }
     let sample = async { sidecar?.sample(SAMPLE, pending::<()>()).await }.await;
     if let Err(error) = &sample {
         chart.print("Sidecar", &[Level::Skipped.of(format!("reads and fill times: {error}"))])?;
@@ -116,6 +124,11 @@ async fn examine(
             config::caution(rule).map(|text| Level::Warning.of(text)),
         ];
         let running = sample.iter().flat_map(|sample| as_it_runs(rule, note, matches, sample));
+        // A record may be 10 s old, so a sidecar that is alone speaks for itself.
+        let of_fleet = fleet.iter().filter(|view| view.0.len() > 1 || note.is_none());
+        let periods =
+            of_fleet.filter_map(|view| view.periods(&rule.name)).next().or(note.map(|it| it.periods));
+        let running = running.chain(periods.iter().flat_map(|periods| fleet::comparison(rule, periods)));
         chart.print(
             &format!("Rule {:?}", rule.name),
             &findings.into_iter().flatten().chain(running).collect::<Vec<_>>(),
@@ -128,7 +141,17 @@ fn as_it_runs(rule: &Rule, running: Option<&RuleNote>, matches: &Matches, sample
     let Some(running) = running else {
         return vec![Level::Warning.of("the running sidecar does not have this rule: reload or restart it")];
     };
-    let reads = vec![checkup::reads(running, sample, matches)];
     let trouble = running.trouble.iter().map(|text| Level::Warning.of(text)).collect();
+    let off = match running.protection.as_str() {
+        "observing" => Some(Level::Ok.of("it only observes: `SNOWSHED PROTECT * ON` switches it on")),
+        "switched_off" => {
+            Some(Level::Warning.of("it is switched off by order, until SNOWSHED PROTECT ends that"))
+        }
+        _ => None,
+    };
+    if let Some(off) = off {
+        return [vec![off], trouble].concat();
+    }
+    let reads = vec![checkup::reads(running, sample, matches)];
     [reads, checkup::fill_time(rule, running), trouble, checkup::account(running)].concat()
 }

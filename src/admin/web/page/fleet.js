@@ -48,7 +48,9 @@ export function showFleet({ name, rules }, fleet) {
   fill("#fleet", rows, "No sidecar has a rule.");
   const unlisted = running + gone - members.length;
   update(find("#fleet-note"), [
-    ...(problem ? [pill("orange", "Incomplete"), element("span", "", ` Records are not being shared: ${problem}. `)] : []),
+    ...(problem
+      ? [pill("orange", "Incomplete"), element("span", "", ` Records are not being shared: ${problem}. `)]
+      : []),
     element("span", "", unlisted > 0 ? `SNOWSHED FLEET lists the other ${unlisted}.` : ""),
   ]);
 }

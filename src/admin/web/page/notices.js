@@ -38,7 +38,8 @@ function trouble(diagnosis, rules) {
 /** @param {State} state */
 function troubles({ rules, is_redis_up, loss }) {
   // An outage and a degraded rule have notices of their own, which say why reads are turned away.
-  const isExplained = (/** @type {Rule} */ rule) => rule.diagnosis === "turning_away" && (rule.degraded || !is_redis_up);
+  const isExplained = (/** @type {Rule} */ rule) =>
+    rule.diagnosis === "turning_away" && (rule.degraded || !is_redis_up);
   const kinds = /** @type {Diagnosis[]} */ (Object.keys(DIAGNOSES)).filter((kind) => kind !== "healthy");
   return kinds.flatMap((kind) => {
     const affected = rules.filter((rule) => rule.diagnosis === kind && !isExplained(rule));
@@ -51,7 +52,9 @@ function troubles({ rules, is_redis_up, loss }) {
 /** @param {State} state */
 function outage({ breaker }) {
   const effect =
-    breaker === "open" ? 'Rules with `on_outage = "miss"` are giving rationed misses.' : "Clients wait or are disconnected.";
+    breaker === "open"
+      ? 'Rules with `on_outage = "miss"` are giving rationed misses.'
+      : "Clients wait or are disconnected.";
   return notice("red", "Redis is down", "A primary does not answer. ", ...withCode(effect));
 }
 
@@ -82,7 +85,14 @@ function noRules({ listen }) {
 function waveAhead({ in_seconds, keys, is_protected, pattern }) {
   const title = `Avalanche risk ${when(Math.floor(in_seconds / 60))}`;
   const cure = is_protected ? button("Spread them…", "expire", pattern) : " Under a rule, they could be spread.";
-  return notice("orange", title, `About ${amount(keys)} keys like `, element("code", "", pattern), " expire together.", cure);
+  return notice(
+    "orange",
+    title,
+    `About ${amount(keys)} keys like `,
+    element("code", "", pattern),
+    " expire together.",
+    cure,
+  );
 }
 
 /** @param {WarmUp} warmUp */
@@ -108,7 +118,13 @@ function fleetWarnings({ name }, { members, in_trouble, failed_reloads, gone }) 
     const [tone, what] = describe(first.diagnosis);
     const named = names(others, in_trouble - (troubled.length - others.length));
     const rule = first.troubled_rule ? ` under ${first.troubled_rule}` : "";
-    return notice(tone, "Trouble elsewhere", "On ", named, `. ${others.length > 1 ? "The first: " : ""}${what}${rule}.`);
+    return notice(
+      tone,
+      "Trouble elsewhere",
+      "On ",
+      named,
+      `. ${others.length > 1 ? "The first: " : ""}${what}${rule}.`,
+    );
   };
   const why = refusing.length ? `: ${refusing[0].reload}` : ".";
   return [
@@ -138,7 +154,7 @@ export function showNotices(state, survey, fleet) {
   const degraded = rules.filter((rule) => rule.degraded);
   const [ordered, slow] = [1, 0].map((is) => degraded.filter((rule) => rule.degraded_by_order === is));
   const cap = rules[0]?.automatic_cap ?? null;
-  const isShown = (/** @type {HTMLElement | false} */ made) => made !== false;
+  const isShown = (/** @type {HTMLElement | boolean} */ made) => made instanceof HTMLElement;
   const warnings = [
     !is_redis_up && outage(state),
     stage === "draining" && notice("orange", "Shutting down", "This sidecar is draining its clients."),

@@ -50,7 +50,9 @@ function rulePills(rule, isRedisUp) {
   const pills = [
     rule.protection === "observing" && pill("blue", "Observing"),
     rule.protection === "switched_off" && pill("violet", "Switched off"),
-    rule.degraded ? pill("violet", "Degraded") : (isOn(rule) || diagnosis !== "healthy") && pill(...DIAGNOSES[diagnosis]),
+    rule.degraded
+      ? pill("violet", "Degraded")
+      : (isOn(rule) || diagnosis !== "healthy") && pill(...DIAGNOSES[diagnosis]),
   ];
   return element("div", "pills", ...pills.filter((made) => made !== false));
 }
