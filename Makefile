@@ -1,4 +1,4 @@
-.PHONY: run test test-servers test-hosted test-clients test-dashboard screenshot fuzz simulate lint drill bench check-deploy check-package
+.PHONY: run test test-servers test-hosted test-clients test-dashboard screenshot fuzz simulate lint drill bench component check-deploy check-package
 
 # A throwaway Redis with snowshed in front of it. PORT=6381 moves snowshed.
 run:
@@ -49,8 +49,14 @@ drill:
 bench:
 	@scripts/bench.sh $(ONLY)
 
-check-deploy:
-	@scripts/check-deploy.sh
+# Renders the Kustomize component again, after a change to the chart's sidecar.
+component:
+	@patch=$$(scripts/component.sh) && printf '%s\n' "$$patch" >deploy/kubernetes/sidecar/patch.yaml
 
+# The files in deploy/, with the chart on a real API server. ONLY=Admission runs just the chart's tests of that name.
+check-deploy:
+	@scripts/check-deploy.sh $(ONLY)
+
+# Every way that snowshed is shipped, with a release build. BUILD_PROFILE=dev uses a debug build instead.
 check-package:
 	@scripts/check-package.sh

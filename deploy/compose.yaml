@@ -21,7 +21,7 @@ services:
     build:
       context: ..
       dockerfile: deploy/Dockerfile
-    image: snowshed:0.1.0
+    image: snowshed:0.3.0
     environment:
       SNOWSHED_CONFIG: /etc/snowshed/snowshed.toml
       SNOWSHED_LISTEN: 0.0.0.0:6380

@@ -6,6 +6,9 @@ apiVersion: apps/v1
 kind: Deployment
 metadata:
   name: app
+  labels:
+    # The component in sidecar/ adds snowshed to workloads with this label.
+    snowshed/inject: enabled
 spec:
   replicas: 2
   selector:
@@ -16,61 +19,6 @@ spec:
       labels:
         app.kubernetes.io/name: app
     spec:
-      initContainers:
-        - name: snowshed
-          image: snowshed
-          # This makes it a sidecar: it starts before the application and stops after it.
-          restartPolicy: Always
-          env:
-            - name: SNOWSHED_CONFIG
-              value: /etc/snowshed/snowshed.toml
-            - name: SNOWSHED_UPSTREAM_PASSWORD_FILE
-              value: /run/secrets/snowshed/redis-password
-            - name: SNOWSHED_ADMIN_TOKEN_FILE
-              value: /run/secrets/snowshed/admin-token
-          ports:
-            - name: snowshed-admin
-              containerPort: 9380
-          # Not /readyz, which would keep the application from starting while Redis is down.
-          startupProbe:
-            httpGet:
-              path: /healthz
-              port: 9380
-            periodSeconds: 1
-            failureThreshold: 30
-          readinessProbe:
-            httpGet:
-              path: /readyz
-              port: 9380
-            periodSeconds: 2
-          livenessProbe:
-            httpGet:
-              path: /healthz
-              port: 9380
-            timeoutSeconds: 3
-          # See Sizing in docs/deployment.md. No CPU limit: throttling would stall every cache read.
-          resources:
-            requests:
-              cpu: 100m
-              memory: 16Mi
-            limits:
-              memory: 128Mi
-          securityContext:
-            runAsNonRoot: true
-            readOnlyRootFilesystem: true
-            allowPrivilegeEscalation: false
-            capabilities:
-              drop:
-                - ALL
-            seccompProfile:
-              type: RuntimeDefault
-          volumeMounts:
-            - name: snowshed-config
-              mountPath: /etc/snowshed
-              readOnly: true
-            - name: snowshed-secrets
-              mountPath: /run/secrets/snowshed
-              readOnly: true
       containers:
         - name: app
           image: app
@@ -83,10 +31,3 @@ spec:
                 secretKeyRef:
                   name: snowshed
                   key: redis-password
-      volumes:
-        - name: snowshed-config
-          configMap:
-            name: snowshed-config
-        - name: snowshed-secrets
-          secret:
-            secretName: snowshed

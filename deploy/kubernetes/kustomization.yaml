@@ -4,6 +4,9 @@ kind: Kustomization
 resources:
   - deployment.yaml
 
+components:
+  - sidecar
+
 # The generated name follows the file's contents, so changing a setting rolls the pods.
 configMapGenerator:
   - name: snowshed-config
@@ -14,7 +17,7 @@ configMapGenerator:
 images:
   - name: snowshed
     newName: registry.example.com/snowshed
-    newTag: 0.1.0
+    newTag: 0.3.0
   - name: app
     newName: registry.example.com/app
     newTag: 1.0.0

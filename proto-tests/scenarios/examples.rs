@@ -66,7 +66,8 @@ fn links_between_pages_lead_to_a_heading() {
 fn variables_in_deploy_files_exist() {
     let variable = Regex::new(r"SNOWSHED_[A-Z_]+").unwrap();
     let help = String::from_utf8(snowshed().arg("--help").output().unwrap().stdout).unwrap();
-    let manifests = ["yaml", "service"].into_iter().flat_map(|kind| files(&root().join("deploy"), kind));
+    let manifests =
+        ["yaml", "tpl", "service"].into_iter().flat_map(|kind| files(&root().join("deploy"), kind));
     let text: String = manifests.map(|path| fs::read_to_string(path).unwrap()).collect();
     let names: Vec<_> = variable.find_iter(&text).map(|name| name.as_str()).collect();
     assert!(!names.is_empty());
