@@ -238,7 +238,14 @@ impl Receiver {
             Finished::Pending(follow_up) => {
                 let client = client.clone();
                 tokio::task::spawn_local(async move {
-                    client.answer(origin.seq, &follow_up.await.unwrap_or(withheld));
+                    let replacement = follow_up.await;
+                    // The follow-up could not reach Redis, so the command counts as lost.
+                    if replacement.as_ref().is_some_and(|it| it.starts_with(b"-ERR snowshed"))
+                        && client.upstream().is_any_down()
+                    {
+                        client.report(origin.seq, &Failure::MaybeApplied("its follow-up failed".into()));
+                    }
+                    client.answer(origin.seq, &replacement.unwrap_or(withheld));
                     client.write_or_wake();
                 });
             }
