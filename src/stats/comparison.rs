@@ -27,6 +27,8 @@ pub struct Period {
     pub misses: u64,
     /// Reads that got an error or a fallback.
     pub turned_away: u64,
+    /// Reads that got a value or a marker where plain Redis would have given nil.
+    pub spared: u64,
     pub fills: u64,
     pub duplicate_fills: u64,
     pub peak_fills: u64,
@@ -45,6 +47,7 @@ impl Period {
             reads: add(|it| it.reads),
             misses: add(|it| it.misses),
             turned_away: add(|it| it.turned_away),
+            spared: add(|it| it.spared),
             fills: add(|it| it.fills),
             duplicate_fills: add(|it| it.duplicate_fills),
             peak_fills: add(|it| it.peak_fills),
@@ -84,7 +87,11 @@ impl Periods {
     /// Queries saved while the rule was on, if its traffic was like that of the time when it was off.
     /// Extra refreshes are misses too, so this is net of them.
     pub fn estimated_saved(&self) -> Option<i64> {
-        Some(((self.off.unserved()? - self.on.unserved()?) * self.on.reads as f64).round() as i64)
+        let Self { on, off } = self;
+        let fall = (off.unserved()? - on.unserved()?) * on.reads as f64;
+        // Misses also fall because a cache has warmed up, so no more is claimed than protection can explain.
+        let duplicates = off.duplicate_fills as f64 / off.reads as f64 * on.reads as f64;
+        Some(fall.min(duplicates.max(on.spared as f64)).round() as i64)
     }
 
     /// Queries that the rule would have saved while it was off: the duplicates, less the refreshes
@@ -138,6 +145,7 @@ impl Comparison {
             period.reads += added.reads();
             period.misses += added.misses;
             period.turned_away += added.turned_away();
+            period.spared += added.origin_calls_saved.saturating_sub(added.fallbacks_served);
             period.fills += added.fills;
             period.duplicate_fills += added.duplicate_fills;
         }
@@ -211,9 +219,17 @@ mod tests {
     }
 
     #[test]
+    fn a_cache_that_has_warmed_up_is_no_saving() {
+        let off = Period { reads: 9000, misses: 864, duplicate_fills: 6, ..Period::default() };
+        let on = Period { reads: 18_000, misses: 1100, spared: 40, ..Period::default() };
+        assert_eq!(Periods { on, off }.estimated_saved(), Some(40));
+    }
+
+    #[test]
     fn an_estimate_can_be_negative_and_never_counts_reads_that_were_turned_away() {
         let period = |reads, misses, turned_away| Period { reads, misses, turned_away, ..Period::default() };
-        let saved = |on| Periods { on, off: period(1000, 50, 0) }.estimated_saved();
+        let saved =
+            |on| Periods { on, off: Period { duplicate_fills: 40, ..period(1000, 50, 0) } }.estimated_saved();
         let ons = [period(2000, 20, 0), period(2000, 109, 0), period(2000, 20, 80), period(99, 0, 0)];
         assert_eq!(ons.map(saved), [Some(80), Some(-9), Some(0), None]);
 

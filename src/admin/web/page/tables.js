@@ -16,7 +16,7 @@ const REASONS = {
   client_timeout: "a client's timeout",
   own_fill: "the caller had to fill",
   unprotected_read: "an unprotected kind of read",
-  other: "cancelled, or never held",
+  other: "cancelled, or holds were off",
 };
 
 /** @param {Key} key */
