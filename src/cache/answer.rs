@@ -1,9 +1,12 @@
 //! Writes the replies of a group that missed.
 
+use std::time::Instant;
+
 use smallvec::SmallVec;
 
 use super::{
     ActiveRules, Cache, Context,
+    fold::as_if_absent,
     group::{Group, Hashes, Part},
     hashes,
     lookup::{Found, Item},
@@ -29,11 +32,21 @@ pub(super) struct Answer<'a> {
     pub rules: &'a ActiveRules,
     pub hashes: &'a Hashes,
     pub substitutes: &'a KeyMap<Substitute>,
+    /// The subjects for which the coordinator has decided on nil, sorted.
+    pub nils: &'a [KeyId],
     pub context: &'a Context,
 }
 
-/// The length of the value that a missed key's reader is given, if it is given one.
-type Given = KeyMap<Option<usize>>;
+/// What the reader of a key that missed or was due is given.
+#[derive(Clone, Copy)]
+enum Got {
+    Nil,
+    /// With its length.
+    String(usize),
+    Hash,
+}
+
+type Given = KeyMap<Got>;
 
 impl Answer<'_> {
     /// One for each part.
@@ -44,9 +57,9 @@ impl Answer<'_> {
         for (part, reply) in group.parts.iter().zip(&mut replies) {
             if let Class::Inspect(what) = part.command.class
                 && let Some(given) = given.as_ref().filter(|_| part.command.positions.len() == 1)
-                && let Some(&length) = given.get(&self.id(part.command.key()))
+                && let Some(&got) = given.get(&self.id(part.command.key()))
                 && !reply::is_error(reply)
-                && let Some(agreeing) = agree(what, reply, length, self.context.resp3)
+                && let Some(agreeing) = agree(what, reply, got, self.context.resp3)
             {
                 *reply = agreeing;
             }
@@ -63,7 +76,7 @@ impl Answer<'_> {
         if let Some(error) = self.error(part) {
             return error;
         } else if command.class == Class::Hash(HashOp::Lookup) && !reply::is_error(reply) {
-            hashes::count(cache, command, reply, context);
+            return self.reply_from_hash(part, given);
         }
         let items = match command.is_read().then(|| cache.lookup().look(rules, command, reply, context)) {
             None => return reply.clone(),
@@ -78,22 +91,55 @@ impl Answer<'_> {
         let mut elements = reply::elements(reply).into_iter().flatten();
         for item in &items {
             let may_exist = elements.next().is_some_and(reply::is_nil);
-            let Some(rule) = item.missed_under() else {
+            let is_due = matches!(item.found, Found::Due(_));
+            let Some(rule) = item.missed_under().or(item.rule.filter(|_| is_due)) else {
                 cache.lookup().write_item(item, context, &mut out);
                 continue;
             };
-            let value = self.substitute(item);
+            let (id, mut item) = (self.id(item.key), *item);
+            let substitute = self.substitute(&item);
+            let value = match item.found {
+                // Only the coordinator chooses a reader. A key may have fallen due since it was asked.
+                Found::Due(value) if !self.is_nil(id) => Some(value),
+                _ => substitute,
+            };
             if let Some(given) = given.as_mut().filter(|_| value.is_some() || !may_exist) {
-                given.insert(self.id(item.key), value.map(<[u8]>::len));
+                given.insert(id, value.map_or(Got::Nil, |value| Got::String(value.len())));
             }
-            if let Some(value) = value {
-                encode::bulk(&mut out, value);
-            } else {
+            if let Some(substitute) = substitute {
+                encode::bulk(&mut out, substitute);
+                continue;
+            } else if value.is_none() {
                 rule.counters().fills_awaited.add_one();
-                cache.lookup().write_item(item, context, &mut out);
+                if !matches!(item.found, Found::Nothing) {
+                    cache.misses.refresh.withhold(id, Instant::now());
+                }
+                if is_due {
+                    item.found = Found::Nothing;
+                }
             }
+            cache.lookup().write_item(&item, context, &mut out);
         }
         out
+    }
+
+    fn is_nil(&self, id: KeyId) -> bool {
+        self.nils.binary_search(&id).is_ok()
+    }
+
+    fn reply_from_hash(&self, Part { command, reply, .. }: &Part, given: &mut Option<Given>) -> Vec<u8> {
+        let (&Self { cache, context, .. }, id) = (self, self.id(command.key()));
+        let absent = hashes::as_if_absent(command, context.resp3);
+        let has_value = *reply != absent;
+        let reply = if self.is_nil(id) { absent } else { reply.clone() };
+        if has_value && self.is_nil(id) {
+            cache.misses.refresh.withhold(id, Instant::now());
+        }
+        if let Some(given) = given.as_mut().filter(|_| has_value) {
+            given.insert(id, if self.is_nil(id) { Got::Nil } else { Got::Hash });
+        }
+        hashes::count(cache, command, &reply, context);
+        reply
     }
 
     fn error(&self, part: &Part) -> Option<Vec<u8>> {
@@ -115,7 +161,9 @@ impl Answer<'_> {
         let (rule, substitute) = (item.rule?, *self.substitutes.get(&self.id(item.key))?);
         let counters = rule.counters();
         let (counter, value) = match (substitute, item.found) {
-            (Substitute::Stale, Found::Stale(value, _)) => (&counters.stale_served, value),
+            (Substitute::Stale, Found::Stale(value, _) | Found::Due(value)) => {
+                (&counters.stale_served, value)
+            }
             (Substitute::Marker, _) => (&counters.refusals, rule.marker()),
             (Substitute::Fallback, _) => (&counters.fallbacks_served, rule.fallback.as_deref()?),
             _ => return None,
@@ -133,16 +181,15 @@ impl Answer<'_> {
 }
 
 /// The reply that fits what the key's reader is given, if Redis's does not.
-fn agree(what: Inspect, reply: &[u8], length: Option<usize>, resp3: bool) -> Option<Vec<u8>> {
-    let is_present = length.is_some();
-    Some(match what {
-        Inspect::Count => encode::integer_reply(is_present.into()),
-        Inspect::Strlen => encode::integer_reply(length.unwrap_or(0) as i64),
-        Inspect::Type => (if is_present { "+string\r\n" } else { "+none\r\n" }).into(),
-        Inspect::Storage => (!is_present).then(|| encode::nil(resp3).into())?,
-        _ if !is_present => encode::integer_reply(-2),
+fn agree(what: Inspect, reply: &[u8], got: Got, resp3: bool) -> Option<Vec<u8>> {
+    Some(match (what, got) {
+        (_, Got::Nil) => as_if_absent(what, resp3),
+        (Inspect::Count, _) => encode::integer_reply(1),
+        (Inspect::Strlen, Got::String(length)) => encode::integer_reply(length as i64),
+        (Inspect::Type, Got::String(_)) => "+string\r\n".into(),
+        (Inspect::Type, Got::Hash) => "+hash\r\n".into(),
         // The least that says "it is there, and about to go".
-        Inspect::Ttl | Inspect::Pttl if matches!(reply::integer(reply), Some(-2 | 0)) => {
+        (Inspect::Ttl | Inspect::Pttl, _) if matches!(reply::integer(reply), Some(-2 | 0)) => {
             encode::integer_reply(1)
         }
         _ => return None,

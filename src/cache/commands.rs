@@ -56,6 +56,7 @@ impl Commands<'_> {
                 context,
             },
             has_markers: cache.guard.may_follow(command),
+            is_careful: false,
             plan,
         };
         planner.choose()
@@ -88,6 +89,11 @@ impl Commands<'_> {
         frames: &'a [u8],
         context: &Context,
     ) -> Folded<'a> {
+        let refresh = &self.cache.misses.refresh;
+        if command.writes && refresh.is_in_use() {
+            plan.keys(command)
+                .for_each(|key| refresh.note_write(self.cache.key_id(context.db, key), context.now));
+        }
         if plan.steps.is_empty() && (command.is_read() || frames == reply::OK) {
             return Folded::Reply(frames.into());
         }
@@ -119,7 +125,13 @@ impl Commands<'_> {
         if reply::has_code(answer, "OOM") {
             cache.telemetry.upsets.note(Upset::Full);
         }
+        if let Some(masked) = self.mask(plan, command, answer, context) {
+            return Folded::Reply(masked.into());
+        }
         match (command.class, reply::integer(answer)) {
+            (Class::Inspect(Inspect::Count), Some(1..)) => plan
+                .keys(command)
+                .for_each(|key| cache.misses.refresh.promise(cache.key_id(context.db, key), context.now)),
             (Class::Inspect(what @ (Inspect::Ttl | Inspect::Pttl)), Some(ttl @ 0..))
                 if !plan.keys.is_empty() =>
             {
@@ -130,6 +142,24 @@ impl Commands<'_> {
             _ => {}
         }
         folded
+    }
+
+    /// The reply that agrees with an early nil, if the command describes a key whose value was withheld.
+    fn mask(&self, plan: &Plan, command: &Command, answer: &[u8], context: &Context) -> Option<Vec<u8>> {
+        let (cache, Class::Inspect(what)) = (self.cache, command.class) else { return None };
+        // Any other transaction is given the value when it reads the key.
+        let may_be_told_nil = context.tx_state == TxState::Alone || context.is_repeatable;
+        if !may_be_told_nil || !cache.misses.refresh.withholds_any() || reply::is_error(answer) {
+            return None;
+        }
+        let is_withheld = |key: &&[u8]| cache.misses.is_withheld(cache.key_id(context.db, key), context.now);
+        match (what, plan.keys(command).filter(is_withheld).count() as i64) {
+            (_, 0) => None,
+            (Inspect::Count, absent) => {
+                Some(encode::integer_reply((reply::integer(answer)? - absent).max(0)))
+            }
+            _ => Some(fold::as_if_absent(what, context.resp3)),
+        }
     }
 
     /// A header is written before it is sent, but a TTL counts from when Redis applies the write.

@@ -1,7 +1,5 @@
 //! Decides which writes get jitter and an envelope, and which stay exact.
 
-use std::time::Duration;
-
 use super::{
     context::Context,
     history::KeyHistory,
@@ -14,8 +12,7 @@ use crate::{
     command::{Class, Command},
     protect::{
         recent::KeyId,
-        rules::Stale,
-        ttl::{self, Roll, Timing},
+        ttl::{self, Timing},
     },
 };
 
@@ -56,7 +53,15 @@ impl ExpiryPolicy<'_> {
     #[inline]
     pub fn protects(&self, rule: &ActiveRule, key: &[u8], value: &[u8], asked_ms: u64) -> bool {
         let id = self.id(key);
-        self.is_copy(rule, id, key, value) && !self.is_written_back(id, asked_ms)
+        let is_copy = self.is_copy(rule, id, key, value) && !self.is_written_back(id, asked_ms);
+        // A counter is known by its value whenever it is read.
+        self.misses.refresh.note_kind(id, is_copy || ttl::is_counter(value), self.context.now);
+        is_copy
+    }
+
+    /// Keeps a lock or other state from being refreshed early.
+    pub fn note_exact(&self, key: &[u8]) {
+        self.misses.refresh.note_kind(self.id(key), false, self.context.now);
     }
 
     #[inline(always)]
@@ -72,27 +77,17 @@ impl ExpiryPolicy<'_> {
     }
 
     #[inline]
-    pub fn timing(&self, rule: &ActiveRule, key: &[u8], asked_ms: u64, wraps: bool, roll: Roll) -> Timing {
-        // With no envelope there is no early refresh to make time for.
-        let fill_time = if wraps { self.fill_time(rule, key) } else { Duration::ZERO };
-        let timing = Timing::new(rule, asked_ms, fill_time, roll);
+    pub fn timing(&self, rule: &ActiveRule, key: &[u8], asked_ms: u64, wraps: bool) -> Timing {
+        let timing = Timing::new(rule, asked_ms, self.history.roll(self.id(key), self.context.now));
         if wraps { timing } else { Timing { stale_ms: 0, ..timing } }
-    }
-
-    /// A shape's first fill is not on record until it has been stored, so it goes by its own time.
-    #[inline]
-    fn fill_time(&self, rule: &ActiveRule, key: &[u8]) -> Duration {
-        let (known, now) = (self.misses.fill_time(rule, key, self.context.now), self.context.now);
-        if !known.is_zero() || self.misses.coordinator().is_idle() {
-            return known;
-        }
-        self.misses.coordinator().fill_age(self.id(key), now).unwrap_or_default()
     }
 
     /// For a string that is written with no TTL.
     pub fn note_string(&self, rule: Option<&ActiveRule>, key: &[u8], value: &[u8]) {
         let (id, Context { db, now, .. }) = (self.id(key), *self.context);
-        if rule.is_some_and(|rule| self.is_copy(rule, id, key, value)) {
+        let is_copy = rule.is_some_and(|rule| self.is_copy(rule, id, key, value));
+        self.misses.refresh.note_kind(id, is_copy || ttl::is_counter(value), now);
+        if is_copy {
             self.history.note_written(id, Adopt::String, now);
         } else {
             self.history.forget_written(db, key, now);
@@ -101,14 +96,28 @@ impl ExpiryPolicy<'_> {
 
     /// A hash that answers a miss is a cached copy, and no index of other keys.
     pub fn note_hash(&self, rule: Option<&ActiveRule>, key: &[u8]) {
-        if self.is_fill(self.id(key)) {
-            self.history.note_written(self.id(key), Adopt::Hash, self.context.now);
-        } else if let Some(rule) = rule.filter(|rule| self.is_state(self.id(key), rule)) {
-            self.telemetry.see_overwrite(rule, key, self.context);
+        let (id, now) = (self.id(key), self.context.now);
+        if self.is_fill(id) {
+            self.history.note_written(id, Adopt::Hash, now);
+            self.misses.refresh.note_kind(id, true, now);
+        } else if self.history.written(id, now).is_none() {
+            self.note_exact(key);
+            if let Some(rule) = rule.filter(|rule| self.is_state(id, rule)) {
+                self.telemetry.see_overwrite(rule, key, self.context);
+            }
         }
     }
 
-    /// For an `EXPIRE` or a `GETEX`, which is a read and then an `EXPIRE`.
+    /// The number to send in place of the one that an `EXPIRE` or `PEXPIRE` has, if that completes a fill.
+    pub fn jittered(&self, rule: &ActiveRule, command: &Command) -> Option<u64> {
+        let (Class::Expire(unit), id) = (command.class, self.id(command.key())) else { return None };
+        self.history.written(id, self.context.now)?;
+        let asked_ms = command.sliding_ttl_ms().filter(|ms| !self.is_written_back(id, *ms))?;
+        let number = self.timing(rule, command.key(), asked_ms, false).real_ms().div_ceil(unit.into());
+        (number * u64::from(unit) != asked_ms).then_some(number)
+    }
+
+    /// For an `EXPIRE` or a `GETEX` on a key that may be in an envelope.
     pub fn stamp(&self, rule: &ActiveRule, command: &Command, asked_ms: u64) -> Stamp {
         let (key, is_read) = (command.key(), command.class == Class::GetEx);
         let id = self.id(key);
@@ -117,15 +126,11 @@ impl ExpiryPolicy<'_> {
         if is_state || rule.observe || self.is_written_back(id, asked_ms) {
             return Stamp::exact(asked_ms);
         }
-        let wraps = rule.stale != Stale::Off;
-        let timing =
-            |roll| self.timing(rule, key, asked_ms, wraps && adopts != Some(Adopt::Hash), Roll(roll));
-        let ends_at_ttl = rule.stale == Stale::Auto && rule.jitter.early;
+        let wraps = rule.wraps();
         Stamp {
-            timing: timing(rand::random()),
+            timing: self.timing(rule, key, asked_ms, wraps && adopts != Some(Adopt::Hash)),
             adopts,
             wraps,
-            earliest_ms: ends_at_ttl.then(|| timing(1.0).fresh_ms),
         }
     }
 }

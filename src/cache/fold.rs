@@ -18,9 +18,6 @@ use crate::{
     upstream::Peek,
 };
 
-/// After one `EXPIRE` has needed its script, so many more of its rule's bring theirs along.
-const STAMPS_EXPECTED: u8 = 8;
-
 pub enum Folded<'a> {
     Reply(Cow<'a, [u8]>),
     /// An envelope may have failed the command, or may show in its reply.
@@ -124,20 +121,13 @@ pub fn fold<'a>(
         return Folded::Reply(cannot_unwrap(replies.treatment).into());
     }
     match (plan.form(), replies.retry) {
-        (Form::Stamped(..), _) => return fold_stamped(plan, command, own),
-        (Form::Unstamped(stamp), _) => {
-            let fits = |seen| match seen {
-                Stored::Wrapped(header, _) => header.lifetime.is_none_or(|old| stamp.fits(old, time)),
-                _ => false,
-            };
-            let is_enough = reply::is_error(own) || first.or(envelope_in(own)).is_none_or(fits);
-            expect_stamps(plan, !is_enough);
-            return if is_enough { Folded::Reply(own.into()) } else { Folded::Retry(Treatment::Unwrap) };
-        }
+        (Form::Stamped(..), _) => return fold_stamped(plan, own),
         (_, Some(treatment)) if replies.is_in_doubt(command, treatment, time) => {
             return Folded::Retry(treatment);
         }
-        (Form::Set(_) | Form::SetMany(_), _) if matches!(own, reply::OK | b":1\r\n") => count_jitter(plan),
+        (Form::Set(_) | Form::SetMany(_) | Form::Expire(_), _) if matches!(own, reply::OK | b":1\r\n") => {
+            count_jitter(plan)
+        }
         _ => {}
     }
     let answer = match (command.class, first) {
@@ -158,27 +148,18 @@ pub fn fold<'a>(
     Folded::Reply(answer.map_or(own.into(), Cow::from))
 }
 
-fn fold_stamped<'a>(plan: &Plan, command: &Command, own: &'a [u8]) -> Folded<'a> {
+fn fold_stamped<'a>(plan: &Plan, own: &'a [u8]) -> Folded<'a> {
     // Redis lacks the script or refuses it, or has an error for the command that it should give in its own words.
     if reply::is_error(own) {
         return Folded::Retry(Treatment::Unwrap);
     }
-    let outcome = Outcome::of(own);
-    expect_stamps(plan, outcome == Some(Outcome::Stamped) || command.is_read() && envelope_in(own).is_some());
-    if outcome != Some(Outcome::Stamped) {
+    if Outcome::of(own) != Some(Outcome::Stamped) {
         return Folded::Reply(own.into());
     } else if matches!(plan.form(), Form::Stamped(stamp, _) if stamp.wraps || stamp.timing.real_ms() != stamp.timing.asked_ms)
     {
         count_jitter(plan);
     }
     Folded::Reply(b":1\r\n".into())
-}
-
-fn expect_stamps(plan: &Plan, was_needed: bool) {
-    if let Some(rule) = &plan.rule {
-        rule.expects_stamps
-            .update(|count| if was_needed { STAMPS_EXPECTED } else { count.saturating_sub(1) });
-    }
 }
 
 #[inline]
@@ -205,14 +186,19 @@ fn count_live(plan: &Plan, command: &Command, replies: &Replies, time: UnixMilli
     Some(encode::integer_reply((count - expired.len() as i64).max(0)))
 }
 
+/// What Redis says of a key that it does not have.
+pub(super) fn as_if_absent(what: Inspect, resp3: bool) -> Vec<u8> {
+    match what {
+        Inspect::Type => b"+none\r\n".into(),
+        Inspect::Storage => encode::nil(resp3).into(),
+        Inspect::Strlen | Inspect::Count => encode::integer_reply(0),
+        _ => encode::integer_reply(-2),
+    }
+}
+
 fn inspect(what: Inspect, header: Header, own: &[u8], time: UnixMillis, resp3: bool) -> Option<Vec<u8>> {
     if header.has_expired(time) {
-        return Some(match what {
-            Inspect::Type => b"+none\r\n".into(),
-            Inspect::Storage => encode::nil(resp3).into(),
-            Inspect::Strlen | Inspect::Count => encode::integer_reply(0),
-            _ => encode::integer_reply(-2),
-        });
+        return Some(as_if_absent(what, resp3));
     }
     // Once the refresh is due, Redis's own TTL is the one that counts.
     let expire_at = header.lifetime.map(|lifetime| lifetime.expire_at).filter(|_| !header.is_due(time));

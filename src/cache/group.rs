@@ -68,6 +68,9 @@ impl Part {
         let (key, is_lookup) = (command.key(), command.class == Class::Hash(HashOp::Lookup));
         let Some(rule) = rules.find(db, key).filter(|_| is_lookup) else { return SmallVec::new() };
         let fields = match hashes::absent(command, reply) {
+            Absent::Nothing if hashes::is_due(cache, command, reply, context) => {
+                return [whole(key, Target::Hash, rule, Found::Due(reply))].into();
+            }
             Absent::Nothing => SmallVec::new(),
             Absent::Fields(fields) => fields,
             Absent::AllFields(fields) if hashes.get(&cache.key_id(db, key)) == Some(&true) => fields,

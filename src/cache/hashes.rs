@@ -5,7 +5,11 @@ use smallvec::SmallVec;
 use super::{Cache, Context, TxState};
 use crate::{
     command::Command,
-    resp::reply::{self, Frames},
+    protect::ttl,
+    resp::{
+        encode,
+        reply::{self, Frames},
+    },
 };
 
 pub(super) enum Absent<'a> {
@@ -31,11 +35,30 @@ pub(super) fn absent<'a>(command: &'a Command, reply: &[u8]) -> Absent<'a> {
     }
 }
 
+/// What Redis replies when the hash does not exist.
+pub(super) fn as_if_absent(command: &Command, resp3: bool) -> Vec<u8> {
+    match command.fields().count() {
+        0 => (if resp3 { b"%0\r\n" } else { b"*0\r\n" }).into(),
+        _ if command.is("hget") => encode::nil(resp3).into(),
+        fields => encode::array_reply(&vec![encode::nil(resp3); fields]),
+    }
+}
+
+/// For a read that found all its fields: whether its caller may be chosen to refresh the hash early.
+pub(super) fn is_due(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
+    let (rules, key, id) = (cache.rules(), command.key(), cache.key_id(context.db, command.key()));
+    let Some(rule) = rules.find(context.db, key).filter(|rule| rule.refreshes_early()) else { return false };
+    !reply::is_error(reply)
+        && !reply::bulk(reply).is_some_and(ttl::is_counter)
+        && cache.lookup().is_due(rule, id, key, true, context)
+        && !cache.misses.refresh.is_promised(id, context.now)
+}
+
 /// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].
 pub fn is_answered(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let is_rationed = context.tx_state == TxState::Alone
         && cache.rules().find(context.db, command.key()).is_some()
-        && !matches!(absent(command, reply), Absent::Nothing);
+        && (!matches!(absent(command, reply), Absent::Nothing) || is_due(cache, command, reply, context));
     if !is_rationed {
         count(cache, command, reply, context);
     }
@@ -57,7 +80,10 @@ pub(super) fn count(cache: &Cache, command: &Command, reply: &[u8], context: &Co
     if command.fields().count() != 1 {
         cache.history.note_hit(cache.key_id(db, key), false, context);
     }
-    cache.misses.note_hit(|| cache.key_id(db, key), now);
+    // A hit would end the lease of the hash's refresh.
+    if !cache.misses.refresh.is_due(cache.key_id(db, key), now) {
+        cache.misses.note_hit(|| cache.key_id(db, key), now);
+    }
     if matches!(absent, Absent::Nothing) {
         command
             .fields()

@@ -11,12 +11,16 @@ use crate::protect::{
     envelope::Lifetime,
     hits::Hits,
     recent::{KeyId, Recent},
+    ttl::Roll,
 };
 
 const LIFESPAN: Duration = Duration::from_secs(1);
 
 /// Longer than most fills, after which the old value is gone anyway.
 const RENEWAL_LIFESPAN: Duration = Duration::from_secs(10);
+
+/// Longer than most fills, so that every row of one query still finds its roll.
+const ROLL_LIFESPAN: Duration = Duration::from_secs(30);
 
 /// A page's bulk read touches most of its cache, so its hits count for one or two of these only.
 const BULK_PERIOD: Duration = Duration::from_millis(200);
@@ -32,6 +36,8 @@ pub struct KeyHistory {
     reported_ttl_ms: RefCell<Recent<u64>>,
     /// By expired value and connection.
     failed_renewals: RefCell<Recent<()>>,
+    /// The keys that one read missed together share a roll for their jitter.
+    rolls: RefCell<Recent<Roll>>,
 }
 
 impl Default for KeyHistory {
@@ -44,6 +50,7 @@ impl Default for KeyHistory {
             written: Recent::new(LIFESPAN).into(),
             reported_ttl_ms: Recent::new(LIFESPAN).into(),
             failed_renewals: Recent::new(RENEWAL_LIFESPAN).into(),
+            rolls: Recent::new(ROLL_LIFESPAN).into(),
         }
     }
 }
@@ -105,6 +112,17 @@ impl KeyHistory {
         self.reported_ttl_ms.borrow().get(id, now)
     }
 
+    /// One query will load these keys. If they expired apart, each would need a query of its own next time.
+    pub fn share_roll(&self, ids: &[KeyId], now: Instant) {
+        let (mut rolls, roll) = (self.rolls.borrow_mut(), Roll(rand::random()));
+        ids.iter().for_each(|id| rolls.note(*id, roll, now));
+    }
+
+    #[inline]
+    pub fn roll(&self, id: KeyId, now: Instant) -> Roll {
+        self.rolls.borrow().get(id, now).unwrap_or_else(|| Roll(rand::random()))
+    }
+
     /// A `GETEX` was told nil for this value. If it came back to that connection, it would seem to have the new TTL.
     pub fn note_failed_to_renew(&self, key: &[u8], value: Lifetime, context: &Context) {
         self.failed_renewals.borrow_mut().note(self.renewal_id(key, value, context), (), context.now);
@@ -121,6 +139,7 @@ impl KeyHistory {
     pub fn sweep(&self, now: Instant) {
         self.failed_renewals.borrow_mut().sweep(now);
         self.written.borrow_mut().sweep(now);
+        self.rolls.borrow_mut().sweep(now);
         self.reported_ttl_ms.borrow_mut().sweep(now);
     }
 }

@@ -242,7 +242,7 @@ impl Load {
         let (real_ms, lifetime) = match (asked_ms, rule.absence.as_ref().filter(|_| rule.is_marker(&value))) {
             (_, Some(absence)) => (Some(self.of.lifetime.ttl_ms.min(absence.ttl.as_millis() as u64)), None),
             (Some(asked_ms), None) if !ttl::is_counter(&value) => {
-                let timing = Timing::new(rule, asked_ms, Duration::ZERO, Roll(rand::random()));
+                let timing = Timing::new(rule, asked_ms, Roll(rand::random()));
                 (Some(timing.real_ms()), Some(timing.starting(self.loader.upstream.time_at(key, now))))
             }
             _ => (asked_ms, None),

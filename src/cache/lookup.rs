@@ -17,6 +17,8 @@ use crate::{
     command::{Class, Command},
     protect::{
         envelope::{self, Lifetime, Stored},
+        recent::KeyId,
+        refresh::Verdict,
         ttl,
     },
     resp::{Sink, encode, reply},
@@ -30,15 +32,20 @@ pub(super) enum Found<'a> {
     Plain(&'a [u8]),
     Fresh(&'a [u8], Option<Lifetime>),
     Stale(&'a [u8], Lifetime),
+    /// A hot key's value, which Redis is about to drop. One reader is told nil in its place.
+    Due(&'a [u8]),
     Nothing,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Item<'a> {
     pub key: &'a [u8],
     pub rule: Option<&'a Rc<ActiveRule>>,
     pub found: Found<'a>,
     /// A `GETEX` reads it.
     is_renewed: bool,
+    /// Its value is due, but this reader must not be the one to refresh it.
+    is_spared: bool,
 }
 
 impl<'a> Item<'a> {
@@ -50,7 +57,7 @@ impl<'a> Item<'a> {
     /// The rule that decides what the caller is told, if the key has no fresh value.
     #[inline]
     pub fn missed_under(&self) -> Option<&'a Rc<ActiveRule>> {
-        self.rule.filter(|_| matches!(self.found, Found::Stale(..) | Found::Nothing))
+        self.rule.filter(|_| !self.is_spared && !matches!(self.found, Found::Plain(_) | Found::Fresh(..)))
     }
 }
 
@@ -89,7 +96,13 @@ impl Lookup<'_> {
         }
         let rules = self.rules.borrow();
         match self.look(&rules, command, frames, context) {
-            Ok(items) if items.iter().any(|item| item.is_rationed(context)) => return false,
+            Ok(items) if items.iter().any(|item| item.is_rationed(context)) => {
+                if items.iter().any(|item| matches!(item.found, Found::Due(_))) {
+                    let ids = items.iter().map(|item| self.history.id(context.db, item.key));
+                    ids.for_each(|id| self.misses.refresh.bring_forward(id, context.now));
+                }
+                return false;
+            }
             Ok(items) => {
                 encode::array(out, items.len());
                 items.iter().for_each(|item| self.write_item(item, context, out));
@@ -144,20 +157,76 @@ impl Lookup<'_> {
         context: &Context,
     ) -> Result<Item<'a>, Refusal<'a>> {
         let rule = rules.find(context.db, key);
-        let found = match reply::bulk(frame).map(envelope::open) {
-            None if reply::is_nil(frame) => Found::Nothing,
+        let (mut found, value) = match reply::bulk(frame).map(envelope::open) {
+            None if reply::is_nil(frame) => (Found::Nothing, &[][..]),
             None => return Err(Refusal::FromRedis(frame)),
             Some(Stored::Unreadable) => return Err(Refusal::Unreadable),
-            Some(Stored::Plain(_)) => Found::Plain(frame),
-            Some(Stored::Wrapped(header, value)) => match header.lifetime {
-                Some(lifetime) => self.judge_age(rule.map(Rc::as_ref), key, value, lifetime, context),
-                None => Found::Fresh(value, None),
-            },
+            Some(Stored::Plain(value)) => (Found::Plain(frame), value),
+            Some(Stored::Wrapped(header, value)) => {
+                rule.inspect(|rule| rule.note_envelope(context.now));
+                let judge = |lifetime| self.judge_age(rule.map(Rc::as_ref), key, value, lifetime, context);
+                (header.lifetime.map_or(Found::Fresh(value, None), judge), value)
+            }
         };
-        if rule.is_some_and(|rule| rule.jitter.early) && !matches!(found, Found::Nothing) {
-            self.history.note_hit(self.history.id(context.db, key), is_one_of_many, context);
+        let mut is_spared = false;
+        if let Some(rule) = rule.filter(|_| !matches!(found, Found::Nothing)) {
+            let id = self.history.id(context.db, key);
+            if rule.jitter.early {
+                self.history.note_hit(id, is_one_of_many, context);
+            }
+            let may_be_due = rule.refreshes_early() && !matches!(found, Found::Stale(..));
+            if may_be_due && !ttl::is_counter(value) && self.is_due(rule, id, key, rule.fill_nx, context) {
+                found = Found::Due(value);
+                is_spared = rule.is_marker(value) || self.misses.refresh.is_promised(id, context.now);
+            }
         }
-        Ok(Item { key, rule, found, is_renewed: false })
+        Ok(Item { key, rule, found, is_renewed: false, is_spared })
+    }
+
+    /// Counts a read that found a value, and says whether the key is due for an early refresh.
+    /// `needs_script` says that its fill would not overwrite the old value, so that a script must remove that.
+    #[inline(always)]
+    pub(super) fn is_due(
+        &self,
+        rule: &Rc<ActiveRule>,
+        id: KeyId,
+        key: &[u8],
+        needs_script: bool,
+        context: &Context,
+    ) -> bool {
+        let verdict = self.misses.refresh.note_read(id, context.now);
+        if verdict == Verdict::LookUp {
+            self.look_up_ttl(rule, id, key, needs_script, context);
+        }
+        verdict == Verdict::Due
+    }
+
+    #[cold]
+    fn look_up_ttl(
+        &self,
+        rule: &Rc<ActiveRule>,
+        id: KeyId,
+        key: &[u8],
+        needs_script: bool,
+        context: &Context,
+    ) {
+        let (refresh, &Context { db, now, .. }) = (&self.misses.refresh, context);
+        // A shape that has never been seen filled may be no cached copy at all.
+        let fill_time = self.misses.fill_time(rule, key, now);
+        let is_resting = rule.state.lookups_rest_until.get().is_some_and(|until| now < until);
+        if fill_time.is_zero() || is_resting || refresh.is_exact(id, now) {
+            return;
+        }
+        let reader = match rule.state.reader.borrow().upgrade() {
+            Some(account) => self.upstream.identity(&account, db, false),
+            None => self.upstream.own_identity(db),
+        };
+        if !(needs_script && reader.account.permissions.has_lacked_scripts()) {
+            let (refresh, rule, key) = (refresh.clone(), rule.clone(), key.to_vec());
+            tokio::task::spawn_local(
+                async move { refresh.look_up(id, &key, &rule, &reader, fill_time).await },
+            );
+        }
     }
 
     #[inline(always)]
@@ -205,13 +274,10 @@ impl Lookup<'_> {
                 encode::bulk(out, value);
                 lifetime
             }
+            Found::Due(value) => return self.write_due(item, value, context, out),
             // A transaction takes no lease, so it has no reason to be told nil early.
             Found::Stale(value, lifetime) if lifetime.ends_at_ttl() && context.tx_state != TxState::Alone => {
-                if let Some(rule) = item.rule {
-                    rule.counters().hits.add_one();
-                }
-                see(false);
-                return encode::bulk(out, value);
+                return self.write_due(item, value, context, out);
             }
             Found::Stale(..) | Found::Nothing => {
                 if let (Found::Stale(_, old), true) = (item.found, item.is_renewed) {
@@ -231,6 +297,13 @@ impl Lookup<'_> {
         if let Some(rule) = item.rule {
             self.note_hit(rule, item.key, lifetime, context);
         }
+    }
+
+    /// The coordinator is not told of this hit, since that would end the lease of the key's refresh.
+    fn write_due(&self, item: &Item, value: &[u8], context: &Context, out: &mut impl Sink) {
+        item.rule.inspect(|rule| rule.counters().hits.add_one());
+        self.telemetry.see_read(context.db, item.key, item.rule, false);
+        encode::bulk(out, value);
     }
 
     #[inline(always)]

@@ -16,6 +16,7 @@ use tokio::{
 
 use super::{
     records::{Records, Subject, Target, field_name},
+    refresh::EarlyRefresh,
     reports::Reports,
     rules::ActiveRule,
     telemetry::Telemetry,
@@ -59,6 +60,7 @@ pub struct Misses {
     upstream: Rc<Upstream>,
     records: Records,
     reports: Reports,
+    pub refresh: Rc<EarlyRefresh>,
     subjects: RefCell<KeyMap<Rc<Subject>>>,
     steps: RefCell<KeyMap<Steps>>,
     claims: Semaphore,
@@ -79,6 +81,7 @@ impl Misses {
             coordinator: Coordinator::new(rand::random()).into(),
             records: Records::new(upstream.clone()),
             reports: Reports::new(upstream.counters.clone(), telemetry),
+            refresh: EarlyRefresh::new(upstream.clone()),
             upstream,
             subjects: RefCell::default(),
             steps: RefCell::default(),
@@ -301,6 +304,7 @@ impl Misses {
         match step {
             Step::Write { version, replacing, record, may_be_absent } => {
                 let (record, value) = self.records.write(subject, replacing, record, may_be_absent).await;
+                let value = self.unless_due(subject, value).await;
                 self.handle(Event::Observed { subject: subject.id, version, record, value }, Instant::now());
             }
             Step::Release(record) if self.records.try_release(subject, record) => {}
@@ -320,6 +324,7 @@ impl Misses {
                     None => join_all(subjects.iter().map(|subject| misses.records.look(subject))).await,
                 };
                 for ((subject, version), (record, value)) in subjects.iter().zip(versions).zip(observations) {
+                    let value = misses.unless_due(subject, value).await;
                     misses.handle(
                         Event::Observed { subject: subject.id, version, record, value },
                         Instant::now(),
@@ -327,6 +332,21 @@ impl Misses {
                 }
             });
         }
+    }
+
+    /// A value that is due counts as absent. Its TTL is looked up again, since it may be a new value by now.
+    async fn unless_due(&self, subject: &Subject, value: Presence) -> Presence {
+        let Subject { id, key, rule, identity, .. } = subject;
+        if value != Presence::Present || !self.refresh.is_due(*id, Instant::now()) {
+            return value;
+        }
+        self.refresh.look_up(*id, key, rule, identity, self.fill_time(rule, key, Instant::now())).await;
+        if self.refresh.is_due(*id, Instant::now()) { Presence::Absent } else { value }
+    }
+
+    /// Whether a reader here was told nil in place of the key's value, and is still expected to fill it.
+    pub fn is_withheld(&self, id: KeyId, now: Instant) -> bool {
+        self.refresh.is_withheld(id, now) && self.coordinator().flight(id).is_some_and(|it| it.is_leased)
     }
 
     /// A read has found a fresh value.
@@ -376,6 +396,7 @@ impl Misses {
     /// Gives back the memory that a storm has taken.
     pub fn sweep(&self, now: Instant) {
         self.coordinator.borrow_mut().sweep(now);
+        self.refresh.sweep(now);
         if self.waiters.borrow().is_empty() {
             self.waiters.borrow_mut().shrink_to(CLAIMS_AT_ONCE);
             self.ready.borrow_mut().shrink_to(CLAIMS_AT_ONCE);

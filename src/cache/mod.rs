@@ -26,6 +26,7 @@ mod planner;
 mod queue;
 mod read;
 mod records;
+mod refresh;
 mod reports;
 mod rewrite;
 mod rules;
@@ -55,7 +56,7 @@ pub use group::{Group, Part};
 pub use plan::{Plan, Treatment};
 pub use queue::{Queue, Queued};
 pub use read::{Asker, Read};
-pub use rules::{ActiveRule, ActiveRules, RuleState};
+pub use rules::{ActiveRule, ActiveRules, Leftovers, RuleState};
 pub use split::{CROSS_SLOT, spans_slots};
 pub use store::PlainStore;
 

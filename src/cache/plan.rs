@@ -64,8 +64,8 @@ pub(super) enum Form {
     Bare,
     Set(Rewrite),
     SetMany(RewriteMany),
-    /// As it came, and to be sent again as [`Self::Stamped`] if it meets an envelope that does not fit.
-    Unstamped(Stamp),
+    /// An `EXPIRE` or `PEXPIRE` with this number in place of its own.
+    Expire(u64),
     /// A script runs it.
     Stamped(Stamp, Call),
     /// The guard answers this `BF.*` command. Redis only says whether the caller may read or write that name.
@@ -76,10 +76,14 @@ impl Form {
     #[inline]
     fn write(&self, out: &mut impl Sink, command: &Command) {
         match self {
-            Self::AsItCame | Self::Unstamped(_) => rewrite::write_storable(out, command),
+            Self::AsItCame => rewrite::write_storable(out, command),
             Self::Bare => out.extend_from_slice(command.request.bytes()),
             Self::Set(rewrite) => rewrite.write(out, command),
             Self::SetMany(rewrite) => rewrite.write(out, command),
+            Self::Expire(number) => encode::command(
+                out.buffer(),
+                &[command.request.arg(0), command.key(), number.to_string().as_bytes()],
+            ),
             Self::Stamped(stamp, call) => stamp.write(out.buffer(), *call, command),
             Self::AsksPermission => {
                 // No set has this member, and a full Redis allows either command.
@@ -106,6 +110,12 @@ pub(super) enum Step {
     },
     /// The same from outside a transaction, where no ACL or slot of a lease's key can abort it.
     VoidBeforeExec,
+    /// Deletes the key at this position if it has at most so long to live. Its reader was told nil early.
+    Vacate {
+        at: u32,
+        within_ms: u64,
+        call: Call,
+    },
     Multi,
     /// Reads each key's header.
     Peek(Peek),
@@ -142,6 +152,7 @@ impl Step {
             Self::Treat(Treatment::Vacate | Treatment::Purge, call) => (&scripts::TREAT, call),
             Self::Treat(_, call) => (&scripts::UNWRAP, call),
             Self::Command(Form::Stamped(_, call)) => (&scripts::STAMP, call),
+            Self::Vacate { call, .. } => (&scripts::VACATE, call),
             Self::Rewrap { call, .. } => (&scripts::REWRAP, call),
             Self::Cap(_, call) => (&scripts::CAP, call),
             Self::Fence(_, call) => (&scripts::FENCE, call),
@@ -157,6 +168,7 @@ impl Step {
             | Self::Retry(_)
             | Self::Command(_)
             | Self::VoidFields { .. }
+            | Self::Vacate { .. }
             | Self::Fence(..) => {}
             Self::Void { in_cluster } => keys.for_each(|key| write_void(out, key, *in_cluster)),
             Self::Multi => encode::command(out, &[b"MULTI"]),
@@ -184,7 +196,7 @@ impl Step {
 pub struct Plan {
     /// Exactly one is a [`Step::Command`].
     pub(super) steps: SmallVec<[Step; 1]>,
-    /// The keys that the steps act on: those of the command that may be in envelopes.
+    /// The keys that the steps act on: those of the command that a rule covers, or once covered.
     pub(super) keys: KeyPositions,
     /// Where the jitter is counted, if the command takes effect.
     pub(super) rule: Option<Rc<RuleState>>,
@@ -301,6 +313,12 @@ impl Plan {
                 Step::VoidFields { in_cluster, .. } => command.fields().for_each(|field| {
                     void(out.buffer(), &own_keys::field_lease_name(command.key(), field, *in_cluster))
                 }),
+                Step::Vacate { at, within_ms, call } => scripts::VACATE.write(
+                    out.buffer(),
+                    *call,
+                    [command.request.arg(*at as usize)].into_iter(),
+                    &[within_ms.to_string().as_bytes()],
+                ),
                 _ => step.write(out.buffer(), self.keys(command)),
             }
         }
@@ -339,13 +357,12 @@ impl Plan {
     /// The plan without anything that it does about envelopes.
     pub(super) fn bare(&self) -> Self {
         let keep = |step: &Step| match step {
-            Step::Command(Form::Bare | Form::Stamped(..) | Form::Unstamped(_)) => {
-                Some(Step::Command(Form::AsItCame))
-            }
+            Step::Command(Form::Bare | Form::Stamped(..)) => Some(Step::Command(Form::AsItCame)),
             Step::Command(_)
             | Step::Void { .. }
             | Step::VoidFields { .. }
             | Step::Fence(..)
+            | Step::Vacate { .. }
             | Step::Cap(..) => Some(step.clone()),
             _ => None,
         };

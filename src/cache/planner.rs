@@ -14,12 +14,12 @@ use super::{
 };
 use crate::{
     command::{self, Class, Command, Condition, Expiry, HashOp, Inspect, KeyEffect, Set, SetForm},
-    protect::rules::Stale,
+    protect::{envelope, rules::Stale},
     upstream::{Access, Peek, Permissions, Upstream},
 };
 
-/// A shorter TTL could be up by the time of a second try.
-const SHORTEST_RETRIED_MS: u64 = 1000;
+/// The script that makes way for a fill allows this much for the error in a value's deadline.
+const DEADLINE_MARGIN_MS: u64 = 5;
 
 pub struct Planner<'a> {
     pub command: &'a Command,
@@ -30,6 +30,8 @@ pub struct Planner<'a> {
     pub expiry: ExpiryPolicy<'a>,
     /// Some rule has a "not found" marker.
     pub has_markers: bool,
+    /// Whether any of the keys may be in an envelope. False to begin with.
+    pub is_careful: bool,
     /// Blank to begin with.
     pub plan: &'a mut Plan,
 }
@@ -42,10 +44,17 @@ impl Planner<'_> {
             && let Some(rule) = rules.find(context.db, command.key())
         {
             self.plan.keys.push(1);
+            self.take_care_under(rule);
             return self.set(Set::parse(form, &command.request), Some(rule));
         }
-        let may_be_wrapped = |at: &&u32| rules.may_be_wrapped(context.db, command.request.arg(**at as usize));
-        self.plan.keys.extend(command.positions.iter().filter(may_be_wrapped).copied());
+        for (&at, key) in command.positions.iter().zip(command.keys()) {
+            match rules.find(context.db, key) {
+                Some(rule) => self.take_care_under(rule),
+                None if rules.was_covered(context.db, key) => self.is_careful = true,
+                None => continue,
+            }
+            self.plan.keys.push(at);
+        }
         if self.plan.keys.is_empty() {
             return Ok(());
         }
@@ -58,6 +67,41 @@ impl Planner<'_> {
         Ok(())
     }
 
+    /// A command that works on a string's bytes could show or damage the first envelope that this sidecar
+    /// meets, so it always looks. A fence must hear of a script's deletes, which the same steps report.
+    #[inline(always)]
+    fn take_care_under(&mut self, rule: &ActiveRule) {
+        self.is_careful |= rule.may_have_envelopes()
+            || match self.command.class {
+                Class::Bytes | Class::GetRange | Class::Inspect(Inspect::Strlen) => !self.is_queued(),
+                Class::Script => rule.fence,
+                _ => false,
+            };
+    }
+
+    /// A value that looks like an envelope is stored inside one, even under a rule that writes no others.
+    #[inline(always)]
+    fn note_lookalike(&self, key: &[u8], value: &[u8]) {
+        if envelope::looks_wrapped(value) {
+            self.rules.find(self.context.db, key).inspect(|rule| rule.note_envelope(self.context.now));
+        }
+    }
+
+    /// A fill that would not simply overwrite the old value must find the key absent, as its reader did.
+    fn make_way_for_fill(&mut self) -> Planned {
+        let Self { command, context, expiry, .. } = *self;
+        for at in self.plan.keys.clone() {
+            let id = expiry.id(command.request.arg(at as usize));
+            if let Some(left) = expiry.misses.refresh.withheld_for(id, context.now)
+                && self.may_script()?
+            {
+                let within_ms = left.as_millis() as u64 + DEADLINE_MARGIN_MS;
+                self.add(Step::Vacate { at, within_ms, call: self.call()? });
+            }
+        }
+        Ok(())
+    }
+
     fn choose_by_class(&mut self) -> Planned {
         let Self { command, context, rules, .. } = *self;
         let (is_queued, effect) =
@@ -65,6 +109,16 @@ impl Planner<'_> {
         if effect == Some(KeyEffect::Delete) {
             command.keys().for_each(|key| self.expiry.history.forget_written(context.db, key, context.now));
             self.void_leases();
+        }
+        command.stored_values().for_each(|(key, value)| self.note_lookalike(key, value));
+        match command.class {
+            Class::Hash(HashOp::Store | HashOp::Add) | Class::Script if command.writes => {
+                self.make_way_for_fill()?
+            }
+            _ if ["hincrby", "hincrbyfloat", "incrbyfloat"].iter().any(|name| command.is(name)) => {
+                self.expiry.note_exact(command.key())
+            }
+            _ => {}
         }
         match command.class {
             Class::Set(form) => self.set(Set::parse(form, &command.request), None),
@@ -202,7 +256,7 @@ impl Planner<'_> {
     }
 
     fn check_if(&mut self, may_have_expired: bool, form: Form) -> Planned {
-        if may_have_expired {
+        if may_have_expired && self.is_careful {
             self.add(Step::Check(Treatment::Purge));
         }
         self.send(form)
@@ -210,7 +264,9 @@ impl Planner<'_> {
 
     /// For commands that fail on an envelope without effect.
     fn try_first(&mut self, treatment: Treatment) -> Planned {
-        if self.context.avoids_retries && self.command.writes && self.may_script()? {
+        if !self.is_careful {
+            return self.send(Form::AsItCame);
+        } else if self.context.avoids_retries && self.command.writes && self.may_script()? {
             self.add(Step::Treat(Treatment::Unwrap, Call::Whole));
         } else {
             self.add(Step::Retry(treatment));
@@ -229,6 +285,9 @@ impl Planner<'_> {
 
     /// Reads the headers before the command and, if that only reads, after it too.
     fn peek(&mut self, form: Form, wanted: Peek) -> Planned {
+        if !self.is_careful {
+            return self.send(form);
+        }
         let Some(peek) = self.may_peek(wanted)? else {
             // What is known of the ACL may be too strict, and then the check finds the envelope.
             if self.is_queued() && !self.command.writes {
@@ -245,7 +304,9 @@ impl Planner<'_> {
     }
 
     fn peek_or_retry(&mut self, form: Form, treatment: Treatment) -> Planned {
-        self.add(Step::Retry(treatment));
+        if self.is_careful {
+            self.add(Step::Retry(treatment));
+        }
         self.peek(form, Peek::Header)
     }
 
@@ -256,7 +317,9 @@ impl Planner<'_> {
 
     fn treat(&mut self, form: Form, treatment: Treatment) -> Planned {
         let is_queued = self.is_queued();
-        if !self.command.writes && !is_queued {
+        if !self.is_careful {
+            return self.send(form);
+        } else if !self.command.writes && !is_queued {
             // Most often there is no envelope, and then this works on a replica and during a pause.
             return self.peek_or_retry(form, treatment);
         }
@@ -283,6 +346,7 @@ impl Planner<'_> {
             let may_run = self.command.class == Class::Set(SetForm::Set) && self.command.request.arity() > 3;
             return if may_run { self.treat(Form::AsItCame, Treatment::Lift) } else { Ok(()) };
         };
+        self.note_lookalike(set.key, set.value);
         let is_nx_fill = set.condition == Condition::IfAbsent
             && rule.is_some_and(|rule| rule.fill_nx)
             && !self.is_queued()
@@ -297,7 +361,10 @@ impl Planner<'_> {
                 }
                 if rule.can_outdate(set.key) { self.set_policy().date(&set, rule, rewrite)? } else { rewrite }
             }
-            _ => None,
+            _ => {
+                self.expiry.note_exact(set.key);
+                None
+            }
         };
         if set.is_plain_overwrite() && set.expiry == Expiry::Never {
             self.expiry.note_string(rule.map(Rc::as_ref), set.key, set.value);
@@ -307,7 +374,10 @@ impl Planner<'_> {
         let form = rewrite.map_or(Form::AsItCame, Form::Set);
         match set.condition {
             _ if set.depends_on_old_value() => self.treat(form, Treatment::Unwrap),
-            Condition::IfAbsent if is_nx_fill => self.unless_expired(form, Treatment::Vacate),
+            Condition::IfAbsent if is_nx_fill => {
+                self.make_way_for_fill()?;
+                self.unless_expired(form, Treatment::Vacate)
+            }
             Condition::IfAbsent => self.unless_expired(form, Treatment::Purge),
             _ => self.send(form),
         }
@@ -338,16 +408,21 @@ impl Planner<'_> {
 
     fn expire(&mut self) -> Planned {
         let Self { command, context, rules, .. } = *self;
+        let rule = rules.find(context.db, command.key());
+        let jittered = rule.and_then(|rule| self.expiry.jittered(rule, command));
+        self.plan.rule = jittered.and(rule).map(|rule| rule.state.clone());
+        let plain = jittered.map_or(Form::AsItCame, Form::Expire);
+        if !self.is_careful {
+            return self.send(plain);
+        }
         let (is_queued, capabilities) = (self.is_queued(), self.context.write_capabilities()?);
         // Inside a script a denied command would fail alone, where it should abort its transaction.
         let may_be_denied = command.class == Class::GetEx || !capabilities.expire;
-        let asked = command.sliding_ttl_ms().zip(rules.find(context.db, command.key()));
+        let asked = command.sliding_ttl_ms().zip(rule);
         let (asked_ms, rule) = match asked {
             Some(asked) if !(is_queued && may_be_denied) && self.may_script()? => asked,
-            _ => return self.treat(Form::AsItCame, Treatment::Unwrap),
+            _ => return self.treat(plain, Treatment::Unwrap),
         };
-        // Asked on the slow path too, or no later command could be planned without it.
-        self.context.capabilities.peek.ok_or(Question::Peek)?;
         let stamp = self.expiry.stamp(rule, command, asked_ms);
         self.plan.rule = Some(rule.state.clone());
         let stamped = Form::Stamped(stamp, if capabilities.evalsha { Call::ByHash } else { Call::Whole });
@@ -357,12 +432,6 @@ impl Planner<'_> {
             return self.send(Form::Stamped(stamp, Call::Whole));
         }
         self.add(Step::Retry(Treatment::Unwrap));
-        if stamp.adopts.is_some() || asked_ms < SHORTEST_RETRIED_MS || rule.state.expects_stamps.get() > 0 {
-            self.send(stamped)
-        } else if command.class == Class::GetEx {
-            self.send(Form::Unstamped(stamp))
-        } else {
-            self.peek(Form::Unstamped(stamp), Peek::Header)
-        }
+        self.send(stamped)
     }
 }

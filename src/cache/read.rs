@@ -230,9 +230,10 @@ impl Read {
         }
         let misses = lacks.iter().map(|lack| {
             lack.rule.state.libraries.borrow_mut().insert(self.caller.library.get());
+            lack.rule.state.reader.replace(Rc::downgrade(&self.caller.session.current().account));
             cache.misses.name(lack.id, lack.key, lack.target, lack.rule, &self.caller.session.current());
             let miss = cache.misses.describe(lack.id, context.db, lack.key, lack.target, lack.rule, now);
-            Miss { has_stale: matches!(lack.found, Found::Stale(..)), ..miss }
+            Miss { has_stale: !matches!(lack.found, Found::Nothing), ..miss }
         });
         (!is_an_error).then(|| misses.collect())
     }
@@ -244,7 +245,7 @@ impl Read {
             rule.counters().degraded_reads.add_one();
         }
         match lack.found {
-            Found::Stale(..) if is_degraded => Some(Substitute::Stale),
+            Found::Stale(..) | Found::Due(_) if is_degraded => Some(Substitute::Stale),
             Found::Stale(_, old) if rule.loader.is_some() => cache
                 .loader
                 .refresh_stale(lack.id, context.db, lack.key, old, context.now)
@@ -274,6 +275,11 @@ impl Waiter for Read {
         self.is_answered.set(true);
         let (context, group) = (&self.caller.context(TxState::Alone, self.looked.get()), self.group());
         let Findings { mut substitutes, hashes } = self.findings.take().map(|it| *it).unwrap_or_default();
+        let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
+        nils.sort_unstable();
+        if nils.len() > 1 {
+            self.caller.cache.history.share_roll(&nils, context.now);
+        }
         let others = outcomes.iter().filter(|(_, outcome)| !outcome.is_nil());
         substitutes.extend(others.map(|(subject, _)| (*subject, Substitute::Stale)));
         if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow) {
@@ -294,7 +300,8 @@ impl Waiter for Read {
             let nils = outcomes.iter().filter(|(_, outcome)| outcome.is_nil()).count().max(1);
             rule.state.comparison.borrow_mut().note_wait(self.arrived.elapsed().saturating_mul(nils as u32));
         }
-        let answer = Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, context };
+        let answer =
+            Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, nils: &nils, context };
         self.asker.answer(&self, &answer.replies(&group));
     }
 }

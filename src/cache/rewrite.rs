@@ -32,12 +32,9 @@ impl Rewrite {
         Self { ttl, lifetime, condition: set.condition, returns_old: set.returns_old }
     }
 
-    /// The lifetime, if that says all there is to it.
     #[inline]
-    pub(super) fn of_plain_store(&self) -> Option<Lifetime> {
-        let is_plain =
-            matches!(self.ttl, Ttl::Millis(_)) && self.condition == Condition::Always && !self.returns_old;
-        self.lifetime.filter(|_| is_plain)
+    pub(super) fn is_plain_store(&self) -> bool {
+        matches!(self.ttl, Ttl::Millis(_)) && self.condition == Condition::Always && !self.returns_old
     }
 
     pub(super) fn for_plain_store(lifetime: Lifetime) -> Self {

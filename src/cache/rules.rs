@@ -4,7 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     collections::{BTreeMap, BTreeSet},
     ops::Deref,
-    rc::Rc,
+    rc::{Rc, Weak},
     time::{Duration, Instant},
 };
 
@@ -14,10 +14,21 @@ use crate::{
         coordinator::{Coordinator, Library, RuleId},
         envelope::{Lifetime, UnixMillis},
         guard::Appeals,
-        rules::{OnOutage, Rule, RuleSet},
+        rules::{OnOutage, Rule, RuleSet, Stale},
     },
     stats::{Comparison, Histogram, Periods, RuleCounters, Tally, Throttle, Trend, Trouble},
+    upstream::Account,
 };
+
+/// What is known of envelopes under a rule that writes none. An earlier rule or release may have left some.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Leftovers {
+    #[default]
+    Unknown,
+    /// The latest was met at this time.
+    Met(Instant),
+    None,
+}
 
 #[derive(Default)]
 pub struct RuleState {
@@ -32,8 +43,10 @@ pub struct RuleState {
     pub libraries: RefCell<BTreeSet<Library>>,
     pub(super) cap_warning: Throttle,
     pub(super) appeals: RefCell<Appeals>,
-    /// For so many more `EXPIRE`s, an envelope that needs a new header is likely.
-    pub(super) expects_stamps: Cell<u8>,
+    pub leftovers: Cell<Leftovers>,
+    /// The user who missed last. The TTLs of hot keys are looked up as that user.
+    pub(super) reader: RefCell<Weak<Account>>,
+    pub(super) lookups_rest_until: Cell<Option<Instant>>,
     /// For each database, when a key of `invalidated_by` last changed, as far as is known.
     changes: RefCell<BTreeMap<u32, UnixMillis>>,
     /// By an operator's order.
@@ -46,6 +59,8 @@ pub struct ActiveRule {
     /// As it is in force, which differs from the settings while it only observes.
     pub rule: Rc<Rule>,
     pub state: Rc<RuleState>,
+    /// Whether its settings ask for envelopes. Other sidecars may write them while this one only observes.
+    pub may_wrap: bool,
 }
 
 impl Deref for ActiveRule {
@@ -60,6 +75,29 @@ impl ActiveRule {
     #[inline]
     pub fn counters(&self) -> &RuleCounters {
         &self.state.counters
+    }
+
+    /// Whether commands on its keys must reckon with envelopes.
+    #[inline]
+    pub fn may_have_envelopes(&self) -> bool {
+        self.may_wrap || self.state.leftovers.get() != Leftovers::None
+    }
+
+    #[inline]
+    pub fn note_envelope(&self, now: Instant) {
+        self.state.leftovers.set(Leftovers::Met(now));
+    }
+
+    /// Whether the rule stores its values in envelopes.
+    #[inline]
+    pub fn wraps(&self) -> bool {
+        asks_for_envelopes(self)
+    }
+
+    /// Whether its hot keys are refreshed before Redis drops them. A `stale` span does that afterwards.
+    #[inline]
+    pub fn refreshes_early(&self) -> bool {
+        self.stale == Stale::Auto
     }
 
     pub fn trouble(&self) -> Option<Trouble> {
@@ -137,18 +175,29 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
+            let may_wrap = asks_for_envelopes(rule);
+            match self.named(&rule.name) {
+                Some(known) if known.may_wrap => known.note_envelope(Instant::now()),
+                Some(known) if !known.may_have_envelopes() && !select_alike(&self.set, &set) => {
+                    state.leftovers.set(Leftovers::Unknown)
+                }
+                _ => {}
+            }
             let rule = match state.switched.get().unwrap_or(!rule.observe) {
                 true => Rule { observe: false, ..Rule::clone(rule) },
                 false => rule.observing(),
             };
             state.comparison.borrow_mut().switch(!rule.observe, Tally::of(&state.counters), Instant::now());
-            Rc::new(ActiveRule { rule: rule.into(), state })
+            Rc::new(ActiveRule { may_wrap, rule: rule.into(), state })
         };
         let mut former = self.former.clone();
-        if !self.set.is_empty() && !former.iter().chain([&set]).any(|other| select_alike(&self.set, other)) {
+        if self.iter().any(|rule| rule.may_have_envelopes())
+            && !former.iter().chain([&set]).any(|other| select_alike(&self.set, other))
+        {
             former.push(self.set.clone());
         }
-        for rule in self.set.iter().filter(|rule| !set.iter().any(|new| selects_like(rule, new))) {
+        let is_gone = |rule: &Rule| !set.iter().any(|new| selects_like(rule, new));
+        for rule in self.iter().filter(|rule| rule.may_have_envelopes() && is_gone(rule)) {
             tracing::warn!(
                 "rule {:?} is gone or changed; run `snowshed unwrap` for the keys that it no longer covers",
                 rule.name
@@ -186,10 +235,15 @@ impl ActiveRules {
         command.destination().filter(|(db, key)| self.may_be_wrapped(*db, key))
     }
 
-    /// The key is protected, or was earlier in this process's life.
+    /// Whether the key's rule may have envelopes, or one that covered it earlier in this process's life.
     #[inline]
     pub fn may_be_wrapped(&self, db: u32, key: &[u8]) -> bool {
-        self.set.find(db, key).is_some() || self.former.iter().any(|set| set.find(db, key).is_some())
+        self.find(db, key).map_or_else(|| self.was_covered(db, key), |rule| rule.may_have_envelopes())
+    }
+
+    #[inline]
+    pub fn was_covered(&self, db: u32, key: &[u8]) -> bool {
+        self.former.iter().any(|set| set.find(db, key).is_some())
     }
 
     pub fn named(&self, name: &str) -> Option<&Rc<ActiveRule>> {
@@ -203,6 +257,11 @@ impl ActiveRules {
     pub(super) fn rides_out_outages(&self) -> bool {
         self.iter().any(|rule| rule.on_outage == OnOutage::Miss)
     }
+}
+
+#[inline]
+fn asks_for_envelopes(rule: &Rule) -> bool {
+    matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty()
 }
 
 fn selects_like(a: &Rule, b: &Rule) -> bool {

@@ -40,6 +40,7 @@ macro_rules! script {
 }
 
 pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
+pub static VACATE: Script = script!(compact, "vacate.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
 pub static FENCE: Script = script!(compact, "fence.lua");

@@ -13,8 +13,7 @@ use crate::{
     protect::{
         envelope::{FOR_EVER_MS, UnixMillis},
         guard,
-        rules::Stale,
-        ttl::{self, Roll, Timing},
+        ttl::{self, Timing},
     },
     upstream::Upstream,
 };
@@ -75,7 +74,7 @@ impl SetPolicy<'_> {
 
     #[inline]
     fn wraps(&self, rule: &ActiveRule) -> Planned<bool> {
-        Ok(rule.stale != Stale::Off && self.context.write_capabilities()?.scripts)
+        Ok(rule.wraps() && self.context.write_capabilities()?.scripts)
     }
 
     #[inline(always)]
@@ -96,7 +95,10 @@ impl SetPolicy<'_> {
             return Ok(None);
         };
         let wraps = self.wraps(rule)?;
-        let timing = self.expiry.timing(rule, set.key, asked_ms, wraps, Roll(rand::random()));
+        let timing = self.expiry.timing(rule, set.key, asked_ms, wraps);
+        if !wraps && timing.real_ms() == asked_ms {
+            return Ok(None);
+        }
         let ttl = match set.expiry {
             Expiry::AtMs(deadline) => Ttl::Until(UnixMillis(deadline - asked_ms + timing.real_ms())),
             _ if self.needs_whole_seconds()? => Ttl::Seconds(timing.real_ms().div_ceil(1000)),
@@ -116,10 +118,7 @@ impl SetPolicy<'_> {
         for (key, value) in command.stored_values() {
             timings.push(
                 match rules.find(context.db, key).filter(|rule| expiry.protects(rule, key, value, asked_ms)) {
-                    Some(rule) => Some((
-                        rule,
-                        expiry.timing(rule, key, asked_ms, self.wraps(rule)?, Roll(rand::random())),
-                    )),
+                    Some(rule) => Some((rule, expiry.timing(rule, key, asked_ms, self.wraps(rule)?))),
                     None => None,
                 },
             );
@@ -139,6 +138,7 @@ impl SetPolicy<'_> {
             (self.wraps(rule) == Ok(true)).then(|| timing.starting(self.time()))
         });
         let rewrite = RewriteMany { real_ms, lifetimes: lifetimes.collect() };
-        Ok(Some((rule, rewrite)))
+        let is_changed = real_ms != asked_ms || rewrite.lifetimes.iter().any(Option::is_some);
+        Ok(is_changed.then_some((rule, rewrite)))
     }
 }

@@ -3,10 +3,7 @@
 use super::scripts::{self, Call};
 use crate::{
     command::{Class, Command},
-    protect::{
-        envelope::{Lifetime, UnixMillis},
-        ttl::Timing,
-    },
+    protect::ttl::Timing,
     resp::reply,
 };
 
@@ -23,8 +20,6 @@ pub struct Stamp {
     pub adopts: Option<Adopt>,
     /// Otherwise any envelope is removed.
     pub wraps: bool,
-    /// The soonest that the dice could have made the value due. `None` if no old header will do.
-    pub earliest_ms: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,14 +40,7 @@ impl Stamp {
     /// The TTL as it was asked for, on the plain value.
     pub fn exact(asked_ms: u64) -> Self {
         let timing = Timing { asked_ms, fresh_ms: asked_ms, stale_ms: 0 };
-        Self { timing, adopts: None, wraps: false, earliest_ms: None }
-    }
-
-    /// Whether a header could as well have been written for this TTL, and so may stay.
-    pub fn fits(&self, old: Lifetime, time: UnixMillis) -> bool {
-        let is_in_range =
-            |earliest| (time.plus(earliest)..=time.plus(self.timing.asked_ms)).contains(&old.expire_at);
-        old.ends_at_ttl() && self.earliest_ms.is_some_and(is_in_range)
+        Self { timing, adopts: None, wraps: false }
     }
 
     /// Appends the script, which runs the command. Its argument is packed, to keep a transaction small.
@@ -64,7 +52,7 @@ impl Stamp {
         };
         let Timing { asked_ms, fresh_ms, stale_ms } = self.timing;
         let mut packed = vec![form, self.adopts.map_or(0, |what| what as u8), self.wraps.into()];
-        for millis in [fresh_ms, stale_ms, self.earliest_ms.unwrap_or(asked_ms + 1)] {
+        for millis in [fresh_ms, stale_ms] {
             packed.extend_from_slice(&millis.to_be_bytes()[2..]);
         }
         packed.extend(format!("{}\0", if form == 1 { asked_ms / 1000 } else { asked_ms }).bytes());

@@ -1,4 +1,4 @@
-//! The commonest write, and nearly every fill: one value in an envelope, with no other step.
+//! The commonest write, and nearly every fill: one value with a changed TTL or an envelope, and no other step.
 
 use std::{
     rc::Rc,
@@ -19,7 +19,7 @@ use crate::{
 
 /// Its plan, in little space.
 pub struct PlainStore {
-    lifetime: Lifetime,
+    lifetime: Option<Lifetime>,
     rule: Rc<RuleState>,
 }
 
@@ -28,11 +28,14 @@ impl PlainStore {
     #[inline(always)]
     pub fn take_from(plan: &mut Plan) -> Option<Self> {
         let [Step::Command(Form::Set(rewrite))] = &plan.steps[..] else { return None };
-        Some(Self { lifetime: rewrite.of_plain_store()?, rule: plan.rule.take()? })
+        let rule = plan.rule.take_if(|_| rewrite.is_plain_store())?;
+        Some(Self { lifetime: rewrite.lifetime, rule })
     }
 
     pub fn into_plan(self) -> Plan {
-        let step = Step::Command(Form::Set(Rewrite::for_plain_store(self.lifetime)));
+        // The write has been sent, so its form only matters if there is a header to move on.
+        let step =
+            Step::Command(self.lifetime.map_or(Form::AsItCame, |it| Form::Set(Rewrite::for_plain_store(it))));
         Plan { steps: [step].into(), keys: KeyPositions::from_slice(&[1]), rule: Some(self.rule) }
     }
 
@@ -51,6 +54,9 @@ impl PlainStore {
             return false;
         }
         self.rule.counters.ttls_jittered.add_one();
+        if cache.misses.refresh.is_in_use() {
+            cache.misses.refresh.note_write(cache.key_id(db, key), now);
+        }
         if !cache.misses.coordinator().is_idle() {
             cache.misses.note_write(cache.key_id(db, key), connection, sent, Effect::Stored, now);
         }

@@ -1,4 +1,4 @@
-//! A flush that does not hurt: keys expire one by one, behind their stale values.
+//! A flush that does not hurt: keys expire one by one, and hot ones are refreshed without a wait.
 
 use std::{
     collections::BTreeMap,
@@ -15,8 +15,8 @@ use super::{
     sweep::{self, Sweep},
 };
 use crate::{
-    cache::scripts::with_envelope_functions,
-    protect::{envelope::NO_TTL_MS, rules::Rule, ttl},
+    cache::{ActiveRule, scripts::with_envelope_functions},
+    protect::{envelope::NO_TTL_MS, ttl},
     upstream::ControlClient,
 };
 
@@ -43,7 +43,7 @@ const INACCESSIBLE: &str = "inaccessible";
 pub struct Expiry {
     pub pattern: Vec<u8>,
     pub window: Duration,
-    /// Strings that have a TTL and no envelope are changed too, though they might be locks.
+    /// Under a rule that writes envelopes, strings that have a TTL and none are changed too, though they might be locks.
     pub includes_plain: bool,
 }
 
@@ -130,7 +130,7 @@ impl Operations {
                 .map(|(key, rule)| (key, call(&script, key, rule, left, expiry.includes_plain)))
                 .collect();
             tally.add(UNPROTECTED, step.keys.len() - calls.len());
-            for outcome in sweep.run(&step, &calls).await? {
+            for outcome in sweep.run::<String>(&step, &calls).await? {
                 match outcome {
                     Ok(word) => tally.add(&word, 1),
                     // SCAN also lists the keys that are outside the user's ACL patterns.
@@ -143,10 +143,12 @@ impl Operations {
     }
 }
 
-fn call(script: &str, key: &[u8], rule: &Rule, window: Duration, includes_plain: bool) -> Cmd {
+fn call(script: &str, key: &[u8], rule: &ActiveRule, window: Duration, includes_plain: bool) -> Cmd {
     let mut call = sweep::eval(script, key);
     call.arg(rand::random_range(0..=window.as_millis() as u64));
-    call.arg(ttl::stale_window(rule, ASSUMED_TTL_MS)).arg(NO_TTL_MS).arg(includes_plain);
+    // Under a rule without envelopes every cached copy is a plain string, and has no old value to serve.
+    let stale_ms = if rule.wraps() { ttl::stale_window(rule, ASSUMED_TTL_MS) } else { 0 };
+    call.arg(stale_ms).arg(NO_TTL_MS).arg(includes_plain || !rule.wraps());
     call
 }
 

@@ -1,6 +1,7 @@
 //! Work on the whole cache or the whole fleet, for commands, buttons and subcommands alike.
 
 mod expire;
+mod leftovers;
 mod lessons;
 mod losses;
 mod orders;
@@ -47,6 +48,7 @@ impl Operations {
         });
         spawn_local(operations.clone().follow_orders());
         spawn_local(operations.clone().watch_for_losses());
+        spawn_local(leftovers::watch(operations.cache.clone()));
         spawn_local(lessons::share(operations.cache.clone(), operations.losses.clone()));
         operations
     }

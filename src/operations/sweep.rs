@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use redis::{Cmd, RedisResult};
+use redis::{Cmd, FromRedisValue, RedisResult};
 
 use crate::{
     config::Address,
@@ -19,6 +19,9 @@ pub struct Sweep<'a> {
     /// Those that are not finished, the current one last.
     databases: Vec<(Address, u32)>,
     cursor: u64,
+    /// How many steps have been taken in the current database, and how many may be.
+    steps: usize,
+    most_steps: usize,
     /// How many keys there were at the start, matching or not.
     pub size: u64,
 }
@@ -32,7 +35,15 @@ pub struct Step {
 
 impl<'a> Sweep<'a> {
     pub async fn begin(control: &'a ControlClient, pattern: &'a [u8]) -> RedisResult<Self> {
-        let mut sweep = Self { control, pattern, databases: Vec::new(), cursor: 0, size: 0 };
+        let mut sweep = Self {
+            control,
+            pattern,
+            databases: Vec::new(),
+            cursor: 0,
+            steps: 0,
+            most_steps: usize::MAX,
+            size: 0,
+        };
         let mut question = redis::cmd("INFO");
         question.arg("keyspace");
         for node in control.layout().await?.primaries {
@@ -45,22 +56,32 @@ impl<'a> Sweep<'a> {
         Ok(sweep)
     }
 
+    /// Makes it a sample, which leaves each database after so many steps.
+    pub fn at_most(self, steps: usize) -> Self {
+        Self { most_steps: steps, ..self }
+    }
+
     pub async fn step(&mut self) -> RedisResult<Option<Step>> {
         let Some((node, db)) = self.databases.last().cloned() else { return Ok(None) };
         let mut scan = redis::cmd("SCAN");
         scan.arg(self.cursor).arg("MATCH").arg(self.pattern).arg("COUNT").arg(STEP);
         let (cursor, mut keys): (u64, Vec<Vec<u8>>) =
             past_a_dead_connection(|| self.control.query_on(&node, db, &scan)).await?;
-        self.cursor = cursor;
-        if cursor == 0 {
+        (self.cursor, self.steps) = (cursor, self.steps + 1);
+        if cursor == 0 || self.steps == self.most_steps {
+            (self.cursor, self.steps) = (0, 0);
             self.databases.pop();
         }
         keys.retain(|key| !own_keys::is_own(key));
         Ok(Some(Step { node, db, keys }))
     }
 
-    /// Runs a command for each of these keys of a step, and gives the word that each returned.
-    pub async fn run(&self, step: &Step, calls: &[(&[u8], Cmd)]) -> RedisResult<Vec<RedisResult<String>>> {
+    /// Runs a command for each of these keys of a step, and gives what each returned.
+    pub async fn run<T: FromRedisValue>(
+        &self,
+        step: &Step,
+        calls: &[(&[u8], Cmd)],
+    ) -> RedisResult<Vec<RedisResult<T>>> {
         if calls.is_empty() {
             return Ok(Vec::new());
         }
@@ -68,7 +89,7 @@ impl<'a> Sweep<'a> {
         for (_, call) in calls {
             pipeline.add_command(call.clone());
         }
-        let mut outcomes: Vec<RedisResult<String>> =
+        let mut outcomes: Vec<RedisResult<T>> =
             self.control.pipeline_on(&step.node, step.db, pipeline.ignore_errors()).await?;
         for (outcome, (key, call)) in outcomes.iter_mut().zip(calls) {
             // Its slot is on the move.

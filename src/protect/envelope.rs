@@ -100,9 +100,10 @@ pub fn open(stored: &[u8]) -> Stored<'_> {
     }
 }
 
+/// Whether [`open`] would take this value for an envelope, if it were stored as it is.
 #[inline]
 pub fn looks_wrapped(value: &[u8]) -> bool {
-    value.starts_with(MAGIC)
+    value.len() >= HEADER_LEN && value.starts_with(MAGIC)
 }
 
 impl Header {

@@ -15,6 +15,7 @@ pub mod limiter;
 pub mod own_keys;
 mod prefixes;
 pub mod recent;
+pub mod refresh;
 pub mod rules;
 pub mod shape;
 pub mod ttl;

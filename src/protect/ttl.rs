@@ -23,26 +23,16 @@ pub struct Timing {
 }
 
 impl Timing {
-    /// `fill_time` is how long such a value takes to recompute.
     #[inline]
-    pub fn new(rule: &Rule, asked_ms: u64, fill_time: Duration, roll: Roll) -> Self {
+    pub fn new(rule: &Rule, asked_ms: u64, roll: Roll) -> Self {
         let jitter = millis(rule.jitter.span, asked_ms);
         let jitter = if rule.jitter.early { jitter.min(asked_ms.saturating_sub(1)) } else { jitter };
         let shift = (((jitter + 1) as f64 * roll.0) as u64).min(jitter);
-        let fresh_ms = match rule.stale {
-            _ if !rule.jitter.early => asked_ms + shift,
-            // The refresh should be over by the time that the value is gone.
-            Stale::Auto if !rule.jitter.chosen => {
-                let lead = millis(Span::Fixed(fill_time), asked_ms) * 2;
-                (asked_ms - shift).saturating_sub(lead).max(asked_ms.div_ceil(2))
-            }
-            _ => asked_ms - shift,
-        };
-        let until_ttl = asked_ms.saturating_sub(fresh_ms);
+        let fresh_ms = if rule.jitter.early { asked_ms - shift } else { asked_ms + shift };
         let stale_ms = match rule.stale {
-            Stale::Auto => until_ttl,
-            _ if rule.jitter.early => stale_window(rule, asked_ms).min(until_ttl),
-            _ => stale_window(rule, asked_ms),
+            Stale::Auto | Stale::Off => 0,
+            Stale::Window(span) if rule.jitter.early => millis(span, asked_ms).min(shift),
+            Stale::Window(span) => millis(span, asked_ms),
         };
         Self { asked_ms, fresh_ms, stale_ms }
     }
@@ -122,31 +112,28 @@ mod tests {
     proptest! {
         #[test]
         fn positive_jitter_never_shortens(span in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
-            let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, Duration::MAX, Roll(roll));
+            let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, Roll(roll));
             prop_assert!((ttl..=ttl + millis(span, ttl)).contains(&timing.fresh_ms));
             prop_assert_eq!(timing.stale_ms, 0);
         }
 
         #[test]
-        fn by_default_a_value_ends_at_its_ttl(ttl in 1..1_u64 << 41, fill_ms: u32, roll in 0.0..1.0) {
-            let timing = Timing::new(&Rule::with_defaults("*"), ttl, Duration::from_millis(fill_ms.into()), Roll(roll));
-            prop_assert!(timing.fresh_ms * 2 >= ttl && timing.real_ms() == ttl);
-            prop_assert!(timing.starting(UnixMillis(7)).ends_at_ttl());
+        fn by_default_a_ttl_is_at_most_15_percent_shorter(ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
+            let timing = Timing::new(&Rule::with_defaults("*"), ttl, Roll(roll));
+            prop_assert!((ttl * 85 / 100..=ttl).contains(&timing.real_ms()) && timing.stale_ms == 0);
         }
 
         #[test]
         fn negative_jitter_never_outlives_the_ttl(span in spans(), window in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
-            let timing = Timing::new(&rule(span, true, Stale::Window(window)), ttl, Duration::ZERO, Roll(roll));
+            let timing = Timing::new(&rule(span, true, Stale::Window(window)), ttl, Roll(roll));
             prop_assert!(timing.fresh_ms >= 1 && timing.real_ms() <= ttl);
         }
     }
 
     #[test]
-    fn the_refresh_comes_two_fills_before_the_jittered_ttl() {
-        let rule = Rule::with_defaults("*");
-        let fresh = |ms, roll| Timing::new(&rule, 1000, Duration::from_millis(ms), Roll(roll)).fresh_ms;
-        assert_eq!([fresh(0, 0.0), fresh(0, 0.5), fresh(0, 0.999_999)], [1000, 925, 850]);
-        assert_eq!([fresh(100, 0.5), fresh(400, 0.5)], [725, 500]);
+    fn the_roll_covers_the_whole_jitter() {
+        let real = |roll| Timing::new(&Rule::with_defaults("*"), 1000, Roll(roll)).real_ms();
+        assert_eq!([real(0.0), real(0.5), real(0.999_999)], [1000, 925, 850]);
     }
 
     #[test]

@@ -73,6 +73,11 @@ impl Permissions {
         Capabilities { peek: current(self.peek.get(), now), write: current(self.write.get(), now) }
     }
 
+    /// Whether the user could not run scripts when that was last asked, however long ago.
+    pub fn has_lacked_scripts(&self) -> bool {
+        self.write.get().is_some_and(|(_, known)| !known.scripts)
+    }
+
     /// Gives what was known before, however long ago.
     pub fn learn_peek(&self, peek: Option<Peek>, until: Instant) -> Option<Option<Peek>> {
         self.peek.replace(Some((until, peek))).map(|(_, before)| before)

@@ -47,7 +47,9 @@ local function drop_window(key, e)
   local left = redis.call('pttl', key)
   if not ends_at_ttl(e) then
     redis.call('pexpireat', key, left < 0 and e.expire_at or math.min(e.expire_at, now() + left))
-  elseif left > 0 then
+  elseif left >= 0 then
     redis.call('pexpire', key, left)
+  else
+    redis.pcall('persist', key)
   end
 end

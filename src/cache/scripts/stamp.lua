@@ -2,7 +2,7 @@
 -- Returns an `Outcome`, or for a GETEX the value.
 local call, key, outcome = redis.call, KEYS[1]
 -- Redis prints a number slowly, so the arguments of the usual calls are strings.
-local form, adopts, wraps, fresh, stale, earliest, asked = struct.unpack('>BBBI6I6I6s', ARGV[1])
+local form, adopts, wraps, fresh, stale, asked = struct.unpack('>BBBI6I6s', ARGV[1])
 local ttl, head = asked * (form == 1 and 1000 or 1), redis.pcall('getrange', key, '0', '37')
 local version, timed, due, born, old_ttl, old_stale, length, time
 if #head == 38 and head:sub(1, 8) == MAGIC then
@@ -24,7 +24,7 @@ if timed == 1 and time > due and not ends_at_ttl then
   -- It has expired for this caller, but other readers may still be given it.
   call('pexpireat', key, due + old_stale)
   if form < 3 then outcome = 0 end
-elseif time and not (ends_at_ttl and due >= time + earliest and due <= time + ttl) then
+elseif time then
   local bare = (wraps == 0 or form == 3) and MAGIC .. '\1\0' .. head:sub(11)
   if fresh + stale ~= ttl then call('pexpire', key, fresh + stale) end
   if wraps == 1 then
