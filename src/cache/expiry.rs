@@ -4,6 +4,7 @@ use super::{
     context::Context,
     history::KeyHistory,
     misses::Misses,
+    refresh::Kind,
     rules::ActiveRule,
     stamp::{Adopt, Stamp},
     telemetry::Telemetry,
@@ -54,14 +55,19 @@ impl ExpiryPolicy<'_> {
     pub fn protects(&self, rule: &ActiveRule, key: &[u8], value: &[u8], asked_ms: u64) -> bool {
         let id = self.id(key);
         let is_copy = self.is_copy(rule, id, key, value) && !self.is_written_back(id, asked_ms);
-        // A counter is known by its value whenever it is read.
-        self.misses.refresh.note_kind(id, is_copy || ttl::is_counter(value), self.context.now);
+        self.note_value(id, is_copy, value);
         is_copy
     }
 
-    /// Keeps a lock or other state from being refreshed early.
-    pub fn note_exact(&self, key: &[u8]) {
-        self.misses.refresh.note_kind(self.id(key), false, self.context.now);
+    #[inline]
+    fn note_value(&self, id: KeyId, is_copy: bool, value: &[u8]) {
+        // A counter needs no note, since it is known by its value whenever it is read.
+        let kind = if is_copy || ttl::is_counter(value) { Kind::Copy } else { Kind::State };
+        self.misses.refresh.note_kind(id, kind, self.context.now);
+    }
+
+    pub fn note_kind(&self, key: &[u8], kind: Kind) {
+        self.misses.refresh.note_kind(self.id(key), kind, self.context.now);
     }
 
     #[inline(always)]
@@ -86,7 +92,7 @@ impl ExpiryPolicy<'_> {
     pub fn note_string(&self, rule: Option<&ActiveRule>, key: &[u8], value: &[u8]) {
         let (id, Context { db, now, .. }) = (self.id(key), *self.context);
         let is_copy = rule.is_some_and(|rule| self.is_copy(rule, id, key, value));
-        self.misses.refresh.note_kind(id, is_copy || ttl::is_counter(value), now);
+        self.note_value(id, is_copy, value);
         if is_copy {
             self.history.note_written(id, Adopt::String, now);
         } else {
@@ -99,9 +105,9 @@ impl ExpiryPolicy<'_> {
         let (id, now) = (self.id(key), self.context.now);
         if self.is_fill(id) {
             self.history.note_written(id, Adopt::Hash, now);
-            self.misses.refresh.note_kind(id, true, now);
+            self.note_kind(key, Kind::Copy);
         } else if self.history.written(id, now).is_none() {
-            self.note_exact(key);
+            self.note_kind(key, Kind::State);
             if let Some(rule) = rule.filter(|rule| self.is_state(id, rule)) {
                 self.telemetry.see_overwrite(rule, key, self.context);
             }

@@ -10,6 +10,7 @@ use super::{
     history::KeyHistory,
     loader::Loader,
     misses::Misses,
+    refresh::Kind,
     rules::{ActiveRule, ActiveRules},
     telemetry::Telemetry,
 };
@@ -214,7 +215,7 @@ impl Lookup<'_> {
         // A shape that has never been seen filled may be no cached copy at all.
         let fill_time = self.misses.fill_time(rule, key, now);
         let is_resting = rule.state.lookups_rest_until.get().is_some_and(|until| now < until);
-        if fill_time.is_zero() || is_resting || refresh.is_exact(id, now) {
+        if fill_time.is_zero() || is_resting || refresh.kind(id, now) != Kind::Copy {
             return;
         }
         let reader = match rule.state.reader.borrow().upgrade() {

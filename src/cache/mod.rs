@@ -56,6 +56,7 @@ pub use group::{Group, Part};
 pub use plan::{Plan, Treatment};
 pub use queue::{Queue, Queued};
 pub use read::{Asker, Read};
+pub use refresh::Kind;
 pub use rules::{ActiveRule, ActiveRules, Leftovers, RuleState};
 pub use split::{CROSS_SLOT, spans_slots};
 pub use store::PlainStore;

@@ -8,6 +8,7 @@ use super::{
     fence::{self, Fencing},
     guard::marker,
     plan::{Form, Plan, Step, Treatment},
+    refresh::Kind,
     rules::{ActiveRule, ActiveRules},
     scripts::Call,
     set::SetPolicy,
@@ -116,7 +117,7 @@ impl Planner<'_> {
                 self.make_way_for_fill()?
             }
             _ if ["hincrby", "hincrbyfloat", "incrbyfloat"].iter().any(|name| command.is(name)) => {
-                self.expiry.note_exact(command.key())
+                self.expiry.note_kind(command.key(), Kind::State)
             }
             _ => {}
         }
@@ -362,7 +363,7 @@ impl Planner<'_> {
                 if rule.can_outdate(set.key) { self.set_policy().date(&set, rule, rewrite)? } else { rewrite }
             }
             _ => {
-                self.expiry.note_exact(set.key);
+                self.expiry.note_kind(set.key, if is_lock { Kind::Lock } else { Kind::State });
                 None
             }
         };

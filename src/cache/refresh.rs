@@ -26,11 +26,20 @@ const EXACT_LIFESPAN: Duration = Duration::from_secs(24 * 3600);
 /// Each refused `PTTL` lands in Redis's `ACL LOG`, so a rule's lookups rest this long after one.
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
+/// What a write says about its value.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// It can be recomputed, and so refreshed early.
+    Copy,
+    State,
+    Lock,
+}
+
 pub struct EarlyRefresh {
     upstream: Rc<Upstream>,
     deadlines: RefCell<Deadlines>,
     /// The keys that were last written as locks or state. Those must be there until their very deadline.
-    exact: RefCell<Recent<()>>,
+    exact: RefCell<Recent<Kind>>,
     /// The keys that `EXISTS` has just found.
     promised: RefCell<Recent<()>>,
     /// The keys whose value a reader was not given, each with that value's deadline if it is due.
@@ -73,19 +82,19 @@ impl EarlyRefresh {
         self.withheld.borrow_mut().take(id, now);
     }
 
-    /// Records whether the value that is being written is a cached copy, which may be refreshed early.
     #[inline]
-    pub fn note_kind(&self, id: KeyId, is_copy: bool, now: Instant) {
+    pub fn note_kind(&self, id: KeyId, kind: Kind, now: Instant) {
         let mut exact = self.exact.borrow_mut();
-        if is_copy {
+        if kind == Kind::Copy {
             exact.take(id, now);
         } else {
-            exact.note(id, (), now);
+            exact.note(id, kind, now);
         }
     }
 
-    pub fn is_exact(&self, id: KeyId, now: Instant) -> bool {
-        self.exact.borrow().get(id, now).is_some()
+    /// Goes by the key's last write through this sidecar, as far as that is remembered.
+    pub fn kind(&self, id: KeyId, now: Instant) -> Kind {
+        self.exact.borrow().get(id, now).unwrap_or(Kind::Copy)
     }
 
     /// `EXISTS` has found the key, so the read that follows must not be the one that is told nil.

@@ -59,7 +59,8 @@ pub struct ActiveRule {
     /// As it is in force, which differs from the settings while it only observes.
     pub rule: Rc<Rule>,
     pub state: Rc<RuleState>,
-    /// Whether its settings ask for envelopes. Other sidecars may write them while this one only observes.
+    /// Whether its settings ask for envelopes, which other sidecars may write while this one only observes,
+    /// or have `stale = "0s"`, which is the stage before and after envelopes in a roll-out.
     pub may_wrap: bool,
 }
 
@@ -175,7 +176,7 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
-            let may_wrap = asks_for_envelopes(rule);
+            let may_wrap = asks_for_envelopes(rule) || rule.stale == Stale::Off;
             match self.named(&rule.name) {
                 Some(known) if known.may_wrap => known.note_envelope(Instant::now()),
                 Some(known) if !known.may_have_envelopes() && !select_alike(&self.set, &set) => {

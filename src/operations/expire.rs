@@ -15,7 +15,7 @@ use super::{
     sweep::{self, Sweep},
 };
 use crate::{
-    cache::{ActiveRule, scripts::with_envelope_functions},
+    cache::{ActiveRule, Kind, scripts::with_envelope_functions},
     protect::{envelope::NO_TTL_MS, ttl},
     upstream::ControlClient,
 };
@@ -43,7 +43,7 @@ const INACCESSIBLE: &str = "inaccessible";
 pub struct Expiry {
     pub pattern: Vec<u8>,
     pub window: Duration,
-    /// Under a rule that writes envelopes, strings that have a TTL and none are changed too, though they might be locks.
+    /// Strings with a TTL that might be locks are changed too.
     pub includes_plain: bool,
 }
 
@@ -126,8 +126,13 @@ impl Operations {
             let Some(step) = sweep.step().await? else { return Ok(()) };
             let (rules, left) = (self.cache.rules().clone(), expiry.window.saturating_sub(began.elapsed()));
             let protected = step.keys.iter().filter_map(|key| Some((&key[..], rules.find(step.db, key)?)));
+            // Under a rule without envelopes every cached copy is a plain string, so only known locks are spared.
+            let includes_plain = |key, rule: &ActiveRule| {
+                let kind = self.cache.misses.refresh.kind(self.cache.key_id(step.db, key), step_began);
+                expiry.includes_plain || !rule.wraps() && kind != Kind::Lock
+            };
             let calls: Vec<_> = protected
-                .map(|(key, rule)| (key, call(&script, key, rule, left, expiry.includes_plain)))
+                .map(|(key, rule)| (key, call(&script, key, rule, left, includes_plain(key, rule))))
                 .collect();
             tally.add(UNPROTECTED, step.keys.len() - calls.len());
             for outcome in sweep.run::<String>(&step, &calls).await? {
@@ -146,9 +151,8 @@ impl Operations {
 fn call(script: &str, key: &[u8], rule: &ActiveRule, window: Duration, includes_plain: bool) -> Cmd {
     let mut call = sweep::eval(script, key);
     call.arg(rand::random_range(0..=window.as_millis() as u64));
-    // Under a rule without envelopes every cached copy is a plain string, and has no old value to serve.
     let stale_ms = if rule.wraps() { ttl::stale_window(rule, ASSUMED_TTL_MS) } else { 0 };
-    call.arg(stale_ms).arg(NO_TTL_MS).arg(includes_plain || !rule.wraps());
+    call.arg(stale_ms).arg(NO_TTL_MS).arg(includes_plain);
     call
 }
 

@@ -155,3 +155,55 @@ impl Deadlines {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const KEY: KeyId = KeyId(1);
+
+    fn ms(millis: u64) -> Duration {
+        Duration::from_millis(millis)
+    }
+
+    /// A hot key whose TTL has just been looked up.
+    fn hot(left_ms: u64, fill_ms: u64) -> (Deadlines, Instant) {
+        let (mut deadlines, now) = (Deadlines::default(), Instant::now());
+        let verdicts: Vec<_> = (0..5).map(|_| deadlines.note_read(KEY, now)).collect();
+        assert_eq!(verdicts[2..], [Verdict::Fresh, Verdict::LookUp, Verdict::Fresh]);
+        deadlines.learn(KEY, TtlReading { asked: now, left: Some(ms(left_ms)) }, ms(fill_ms), now);
+        (deadlines, now)
+    }
+
+    #[test]
+    fn the_window_is_two_fills_but_at_most_five_seconds_and_a_quarter_of_the_life() {
+        for (left, fill, opens) in [(10_000, 100, 9800), (60_000, 9000, 55_000), (1000, 400, 750)] {
+            let (mut deadlines, now) = hot(left, fill);
+            let due = [opens - 1, opens, left, left + 1].map(|at| deadlines.note_read(KEY, now + ms(at)));
+            assert_eq!(due, [Verdict::Fresh, Verdict::Due, Verdict::Due, Verdict::Fresh]);
+        }
+    }
+
+    #[test]
+    fn a_second_look_tells_the_same_value_from_a_new_one() {
+        for (left, is_due) in [(Some(ms(100)), true), (Some(ms(10_000)), false), (None, false)] {
+            let (mut deadlines, start) = hot(10_000, 100);
+            let now = start + ms(9900);
+            deadlines.learn(KEY, TtlReading { asked: now, left }, ms(100), now);
+            assert_eq!(deadlines.due_until(KEY, now).is_some(), is_due);
+        }
+    }
+
+    #[test]
+    fn a_write_outdates_the_deadline_and_any_lookup_under_way() {
+        let (mut deadlines, start) = hot(10_000, 100);
+        deadlines.note_write(KEY, start + ms(2));
+        deadlines.learn(
+            KEY,
+            TtlReading { asked: start + ms(1), left: Some(ms(9999)) },
+            ms(100),
+            start + ms(3),
+        );
+        assert_eq!(deadlines.due_until(KEY, start + ms(9900)), None);
+    }
+}
