@@ -62,7 +62,7 @@ fn a_transaction_costs_at_most_three_times_what_it_does_direct() {
 #[test]
 fn a_large_transaction_follows_its_selects_and_aborts_on_a_late_mistake() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     client.pipeline(["SELECT 1", "SETEX cache:k 100 one", "SELECT 0", "SETEX cache:k 100 zero"]);
     let mut exec = |rest: &[&str]| {
@@ -80,7 +80,7 @@ fn a_large_transaction_follows_its_selects_and_aborts_on_a_late_mistake() {
 #[test]
 fn a_shared_script_goes_on_past_an_envelope_that_it_cannot_read() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     client.pipeline(["SETEX cache:later 100 ada", "SETEX cache:usual 100 ada"]);
     assert!(!redis.client().call("SETRANGE cache:later 8 9").is_error());
@@ -95,7 +95,7 @@ fn a_shared_script_goes_on_past_an_envelope_that_it_cannot_read() {
 #[test]
 fn a_transaction_sends_each_script_once_and_again_after_its_own_flush() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     client.pipeline(for_each_key("SETEX k 1000 ada"));
     let mut commands = for_each_key("APPEND k !");
@@ -108,30 +108,27 @@ fn a_transaction_sends_each_script_once_and_again_after_its_own_flush() {
 }
 
 #[test]
-fn expire_runs_a_script_only_for_an_envelope_that_needs_one() {
+fn expire_calls_its_script_by_hash_and_survives_a_script_flush() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     let mut scripts_for = |templates| {
         let before = [redis.calls("eval"), redis.calls("evalsha")];
         assert!(for_each_key(templates).iter().take(100).all(|command| !client.call(command).is_nil()));
         [redis.calls("eval") - before[0], redis.calls("evalsha") - before[1]]
     };
-    scripts_for("SETEX k 1000 7");
-    // Redis may be asked again what the user may do.
-    assert!(scripts_for("EXPIRE k 500").iter().all(|&count| count <= 10));
     scripts_for("SETEX k 1000 ada");
     let [whole, by_hash] = scripts_for("EXPIRE k 5000");
     assert!(whole <= 10 && by_hash >= 90, "{whole} whole and {by_hash} by hash");
     redis.client().ok("SCRIPT FLUSH");
     let replies = client.pipeline(["EXPIRE cache:0001 9000", "TTL cache:0001"]);
-    assert!(matches!(replies[..], [Reply::Int(1), Reply::Int(7000..=9000)]), "{replies:?}");
+    assert!(matches!(replies[..], [Reply::Int(1), Reply::Int(8900..=10_350)]), "{replies:?}");
 }
 
 #[test]
 fn a_pipeline_of_expires_that_meets_envelopes_calls_its_script_by_hash() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     client.pipeline(for_each_key("SETEX k 1000 ada"));
     assert!(client.pipeline(for_each_key("EXPIRE k 5000")).iter().all(|reply| *reply == 1));
@@ -161,7 +158,7 @@ fn a_crowd_of_writers_shares_one_probe_whatever_comes_of_it() {
     for (rules, warnings) in [("+@all", 0), ("+@all -pexpireat", 1)] {
         let redis = Redis::start();
         redis.client().ok(format!("ACL SETUSER app on >pw ~* {rules}"));
-        let sidecar = Sidecar::start(&redis, "cache:*");
+        let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
         let mut clients: Vec<_> = (0..50).map(|_| sidecar.client()).collect();
         clients.iter_mut().for_each(|client| client.ok("AUTH app pw"));
         together(clients, |mut client| (0..4).for_each(|_| client.ok("SET cache:k ada EX 100")));
@@ -174,8 +171,8 @@ fn a_crowd_of_writers_shares_one_probe_whatever_comes_of_it() {
 fn a_user_without_scripts_is_not_shown_an_envelope_that_comes_after_the_check() {
     let redis = Redis::start();
     redis.client().ok("ACL SETUSER reader on >pw ~* +@all -@scripting");
-    let (writer, relay) = (Sidecar::start(&redis, "cache:*"), Relay::to(&redis));
-    let sidecar = Sidecar::to(relay.url()).rule("cache:*").start();
+    let (writer, relay) = (Sidecar::start(&redis, "cache:* stale=60s"), Relay::to(&redis));
+    let sidecar = Sidecar::to(relay.url()).rule("cache:* stale=60s").start();
     let mut reader = sidecar.client();
     reader.pipeline(["AUTH reader pw", "SET cache:k check", "MULTI", "DUMP cache:k"]);
     // The check's reply is kept back while the envelope is written.

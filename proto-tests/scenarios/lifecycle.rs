@@ -15,7 +15,7 @@ fn sighup_applies_new_rules_and_keeps_old_envelopes_working() {
     let sidecar = Sidecar::start(&redis, "cache:* jitter=0% stale=500s");
     let mut client = sidecar.client();
     client.pipeline((1..=3).map(|n| format!("SETEX cache:{n} 1000 row")));
-    sidecar.rewrite_config(&rule("page:*"));
+    sidecar.rewrite_config(&rule("page:* stale=60s"));
     sidecar.signal(Signal::HUP);
     until("the new rule", || is_wrapped(&redis, &sidecar, "page:1"));
     assert!(!is_wrapped(&redis, &sidecar, "cache:new"));
@@ -36,7 +36,7 @@ fn sighup_applies_new_rules_and_keeps_old_envelopes_working() {
 #[test]
 fn a_bad_file_keeps_the_old_rules_and_says_why() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let mut client = sidecar.client();
     sidecar.rewrite_config(&rule("page:* stael=60s"));
     sidecar.signal(Signal::HUP);

@@ -111,7 +111,8 @@ impl Answer<'_> {
                 continue;
             } else if value.is_none() {
                 rule.counters().fills_awaited.add_one();
-                if !matches!(item.found, Found::Nothing) {
+                // A value past its logical expiry is absent to other commands already.
+                if is_due || matches!(item.found, Found::Stale(_, old) if old.ends_at_ttl()) {
                     cache.misses.refresh.withhold(id, Instant::now());
                 }
                 if is_due {
