@@ -38,8 +38,9 @@ binary() {
     name=snowshed-$version-linux-$(dpkg --print-architecture)
     # cargo-auditable records in the binary which crates it contains, for the bill of materials.
     cargo auditable build --locked --profile "$profile"
-    cargo deb --quiet --no-build --profile "$profile" --output "$scratch/package.deb" >/dev/null
-    mv "$scratch/package.deb" "$dist/$name.deb"
+    # A debug build of cargo-deb would take minutes to compress the package itself.
+    cargo deb --quiet --no-build --profile "$profile" --compress-system --compress-type gz \
+        --output "$dist/$name.deb" >/dev/null
 
     # The archive has the package's own stripped binary.
     dpkg-deb --extract "$dist/$name.deb" "$scratch/package"
