@@ -52,8 +52,7 @@ pub async fn learn_changes(
         let name = change_name(key.as_bytes());
         let answer =
             upstream.exchange(identity, Lane::Reads, Some(&name), &Batch::of(&[b"GET", &name])).await.ok()?;
-        let time = str::from_utf8(reply::bulk(&answer)?).ok()?.strip_prefix(VERSION)?.parse().ok()?;
-        rule.note_change(identity.db, UnixMillis(time));
+        rule.note_change(identity.db, change_time(&answer)?);
         Some(())
     };
     join_all(
@@ -98,22 +97,36 @@ pub fn follow_up(
         KeyEffect::Store | KeyEffect::Delete | KeyEffect::Unknown => true,
     };
     for key in command.keys().filter(|_| has_changed) {
-        let Some(last) = rules.invalidated_by(db, key).map(|rule| rule.last_change(db)).max() else {
-            continue;
-        };
-        let time = upstream.time_at(key, now).plus(CLOCK_MARGIN_MS).max(last.plus(1));
-        rules.invalidated_by(db, key).for_each(|rule| rule.note_change(db, time));
-        notices.push((change_name(key), format!("{VERSION}{}", time.0)));
+        let outdated: Vec<_> = rules.invalidated_by(db, key).cloned().collect();
+        if !outdated.is_empty() {
+            notices.push((change_name(key), outdated));
+        }
     }
     if notices.is_empty() {
         return None;
     }
     let (upstream, identity) = (upstream.clone(), upstream.identity(&identity.account, db, false));
     Some(Box::pin(async move {
-        for (name, time) in notices {
-            let set = Batch::of(&[b"SET", &name, time.as_bytes()]);
-            drop(upstream.exchange(&identity, Lane::Main, Some(&name), &set).await);
+        for (name, outdated) in notices {
+            announce(&upstream, &identity, &name, &outdated).await;
         }
         None
     }))
+}
+
+/// Stores a time for the change that is later than any before it. After a burst of changes the stored time is
+/// ahead of the clock, and so are the dates of the values written since.
+async fn announce(upstream: &Rc<Upstream>, identity: &Identity, name: &[u8], outdated: &[Rc<ActiveRule>]) {
+    let ask = async |command: &[&[u8]]| {
+        upstream.exchange(identity, Lane::Main, Some(name), &Batch::of(command)).await.unwrap_or_default()
+    };
+    let stored = change_time(&ask(&[b"GET", name]).await).unwrap_or_default();
+    let last = outdated.iter().map(|rule| rule.last_change(identity.db)).fold(stored, UnixMillis::max);
+    let time = upstream.time_at(name, Instant::now()).plus(CLOCK_MARGIN_MS).max(last.plus(1));
+    outdated.iter().for_each(|rule| rule.note_change(identity.db, time));
+    ask(&[b"SET", name, format!("{VERSION}{}", time.0).as_bytes()]).await;
+}
+
+fn change_time(frame: &[u8]) -> Option<UnixMillis> {
+    str::from_utf8(reply::bulk(frame)?).ok()?.strip_prefix(VERSION)?.parse().ok().map(UnixMillis)
 }

@@ -68,7 +68,7 @@ fn match_narrows_it_in_every_database_even_when_redis_is_full() {
 #[test]
 fn no_write_is_lost_to_it() {
     let (redis, is_done) = (Redis::start(), AtomicBool::new(false));
-    let sidecar = Sidecar::start(&redis, "post:*");
+    let sidecar = Sidecar::start(&redis, "post:* stale=1h");
     thread::scope(|scope| {
         let writer = scope.spawn(|| {
             let (mut client, mut reader) = (sidecar.client(), sidecar.client());
@@ -90,7 +90,7 @@ fn no_write_is_lost_to_it() {
 #[test]
 fn keys_that_it_may_not_touch_make_it_fail() {
     let redis = Redis::with("--user app on >pw ~a:* +@all");
-    let sidecar = Sidecar::start(&redis, "*");
+    let sidecar = Sidecar::start(&redis, "* stale=1h");
     sidecar.client().pipeline(["SETEX a:1 99 one", "SETEX b:1 99 other"]);
     let run = unwrap(&redis.url().replace("//", "//app:pw@"), &[]);
     assert!(!run.status.success() && String::from_utf8_lossy(&run.stderr).contains("--match"), "{run:?}");
