@@ -216,7 +216,7 @@ fn during(doctor: impl FnOnce() -> Chart + Send, mut traffic: impl FnMut()) -> C
 #[test]
 fn a_client_that_reads_envelopes_straight_from_redis_is_a_fault() {
     let redis = Redis::with(SOUND);
-    let sidecar = Sidecar::start(&redis, "cache:*");
+    let sidecar = Sidecar::start(&redis, "cache:* stale=60s");
     let url = redis.url();
     let examine = || doctor(&url, &["cache:*"]);
     let (mut relayed, mut direct) = (sidecar.client(), redis.client());
