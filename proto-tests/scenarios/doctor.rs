@@ -240,9 +240,11 @@ fn a_client_that_would_get_envelopes_is_found_before_the_rules_are_loaded() {
     let sidecar = Sidecar::to(redis.url()).start();
     let (url, port, mut direct) = (redis.url(), &sidecar.port, redis.client());
     let with_its_ttl = || drop(direct.pipeline(["MULTI", "TTL cache:1", "GET cache:1", "EXEC"]));
-    during(|| doctor_beside(port, &url, &["cache:*"]), with_its_ttl)
+    during(|| doctor_beside(port, &url, &["cache:* stale=60s"]), with_its_ttl)
         .says("warning", "at 127.0.0.1 bypass the sidecar to read protected keys, and would get")
         .says("Faults: 0", "");
+    during(|| doctor_beside(port, &url, &["cache:*"]), || drop(redis.client().call("GET cache:1")))
+        .says("warning", "and send every miss to the database");
 }
 
 #[test]

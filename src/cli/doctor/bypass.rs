@@ -1,4 +1,4 @@
-//! Finds clients that read protected keys straight from Redis, and so get envelopes for values.
+//! Finds clients that read protected keys straight from Redis, and so get no protection, or envelopes for values.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,6 +28,15 @@ const MAX_BYTES: u64 = 64 << 20;
 const READS: [&str; 5] = ["get", "mget", "getex", "getdel", "getset"];
 const MAX_NAMED: usize = 5;
 
+/// What a direct reader has to fear.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Envelopes {
+    None,
+    /// A rule writes them, but Redis holds none yet.
+    Expected,
+    Stored,
+}
+
 /// A line of `CLIENT LIST`.
 struct Connection {
     address: String,
@@ -38,8 +47,13 @@ struct Connection {
 /// By a connection's address: whether any key that it read is protected.
 type Readers = BTreeMap<String, bool>;
 
-pub async fn check(control: &ControlClient, node: &Address, rules: &RuleSet, has_envelopes: bool) -> Finding {
-    let finding = look(control, node, rules, has_envelopes).await;
+pub async fn check(
+    control: &ControlClient,
+    node: &Address,
+    rules: &RuleSet,
+    envelopes: Envelopes,
+) -> Finding {
+    let finding = look(control, node, rules, envelopes).await;
     finding.unwrap_or_else(|error| Level::Skipped.of(format!("clients that bypass the sidecar: {error}")))
 }
 
@@ -48,12 +62,12 @@ pub async fn check_replicas(
     control: &ControlClient,
     primary: &Address,
     rules: &RuleSet,
-    has_envelopes: bool,
+    envelopes: Envelopes,
 ) -> Vec<(Address, Finding)> {
     const HARM: &str = "a client that reads this replica directly gets envelopes for values";
     let info: String = control.query_on(primary, 0, cmd("INFO").arg("replication")).await.unwrap_or_default();
     let check = async |replica: Address| {
-        let finding = match look(control, &replica, rules, has_envelopes).await {
+        let finding = match look(control, &replica, rules, envelopes).await {
             Ok(Finding { level: Level::Ok, text }) => Level::Ok.of(format!("{text}; {HARM}")),
             Ok(finding) => finding,
             Err(error) => Level::Warning.of(format!(
@@ -76,13 +90,13 @@ async fn look(
     control: &ControlClient,
     node: &Address,
     rules: &RuleSet,
-    has_envelopes: bool,
+    envelopes: Envelopes,
 ) -> RedisResult<Finding> {
     let mut connections = list(control, node).await?;
     // Hosted services forbid `MONITOR`, and leave only each connection's last command to go by.
     let readers = watch(control, node, rules).await.unwrap_or_default();
     connections.extend(list(control, node).await?);
-    Ok(judge(&connections, &readers, has_envelopes))
+    Ok(judge(&connections, &readers, envelopes))
 }
 
 async fn list(control: &ControlClient, node: &Address) -> RedisResult<Vec<Connection>> {
@@ -118,7 +132,7 @@ fn read_in(line: &str) -> Option<(u32, &str, Vec<Vec<u8>>)> {
     READS.contains(&name.as_str()).then_some((db.parse().ok()?, address, keys))
 }
 
-fn judge(connections: &[Connection], readers: &Readers, has_envelopes: bool) -> Finding {
+fn judge(connections: &[Connection], readers: &Readers, envelopes: Envelopes) -> Finding {
     let (sidecars, others): (Vec<_>, Vec<_>) = connections.iter().partition(|it| it.name == CONNECTION_NAME);
     let sidecar_hosts: BTreeSet<_> = sidecars.iter().map(|it| host(&it.address)).collect();
     let relayed: BTreeSet<_> = sidecars.iter().map(|it| it.address.as_str()).collect();
@@ -135,13 +149,16 @@ fn judge(connections: &[Connection], readers: &Readers, has_envelopes: bool) -> 
         others.iter().filter(|it| READS.contains(&&*it.last_command) && !readers.contains_key(&it.address));
     suspects.extend(idle.map(|it| it.address.as_str()));
 
-    let (level, get, unwrap) = match has_envelopes {
-        true => (Level::Fault, "get", ", and run `snowshed unwrap`"),
-        false => (Level::Warning, "would get", ""),
+    let cure = "point them at a sidecar, or until then set stale = \"0s\"";
+    let (level, harm) = match envelopes {
+        Envelopes::Stored => {
+            (Level::Fault, format!("get envelopes for values: {cure}, and run `snowshed unwrap`"))
+        }
+        Envelopes::Expected => (Level::Warning, format!("would get envelopes for values: {cure}")),
+        Envelopes::None => {
+            (Level::Warning, "send every miss to the database: point them at a sidecar".into())
+        }
     };
-    let harm = format!(
-        "{get} envelopes for values: point them at a sidecar, or until then set stale = \"0s\"{unwrap}"
-    );
     if !caught.is_empty() {
         level.of(format!(
             "clients at {} bypass the sidecar to read protected keys, and {harm} \

@@ -12,7 +12,7 @@ use std::{
 
 use futures_util::future::{join_all, pending};
 
-use self::census::Census;
+use self::{bypass::Envelopes, census::Census};
 use super::{Outcome, remote::Remote};
 use crate::{
     advice::{
@@ -83,19 +83,24 @@ async fn examine(
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
+    let writes_envelopes =
+        |rule: &Rule| matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty();
+    let envelopes = match census.has_envelopes {
+        true => Envelopes::Stored,
+        false if settings.rules.iter().any(|rule| writes_envelopes(rule)) => Envelopes::Expected,
+        false => Envelopes::None,
+    };
     let sidecar = Remote::connect(settings).await;
     // With neither, snowshed is not in use yet, and every client is direct.
     if census.has_envelopes || sidecar.is_ok() {
-        let check = |node| bypass::check(control, node, &settings.rules, census.has_envelopes);
+        let check = |node| bypass::check(control, node, &settings.rules, envelopes);
         let findings = join_all(layout.primaries.iter().map(check)).await;
         for (node, finding) in layout.primaries.iter().zip(findings) {
             chart.print(&format!("Clients of {node}"), &[finding])?;
         }
     }
-    let writes_envelopes =
-        |rule: &Rule| matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty();
-    if census.has_envelopes || settings.rules.iter().any(|rule| writes_envelopes(rule)) {
-        let check = |node| bypass::check_replicas(control, node, &settings.rules, census.has_envelopes);
+    if envelopes != Envelopes::None {
+        let check = |node| bypass::check_replicas(control, node, &settings.rules, envelopes);
         for (replica, finding) in join_all(layout.primaries.iter().map(check)).await.concat() {
             chart.print(&format!("Clients of the replica {replica}"), &[finding])?;
         }
