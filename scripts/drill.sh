@@ -32,5 +32,5 @@ need_postgres() {
 
 need_cargo
 need_redis
-if (($# == 0)) || [[ $* =~ collapse|flush|expire|outage|scanner ]]; then need_postgres; fi
+if (($# == 0)) || [[ $* =~ collapse|flush|expire|outage|failover|scanner ]]; then need_postgres; fi
 measure drill "$@"

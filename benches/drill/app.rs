@@ -1,100 +1,55 @@
-//! A cache-aside application. All it knows of snowshed is a port number.
+//! A cache-aside application, as it is and with two hand-written defences against stampedes.
+//! All it knows of snowshed is a port number.
 
 use std::{
+    collections::HashMap,
     io,
-    sync::atomic::{AtomicUsize, Ordering},
+    sync::{Arc, Mutex, OnceLock},
     thread,
     time::{Duration, Instant},
 };
 
 use crate::{
+    connection::{Connection, Endpoint, READ_TIMEOUT},
     origin::Origin,
-    support::{
-        client::{Client, Reply},
-        in_parallel, report,
-        server::Server,
-    },
+    support::report,
 };
 
 /// What the application caches for a post that does not exist.
 pub const NOT_FOUND: &str = "__NULL__";
 /// What a rule may answer with when the database is too busy to ask.
 pub const PLACEHOLDER: &str = "try again shortly";
-/// The default of redis-py 8, as which the application introduces itself.
-const READ_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Route {
-    Direct,
-    Snowshed,
-}
-
-impl Route {
-    pub const BOTH: [Self; 2] = [Self::Direct, Self::Snowshed];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Direct => "direct",
-            Self::Snowshed => "snowshed",
-        }
-    }
-}
-
-/// An empty Redis, with sidecars in front of it unless the route is direct.
-pub struct Cache {
-    pub sidecars: Vec<Server>,
-    pub redis: Server,
-}
-
-impl Cache {
-    pub fn start(route: Route, sidecars: usize, settings: &str) -> Self {
-        Self::start_with(route, sidecars, |redis| Server::snowshed(redis, settings))
-    }
-
-    /// `sidecar` is given Redis's port.
-    pub fn start_with(route: Route, sidecars: usize, sidecar: impl Fn(u16) -> Server) -> Self {
-        let redis = Server::redis();
-        let sidecars = if route == Route::Direct { 0 } else { sidecars };
-        Self { sidecars: (0..sidecars).map(|_| sidecar(redis.port())).collect(), redis }
-    }
-
-    pub fn client(&self) -> Client {
-        self.sidecars.first().unwrap_or(&self.redis).client()
-    }
-
-    /// Connected, and spread evenly over the sidecars.
-    pub fn workers<'a>(&self, count: usize, origin: &'a Origin, ttl: Duration) -> Vec<Worker<'a>> {
-        let servers = self.sidecars.iter().cycle().chain(std::iter::repeat(&self.redis));
-        let worker = |server: &Server| {
-            let mut connection = connect(server.port()).expect("the cache takes a connection");
-            // A connection's first command also pays for its admission.
-            connection.call(&["PING"]);
-            Worker {
-                port: server.port(),
-                connection: Some(connection),
-                origin,
-                ttl: ttl.as_secs().to_string(),
-            }
-        };
-        servers.take(count).map(worker).collect()
-    }
-
-    /// Writes the posts in one go, as a deploy script would.
-    pub fn prime(&self, ids: impl Iterator<Item = usize>, ttl: Duration) {
-        let keys: Vec<String> = ids.map(key).collect();
-        self.client().call_for_each("SET", &keys, &["the body of a post", "EX", &ttl.as_secs().to_string()]);
-    }
-}
+/// This is longer than any query may take, so a lock never lapses under its holder.
+pub const LOCK_TTL: Duration = Duration::from_secs(3);
+pub const LOCK_POLL: Duration = Duration::from_millis(50);
+/// A reader may wait as long for a lock as it could for a sidecar's reply.
+pub const LOCK_WAIT: Duration = READ_TIMEOUT;
+const UNLOCK: &str = "if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('DEL', KEYS[1]) end";
 
 pub fn key(id: usize) -> String {
     format!("post:{id}")
 }
 
+/// What one instance of the application does about a miss. Its workers each have a clone.
+#[derive(Clone)]
+pub enum OnMiss {
+    /// Every reader that misses runs the query.
+    Query,
+    /// The instance runs one query for a key at a time, and its other readers share the result.
+    Singleflight(Arc<Flights>),
+    /// The reader that takes a lock in Redis runs the query, and the others poll.
+    Lock,
+}
+
+/// An instance's queries that are under way, by the post's id.
+pub type Flights = Mutex<HashMap<usize, Arc<OnceLock<Outcome>>>>;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Outcome {
     Cached,
     Placeholder,
-    /// The read was nil, so the worker asked the origin and sent a fill at this moment.
+    /// The read was nil, so the origin was asked and a fill was sent at this moment.
     Filled(Instant),
     /// The read failed, so the worker asked the origin.
     CacheError,
@@ -104,7 +59,7 @@ pub enum Outcome {
 
 #[derive(Clone, Copy)]
 pub struct Request {
-    pub port: u16,
+    pub endpoint: Endpoint,
     pub due: Instant,
     pub answered: Instant,
     pub outcome: Outcome,
@@ -115,6 +70,10 @@ impl Request {
     pub fn latency(&self) -> Duration {
         self.answered - self.due
     }
+
+    pub fn has_failed(&self) -> bool {
+        matches!(self.outcome, Outcome::CacheError | Outcome::OriginTimeout)
+    }
 }
 
 pub fn latency_quantile(requests: &[Request], share: f64) -> String {
@@ -123,81 +82,84 @@ pub fn latency_quantile(requests: &[Request], share: f64) -> String {
 
 /// One thread of the application, with its own connection.
 pub struct Worker<'a> {
-    port: u16,
-    connection: Option<Client>,
+    connection: Connection,
     origin: &'a Origin,
     ttl: String,
+    on_miss: OnMiss,
 }
 
-impl Worker<'_> {
-    pub fn serve(&mut self, id: usize, due: Instant) -> Request {
-        sleep_until(due);
-        let key = key(id);
-        let outcome = match self.call(&["GET", &key]) {
-            Ok(Some(value)) if value == PLACEHOLDER => Outcome::Placeholder,
-            Ok(Some(_)) => Outcome::Cached,
-            Ok(None) => {
-                self.origin.load(id).map_or(Outcome::OriginTimeout, |row| self.fill(&key, row.as_deref()))
-            }
-            Err(_) => {
-                let _ = self.origin.load(id);
-                Outcome::CacheError
-            }
-        };
-        Request { port: self.port, due, answered: Instant::now(), outcome }
+impl<'a> Worker<'a> {
+    pub fn new(endpoint: Endpoint, origin: &'a Origin, ttl: Duration, on_miss: OnMiss) -> Self {
+        Self { connection: Connection::open(endpoint), origin, ttl: ttl.as_secs().to_string(), on_miss }
     }
 
-    fn fill(&mut self, key: &str, row: Option<&str>) -> Outcome {
-        let (sent, ttl) = (Instant::now(), self.ttl.clone());
+    pub fn serve(&mut self, id: usize, due: Instant) -> Request {
+        sleep_until(due);
+        let outcome = self.read(id).unwrap_or_else(|| match self.on_miss.clone() {
+            OnMiss::Query => self.query_and_fill(id),
+            OnMiss::Singleflight(flights) => self.join_flight(id, &flights),
+            OnMiss::Lock => self.lock_or_poll(id).unwrap_or_else(|_| self.bypass_cache(id)),
+        });
+        Request { endpoint: self.connection.endpoint, due, answered: Instant::now(), outcome }
+    }
+
+    /// Returns `None` for a miss.
+    fn read(&mut self, id: usize) -> Option<Outcome> {
+        match self.connection.call(&["GET", &key(id)]) {
+            Ok(Some(value)) if value == PLACEHOLDER => Some(Outcome::Placeholder),
+            Ok(value) => value.map(|_| Outcome::Cached),
+            Err(_) => Some(self.bypass_cache(id)),
+        }
+    }
+
+    fn bypass_cache(&self, id: usize) -> Outcome {
+        let _ = self.origin.load(id);
+        Outcome::CacheError
+    }
+
+    fn query_and_fill(&mut self, id: usize) -> Outcome {
+        let Ok(row) = self.origin.load(id) else { return Outcome::OriginTimeout };
+        let sent = Instant::now();
         // The page can be served whether or not the cache takes the fill.
-        let _ = self.call(&["SET", key, row.unwrap_or(NOT_FOUND), "EX", &ttl]);
+        let _ =
+            self.connection.call(&["SET", &key(id), row.as_deref().unwrap_or(NOT_FOUND), "EX", &self.ttl]);
         Outcome::Filled(sent)
     }
 
-    /// Reconnects after a broken connection, as client libraries do.
-    fn call(&mut self, command: &[&str]) -> Reply {
-        let mut connection = self.connection.take().map_or_else(|| connect(self.port), Ok)?;
-        let reply = connection.try_call(command);
-        if reply.as_ref().err().is_none_or(|error| error.kind() == io::ErrorKind::Other) {
-            self.connection = Some(connection);
+    /// Another reader may have filled the key between this reader's miss and its turn to query.
+    fn read_again_or_query(&mut self, id: usize) -> Outcome {
+        self.read(id).unwrap_or_else(|| self.query_and_fill(id))
+    }
+
+    /// As with Go's singleflight, the readers of a flight share its failure too.
+    fn join_flight(&mut self, id: usize, flights: &Flights) -> Outcome {
+        let flight = Arc::clone(flights.lock().unwrap().entry(id).or_default());
+        *flight.get_or_init(|| {
+            let outcome = self.read_again_or_query(id);
+            flights.lock().unwrap().remove(&id);
+            outcome
+        })
+    }
+
+    /// The lock is released after a failed query too, so that the next poller takes over at once.
+    fn lock_or_poll(&mut self, id: usize) -> io::Result<Outcome> {
+        let (lock, token) = (format!("lock:{}", key(id)), rand::random::<u64>().to_string());
+        let lock_ttl = LOCK_TTL.as_millis().to_string();
+        let deadline = Instant::now() + LOCK_WAIT;
+        while Instant::now() < deadline {
+            if self.connection.call(&["SET", &lock, &token, "NX", "PX", &lock_ttl])?.is_some() {
+                let outcome = self.read_again_or_query(id);
+                // A lock that cannot be released lapses by itself.
+                let _ = self.connection.call(&["EVAL", UNLOCK, "1", &lock, &token]);
+                return Ok(outcome);
+            }
+            thread::sleep(LOCK_POLL);
+            if let Some(outcome) = self.read(id) {
+                return Ok(outcome);
+            }
         }
-        reply
+        Ok(self.query_and_fill(id))
     }
-}
-
-fn connect(port: u16) -> io::Result<Client> {
-    let mut client = Client::try_connect(port)?;
-    client.set_read_timeout(READ_TIMEOUT)?;
-    for (attribute, value) in [("LIB-NAME", "redis-py"), ("LIB-VER", "8.2.1")] {
-        // Redis before 7.2 answers with an error, which redis-py ignores.
-        let _ = client.try_call(&["CLIENT", "SETINFO", attribute, value]);
-    }
-    Ok(client)
-}
-
-/// Requests `ids` at a fixed rate from `start`, however slow the answers get.
-pub fn traffic(workers: Vec<Worker>, ids: &[usize], per_second: usize, start: Instant) -> Vec<Request> {
-    let due = |turn: usize| start + Duration::from_secs(turn as u64) / per_second as u32;
-    share_out(workers, ids, due)
-}
-
-/// Requests `ids` as fast as they are answered.
-pub fn flood(workers: Vec<Worker>, ids: &[usize]) -> Vec<Request> {
-    share_out(workers, ids, |_| Instant::now())
-}
-
-fn share_out(workers: Vec<Worker>, ids: &[usize], due: impl Fn(usize) -> Instant + Sync) -> Vec<Request> {
-    let next = AtomicUsize::new(0);
-    let served = in_parallel(workers, |mut worker| {
-        let turns = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-        turns.map_while(|turn| Some(worker.serve(*ids.get(turn)?, due(turn)))).collect::<Vec<_>>()
-    });
-    served.concat()
-}
-
-/// Late enough for every worker's thread to be running by then.
-pub fn shortly() -> Instant {
-    Instant::now() + Duration::from_millis(500)
 }
 
 pub fn sleep_until(moment: Instant) {

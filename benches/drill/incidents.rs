@@ -1,15 +1,20 @@
 //! The whole cache is lost or distrusted at once, in front of a real PostgreSQL.
 
-use std::{thread, time::Duration};
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use crate::{
-    app::{self, Cache, Outcome, PLACEHOLDER, Request, Route},
+    app::{self, Outcome, PLACEHOLDER, Request},
+    cache::{Cache, DOWN_AFTER, Route},
     origin::{self, Call, Origin},
     postgres::{POSTS, Postgres},
     support::{
         self,
         report::{self, Table, count},
     },
+    traffic,
 };
 
 const CONNECTIONS: usize = 50;
@@ -28,16 +33,18 @@ struct Incident {
     name: &'static str,
     title: &'static str,
     routes: &'static [Route],
+    start: fn(Route, usize, &str) -> Cache,
     /// How long the traffic goes on from the moment it strikes.
     length: Duration,
     strike: fn(&mut Cache),
 }
 
-const INCIDENTS: [Incident; 3] = [
+const INCIDENTS: [Incident; 4] = [
     Incident {
         name: "flush",
         title: "`FLUSHALL`",
         routes: &Route::BOTH,
+        start: Cache::start,
         length: Duration::from_secs(10),
         strike: |cache| drop(cache.client().call(&["FLUSHALL"])),
     },
@@ -45,6 +52,7 @@ const INCIDENTS: [Incident; 3] = [
         name: "expire",
         title: "`SNOWSHED EXPIRE * OVER 10`",
         routes: &[Route::Snowshed],
+        start: Cache::start,
         length: Duration::from_secs(14),
         strike: |cache| drop(cache.client().call(&["SNOWSHED", "EXPIRE", "*", "OVER", "10"])),
     },
@@ -52,6 +60,7 @@ const INCIDENTS: [Incident; 3] = [
         name: "outage",
         title: "Redis killed for 10 s",
         routes: &Route::BOTH,
+        start: Cache::start,
         length: Duration::from_secs(12),
         strike: |cache| {
             cache.redis.kill();
@@ -59,10 +68,23 @@ const INCIDENTS: [Incident; 3] = [
             cache.redis.restart();
         },
     },
+    Incident {
+        name: "failover",
+        title: "Sentinel fails over",
+        routes: &Route::BOTH,
+        start: Cache::start_under_sentinel,
+        length: Duration::from_secs(12),
+        strike: |cache| {
+            let killed = Instant::now();
+            cache.redis.kill();
+            cache.await_failover();
+            eprintln!("Sentinel named the new primary after {}", report::time(Some(killed.elapsed())));
+        },
+    },
 ];
 
 pub fn run(chosen: &[&str], postgres: &Postgres) {
-    describe(postgres);
+    describe();
     let origin = postgres.origin(CONNECTIONS, QUERY_TIME);
     let figures =
         ["Origin calls", "Peak running", "Peak with queued", "p99 before", "p99", "Fallbacks", "Read errors"];
@@ -75,16 +97,18 @@ pub fn run(chosen: &[&str], postgres: &Postgres) {
     table.print();
 }
 
-fn describe(postgres: &Postgres) {
-    report::heading("Flush, soft expiry and outage");
+fn describe() {
+    report::heading("Flush, soft expiry, outage and failover");
     report::paragraph(&format!(
         "The origin is {} behind a pool of {CONNECTIONS} connections, with `pg_sleep` making each query \
          {QUERY_TIME:?}. {WORKERS} workers serve {} reads a second, Zipf over {} cached keys, and one read \
          in {NEW_POST_EVERY} is of a post not yet cached. A read that fails goes to the origin. One sidecar \
          has `stale = \"60s\"`, `max_fills = {MAX_FILLS}`, `wait = \"{WAIT:?}\"`, `overflow = \"fallback\"` \
-         and `on_outage = \"miss\"`. Figures cover the {} s from the start of each incident, and \
+         and `on_outage = \"miss\"`. In the failover, the primary is killed, and one Sentinel promotes its \
+         replica after {DOWN_AFTER:?} of silence; the direct application asks that Sentinel for the primary \
+         whenever it reconnects. Figures cover the {} s from the start of each incident, and \
          \"before\" the {} s ahead of it.",
-        postgres.version(),
+        Postgres::version(),
         count(READS_PER_SECOND),
         count(KEYS),
         INCIDENTS.map(|incident| incident.length.as_secs().to_string()).join(", "),
@@ -106,14 +130,14 @@ fn settings() -> String {
 }
 
 fn live_through(incident: &Incident, route: Route, origin: &Origin) -> [String; 7] {
-    let mut cache = Cache::start(route, 1, &settings());
+    let mut cache = (incident.start)(route, 1, &settings());
     cache.prime(1..=KEYS, TTL);
     let ids = requested_ids(CALM + incident.length);
     let workers = cache.workers(WORKERS, origin, TTL);
-    let start = app::shortly();
+    let start = traffic::shortly();
     let struck = start + CALM;
     let requests = thread::scope(|scope| {
-        let traffic = scope.spawn(|| app::traffic(workers, &ids, READS_PER_SECOND, start));
+        let traffic = scope.spawn(|| traffic::paced(workers, &ids, READS_PER_SECOND, start));
         app::sleep_until(struck);
         (incident.strike)(&mut cache);
         traffic.join().expect("the traffic failed")

@@ -4,13 +4,16 @@
 pub mod support;
 
 mod app;
+mod cache;
 mod chart;
 mod collapse;
+mod connection;
 mod incidents;
 mod origin;
 mod postgres;
 mod scanner;
 mod stampedes;
+mod traffic;
 
 use std::cell::LazyCell;
 
@@ -18,7 +21,7 @@ use postgres::Postgres;
 use support::machine;
 
 const STAMPEDES: [&str; 3] = ["cold", "hot", "avalanche"];
-const INCIDENTS: [&str; 3] = ["flush", "expire", "outage"];
+const INCIDENTS: [&str; 4] = ["flush", "expire", "outage", "failover"];
 
 fn main() {
     let usual = [&["collapse"], &STAMPEDES[..], &INCIDENTS, &["scanner"]].concat();

@@ -64,7 +64,7 @@ impl Postgres {
         postgres
     }
 
-    pub fn version(&self) -> String {
+    pub fn version() -> String {
         machine::version("PostgreSQL", program("postgres"), "--version")
     }
 

@@ -7,7 +7,8 @@ use std::{
 };
 
 use crate::{
-    app::{self, Cache, NOT_FOUND, Outcome, Route},
+    app::{self, NOT_FOUND, Outcome},
+    cache::{Cache, Route},
     postgres::{POSTS, Postgres},
     support::{
         self,
@@ -15,6 +16,7 @@ use crate::{
         report::{self, Table, count},
         server::{self, Server, wait_until},
     },
+    traffic,
 };
 
 const FILTER: &str = "post-ids";
@@ -31,7 +33,7 @@ pub fn run(postgres: &Postgres) {
          found\" marker for each miss. The rule sets `absent` and `bloom`, loaded with the table's {} ids. \
          Then every real id is read, uncached.",
         count(LOOKUPS),
-        postgres.version(),
+        Postgres::version(),
         count(POSTS),
     ));
     let sample = rand::seq::index::sample(&mut support::dice(), HIGHEST_ID - POSTS, LOOKUPS);
@@ -45,7 +47,7 @@ pub fn run(postgres: &Postgres) {
         if let Some(sidecar) = cache.sidecars.first() {
             load_filter(sidecar, &postgres.query("SELECT id FROM posts"));
         }
-        let requests = app::flood(cache.workers(WORKERS, &origin, Duration::from_secs(60)), &missing_ids);
+        let requests = traffic::flood(cache.workers(WORKERS, &origin, Duration::from_secs(60)), &missing_ids);
         assert!(requests.iter().all(|request| request.outcome != Outcome::CacheError), "a read failed");
         let calls = origin.take_calls().len();
         let refused = cache.client().call_for_each("GET", &real_keys, &[]).into_iter().flatten().count();

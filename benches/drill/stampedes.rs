@@ -9,18 +9,20 @@ use std::{
 use rand::RngExt;
 
 use crate::{
-    app::{self, Cache, Outcome, Request, Route},
+    app::{self, Outcome, Request},
+    cache::{Cache, Route},
     chart,
     origin::{self, Call, Origin},
     support::{
         self, in_parallel,
         report::{self, Table, count},
     },
+    traffic,
 };
 
 const CONNECTIONS: usize = 20;
 const QUERY_TIME: Duration = Duration::from_millis(300);
-const RULE: &str = "[[rule]]\nmatch = 'post:*'\nstale = '60s'\n";
+const DEFAULT_RULE: &str = "[[rule]]\nmatch = 'post:*'\n";
 const TTL: Duration = Duration::from_secs(300);
 /// What is left of a primed key's TTL when the drill joins in.
 const TTL_LEFT: Duration = Duration::from_secs(2);
@@ -34,6 +36,49 @@ const JITTER: Duration = Duration::from_secs(45);
 
 const CHART_PATH: &str = "docs/drill.svg";
 
+#[derive(Clone, Copy)]
+enum Setup {
+    Direct,
+    DefaultRule,
+    Stale,
+}
+
+impl Setup {
+    const ALL: [Self; 3] = [Self::Direct, Self::DefaultRule, Self::Stale];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::DefaultRule => "snowshed",
+            Self::Stale => "snowshed with `stale`",
+        }
+    }
+
+    /// Only the rule with `stale` is given `jitter`, because its posts are not primed with the whole [`TTL`].
+    fn start(self, sidecars: usize, jitter: Option<Duration>) -> Cache {
+        let jitter = jitter.map(|jitter| format!("jitter = '{jitter:?}'")).unwrap_or_default();
+        match self {
+            Self::Direct => Cache::start(Route::Direct, 0, ""),
+            Self::DefaultRule => Cache::start(Route::Snowshed, sidecars, DEFAULT_RULE),
+            Self::Stale => {
+                Cache::start(Route::Snowshed, sidecars, &format!("{DEFAULT_RULE}stale = '60s'\n{jitter}"))
+            }
+        }
+    }
+
+    /// Writes the posts so that the first of them expires in [`TTL_LEFT`].
+    fn prime(self, cache: &Cache, keys: usize) {
+        match self {
+            // An envelope carries its own expiry, which changing the TTL in Redis would not move.
+            Self::Stale => cache.prime(0..keys, TTL_LEFT),
+            Self::Direct | Self::DefaultRule => {
+                cache.prime(0..keys, TTL);
+                cache.age(0..keys, TTL_LEFT);
+            }
+        }
+    }
+}
+
 struct Run {
     start: Instant,
     requests: Vec<Request>,
@@ -42,7 +87,7 @@ struct Run {
 
 struct Scenario {
     title: String,
-    /// One for each of [`Route::BOTH`].
+    /// One for each of [`Setup::ALL`].
     runs: Vec<Run>,
 }
 
@@ -52,16 +97,16 @@ pub fn run(chosen: &[&str]) {
     thread::scope(|scope| {
         // This one is long and nearly idle, so the others run meanwhile.
         let avalanches =
-            chosen.contains(&"avalanche").then(|| scope.spawn(|| in_parallel(Route::BOTH, avalanche)));
+            chosen.contains(&"avalanche").then(|| scope.spawn(|| in_parallel(Setup::ALL, avalanche)));
         if chosen.contains(&"cold") {
-            let runs = Route::BOTH.map(cold_key);
+            let runs = Setup::ALL.map(cold_key);
             wake_ups = Some(wake_up_table(&runs[1].requests));
             scenarios
                 .push(Scenario { title: format!("Cold key, {} readers", count(READERS)), runs: runs.into() });
         }
         if chosen.contains(&"hot") {
             scenarios
-                .push(Scenario { title: "Hot key expires".into(), runs: in_parallel(Route::BOTH, hot_key) });
+                .push(Scenario { title: "Hot key expires".into(), runs: in_parallel(Setup::ALL, hot_key) });
         }
         if let Some(avalanches) = avalanches {
             let runs = avalanches.join().expect("the avalanche failed");
@@ -82,16 +127,16 @@ fn describe() {
     report::heading("Stampedes");
     report::paragraph(&format!(
         "The origin is a stand-in database with {CONNECTIONS} connections and {QUERY_TIME:?} queries; its \
-         concurrency includes calls that wait for a connection. The rule sets `stale = \"60s\"`. The cold \
-         key's readers arrive together, over {SIDECARS} sidecars. The other two scenarios take \
-         {READS_PER_SECOND} reads a second, and join a TTL of {TTL:?} with {TTL_LEFT:?} left, so the {} keys \
-         are given the {JITTER:?} of jitter that the default 15% gives that TTL.",
+         concurrency includes calls that wait for a connection. The rule is the default one, or has \
+         `stale = \"60s\"`. The cold key's readers arrive together, over {SIDECARS} sidecars. The other two \
+         scenarios take {READS_PER_SECOND} reads a second, and join a TTL of {TTL:?} when the first key has \
+         {TTL_LEFT:?} left. The default jitter spreads the {} keys over {JITTER:?}.",
         count(KEYS),
     ));
 }
 
-fn cold_key(route: Route) -> Run {
-    storm(&Cache::start(route, SIDECARS, RULE), 1, READERS, QUERY_TIME)
+fn cold_key(setup: Setup) -> Run {
+    storm(&setup.start(SIDECARS, None), 1, READERS, QUERY_TIME)
 }
 
 fn storm(cache: &Cache, id: usize, readers: usize, query_time: Duration) -> Run {
@@ -103,25 +148,23 @@ fn storm(cache: &Cache, id: usize, readers: usize, query_time: Duration) -> Run 
     Run { start, requests, calls: origin.take_calls() }
 }
 
-fn hot_key(route: Route) -> Run {
-    let cache = Cache::start(route, 1, RULE);
-    expire_under_traffic(&cache, 1, 2 * TTL_LEFT)
+fn hot_key(setup: Setup) -> Run {
+    expire_under_traffic(setup, &setup.start(1, None), 1, 2 * TTL_LEFT)
 }
 
-fn avalanche(route: Route) -> Run {
-    let cache = Cache::start(route, 1, &format!("{RULE}jitter = '{JITTER:?}'"));
-    expire_under_traffic(&cache, KEYS, 2 * TTL_LEFT + JITTER)
+fn avalanche(setup: Setup) -> Run {
+    expire_under_traffic(setup, &setup.start(1, Some(JITTER)), KEYS, 2 * TTL_LEFT + JITTER)
 }
 
-fn expire_under_traffic(cache: &Cache, keys: usize, length: Duration) -> Run {
+fn expire_under_traffic(setup: Setup, cache: &Cache, keys: usize, length: Duration) -> Run {
     let mut dice = support::dice();
     let reads = READS_PER_SECOND * length.as_secs() as usize;
     let ids: Vec<usize> = (0..reads).map(|_| dice.random_range(0..keys)).collect();
     let origin = Origin::stand_in(CONNECTIONS, QUERY_TIME);
     let workers = cache.workers(READERS, &origin, TTL);
-    cache.prime(0..keys, TTL_LEFT);
-    let start = app::shortly();
-    let requests = app::traffic(workers, &ids, READS_PER_SECOND, start);
+    setup.prime(cache, keys);
+    let start = traffic::shortly();
+    let requests = traffic::paced(workers, &ids, READS_PER_SECOND, start);
     Run { start, requests, calls: origin.take_calls() }
 }
 
@@ -129,7 +172,7 @@ fn summary(scenarios: &[Scenario]) -> Table {
     let figures = ["Origin calls", "Peak origin concurrency", "p99", "Reads over 100 ms"];
     let mut table = Table::new(&["Scenario", "Route"], &figures);
     for scenario in scenarios {
-        for (route, Run { requests, calls, .. }) in Route::BOTH.iter().zip(&scenario.runs) {
+        for (setup, Run { requests, calls, .. }) in Setup::ALL.iter().zip(&scenario.runs) {
             assert!(requests.iter().all(|request| request.outcome != Outcome::CacheError), "a read failed");
             let slow = requests.iter().filter(|request| request.latency() > Duration::from_millis(100));
             let figures = [
@@ -138,7 +181,7 @@ fn summary(scenarios: &[Scenario]) -> Table {
                 app::latency_quantile(requests, 0.99),
                 format!("{} of {}", count(slow.count()), count(requests.len())),
             ];
-            table.row(&[&scenario.title, route.name()], figures);
+            table.row(&[&scenario.title, setup.name()], figures);
         }
     }
     table
@@ -148,7 +191,7 @@ fn summary(scenarios: &[Scenario]) -> Table {
 fn wake_up_table(crowd: &[Request]) -> Table {
     const ROUNDS: u32 = 20;
     const FEW: usize = 2 * SIDECARS;
-    let cache = Cache::start(Route::Snowshed, SIDECARS, RULE);
+    let cache = Setup::DefaultRule.start(SIDECARS, None);
     let few = (0..ROUNDS).flat_map(|round| {
         // Varied, so that fills do not keep step with any timer in the sidecars.
         let query_time = QUERY_TIME - round * Duration::from_millis(3);
@@ -174,12 +217,12 @@ struct WakeUp {
 
 fn wake_ups(requests: &[Request]) -> Vec<WakeUp> {
     let fills = requests.iter().filter_map(|request| match request.outcome {
-        Outcome::Filled(sent) => Some((sent, request.port)),
+        Outcome::Filled(sent) => Some((sent, request.endpoint)),
         _ => None,
     });
-    let (sent, port) = fills.min().expect("somebody fills a cold key");
+    let (sent, filler) = fills.min_by_key(|&(sent, _)| sent).expect("somebody fills a cold key");
     let held = requests.iter().filter(|request| request.outcome == Outcome::Cached);
-    held.map(|request| WakeUp { beside_filler: request.port == port, delay: request.answered - sent })
+    held.map(|request| WakeUp { beside_filler: request.endpoint == filler, delay: request.answered - sent })
         .collect()
 }
 

@@ -7,7 +7,7 @@ use std::{
     fs::{self, File},
     io,
     net::TcpListener,
-    os::unix::net::UnixStream,
+    os::unix::{net::UnixStream, process::CommandExt},
     path::{self, Path, PathBuf},
     process::{Child, Command, Stdio},
     thread,
@@ -68,9 +68,20 @@ impl Server {
     }
 
     pub fn redis_with(more: &str) -> Self {
+        Self::redis_from(Command::new(redis_binary()), &format!("save \"\"\n{more}"))
+    }
+
+    pub fn sentinel(settings: &str) -> Self {
+        let mut command = Command::new(redis_binary());
+        // Redis and Valkey run as a Sentinel when they are called by this name.
+        command.arg0("redis-sentinel");
+        Self::redis_from(command, settings)
+    }
+
+    fn redis_from(command: Command, more: &str) -> Self {
         let port = free_port();
-        let settings = format!("bind 127.0.0.1\nport {port}\nsave \"\"\ntcp-backlog 4096\n{more}\n");
-        Self::start(Command::new(redis_binary()), Address::Port(port), &settings)
+        let settings = format!("bind 127.0.0.1\nport {port}\ntcp-backlog 4096\n{more}\n");
+        Self::start(command, Address::Port(port), &settings)
     }
 
     /// `settings` is TOML, to which the two addresses are added.

@@ -8,9 +8,9 @@ use std::{fs, path::Path};
 use crate::support::report;
 
 // Mid-tones on no background, to be legible on both light and dark pages.
-const INK: &str = "#768390";
-const DIRECT: &str = "#d9622b";
-const SNOWSHED: &str = "#2f81f7";
+pub const INK: &str = "#768390";
+pub const DIRECT: &str = "#d9622b";
+pub const SNOWSHED: &str = "#2f81f7";
 
 /// A relative `path` starts at the repository's root.
 pub fn save(path: &Path, svg: &str) {
