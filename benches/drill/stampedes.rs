@@ -130,7 +130,8 @@ fn describe() {
          concurrency includes calls that wait for a connection. The rule is the default one, or has \
          `stale = \"60s\"`. The cold key's readers arrive together, over {SIDECARS} sidecars. The other two \
          scenarios take {READS_PER_SECOND} reads a second, and join a TTL of {TTL:?} when the first key has \
-         {TTL_LEFT:?} left. The default jitter spreads the {} keys over {JITTER:?}.",
+         {TTL_LEFT:?} left, after one miss of another key. The default jitter spreads the {} keys \
+         over {JITTER:?}.",
         count(KEYS),
     ));
 }
@@ -161,7 +162,10 @@ fn expire_under_traffic(setup: Setup, cache: &Cache, keys: usize, length: Durati
     let reads = READS_PER_SECOND * length.as_secs() as usize;
     let ids: Vec<usize> = (0..reads).map(|_| dice.random_range(0..keys)).collect();
     let origin = Origin::stand_in(CONNECTIONS, QUERY_TIME);
-    let workers = cache.workers(READERS, &origin, TTL);
+    let mut workers = cache.workers(READERS, &origin, TTL);
+    // A site that has run for a whole TTL has had misses, which tell its sidecar how long a query takes.
+    workers[0].serve(keys, Instant::now());
+    origin.take_calls();
     setup.prime(cache, keys);
     let start = traffic::shortly();
     let requests = traffic::paced(workers, &ids, READS_PER_SECOND, start);
