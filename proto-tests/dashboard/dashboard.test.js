@@ -219,7 +219,7 @@ test("it fits a phone, and follows the colour scheme", async (t) => {
 });
 
 test("keys from before a roll-out are spread once their risk is accepted", async (t) => {
-  const stage = await start(t);
+  const stage = await start(t, `${RULE}stale = "60s"\n`);
   const direct = stage.direct();
   await times(2000, (number) => direct.setex(`page:${number}`, 630, "row"));
   const page = await stage.open(browser);

@@ -20,7 +20,7 @@ import { find, sentence, withCode } from "./text.js";
 const EXPIRE = {
   action: "expire",
   title: "Expire keys softly?",
-  text: "Matching protected keys, in every database, expire at random moments in this window. No expiry moves later. This cannot be undone.",
+  text: "Matching protected keys, in every database, expire at random moments in this window. No expiry moves later. Keep locks out of the pattern. This cannot be undone.",
   verb: "Expire keys",
   order: (fields) => ({
     pattern: fields.get("pattern"),
