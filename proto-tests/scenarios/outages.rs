@@ -33,6 +33,7 @@ fn a_replica_serves_what_has_not_been_changed_while_its_primary_is_away() {
     let values = client.call("MGET cache:deleted cache:set cache:queued cache:absent cache:kept");
     assert!(values.items()[..4].iter().all(Reply::is_nil) && values.items()[4] == "row", "{values:?}");
     assert!(sidecar.client().call("GET cache:kept").is_nil(), "another database has no such key");
+    assert_eq!(sidecar.stat("replica_reads"), 2);
 
     assert!(client.call("FLUSHDB").is_error());
     assert!(client.call("GET cache:kept").is_nil());
@@ -51,6 +52,63 @@ fn a_replica_serves_while_its_primary_is_frozen_and_applies_each_users_acl() {
     group.primary.freeze();
     until("the replica to serve", || narrow.call("GET cache:mine") == "row");
     assert!(narrow.call("GET cache:theirs").is_nil());
+}
+
+/// Does to a replica what Sentinel does, some time before it names the new primary.
+fn promote(replica: &Redis) {
+    let replies = replica.client().pipeline(["MULTI", "REPLICAOF NO ONE", "CLIENT KILL TYPE normal", "EXEC"]);
+    assert_eq!(replies[3].items()[0], "OK");
+}
+
+#[test]
+fn no_read_misses_while_the_replica_is_promoted() {
+    let mut group = patient_group();
+    let sidecar = Sidecar::to(group.url()).set("outage_timeout=5s").rule(MISS).start();
+    let mut client = sidecar.client();
+    store(&mut client, &["cache:k"]);
+    group.primary.kill();
+    until("the replica to serve", || client.call("GET cache:k") == "row");
+
+    // The replica holds a read back, so that its connection is cut while it is under way.
+    let mut admin = group.replica.client();
+    admin.ok("CLIENT PAUSE 300 ALL");
+    admin.send("CLIENT KILL TYPE normal");
+    assert_eq!(client.call("GET cache:k"), "row");
+
+    promote(&group.replica);
+    assert_eq!(client.call("GET cache:k"), "row");
+    assert_eq!(sidecar.stat("replica_reads"), 3);
+}
+
+#[test]
+fn a_replica_that_is_promoted_before_the_first_read_is_read() {
+    let mut group = patient_group();
+    let sidecar = Sidecar::to(group.url()).rule(MISS).start();
+    let (mut client, mut replica) = (sidecar.client(), group.replica.client());
+    store(&mut client, &["cache:k"]);
+    group.primary.kill();
+    until("the sidecar to ask the replica about itself", || {
+        let clients = format!("{:?}", replica.call("CLIENT LIST"));
+        clients.split("id=").any(|it| it.contains("name=snowshed") && it.contains("cmd=info"))
+    });
+    promote(&group.replica);
+    assert_eq!(client.call("GET cache:k"), "row");
+}
+
+#[test]
+fn a_replica_that_restarts_with_old_data_is_not_read() {
+    let mut group = patient_group();
+    let sidecar = Sidecar::to(group.url()).rule(MISS).start();
+    let mut client = sidecar.client();
+    store(&mut client, &["cache:deleted", "cache:k"]);
+    group.replica.client().ok("SAVE");
+    assert_eq!(group.primary.client().pipeline(["DEL cache:deleted", "WAIT 1 0"]), [1, 1]);
+    group.primary.kill();
+    until("the replica to serve", || client.call("GET cache:k") == "row");
+    group.replica.kill();
+    group.replica.restart();
+    assert_eq!(group.replica.client().call("GET cache:deleted"), "row");
+    assert!(client.call("GET cache:deleted").is_nil());
 }
 
 #[test]
@@ -73,12 +131,13 @@ fn a_replica_that_had_stopped_following_is_not_read() {
 }
 
 #[test]
-fn a_cluster_replica_serves_its_primarys_slots() {
+fn a_cluster_replica_serves_its_primarys_slots_until_it_has_taken_them_over() {
     let mut cluster = Cluster::start();
     let replica = cluster.add_replica(0);
     let sidecar = Sidecar::to(cluster.url()).rule(MISS).start();
     let (mut client, keys) = (sidecar.client(), [0, 1].map(|node| cluster.key_on(node, "cache:")));
-    store(&mut client, &[&keys[0]]);
+    let kept = cluster.key_on(0, "cache:kept:");
+    store(&mut client, &[&kept, &keys[0]]);
     client.ok(["SETEX", &keys[1], "600", "other"]);
     // A Cluster names a replica only once it has heard that the replica has some data.
     let port = cluster.nodes[replica].port.to_string();
@@ -95,6 +154,13 @@ fn a_cluster_replica_serves_its_primarys_slots() {
     assert_eq!(client.call(["MGET", &keys[0], &keys[1]]).items(), ["row", "other"]);
     assert!(client.call(["DEL", &keys[0]]).is_error());
     assert!(client.call(["GET", &keys[0]]).is_nil());
+
+    let mut admin = cluster.nodes[replica].client();
+    admin.pipeline(["CLUSTER FAILOVER TAKEOVER", "CLIENT KILL TYPE normal"]);
+    until("the new primary to take writes", || {
+        assert_eq!(client.call(["GET", &kept]), "row");
+        !client.call(["DEL", &keys[0]]).is_error()
+    });
 }
 
 #[test]

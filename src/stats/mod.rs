@@ -102,6 +102,7 @@ counters!(SidecarCounters {
     leases_kept_local: "Leases that were not recorded in Redis",
     caps_engaged: "Times that max_fills = auto began to cap fills",
     outages: "Times that a Redis server was found to be down",
+    replica_reads: "Values read from a replica while its primary was away",
     dashboard_refreshes: "Times that a dashboard asked for the figures",
     warm_requests: "Pages requested to warm the cache",
     reloads_failed: "Reloads that were refused, in whole or in part",

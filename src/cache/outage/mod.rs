@@ -118,7 +118,13 @@ impl Outage {
         }
         let Some(copy) = self.replicas.read(identity, command).await else { return answer };
         // A key may have been changed while the replica was being asked, so each is looked at again.
-        let choose = |(key, (ours, theirs))| if is_wanted(key, ours) { theirs } else { ours };
+        let choose = |(key, (ours, theirs))| {
+            if !is_wanted(key, ours) || reply::is_nil(theirs) {
+                return ours;
+            }
+            self.upstream.counters.replica_reads.add_one();
+            theirs
+        };
         let merged: Vec<_> = command.keys().zip(values(&answer).zip(values(&copy))).map(choose).collect();
         if command.class == Class::MGet { encode::array_reply(&merged) } else { merged.concat() }
     }
