@@ -26,6 +26,7 @@ mod networks;
 mod operations;
 mod outages;
 mod overload;
+mod pools;
 mod rotation;
 mod sentinel;
 mod startup;

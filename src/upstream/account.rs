@@ -43,16 +43,16 @@ impl Account {
         if let Some((_, pool)) = pools.iter().find(|(known, _)| Rc::ptr_eq(known, node)) {
             return pool.clone();
         }
-        let pool = Rc::new(Pool::with_reserve(usize::from(self.credentials.is_some())));
+        let pool = Rc::new(Pool::new(node.manager.clone(), self.credentials.is_some()));
         pools.push((node.clone(), pool.clone()));
         pool
     }
 
     /// With no client left, it needs no reserve either.
-    pub(super) fn close_idle(&self, has_clients: bool, now: Instant) {
+    pub(super) fn close_idle(&self, has_clients: bool) {
         let mut pools = self.pools.borrow_mut();
         pools.retain(|(node, _)| has_clients && !node.is_retired.get());
-        pools.iter().for_each(|(_, pool)| pool.close_idle(now));
+        pools.iter().for_each(|(_, pool)| pool.sweep());
     }
 
     pub(super) fn last_accepted(&self) -> Option<Instant> {

@@ -98,7 +98,7 @@ impl BorrowedCredentials {
     }
 }
 
-/// A pooled connection from before a restart is found dead only by using it.
+/// A pooled connection whose end has not reached this host yet is found dead only by using it.
 pub async fn past_a_dead_connection<T, F: Future<Output = RedisResult<T>>>(
     work: impl Fn() -> F,
 ) -> RedisResult<T> {

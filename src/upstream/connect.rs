@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use bb8::ManageConnection;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     time::timeout,
@@ -55,10 +56,10 @@ pub async fn connect(pipe: &Pipe, mut opening: Opening) -> Result<Connection, Fa
 
 async fn dial(pipe: &Pipe) -> Result<Connection, Failure> {
     pipe.node.may_dial()?;
-    let stream = pipe.node.dialer.dial(&pipe.node.address).await.map_err(|error| fail(pipe, error))?;
+    let connection = pipe.node.manager.connect().await.map_err(|error| fail(pipe, error))?;
     pipe.node.counters.upstream_connections_opened.add_one();
     pipe.is_unproven.set(true);
-    Ok(Connection { stream, mode: Mode::default() })
+    Ok(connection)
 }
 
 fn fail(pipe: &Pipe, error: io::Error) -> Failure {

@@ -1,30 +1,21 @@
 //! Connections for snowshed's own work, where replies are parsed and speed is no concern.
 
-use std::{
-    cell::RefCell,
-    io,
-    rc::Rc,
-    time::{Duration, Instant},
-};
+use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
-use redis::{
-    AsyncConnectionConfig, Cmd, FromRedisValue, Pipeline, RedisConnectionInfo, RedisResult,
-    aio::MultiplexedConnection,
-};
+use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, aio::MultiplexedConnection};
 use tokio::io::AsyncWriteExt;
 
-use super::{Dialer, Layout, Stream, connect::naming, redirect::is_unnamed};
+use super::{
+    Dialer, Layout, Stream,
+    control_pool::{ControlManager, ControlPool, Target},
+    redirect::is_unnamed,
+};
 use crate::{
     config::{self, Address, Credentials, Topology},
     resp::encode,
 };
 
-const MAX_IDLE: usize = 256;
-const IDLE: Duration = Duration::from_secs(30);
 const MAX_REDIRECTS: usize = 8;
-
-/// A server, a database and a user.
-type Place = (Address, u32, Option<Credentials>);
 
 pub(super) struct Shared {
     pub topology: Topology,
@@ -32,12 +23,11 @@ pub(super) struct Shared {
     pub sentinel_credentials: RefCell<Option<Credentials>>,
     /// The primary that the Sentinels were last believed about, and its epoch.
     pub followed: RefCell<Option<(u64, Address)>>,
-    pub dialer: Rc<Dialer>,
+    pub dialer: Dialer,
     pub layout: RefCell<Option<Layout>>,
     pub members: RefCell<Vec<Address>>,
     borrowed: RefCell<Option<Credentials>>,
-    /// The latest last. Each serves one caller at a time, so that a paused write holds up no other.
-    idle: RefCell<Vec<(Place, Instant, MultiplexedConnection)>>,
+    pool: ControlPool,
 }
 
 #[derive(Clone)]
@@ -49,7 +39,7 @@ pub struct ControlClient {
 
 impl ControlClient {
     pub fn new(settings: &config::Upstream) -> io::Result<Self> {
-        let dialer = Rc::new(Dialer::default());
+        let dialer = Dialer::default();
         dialer.load(settings.tls.as_ref())?;
         let shared = Shared {
             topology: settings.topology.clone(),
@@ -60,7 +50,7 @@ impl ControlClient {
             members: RefCell::default(),
             dialer,
             borrowed: RefCell::default(),
-            idle: RefCell::default(),
+            pool: ControlPool::default(),
         };
         Ok(Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) })
     }
@@ -164,53 +154,23 @@ impl ControlClient {
         db: u32,
         work: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        let place = (node.clone(), db, self.credentials());
-        let position = self.shared.idle.borrow().iter().rposition(|(known, ..)| *known == place);
-        let mut connection = match position {
-            Some(position) => self.shared.idle.borrow_mut().remove(position).2,
-            None => self.connect(node, db).await?,
-        };
-        connection.set_response_timeout(self.patience);
-        let outcome = work(&mut connection).await;
-        let mut idle = self.shared.idle.borrow_mut();
-        if outcome.as_ref().is_err_and(|error| {
-            error.is_io_error() || error.is_unrecoverable_error() || error.code() == Some("NOAUTH")
-        }) {
-            // Its siblings have most likely met the same end.
-            idle.retain(|(known, ..)| *known != place);
-        } else if idle.len() < MAX_IDLE {
-            idle.push((place, Instant::now(), connection));
-        }
-        outcome
+        self.shared.pool.run(self.manager(node, db), work).await
     }
 
-    pub(super) async fn connect(&self, node: &Address, db: u32) -> RedisResult<MultiplexedConnection> {
-        let mut login = RedisConnectionInfo::default().set_db(db.into()).set_skip_set_lib_name();
-        if let Some(Credentials { user, password }) = self.credentials() {
-            login = login.set_password(String::from_utf8_lossy(&password.0));
-            login = user.iter().fold(login, |login, user| login.set_username(String::from_utf8_lossy(user)));
-        }
-        let stream = self.shared.dialer.dial(node).await?;
-        let config = AsyncConnectionConfig::new().set_response_timeout(Some(self.patience));
-        let opening = MultiplexedConnection::new_with_config(&login, stream, config);
-        let (mut connection, driver) =
-            tokio::time::timeout(self.patience, opening).await.map_err(io::Error::from)??;
-        tokio::task::spawn_local(driver);
-        match Cmd::new().arg(&naming(false)).exec_async(&mut connection).await {
-            Err(error) if error.is_io_error() => Err(error),
-            _ => Ok(connection),
-        }
+    pub(super) fn manager(&self, node: &Address, db: u32) -> ControlManager {
+        let target = Target { server: node.clone(), db, credentials: self.credentials() };
+        ControlManager { dialer: self.shared.dialer.clone(), target, patience: self.patience }
     }
 
     pub(super) fn close_all_to(&self, node: &Address) {
-        self.shared.idle.borrow_mut().retain(|((known, ..), ..)| known != node);
+        self.shared.pool.0.close(|target| target.server == *node);
     }
 
     pub(super) fn close_all_of(&self, user: Option<&Credentials>) {
-        self.shared.idle.borrow_mut().retain(|((.., known), ..)| known.as_ref() != user);
+        self.shared.pool.0.close(|target| target.credentials.as_ref() == user);
     }
 
-    pub(super) fn close_idle(&self, now: Instant) {
-        self.shared.idle.borrow_mut().retain(|(_, since, _)| now < *since + IDLE);
+    pub(super) fn sweep(&self) {
+        self.shared.pool.0.drop_empty();
     }
 }

@@ -1,6 +1,10 @@
 //! Opens a stream to an address, over TLS if asked. Names are resolved each time.
 
-use std::{cell::RefCell, io, time::Duration};
+use std::{
+    io,
+    sync::{Arc, Mutex, PoisonError},
+    time::Duration,
+};
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, UnixStream};
@@ -11,13 +15,14 @@ use crate::config::{Address, UpstreamTls};
 const TIMEOUT: Duration = Duration::from_secs(2);
 const KEEPALIVE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub struct Dialer(RefCell<Option<Connector>>);
+/// Clones share their certificates. The lock is there only because bb8 wants managers to be `Sync`.
+#[derive(Clone, Default)]
+pub struct Dialer(Arc<Mutex<Option<Connector>>>);
 
 impl Dialer {
     /// Reads the certificates, for the connections that are opened from now on.
     pub fn load(&self, tls: Option<&UpstreamTls>) -> io::Result<()> {
-        self.0.replace(tls.map(Connector::to_redis).transpose()?);
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = tls.map(Connector::to_redis).transpose()?;
         Ok(())
     }
 
@@ -38,7 +43,8 @@ impl Dialer {
         socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE).with_interval(KEEPALIVE))?;
         #[cfg(target_os = "linux")]
         socket.set_tcp_user_timeout(Some(KEEPALIVE * 6))?;
-        let Some(tls) = self.0.borrow().clone() else { return Ok(Box::new(stream)) };
+        let tls = self.0.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let Some(tls) = tls else { return Ok(Box::new(stream)) };
         tls.secure(Box::new(stream), host).await
     }
 }

@@ -9,6 +9,7 @@ use std::{
     time::Instant,
 };
 
+use bb8::ManageConnection;
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
 use tokio::sync::Mutex;
 
@@ -111,7 +112,7 @@ impl ControlClient {
         for question in questions {
             pipeline.cmd(question[0]).arg(&question[1..]);
         }
-        let mut connection = self.connect(node, 0).await?;
+        let mut connection = self.manager(node, 0).connect().await?.redis;
         let answers: [RedisResult<Value>; 11] = pipeline.ignore_errors().query_async(&mut connection).await?;
         let is_premature =
             |answer: &&RedisResult<Value>| matches!(code(answer), Some("NOAUTH" | "BUSY" | "LOADING"));

@@ -256,7 +256,7 @@ impl Upstream {
         let mut kept = 0..MAX_IDLE;
         accounts.retain(|_, account| {
             let is_in_use = Rc::strong_count(account) > 1;
-            account.close_idle(is_in_use, now);
+            account.close_idle(is_in_use);
             is_in_use || account.is_authenticated(now) && kept.next().is_some()
         });
         sweep_at.set((accounts.len() + identities.len()) * 2);

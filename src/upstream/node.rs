@@ -11,6 +11,7 @@ use tokio::sync::Notify;
 
 use super::{
     Dialer, Failure, Identity, auth_check::AnonymousLink, backoff::Backoff, clock::Clock, link::Pipe,
+    pool::StreamManager,
 };
 use crate::{config::Address, resp::reply, stats::SidecarCounters};
 
@@ -30,7 +31,7 @@ pub struct Node {
     pub(super) clock: Clock,
     /// When a key's TTL may next be asked for, to work out the time.
     pub(super) next_inference: Cell<Instant>,
-    pub(super) dialer: Rc<Dialer>,
+    pub(super) manager: StreamManager,
     pub(super) counters: Rc<SidecarCounters>,
     /// Idle connections on which new clients with no password are checked.
     pub(super) auth_links: RefCell<Vec<AnonymousLink>>,
@@ -58,15 +59,15 @@ impl Node {
     pub(super) fn new(
         address: Address,
         clock: Clock,
-        dialer: Rc<Dialer>,
+        dialer: Dialer,
         counters: Rc<SidecarCounters>,
         lost: Rc<Notify>,
     ) -> Self {
         Self {
+            manager: StreamManager { dialer, address: address.clone() },
             address,
             clock,
             next_inference: Instant::now().into(),
-            dialer,
             counters,
             auth_links: RefCell::default(),
             canary: RefCell::default(),

@@ -5,24 +5,30 @@
 
 use std::{
     cell::RefCell,
+    io, mem,
     pin::Pin,
     task::{Context, Waker},
     time::{Duration, Instant},
 };
 
+use bb8::{ManageConnection, PooledConnection};
 use tokio::{
     io::{AsyncRead, ReadBuf},
     sync::Notify,
 };
 
-use super::{Failure, Stream};
+use super::{
+    Dialer, Failure, Stream,
+    pools::{Liveness, Pools},
+};
+use crate::config::Address;
 
 const IDLE: Duration = Duration::from_secs(5);
 /// How long a refused login is not tried again.
 const REFUSAL_STANDS: Duration = Duration::from_secs(1);
 
 /// What a connection has been told, apart from who it is.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Mode {
     pub db: u32,
     pub resp3: bool,
@@ -33,7 +39,7 @@ pub struct Connection {
     pub mode: Mode,
 }
 
-impl Connection {
+impl Liveness for Connection {
     /// An idle connection with anything to read has been closed.
     fn is_alive(&mut self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
@@ -41,55 +47,84 @@ impl Connection {
     }
 }
 
-#[derive(Default)]
+/// Opens connections to one server. The link that asked for one logs it in.
+#[derive(Clone)]
+pub struct StreamManager {
+    pub dialer: Dialer,
+    pub address: Address,
+}
+
+impl ManageConnection for StreamManager {
+    type Connection = Connection;
+    type Error = io::Error;
+
+    async fn connect(&self) -> io::Result<Connection> {
+        Ok(Connection { stream: self.dialer.dial(&self.address).await?, mode: Mode::default() })
+    }
+
+    async fn is_valid(&self, connection: &mut Connection) -> io::Result<()> {
+        connection.is_alive().then_some(()).ok_or(io::ErrorKind::NotConnected.into())
+    }
+
+    fn has_broken(&self, connection: &mut Connection) -> bool {
+        !connection.is_alive()
+    }
+}
+
 pub struct Pool {
-    reserve: usize,
-    /// The latest last.
-    idle: RefCell<Vec<(Instant, Connection)>>,
+    manager: StreamManager,
+    idle: Pools<Mode, StreamManager>,
+    keeps_reserve: bool,
+    /// The connection that was returned last. It is kept out of bb8, which would close it for being idle.
+    reserve: RefCell<Option<Connection>>,
     refusal: RefCell<Option<(Instant, Failure)>>,
     pub returned: Notify,
 }
 
 impl Pool {
-    pub fn with_reserve(reserve: usize) -> Self {
-        Self { reserve, ..Self::default() }
+    pub fn new(manager: StreamManager, keeps_reserve: bool) -> Self {
+        Self {
+            manager,
+            idle: Pools::new(IDLE),
+            keeps_reserve,
+            reserve: RefCell::default(),
+            refusal: RefCell::default(),
+            returned: Notify::new(),
+        }
     }
 
-    /// Prefers one that is in this mode already.
+    /// Prefers a connection that is in this mode already, and leaves one in reserve.
     pub fn take(&self, mode: Mode) -> Option<Connection> {
-        self.take_above(self.reserve, mode)
+        let mut taken = detach(self.idle.check_out(&mode).or_else(|| self.idle.check_out_any())?);
+        if let Some(reserve) = &mut *self.reserve.borrow_mut()
+            && reserve.mode == mode
+            && reserve.is_alive()
+        {
+            mem::swap(reserve, &mut taken);
+        }
+        Some(taken)
     }
 
     pub fn take_even_the_reserve(&self, mode: Mode) -> Option<Connection> {
-        self.take_above(0, mode)
-    }
-
-    fn take_above(&self, kept: usize, mode: Mode) -> Option<Connection> {
-        let mut idle = self.idle.borrow_mut();
-        while idle.len() > kept {
-            let position = idle.iter().rposition(|(_, it)| it.mode == mode).unwrap_or(idle.len() - 1);
-            let (_, mut connection) = idle.remove(position);
-            if connection.is_alive() {
-                return Some(connection);
-            }
-        }
-        None
+        self.take(mode).or_else(|| self.reserve.take().and_then(|mut it| it.is_alive().then_some(it)))
     }
 
     pub fn put(&self, connection: Connection) {
-        self.idle.borrow_mut().push((Instant::now(), connection));
+        let surplus =
+            if self.keeps_reserve { self.reserve.replace(Some(connection)) } else { Some(connection) };
+        if let Some(connection) = surplus {
+            self.idle.add(connection.mode, self.manager.clone(), connection);
+        }
         self.returned.notify_one();
     }
 
-    pub fn close_idle(&self, now: Instant) {
-        let mut idle = self.idle.borrow_mut();
-        let unused = idle.partition_point(|(since, _)| now >= *since + IDLE);
-        let surplus = unused.min(idle.len().saturating_sub(self.reserve));
-        idle.drain(..surplus);
+    pub fn sweep(&self) {
+        self.idle.drop_empty();
     }
 
     pub fn close_all(&self) {
-        self.idle.take();
+        self.idle.close(|_| true);
+        self.reserve.take();
     }
 
     /// How the latest login went.
@@ -104,4 +139,10 @@ impl Pool {
     pub fn recent_refusal(&self) -> Option<Failure> {
         self.refusal.borrow().clone().filter(|(at, _)| at.elapsed() < REFUSAL_STANDS).map(|(_, it)| it)
     }
+}
+
+/// Takes a connection out of bb8's care, since its link may change its mode or keep it for good. The
+/// stream that is left in its place is at its end, so bb8 discards it as broken.
+fn detach(mut pooled: PooledConnection<StreamManager>) -> Connection {
+    Connection { stream: mem::replace(&mut pooled.stream, Box::new(tokio::io::empty())), mode: pooled.mode }
 }

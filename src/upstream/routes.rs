@@ -13,14 +13,14 @@ use tokio::{
 };
 
 use super::{
-    Activity, BorrowedCredentials, ControlClient, Failure, Layout, Node, Upstream, link::STALL, slot::SLOTS,
-    slot_of,
+    Activity, BorrowedCredentials, ControlClient, Failure, Layout, Node, Upstream, link::STALL, slot_of,
 };
 use crate::{
     config::{Address, Topology},
     stats::Throttle,
 };
 
+const SLOTS: usize = redis_protocol::types::REDIS_CLUSTER_SLOTS as usize;
 const OFTEN: Duration = Duration::from_millis(250);
 /// In a Cluster at rest, counted in turns of [`OFTEN`].
 const SELDOM: u32 = 20;
@@ -105,7 +105,7 @@ impl Upstream {
             let now = Instant::now();
             self.sweep_identities(now);
             self.nodes.borrow().iter().for_each(|node| node.close_idle(now));
-            self.control.close_idle(now);
+            self.control.sweep();
         }
     }
 
