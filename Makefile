@@ -40,7 +40,7 @@ lint:
 	@scripts/lint.sh
 
 # The same application with and without snowshed, in about 12 minutes. ONLY="cold hot" picks from:
-# collapse cold hot avalanche flush expire outage failover scanner, and big-filter, which runs only when named.
+# collapse cold hot avalanche pooled flush expire outage failover scanner, and big-filter, which runs only when named.
 # docs/drill.md lists the variables that choose one application, size, load or binary.
 drill:
 	@scripts/drill.sh $(ONLY)

@@ -80,7 +80,7 @@ pub fn latency_quantile(requests: &[Request], share: f64) -> String {
     report::time(report::quantile(requests.iter().map(Request::latency), share))
 }
 
-/// One thread of the application, with its own connection.
+/// One thread of the application.
 pub struct Worker<'a> {
     connection: Connection,
     origin: &'a Origin,
@@ -90,7 +90,11 @@ pub struct Worker<'a> {
 
 impl<'a> Worker<'a> {
     pub fn new(endpoint: Endpoint, origin: &'a Origin, ttl: Duration, on_miss: OnMiss) -> Self {
-        Self { connection: Connection::open(endpoint), origin, ttl: ttl.as_secs().to_string(), on_miss }
+        Self::with(Connection::open(endpoint), origin, ttl, on_miss)
+    }
+
+    pub fn with(connection: Connection, origin: &'a Origin, ttl: Duration, on_miss: OnMiss) -> Self {
+        Self { connection, origin, ttl: ttl.as_secs().to_string(), on_miss }
     }
 
     pub fn serve(&mut self, id: usize, due: Instant) -> Request {
@@ -100,7 +104,7 @@ impl<'a> Worker<'a> {
             OnMiss::Singleflight(flights) => self.join_flight(id, &flights),
             OnMiss::Lock => self.lock_or_poll(id).unwrap_or_else(|_| self.bypass_cache(id)),
         });
-        Request { endpoint: self.connection.endpoint, due, answered: Instant::now(), outcome }
+        Request { endpoint: self.connection.endpoint(), due, answered: Instant::now(), outcome }
     }
 
     /// Returns `None` for a miss.

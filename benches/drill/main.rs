@@ -10,6 +10,7 @@ mod collapse;
 mod connection;
 mod incidents;
 mod origin;
+mod pooled;
 mod postgres;
 mod scanner;
 mod stampedes;
@@ -24,7 +25,7 @@ const STAMPEDES: [&str; 3] = ["cold", "hot", "avalanche"];
 const INCIDENTS: [&str; 4] = ["flush", "expire", "outage", "failover"];
 
 fn main() {
-    let usual = [&["collapse"], &STAMPEDES[..], &INCIDENTS, &["scanner"]].concat();
+    let usual = [&["collapse"], &STAMPEDES[..], &["pooled"], &INCIDENTS, &["scanner"]].concat();
     let chosen = support::chosen_parts(&usual, &["big-filter"]);
     let any_of = |group: &[&str]| group.iter().any(|name| chosen.contains(name));
     machine::allow_many_sockets();
@@ -35,6 +36,9 @@ fn main() {
     }
     if any_of(&STAMPEDES) {
         stampedes::run(&chosen);
+    }
+    if chosen.contains(&"pooled") {
+        pooled::run();
     }
     let postgres = LazyCell::new(Postgres::start);
     if any_of(&INCIDENTS) {
