@@ -37,8 +37,9 @@ fn advice_on(sidecar: &Sidecar, traffic: impl FnOnce()) -> String {
 }
 
 /// Two callers miss the key, and both fill it.
+/// The last caller may be told to load the row again, so it takes three to be sure of a saving.
 fn stampede(sidecar: &Sidecar, key: &str) {
-    let mut callers = [sidecar.client(), sidecar.client()];
+    let mut callers = [(); 3].map(|()| sidecar.client());
     callers.iter_mut().for_each(|caller| assert!(caller.call(["GET", key]).is_nil()));
     callers.iter_mut().for_each(|caller| caller.ok(["SETEX", key, "60", "row"]));
 }
@@ -102,7 +103,7 @@ fn a_transaction_gets_a_rule_if_it_only_reads() {
     let redis = Redis::start();
     let sidecar = Sidecar::to(redis.url()).start();
     let advice = advice_on(&sidecar, || {
-        let mut callers = [sidecar.client(), sidecar.client()];
+        let mut callers = [(); 3].map(|()| sidecar.client());
         for (key, other) in [("page:1", "TTL page:1"), ("feed:1", "INCR visits")] {
             let read = ["MULTI", other, &format!("GET {key}"), "EXEC"];
             callers.iter_mut().for_each(|caller| drop(caller.pipeline(read)));

@@ -266,7 +266,7 @@ fn readers_of_a_replica_are_found_where_a_rule_writes_envelopes() {
 fn each_rule_is_told_what_it_has_saved_and_cost() {
     let (redis, rules) = (
         Redis::with(SOUND),
-        ["post:* wait=60s lease=60s", "flag:* wait=400ms lease=60s", "hot:* wait=0s lease=60s"],
+        ["post:* wait=60s lease=60s", "flag:* wait=2s lease=60s", "hot:* wait=0s lease=60s"],
     );
     let sidecar = rules.iter().fold(Sidecar::to(redis.url()), |launch, rule| launch.rule(rule)).start();
     let (mut filler, mut waiter) = (sidecar.client(), sidecar.client());
@@ -275,11 +275,11 @@ fn each_rule_is_told_what_it_has_saved_and_cost() {
     sidecar.await_stat("reads_held", 1);
     filler.ok("SETEX post:1 600 row");
     waiter.read();
-    // Each name is a shape of its own, which has to be waited for once.
-    for name in ["red", "green", "blue", "black", "white", "grey", "pink", "teal"] {
-        filler.call(format!("GET flag:{name}"));
-        waiter.call(format!("GET flag:{name}"));
-    }
+    // These all wait in vain together, before the first of them has used up the credit.
+    filler.call("GET flag:red");
+    let mut crowd = [(); 12].map(|()| sidecar.client());
+    crowd.iter_mut().for_each(|client| client.send("GET flag:red"));
+    crowd.iter_mut().for_each(|client| assert!(client.read().is_nil()));
     filler.pipeline((0..100).map(|id| format!("GET flag:{id}")));
     (0..12).for_each(|_| drop(sidecar.client().call("GET hot:1")));
     doctor_beside(&sidecar.port, &redis.url(), &rules)

@@ -1,9 +1,9 @@
 //! Habits of cache libraries that snowshed has to notice by itself.
 
-use crate::support::{Redis, Reply, Sidecar, until};
+use crate::support::{Redis, Reply, Sidecar};
 
 #[test]
-fn double_checked_locking_is_learned_and_unlearned() {
+fn double_checked_locking_is_not_held_until_two_fills_show_two_callers() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=4s lease=60s");
     let (mut client, mut keys) = (sidecar.client(), (0..).map(|n| format!("cache:page:{n}")));
@@ -15,16 +15,10 @@ fn double_checked_locking_is_learned_and_unlearned() {
         (sidecar.stat("reads_held") > before, key)
     };
 
-    assert!(read_twice().0, "nothing is known about this shape yet");
-    // A busy machine can take more than the 50 ms that a second read has.
-    until("a second read that is not held", || !read_twice().0);
-    assert_eq!(sidecar.stat("holds_timed_out"), 0);
+    assert!(!read_twice().0 && !read_twice().0, "a filler that looks once more is held behind itself");
 
     // Two fills show that the reads came from two callers who share a pooled connection.
-    until("a miss that draws two fills", || {
-        let (held, key) = read_twice();
-        sidecar.client().ok(["SETEX", &key, "600", "row"]);
-        !held
-    });
+    let (_, key) = read_twice();
+    sidecar.client().ok(["SETEX", &key, "600", "row"]);
     assert!(read_twice().0, "second reads still get nil");
 }

@@ -286,9 +286,8 @@ impl App {
             env.checks
                 .require(Promise::NoValueFromBeforeADelete, is_newer, || format!("{key:?} has {value:?}"));
             has_old_row |= value.row < known.row;
-            if value.row < known.row && self.setup.is_fenced() {
-                env.checks.note_fenced_old_row(*key, *value);
-            }
+            let is_allowed = value.row >= known.row || !self.setup.is_fenced();
+            env.checks.require(Promise::NoOldRowUnderAFence, is_allowed, || format!("{key:?} has {value:?}"));
         }
         self.tallies[visit.tally].old += usize::from(has_old_row);
         match visit.on_miss {

@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use snowshed::protect::coordinator::{Record, Seen};
 
-use crate::keys::{Key, Value};
+use crate::keys::Key;
 
 /// No policy may call a lease late more often than this.
 const SHORTEST_PROBE: Duration = Duration::from_millis(2);
-/// No query of a fenced run takes longer than this.
-const LONGEST_FILL: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Promise {
@@ -51,8 +49,6 @@ pub struct Checks {
     given: foldhash::HashMap<(usize, Key), (Duration, u32)>,
     /// When each sidecar was last told that Redis has a lease on a key.
     seen_taken: foldhash::HashMap<(usize, Key), Duration>,
-    /// When each key last had a nil that no fence knows of.
-    unfenced: foldhash::HashMap<Key, Duration>,
 }
 
 /// The most nils that a lease of this age may have given: 1, then 1 + 2, then 1 + 2 + 4, and so on.
@@ -99,9 +95,6 @@ impl Checks {
             Seen::Taken(_) => drop(self.seen_taken.insert((sidecar, key), now)),
             _ => drop(self.seen_taken.remove(&(sidecar, key))),
         }
-        if seen == Seen::Unknown {
-            self.note_unfenced(key, now);
-        }
     }
 
     pub fn note_lease_ended(&mut self, sidecar: usize, key: Key) {
@@ -119,15 +112,5 @@ impl Checks {
         let is_bounded = *granted > 0 || is_own && *nils <= most_nils(now - *began);
         *granted = granted.saturating_sub(1);
         self.require(Promise::LeasedNilsAreBounded, is_bounded, || format!("{key:?} has a nil too many"));
-    }
-
-    pub fn note_unfenced(&mut self, key: Key, now: Duration) {
-        self.unfenced.insert(key, now);
-    }
-
-    /// A read under a fence got an old row, which only the fill of a nil that no fence knew of may cause.
-    pub fn note_fenced_old_row(&mut self, key: Key, value: Value) {
-        let is_excused = self.unfenced.get(&key).is_some_and(|nil| value.stored < *nil + LONGEST_FILL);
-        self.require(Promise::NoOldRowUnderAFence, is_excused, || format!("{key:?} has {value:?}"));
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     keys::{Key, Keys},
     message::{Act, Visit},
     runner::seeds,
-    setup::{Connections, MS, Network, Setup},
+    setup::{Connections, FENCED_LEASE, MS, Network, Setup},
     world::World,
 };
 
@@ -39,9 +39,11 @@ fn random_setup(query_time: Duration, dice: &mut Dice) -> Setup {
     setup.client.rereads = dice.pick(&[0, 0, 0, 1]);
     setup.client.fills_with_nx = dice.chance(0.1);
     if let Some(policy) = &mut setup.policy {
-        policy.fence = dice.chance(0.5);
+        policy.fence = query_time < MS * 100 && dice.chance(0.5);
         policy.wait = dice.chance(0.2).then(|| MS * dice.pick(&[100, 400]));
         policy.lease = dice.chance(0.2).then(|| MS * dice.pick(&[60, 300, 2000]));
+        policy.lease = if policy.fence { Some(FENCED_LEASE) } else { policy.lease };
+        policy.caps.fleet_max_fills = dice.chance(0.2).then(|| dice.pick(&[1, 3]));
         policy.caps.max_fills = dice.chance(0.3).then(|| dice.pick(&[1, 2]));
         policy.overflow = dice.pick(&[Overflow::Miss, Overflow::Error]);
     }
@@ -62,7 +64,7 @@ fn run(seed: u64, fault: Option<Fault>, is_traced: bool) -> Result<(), Breach> {
         let (at, key) = (dice.below(setup.sidecars), dice.pick(keys));
         let act = match dice.below(40) {
             0..6 => Act::Edit(at, key),
-            6..8 => Act::Flush(at),
+            6..8 if !setup.is_fenced() => Act::Flush(at),
             8 => Act::Crash(at),
             9 if !setup.is_fenced() => Act::WriteThrough(at, key),
             10 if !setup.is_fenced() => Act::Purge(at, keys.into()),

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use snowshed::protect::coordinator::{Figures, Topic};
+use snowshed::protect::coordinator::SharedTimes;
 
 use crate::{
     env::Env,
@@ -16,7 +16,7 @@ const TICK: Duration = Duration::from_millis(250);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
 const READ_EVERY: Duration = Duration::from_secs(2);
 
-type Hash = BTreeMap<Topic, Figures>;
+type Hash = BTreeMap<Vec<u8>, SharedTimes>;
 
 #[derive(Default)]
 struct Exchange {
@@ -54,22 +54,23 @@ impl Lessons {
     }
 
     pub fn share(&mut self, id: usize, sidecar: &mut Sidecar, env: &mut Env) {
-        let (now, exchange) = (env.instant(env.now), self.exchanges.entry(id).or_default());
+        let exchange = self.exchanges.entry(id).or_default();
         if exchange.next.take_if(|next| *next <= env.now).is_none() {
             return;
         }
         exchange.looked = env.now;
-        let is_news = |(topic, figures): &(Topic, Figures)| {
-            figures.differ_from(exchange.agreed.get(topic).copied().unwrap_or_default())
+        let own = |sidecar: &Sidecar| -> Hash {
+            sidecar.coordinator.shared_times(sidecar.rule).map(|(name, times)| (name.into(), times)).collect()
         };
-        let news: Vec<_> = sidecar.coordinator.lessons(sidecar.rule, now).filter(is_news).collect();
+        let mut news = own(sidecar);
+        news.retain(|name, times| times.differ_from(exchange.agreed.get(name).copied().unwrap_or_default()));
         if news.is_empty() && exchange.read.is_some_and(|read| env.now < read + READ_EVERY) {
             exchange.next = Some(env.now + TICK);
             return env.send(env.now + TICK, Message::Share(id));
         }
         let changed = self.stored.iter().filter(|it| exchange.seen.get(it.0) != Some(it.1));
         sidecar.learn(changed.map(|(topic, figures)| (topic.clone(), *figures)).collect(), env);
-        exchange.agreed = sidecar.coordinator.lessons(sidecar.rule, now).collect();
+        exchange.agreed = own(sidecar);
         self.stored.extend(news.into_iter().filter_map(|(topic, _)| {
             let figures = *exchange.agreed.get(&topic)?;
             Some((topic, figures))

@@ -11,6 +11,7 @@ mod setup;
 
 // The models.
 mod app;
+mod budget;
 mod connection;
 mod database;
 mod expiry;
@@ -24,6 +25,7 @@ mod tally;
 mod world;
 
 // The experiments.
+mod ablations;
 mod faults;
 mod flush;
 mod gate;

@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use snowshed::protect::coordinator::{Effect, Fence, ReadId, Record, Seen};
+use snowshed::protect::{
+    coordinator::{BudgetCall, BudgetReply, Effect, ReadId, Record, Scope, Seen},
+    fence::Check,
+};
 
 use crate::keys::{Key, Keys, Value, Values};
 
@@ -125,6 +128,8 @@ pub enum Purpose {
         sent: Duration,
     },
     Reread(ReadId),
+    /// The read has its outcomes, and is answered once the marks of its keys are known.
+    Marks(ReadId),
     /// A write of a lease's record. `SET NX` does not say whose the lease is, so it may take a second look.
     Write {
         version: u64,
@@ -144,7 +149,7 @@ pub enum Command {
         row: u32,
         ttl: Duration,
         is_nx: bool,
-        fence: Option<Fence>,
+        fence: Option<Check>,
     },
     /// The second half of a hash's fill. The model has already applied the TTL with the first.
     Expire,
@@ -159,6 +164,9 @@ pub enum Command {
     },
     Release(Key, Record),
     Look(Key),
+    /// Reads the fence's marks.
+    Marks(Keys),
+    Budget(Scope, BudgetCall),
 }
 
 #[derive(Debug)]
@@ -166,6 +174,8 @@ pub enum Reply {
     Values(Values),
     Wrote(Key, Effect),
     Observed(Key, Seen, Option<Value>),
+    Marks(Vec<(Key, u64)>),
+    Budget(Scope, BudgetReply),
     Flushed,
     Done,
 }

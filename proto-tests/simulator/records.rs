@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use snowshed::protect::coordinator::{FENCE_MEMORY, Record, Seen};
+use snowshed::protect::coordinator::{Record, Seen};
 
 use crate::{
     env::Env,
@@ -20,17 +20,13 @@ pub enum Step {
     Release(Record),
 }
 
+#[derive(Default)]
 pub struct Records {
-    is_fenced: bool,
     /// Each key's steps. The first is under way.
     steps: foldhash::HashMap<Key, VecDeque<Step>>,
 }
 
 impl Records {
-    pub fn new(is_fenced: bool) -> Self {
-        Self { is_fenced, steps: Default::default() }
-    }
-
     pub fn push(&mut self, key: Key, step: Step, link: &mut Link, env: &mut Env) {
         let steps = self.steps.entry(key).or_default();
         steps.push_back(step);
@@ -54,7 +50,7 @@ impl Records {
             return drop(self.steps.remove(&key));
         };
         let ends = Duration::from_millis(record.started.0 + record.length_ms);
-        let lifespan = if self.is_fenced { FENCE_MEMORY } else { ends.saturating_sub(env.now).max(MS) };
+        let lifespan = ends.saturating_sub(env.now).max(MS);
         let swap = Command::Swap { key, replacing, record, may_be_absent, lifespan };
         if link.is_paused(CLAIM_TIMEOUT, env) {
             link.send(Lane::Leases, Purpose::Nothing, swap, env);

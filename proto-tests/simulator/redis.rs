@@ -2,12 +2,17 @@
 
 use std::time::Duration;
 
-use snowshed::protect::coordinator::{Effect, Fence, Seen};
+use snowshed::protect::{
+    coordinator::{Effect, Scope, Seen},
+    fence::Check,
+};
 
 use crate::{
+    budget::Budget,
     env::{Env, Fault},
     keys::{Key, Value},
     message::{Command, Message, Packet, Reply, ToSidecar},
+    setup::FENCED_LEASE,
 };
 
 #[derive(Default)]
@@ -15,6 +20,9 @@ pub struct Redis {
     pub values: foldhash::HashMap<Key, Value>,
     /// Each with when it expires.
     records: foldhash::HashMap<Key, (Seen, Duration)>,
+    /// When each key last changed. That time stands for the number in the fence's mark.
+    marks: foldhash::HashMap<Key, Duration>,
+    budgets: std::collections::BTreeMap<Scope, Budget>,
 }
 
 impl Redis {
@@ -32,28 +40,28 @@ impl Redis {
         self.records.get(&key).filter(|(_, expires)| now < *expires).map_or(Seen::Absent, |(seen, _)| *seen)
     }
 
+    fn mark(&self, key: Key, now: Duration) -> u64 {
+        self.marks.get(&key).filter(|at| now < **at + FENCED_LEASE).map_or(0, |at| at.as_nanos() as u64)
+    }
+
     fn execute(&mut self, sidecar: usize, command: Command, env: &mut Env) -> Reply {
         let now = env.now;
         match command {
             Command::Get(keys) => Reply::Values(keys.iter().map(|key| self.value(*key, now)).collect()),
             Command::Set { key, row, ttl, is_nx, fence } => {
-                let has_epoch = |epoch| matches!(self.record(key, now), Seen::Taken(it) if it.epoch == epoch);
-                match fence {
-                    Some(Fence::Drop) => return Reply::Wrote(key, Effect::Fenced),
-                    Some(Fence::StoreIf(epoch)) if !has_epoch(epoch) => {
-                        return Reply::Wrote(key, Effect::Fenced);
-                    }
-                    Some(Fence::Replace) if self.value(key, now).is_none() => {
-                        self.void(key, env);
-                        return Reply::Wrote(key, Effect::Fenced);
-                    }
-                    Some(Fence::NotAFill | Fence::Replace) => self.void(key, env),
-                    _ => {}
+                let mark = self.mark(key, now);
+                if matches!(fence, Some(Check::Change | Check::Surplus)) {
+                    self.void(key, env);
                 }
-                if !is_nx || self.value(key, now).is_none() {
+                if fence == Some(Check::Surplus)
+                    || matches!(fence, Some(Check::Fill { mark: seen }) if mark != 0 && mark != seen)
+                {
+                    self.values.remove(&key);
+                    return Reply::Wrote(key, Effect::Fenced);
+                } else if !is_nx || self.value(key, now).is_none() {
                     self.values.insert(key, Value { row, stored: now, expires: now + ttl });
                 }
-                Reply::Wrote(key, if is_nx { Effect::Added } else { Effect::Stored })
+                Reply::Wrote(key, Effect::Stored)
             }
             Command::Delete(key) => {
                 if env.fault != Some(Fault::DeleteLeavesTheValue) {
@@ -85,12 +93,19 @@ impl Redis {
                 }
                 Reply::Done
             }
+            Command::Marks(keys) => {
+                Reply::Marks(keys.iter().map(|key| (*key, self.mark(*key, now))).collect())
+            }
+            Command::Budget(scope, call) => {
+                Reply::Budget(scope, self.budgets.entry(scope).or_default().serve(call, now))
+            }
             Command::Look(key) => Reply::Observed(key, self.record(key, now), self.value(key, now)),
         }
     }
 
-    /// `SET XX KEEPTTL`.
+    /// Voids the key's lease, and leaves the fence's mark.
     fn void(&mut self, key: Key, env: &mut Env) {
+        self.marks.insert(key, env.now);
         if let Seen::Taken(record) = self.record(key, env.now) {
             env.checks.note_void(record);
             self.records.entry(key).and_modify(|(seen, _)| *seen = Seen::Void);

@@ -1,31 +1,18 @@
 //! What `make simulate` prints: the random sites, the ablations, and the load that a flush leaves standing.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use snowshed::protect::coordinator::Library;
 
 use crate::{
+    ablations::{ABLATIONS, Variant},
     flush::Flush,
     gate::{AFTERWARDS, Baseline, Comparison, FIRST_INCIDENT, Loss, share_merged, share_not_losing},
     runner::{in_parallel, seeds, setting},
-    setup::{SECOND, Setup},
+    setup::SECOND,
 };
 
 const TUNING_SITES: u64 = 500;
-
-/// A row of a table: its name, and what it changes.
-type Variant<T> = (&'static str, fn(&mut T));
-
-/// Each row runs all the sites again. To change the policy itself, a row replaces `setup.coordinator`.
-const ABLATIONS: &[Variant<Setup>] = &[
-    // What loses here loses by chance, so no policy can be expected to do better than this row.
-    ("plain Redis, 1% further away", |setup| {
-        (setup.policy, setup.network.delay) = (None, setup.network.delay * 101 / 100)
-    }),
-    ("no jitter or early refresh", |setup| setup.spreads_expiry = false),
-    ("no holding", |setup| setup.policy.iter_mut().for_each(|it| it.wait = Some(Duration::ZERO))),
-    ("a fixed wait of 1 s", |setup| setup.policy.iter_mut().for_each(|it| it.wait = Some(SECOND))),
-];
 
 const FLEETS: [usize; 5] = [1, 3, 30, 200, 1000];
 const FLUSHES: &[Variant<Flush>] = &[

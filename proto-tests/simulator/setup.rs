@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use snowshed::protect::{
-    coordinator::{Coordinator, Library, Policy},
+    coordinator::{Coordinator, Library, Settings},
     rules::{Caps, Rule},
 };
 
 pub const MS: Duration = Duration::from_millis(1);
 pub const SECOND: Duration = Duration::from_secs(1);
+/// The `lease` of a rule with a fence, which must outlast every query for its promise to hold.
+pub const FENCED_LEASE: Duration = Duration::from_secs(3);
 /// The delay between an application and its sidecar.
 pub const LOOPBACK: Duration = Duration::from_micros(50);
 
@@ -16,7 +18,7 @@ pub const LOOPBACK: Duration = Duration::from_micros(50);
 pub struct Setup {
     pub sidecars: usize,
     /// `None` is plain Redis.
-    pub policy: Option<Policy>,
+    pub policy: Option<Settings>,
     /// Constructs each sidecar's coordinator from its seed. An ablation replaces this.
     pub coordinator: fn(u64) -> Coordinator,
     /// Whether the sidecars shorten TTLs and refresh hot keys early.

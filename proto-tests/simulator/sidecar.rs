@@ -8,10 +8,11 @@ use std::{
 use smallvec::SmallVec;
 use snowshed::protect::{
     coordinator::{
-        Action, Cancel, Coordinator, Event, Figures, Miss, Misses, Origin, Outcome, Outcomes, Policy,
-        Presence, ReadId, Reader, Reason, Report, RuleId, Seen, Topic,
+        Action, Cancel, Coordinator, Effect, Event, Miss, MissKind, Misses, Origin, Outcome, Outcomes,
+        Presence, ReadId, Reader, Report, RuleId, Seen, Settings, SharedTimes, Tuning,
     },
     envelope::UnixMillis,
+    fence::Fence,
     recent::KeyId,
 };
 
@@ -24,7 +25,7 @@ use crate::{
     link::{Lane, Link},
     message::{Command, Message, Purpose, Reply, ToApp, ToSidecar},
     records::{Records, Step},
-    setup::{Client, MS, Setup, Storage},
+    setup::{Client, FENCED_LEASE, MS, Setup},
 };
 
 /// What may prompt a sidecar to exchange lessons.
@@ -44,20 +45,21 @@ struct Read {
     arrived: Duration,
     cancelled: Option<Cancel>,
     is_stalling: bool,
+    outcomes: Outcomes,
 }
 
 pub struct Sidecar {
     id: usize,
     /// Without one it is a plain connection to Redis.
-    policy: Option<Policy>,
+    policy: Option<Settings>,
     client: Client,
-    storage: Storage,
     pub coordinator: Coordinator,
     pub rule: RuleId,
     /// The most that has happened since this was last taken.
     pub activity: Option<Activity>,
     link: Link,
     records: Records,
+    fence: Fence,
     expiry: Expiry,
     connections: foldhash::HashMap<u64, Connection>,
     reads: BTreeMap<ReadId, Read>,
@@ -79,12 +81,12 @@ impl Sidecar {
             id,
             policy: setup.policy,
             client: setup.client_of(id),
-            storage: setup.storage,
             rule: setup.policy.map(|policy| coordinator.define("cache:*", policy)).unwrap_or_default(),
             coordinator,
             activity: None,
             link: Link::new(id, setup.network),
-            records: Records::new(setup.is_fenced()),
+            records: Records::default(),
+            fence: Fence::default(),
             expiry: Expiry::new(setup),
             connections: Default::default(),
             reads: BTreeMap::new(),
@@ -104,7 +106,6 @@ impl Sidecar {
             ToSidecar::HangUp { connection } => {
                 let closed = self.connections.remove(&connection).unwrap_or_default();
                 closed.held.reads().for_each(|read| self.cancel(*read, Cancel::HungUp, env));
-                self.coordinator.note_closed(connection);
             }
             ToSidecar::Replied(purpose, reply) => self.take_reply(purpose, reply, env),
             ToSidecar::Timer if self.timer.take_if(|due| *due <= env.now).is_some() => {
@@ -118,9 +119,9 @@ impl Sidecar {
         self.send_answers(env);
     }
 
-    pub fn learn(&mut self, lessons: Vec<(Topic, Figures)>, env: &mut Env) {
-        if !lessons.is_empty() {
-            self.handle(Event::Learned { rule: self.rule, lessons }, env);
+    pub fn learn(&mut self, shapes: Vec<(Vec<u8>, SharedTimes)>, env: &mut Env) {
+        if !shapes.is_empty() {
+            self.handle(Event::Learned { rule: self.rule, shapes }, env);
             self.send_answers(env);
         }
     }
@@ -144,7 +145,7 @@ impl Sidecar {
             Command::Set { key, ttl, fence, .. } => {
                 *ttl = ttl.mul_f64(roll);
                 if self.policy.is_some_and(|policy| policy.fence) {
-                    *fence = Some(self.coordinator.fence(key.subject(), id, env.instant(env.now)).0);
+                    *fence = Some(self.fence.check(key.subject(), env.instant(env.now)));
                 }
                 let is_fill = self.coordinator.nil_on(key.subject(), id).is_some_and(|nil| nil.seq < sent);
                 overtake(*key, is_fill.then_some(seq))
@@ -167,6 +168,11 @@ impl Sidecar {
             }
             (Purpose::Client { connection, seq, sent }, reply) => {
                 let sent = env.instant(sent);
+                if let Reply::Wrote(key, effect @ (Effect::Stored | Effect::Fenced)) = reply
+                    && self.fence.note_write(key.subject(), effect == Effect::Stored, env.instant(env.now))
+                {
+                    self.link.send(Lane::Commands, Purpose::Nothing, Command::Delete(key), env);
+                }
                 match reply {
                     Reply::Wrote(key, effect) if self.knows(key, env) => {
                         self.handle(Event::Wrote { subject: key.subject(), connection, sent, effect }, env)
@@ -200,6 +206,15 @@ impl Sidecar {
                 self.observe(key, version, record, value, env);
                 self.records.note_written(key, &mut self.link, env);
             }
+            (Purpose::Marks(id), Reply::Marks(marks)) => {
+                let now = env.instant(env.now);
+                marks
+                    .into_iter()
+                    .for_each(|(key, mark)| self.fence.note_nil(key.subject(), mark, FENCED_LEASE, now));
+                let outcomes = self.reads.get_mut(&id).map(|read| std::mem::take(&mut read.outcomes));
+                self.answer(id, &outcomes.unwrap_or_default(), env);
+            }
+            (_, Reply::Budget(scope, reply)) => self.handle(Event::Budget { scope, reply }, env),
             (Purpose::Poll { version }, Reply::Observed(key, record, value)) => {
                 if env.fault == Some(Fault::ReleaseFreesEveryWaiter)
                     && record == Seen::Absent
@@ -246,8 +261,7 @@ impl Sidecar {
                     subject,
                     db: 0,
                     shape: self.coordinator.shape_of(self.rule, name, now),
-                    has_stale: value.is_some(),
-                    is_field: self.storage == Storage::Field,
+                    kind: if value.is_some() { MissKind::Stale } else { MissKind::Absent },
                     name_len: 16,
                     time: UnixMillis(env.now.as_millis() as u64),
                 });
@@ -270,8 +284,19 @@ impl Sidecar {
         connection.held.insert(seq, &subjects(&keys), connection.next_seq(), read);
         let cancelled = connection.later_writes.overtake(seq, &subjects(&keys)).then_some(Cancel::Overtaken);
         let missed = misses.iter().map(|miss| miss.subject).collect();
-        self.reads
-            .insert(read, Read { origin, keys, values, missed, arrived, cancelled, is_stalling: false });
+        self.reads.insert(
+            read,
+            Read {
+                origin,
+                keys,
+                values,
+                missed,
+                arrived,
+                cancelled,
+                is_stalling: false,
+                outcomes: Outcomes::new(),
+            },
+        );
         let reader =
             Reader { origin, arrived: env.instant(arrived), library: self.client.library, cancelled };
         env.trace(format_args!("    call {} is {read:?}", origin.batch));
@@ -290,7 +315,14 @@ impl Sidecar {
 
     fn send_answers(&mut self, env: &mut Env) {
         while let Some((read, outcomes)) = self.answers.pop_front() {
-            self.answer(read, &outcomes, env);
+            let nils: Keys =
+                outcomes.iter().filter(|it| it.1 != Outcome::Stale).map(|it| Key::of(it.0)).collect();
+            if self.policy.is_some_and(|policy| policy.fence) && !nils.is_empty() {
+                self.reads.entry(read).and_modify(|read| read.outcomes = outcomes);
+                self.link.send(Lane::Commands, Purpose::Marks(read), Command::Marks(nils), env);
+            } else {
+                self.answer(read, &outcomes, env);
+            }
         }
     }
 
@@ -298,13 +330,23 @@ impl Sidecar {
         let (Some(mut read), Some(policy)) = (self.reads.remove(&id), self.policy) else {
             return env.checks.require(Promise::AnsweredOnce, false, || format!("{id:?} is answered again"));
         };
-        let (held, deadline) =
-            (env.now - read.arrived, policy.patience(self.client.library) + self.link.slack());
+        let (held, deadline) = (
+            env.now - read.arrived,
+            policy.wait.unwrap_or(Tuning::default().longest_wait) + self.link.slack(),
+        );
+        env.trace(format_args!(
+            "ANSWER at sidecar {} on {}: {:?} after {held:.1?}: {:?}",
+            self.id,
+            read.origin.connection,
+            read.keys,
+            outcomes.iter().map(|it| it.1).collect::<Vec<_>>()
+        ));
         env.checks.require(Promise::AnsweredInTime, held <= deadline, || format!("{id:?} took {held:?}"));
         for (key, value) in read.keys.iter().zip(&mut read.values) {
             let outcome = outcomes.iter().find(|it| it.0 == key.subject()).map(|it| it.1);
-            let is_complete =
-                read.cancelled.is_some() || read.missed.contains(&key.subject()) == outcome.is_some();
+            let is_complete = read.cancelled.is_some()
+                || outcome == Some(Outcome::Reload)
+                || read.missed.contains(&key.subject()) == outcome.is_some();
             env.checks.require(Promise::AnsweredOnce, is_complete, || format!("{key:?} has {outcome:?}"));
             value.take_if(|_| outcome.is_some_and(Outcome::is_nil));
         }
@@ -375,18 +417,14 @@ impl Sidecar {
                     format!("{key:?} was forgotten")
                 });
             }
-            Action::Answer { outcomes, .. } => outcomes.iter().for_each(|(subject, outcome)| match outcome {
-                Outcome::Leased => checks.note_leased_nil(self.id, Key::of(*subject), now),
-                // The fence takes this for a caller's second nil, though it may be another caller's first.
-                Outcome::Unmerged(Reason::OwnFill) => checks.note_unfenced(Key::of(*subject), now),
-                _ => {}
-            }),
+            Action::Answer { outcomes, .. } => outcomes
+                .iter()
+                .filter(|(_, outcome)| matches!(outcome, Outcome::Leased | Outcome::Reload))
+                .for_each(|(subject, _)| checks.note_leased_nil(self.id, Key::of(*subject), now)),
             Action::Report(Report::KeptLocal) => {
                 observed.into_iter().for_each(|key| checks.note_seen(self.id, key, Seen::Unknown, now))
             }
-            Action::Report(Report::Ended { subject, .. }) | Action::Forget { subject } => {
-                checks.note_lease_ended(self.id, Key::of(*subject))
-            }
+            Action::Forget { subject } => checks.note_lease_ended(self.id, Key::of(*subject)),
             _ => {}
         }
     }
@@ -415,6 +453,9 @@ impl Sidecar {
                 Command::Get(self.reads[&read].keys.clone()),
                 env,
             ),
+            Action::Budget { scope, call } => {
+                link.send(Lane::Commands, Purpose::Nothing, Command::Budget(scope, call), env)
+            }
             Action::Answer { read, outcomes } => self.answers.push_back((read, outcomes)),
             Action::Forget { subject } => drop(self.named.remove(&Key::of(subject))),
             Action::Report(Report::Held { .. } | Report::HoldsCut { .. }) => {

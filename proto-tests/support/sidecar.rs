@@ -36,8 +36,11 @@ pub fn settings(pairs: &str) -> String {
 }
 
 /// One `[[rule]]` from a pattern and its settings: `"cache:* wait=30s"`.
+///
+/// Whether a waiter loads its row again depends on when it came, so a test that wants that says `reload=true`.
 pub fn rule(line: &str) -> String {
-    format!("[[rule]]\n{}", settings(&format!("match={line}")))
+    let reload = if line.contains("reload=") { "" } else { " reload=false" };
+    format!("[[rule]]\n{}", settings(&format!("match={line}{reload}")))
 }
 
 /// A sidecar that is yet to start.

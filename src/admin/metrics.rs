@@ -113,12 +113,6 @@ impl Snapshot {
         add("command_seconds", "Time that a sample of commands took through the sidecar", command_times);
         let inactive = sidecar.cache.guard.inactive_filters();
         add("filters_inactive", "Bloom filters that refuse nothing for now", Value::gauge(inactive));
-        let cap = sidecar.cache.misses.coordinator().automatic_cap(Instant::now()).unwrap_or(0);
-        add(
-            "automatic_cap",
-            "The fills that max_fills = auto allows at once, or 0 for any",
-            Value::gauge(cap),
-        );
         for figure in upstream.counters.figures() {
             add(figure.name, figure.help, Value::Counter(figure.value));
         }
@@ -149,8 +143,26 @@ impl Snapshot {
         add("held_in_vain_seconds", "Time that reads were held before a nil", &|rule| {
             Value::TimeSpent(account(rule).held_in_vain)
         });
+        add(
+            "automatic_cap",
+            "The fills that max_fills = auto allows the fleet at once, or 0 for any",
+            &|rule| Value::gauge(coordinator.automatic_cap(rule.state.id.get(), now).unwrap_or(0)),
+        );
+        let budget = |rule: &ActiveRule| rule.budget(&coordinator, now);
+        add("fleet_limit", "The fills that the fleet may run at once, or 0 for any", &|rule| {
+            Value::gauge(budget(rule).limit.unwrap_or(0))
+        });
+        add("permits_in_use", "Fills in flight: the fleet's while it has a limit", &|rule| {
+            Value::gauge(budget(rule).in_use)
+        });
+        add("permits_wanted", "Reads in the queue: the fleet's while it has a limit", &|rule| {
+            Value::gauge(budget(rule).queued)
+        });
+        add("own_share", "This sidecar's limit while Redis cannot keep the permits, or 0", &|rule| {
+            Value::gauge(budget(rule).share.unwrap_or(0))
+        });
         add("max_stall_seconds", "The setting", &|rule| Value::TimeLimit(rule.max_stall));
-        add("fence", "1 if the rule drops late fills", &|rule| Value::gauge(rule.fence));
+        add("fence", "1 if the rule deletes writes that are in doubt", &|rule| Value::gauge(rule.fence));
 
         let mut add_by = |name, help, label, values: &dyn Fn(&ActiveRule) -> Vec<(&'static str, Value)>| {
             let samples = rules.iter().flat_map(|rule| {

@@ -194,7 +194,7 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
             ("reads_per_second", Field::decimal(Some(entry.map_or(0.0, |entry| read.per_second(entry))))),
             ("hit_rate", Field::decimal(entry.map(Entry::hit_rate))),
             ("slowest_fill_ms", Field::millis(learned.and_then(|shape| shape.fills.slow()))),
-            ("holds", either(learned.map(Shape::is_held), ["on", "paused"])),
+            ("holds", either(learned.map(|shape| !shape.is_paused(Instant::now())), ["on", "paused"])),
             ("origin_calls_saved", learned.map_or(Field::Nothing, |shape| Field::Count(shape.account.saved))),
             ("held_in_vain_ms", Field::millis(learned.map(|shape| shape.account.held_in_vain))),
             ("unmerged", learned.map_or(Field::Nothing, |shape| unmerged(&shape.account))),
@@ -247,6 +247,8 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
         let account = &coordinator.rule(rule.state.id.get()).account;
         let patience = rule.patience(&coordinator, now).into_iter();
         let patience = patience.map(|(library, most)| (library.name(), Field::millis(Some(most))));
+        let budget = rule.budget(&coordinator, now);
+        let count = |count: Option<usize>| count.map_or(Field::Nothing, |count| Field::Count(count as u64));
         let trend = rule.state.trend.borrow();
         let (recent, seconds) = trend.recent();
         let evidence = trend.finding.as_ref().map(|finding| &finding.evidence);
@@ -266,10 +268,11 @@ pub fn rules(cache: &Cache, may_see_keys: bool) -> Vec<Row> {
             ("usual_misses_per_second", Field::decimal(trend.baseline.get())),
             ("mean_fill_ms", Field::millis(rule.state.fill_times.mean())),
             ("patience_ms", Field::Map(Row(patience.collect()))),
-            (
-                "automatic_cap",
-                coordinator.automatic_cap(now).map_or(Field::Nothing, |cap| Field::Count(cap as u64)),
-            ),
+            ("automatic_cap", count(coordinator.automatic_cap(rule.state.id.get(), now))),
+            ("fleet_limit", count(budget.limit)),
+            ("permits_in_use", count(Some(budget.in_use))),
+            ("permits_wanted", count(Some(budget.queued))),
+            ("own_share", count(budget.share)),
             ("held_in_vain_ms", Field::millis(Some(account.held_in_vain))),
             ("unmerged", unmerged(account)),
         ];

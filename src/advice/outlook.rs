@@ -7,7 +7,7 @@ use super::{
     sample::{Sample, Shape},
 };
 use crate::protect::{
-    coordinator::{Library, Policy},
+    coordinator::{Library, first_patience},
     rules::Rule,
 };
 
@@ -50,7 +50,7 @@ impl<'a> Outlook<'a> {
                 continue;
             };
             let during_a_fill = |hits: u64| sample.per_second(hits) * fill.as_secs_f64();
-            let patience = Policy::from(rule).patience(Library::named(shape.library.as_bytes()));
+            let patience = first_patience(rule, Library::named(shape.library.as_bytes()));
             let is_protectable = counts.unprotected_misses <= shape.queries.len() as u64;
             let can_wait = fill < patience && (!shape.is_on_shared_connections() || fill < rule.max_stall);
             outlook = outlook.plus(Self {

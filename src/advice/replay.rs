@@ -11,8 +11,8 @@ use super::{
 };
 use crate::protect::{
     coordinator::{
-        Action, Coordinator, Effect, Event, Library, Miss, Origin, Outcome, Presence, ReadId, Reader, Reason,
-        Seen,
+        Action, BudgetReply, Coordinator, Effect, Event, Library, Miss, MissKind, Origin, Outcome, Presence,
+        ReadId, Reader, Reason, Seen,
     },
     envelope::UnixMillis,
     recent::{KeyId, KeyMap},
@@ -70,8 +70,7 @@ pub fn replay(rule: &Rule, shapes: &[&Shape], sample: &Sample, began: Instant) -
                 subject: KeyId(query.key),
                 db: shape.db,
                 shape: shape_id,
-                has_stale: query.is_refresh,
-                is_field: false,
+                kind: if query.is_refresh { MissKind::Stale } else { MissKind::Absent },
                 name_len: shape.name.len(),
                 time: UnixMillis(batch / 1000),
             };
@@ -160,6 +159,9 @@ impl Replay<'_> {
                 self.observe(subject, version);
             }
             Action::Poll { subject, version } => self.observe(subject, version),
+            Action::Budget { scope, .. } => {
+                self.events.push_back(Event::Budget { scope, reply: BudgetReply::Failed })
+            }
             Action::Release { subject, record }
                 if self.records.get(&subject) == Some(&Seen::Taken(record)) =>
             {

@@ -11,7 +11,7 @@ use super::{
     sample::{Sample, Shape},
     suggest::{Advice, Kind, Suggestion, advise},
 };
-use crate::protect::coordinator::{Library, Policy};
+use crate::protect::coordinator::{Library, first_patience};
 use crate::protect::{
     glob::Glob,
     rules::{Rule, Span},
@@ -231,7 +231,7 @@ fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
             _ => "jitter = \"-15%\"".into(),
         }),
         rule.fill_nx.then(|| "fill_nx = true  # the library fills with SET NX".into()),
-        (u128::from(slowest_ms) >= Policy::from(rule).patience(library).as_millis()).then(|| {
+        (u128::from(slowest_ms) >= first_patience(rule, library).as_millis()).then(|| {
             let seconds = (slowest_ms * 3 / 2).div_ceil(1000);
             format!("#wait = \"{seconds}s\"  # a fill took {slowest_ms} ms; set this if the client's read timeout is longer")
         }),

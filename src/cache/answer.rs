@@ -91,7 +91,11 @@ impl Answer<'_> {
         let mut elements = reply::elements(reply).into_iter().flatten();
         for item in &items {
             let may_exist = elements.next().is_some_and(reply::is_nil);
-            let is_due = matches!(item.found, Found::Due(_));
+            // A reader who is to load a row again may have seen its value while waiting for another key.
+            let is_due = match item.found {
+                Found::Plain(_) | Found::Fresh(..) => !self.nils.is_empty() && self.is_nil(self.id(item.key)),
+                found => matches!(found, Found::Due(_)),
+            };
             let Some(rule) = item.missed_under().or(item.rule.filter(|_| is_due)) else {
                 cache.lookup().write_item(item, context, &mut out);
                 continue;

@@ -90,9 +90,3 @@ impl Caller {
         turn
     }
 }
-
-impl Drop for Caller {
-    fn drop(&mut self) {
-        self.cache.misses.note_closed(self.id);
-    }
-}

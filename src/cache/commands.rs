@@ -55,6 +55,7 @@ impl Commands<'_> {
                 telemetry: &cache.telemetry,
                 context,
             },
+            fencer: cache.fencer(),
             has_markers: cache.guard.may_follow(command),
             is_careful: false,
             plan,

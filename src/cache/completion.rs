@@ -41,6 +41,15 @@ impl Completion<'_> {
             {
                 writes::note_write(self.cache, command, reply, context, sent);
             }
+            if command.writes && self.cache.rules().has_fence() {
+                self.cache.fencer().note_write(
+                    command,
+                    reply,
+                    &self.cache.rules(),
+                    &self.session.current(),
+                    context,
+                );
+            }
             self.cache.outage.note_acknowledged(context.db, command);
             return Settled::Served;
         }

@@ -91,14 +91,13 @@ impl Part {
     }
 
     /// Such fields have been waited for in vain and never filled, so their hash most likely exists.
-    /// A fence has to be sure.
     fn names_only_optional_fields(&self, cache: &Cache, db: u32) -> bool {
         let (rules, coordinator, key) = (cache.rules(), cache.misses.coordinator(), self.command.key());
-        let Some(rule) = rules.find(db, key).filter(|rule| !rule.fence) else { return false };
+        let Some(rule) = rules.find(db, key) else { return false };
         let (shapes, mut name) = (coordinator.rule(rule.state.id.get()), Vec::new());
         self.command.fields().all(|field| {
             shape_of(&field_name(key, field), &mut name);
-            shapes.named(&name).is_some_and(|shape| !shape.is_held())
+            shapes.named(&name).is_some_and(|shape| shape.is_paused(Instant::now()))
         })
     }
 }
@@ -108,6 +107,21 @@ impl Group {
         self.parts
             .iter()
             .any(|part| !part.lacks(cache, &cache.rules(), &Hashes::default(), context).is_empty())
+    }
+
+    /// The key of an `EXISTS` that has found nothing, if the group began with one. Under a loader it
+    /// takes no lease, which would keep the loader from its work.
+    pub(super) fn unanswered_exists<'a>(
+        &'a self,
+        cache: &Cache,
+        rules: &'a ActiveRules,
+        context: &Context,
+    ) -> Option<Lack<'a>> {
+        let Part { command, .. } =
+            self.parts.first().filter(|it| it.command.is_single_exists() && it.reply == b":0\r\n")?;
+        let (key, db) = (command.key(), context.db);
+        let rule = rules.find(db, key).filter(|rule| !self.is_transaction && rule.loader.is_none())?;
+        Some(Lack { id: cache.key_id(db, key), key, target: Target::String, rule, found: Found::Nothing })
     }
 
     pub(super) fn leaves_a_hash_open(&self) -> bool {

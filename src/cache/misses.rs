@@ -15,6 +15,7 @@ use tokio::{
 };
 
 use super::{
+    budgets::Budgets,
     records::{Records, Subject, Target, field_name},
     refresh::EarlyRefresh,
     reports::Reports,
@@ -24,7 +25,8 @@ use super::{
 use crate::{
     protect::{
         coordinator::{
-            Action, Coordinator, Effect, Event, Miss, Outcomes, Presence, ReadId, Record, Report, Seen,
+            Action, BudgetCall, Coordinator, Effect, Event, Miss, MissKind, Outcomes, Presence, ReadId,
+            Record, Report, Scope, Seen,
         },
         recent::{KeyId, KeyMap},
         rules::{Caps, Priority},
@@ -37,6 +39,9 @@ const CLAIMS_AT_ONCE: usize = 512;
 /// So does a waiter's second look, and one fill may wake any number of waiters.
 const REREADS_AT_ONCE: usize = 256;
 const POLLS_IN_A_COMMAND: usize = 256;
+/// Missing keys past these numbers get their nil without a lease, so that no `MGET` can exhaust memory.
+const MAX_SUBJECTS_IN_A_READ: usize = 1000;
+const MAX_SUBJECTS_CLAIMED: usize = 16_000;
 
 /// A read that the coordinator has been told of. It is never called from within an event.
 pub trait Waiter {
@@ -59,6 +64,7 @@ pub struct Misses {
     coordinator: RefCell<Coordinator>,
     upstream: Rc<Upstream>,
     records: Records,
+    budgets: Budgets,
     reports: Reports,
     pub refresh: Rc<EarlyRefresh>,
     subjects: RefCell<KeyMap<Rc<Subject>>>,
@@ -80,6 +86,7 @@ impl Misses {
         let misses = Rc::new(Self {
             coordinator: Coordinator::new(rand::random()).into(),
             records: Records::new(upstream.clone()),
+            budgets: Budgets::new(upstream.clone()),
             reports: Reports::new(upstream.counters.clone(), telemetry),
             refresh: EarlyRefresh::new(upstream.clone()),
             upstream,
@@ -134,19 +141,27 @@ impl Misses {
         coordinator.shape(shape).fills.slow().unwrap_or_default()
     }
 
+    /// The longest that a fill of this key is expected to take.
+    pub fn lease_length(&self, rule: &ActiveRule, key: &[u8], now: Instant) -> Duration {
+        let mut coordinator = self.coordinator.borrow_mut();
+        let shape = coordinator.shape_of(rule.state.id.get(), key, now);
+        coordinator.lease_length(shape)
+    }
+
     pub fn note_unprotected(&self, rule: &ActiveRule, key: &[u8], now: Instant) {
         let mut coordinator = self.coordinator.borrow_mut();
         let shape = coordinator.shape_of(rule.state.id.get(), key, now);
         coordinator.book_unprotected(shape);
     }
 
-    /// Waits until a read is held or holds are cut, when lessons are worth exchanging at once.
+    /// Waits until a read is held, when fill times are worth exchanging at once.
     pub async fn next_hold(&self) {
         self.has_held.notified().await;
     }
 
-    pub fn note_closed(&self, connection: u64) {
-        self.coordinator.borrow_mut().note_closed(connection);
+    /// How many of one read's missing keys may be given to the coordinator now.
+    pub fn room_for_subjects(&self) -> usize {
+        MAX_SUBJECTS_CLAIMED.saturating_sub(self.steps.borrow().len()).clamp(1, MAX_SUBJECTS_IN_A_READ)
     }
 
     pub fn next_read(&self) -> ReadId {
@@ -202,8 +217,7 @@ impl Misses {
             subject,
             db,
             shape,
-            has_stale: false,
-            is_field: matches!(target, Target::Field(_)),
+            kind: MissKind::Absent,
             name_len: name.len(),
             time: self.upstream.time_at(key, now),
         }
@@ -228,6 +242,7 @@ impl Misses {
                 }
                 Action::Release { subject, record } => self.step(named(subject), Step::Release(record)),
                 Action::Poll { subject, version } => polls.extend(named(subject).map(|it| (it, version))),
+                Action::Budget { scope, call } => self.ask_for_budget(scope, call),
                 Action::Load { record, .. } => load = Some(record),
                 Action::Reread { read } => self.make_ready(self.waiters.borrow().get(&read).cloned(), None),
                 Action::Answer { read, outcomes } => {
@@ -235,7 +250,7 @@ impl Misses {
                 }
                 Action::Forget { subject } => drop(self.subjects.borrow_mut().remove(&subject)),
                 Action::Report(report) => {
-                    if matches!(report, Report::Held { .. } | Report::HoldsCut { .. }) {
+                    if matches!(report, Report::Held { .. }) {
                         self.has_held.notify_one();
                     }
                     self.reports.note(report, &self.coordinator(), named, now);
@@ -251,6 +266,19 @@ impl Misses {
             self.has_work.notify_one();
         }
         load
+    }
+
+    fn ask_for_budget(self: &Rc<Self>, scope: Scope, call: BudgetCall) {
+        let misses = self.clone();
+        let rule = if let Scope::Rule(rule) = scope {
+            Some(self.coordinator().rule(rule).name.clone())
+        } else {
+            None
+        };
+        spawn_local(async move {
+            let reply = misses.budgets.call(rule.as_deref(), call).await;
+            misses.handle(Event::Budget { scope, reply }, Instant::now());
+        });
     }
 
     fn make_ready(&self, waiter: Option<Rc<dyn Waiter>>, outcomes: Option<Outcomes>) {

@@ -1,6 +1,7 @@
 //! Carries out what `protect` decides.
 
 mod answer;
+mod budgets;
 mod caller;
 mod capabilities;
 mod commands;
@@ -23,6 +24,7 @@ mod near_cache;
 mod outage;
 mod plan;
 mod planner;
+pub mod purge;
 mod queue;
 mod read;
 mod records;
@@ -61,7 +63,12 @@ pub use rules::{ActiveRule, ActiveRules, Leftovers, RuleState};
 pub use split::{CROSS_SLOT, spans_slots};
 pub use store::PlainStore;
 
-use crate::{config::Settings, protect::recent::KeyId, stats::Throttle, upstream::Upstream};
+use crate::{
+    config::Settings,
+    protect::{coordinator::Event, recent::KeyId},
+    stats::Throttle,
+    upstream::Upstream,
+};
 
 const UPKEEP: Duration = Duration::from_millis(200);
 
@@ -75,6 +82,7 @@ pub struct Cache {
     pub outage: outage::Outage,
     rules: RefCell<Rc<ActiveRules>>,
     history: history::KeyHistory,
+    fence: fence::FenceState,
     local: RefCell<Option<local::LocalTier>>,
     uncovered_warning: Throttle,
 }
@@ -92,6 +100,7 @@ impl Cache {
             guard: Default::default(),
             rules: RefCell::default(),
             history: Default::default(),
+            fence: Default::default(),
             local: RefCell::default(),
             samplers: Default::default(),
             uncovered_warning: Throttle::default(),
@@ -112,6 +121,7 @@ impl Cache {
         self.loader.apply(rules.clone());
         self.outage.apply(rules.clone());
         self.rules.replace(rules);
+        self.misses.handle(Event::Reconfigured, Instant::now());
     }
 
     /// Not to be kept across an `await`.
@@ -130,6 +140,11 @@ impl Cache {
     pub fn lookup(&self) -> lookup::Lookup<'_> {
         let Self { rules, upstream, history, misses, loader, telemetry, uncovered_warning, .. } = self;
         lookup::Lookup { rules, upstream, history, misses, loader, telemetry, uncovered_warning }
+    }
+
+    fn fencer(&self) -> fence::Fencer<'_> {
+        let Self { fence: state, upstream, history, misses, .. } = self;
+        fence::Fencer { state, upstream, history, misses }
     }
 
     /// What users may do has changed.
@@ -154,6 +169,7 @@ impl Cache {
             self.outage.sweep(now);
             self.loader.refresh_hot_keys(now);
             self.history.sweep(now);
+            self.fence.sweep(now);
         }
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use smallvec::SmallVec;
 
 use super::{
-    fence::Checks,
+    fence::{Checks, Mark},
     guard::marker::Cap,
     rewrite::{self, Rewrite, RewriteMany},
     rules::RuleState,
@@ -120,7 +120,11 @@ pub(super) enum Step {
     /// Reads each key's header.
     Peek(Peek),
     Treat(Treatment, Call),
-    /// The command is run by a script that checks its leases first.
+    /// Tells the fleet that fenced keys are about to change.
+    Mark(Rc<[Mark]>),
+    /// The same from outside a transaction.
+    MarkBeforeExec(Rc<[Mark]>),
+    /// The command is run by a script that then deletes the keys that are in doubt.
     Fence(Checks, Call),
     Command(Form),
     /// Ends a [`Treatment::Lift`], and voids the lease of each key that is left absent.
@@ -140,7 +144,12 @@ impl Step {
     #[inline]
     pub fn frames(&self, keys: usize) -> u32 {
         match self {
-            Self::Check(_) | Self::VoidBeforeExec | Self::Fence(..) | Self::Retry(_) => 0,
+            Self::Check(_)
+            | Self::VoidBeforeExec
+            | Self::MarkBeforeExec(_)
+            | Self::Fence(..)
+            | Self::Retry(_) => 0,
+            Self::Mark(marks) => marks.len() as u32,
             Self::Void { .. } | Self::Peek(_) => keys as u32,
             Self::VoidFields { count, .. } => *count,
             _ => 1,
@@ -169,7 +178,9 @@ impl Step {
             | Self::Command(_)
             | Self::VoidFields { .. }
             | Self::Vacate { .. }
+            | Self::MarkBeforeExec(_)
             | Self::Fence(..) => {}
+            Self::Mark(marks) => marks.iter().for_each(|mark| mark.write(out)),
             Self::Void { in_cluster } => keys.for_each(|key| write_void(out, key, *in_cluster)),
             Self::Multi => encode::command(out, &[b"MULTI"]),
             Self::Exec => encode::command(out, &[b"EXEC"]),
@@ -228,6 +239,14 @@ impl Plan {
 
     pub(super) fn voids_before_exec(&self) -> bool {
         self.steps.iter().any(|step| matches!(step, Step::VoidBeforeExec))
+    }
+
+    pub(super) fn marks_before_exec(&self) -> &[Mark] {
+        let marks = self
+            .steps
+            .iter()
+            .find_map(|step| if let Step::MarkBeforeExec(it) = step { Some(it) } else { None });
+        marks.map_or(&[], |marks| marks)
     }
 
     pub(super) fn treatment(&self) -> Option<Treatment> {
@@ -333,7 +352,9 @@ impl Plan {
             self.steps.insert(at + 1, Step::Rewrap { in_cluster, call });
         }
         if is_atomic {
-            self.steps.insert(at, Step::Multi);
+            // In a Cluster, a redirect of a mark outside the transaction would be taken for the transaction's.
+            let first_mark = self.steps.iter().position(|step| matches!(step, Step::Mark(_)));
+            self.steps.insert(first_mark.unwrap_or(at), Step::Multi);
             self.steps.push(Step::Exec);
             at += 1;
         }
@@ -361,6 +382,7 @@ impl Plan {
             Step::Command(_)
             | Step::Void { .. }
             | Step::VoidFields { .. }
+            | Step::Mark(_)
             | Step::Fence(..)
             | Step::Vacate { .. }
             | Step::Cap(..) => Some(step.clone()),
@@ -401,7 +423,7 @@ pub(super) fn write_void(out: &mut Vec<u8>, key: &[u8], in_cluster: bool) {
     void(out, &own_keys::lease_name(key, in_cluster));
 }
 
-fn void(out: &mut Vec<u8>, lease: &[u8]) {
+pub(super) fn void(out: &mut Vec<u8>, lease: &[u8]) {
     encode::command(out, &[b"SET", lease, VOID, b"XX", b"KEEPTTL"]);
 }
 

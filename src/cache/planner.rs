@@ -5,7 +5,7 @@ use std::rc::Rc;
 use super::{
     context::{Context, Planned, Question, TxState},
     expiry::ExpiryPolicy,
-    fence::{self, Fencing},
+    fence::{Fencer, Fencing},
     guard::marker,
     plan::{Form, Plan, Step, Treatment},
     refresh::Kind,
@@ -29,6 +29,7 @@ pub struct Planner<'a> {
     pub upstream: &'a Upstream,
     pub permissions: &'a Permissions,
     pub expiry: ExpiryPolicy<'a>,
+    pub fencer: Fencer<'a>,
     /// Some rule has a "not found" marker.
     pub has_markers: bool,
     /// Whether any of the keys may be in an envelope. False to begin with.
@@ -69,13 +70,12 @@ impl Planner<'_> {
     }
 
     /// A command that works on a string's bytes could show or damage the first envelope that this sidecar
-    /// meets, so it always looks. A fence must hear of a script's deletes, which the same steps report.
+    /// meets, so it always looks.
     #[inline(always)]
     fn take_care_under(&mut self, rule: &ActiveRule) {
         self.is_careful |= rule.may_have_envelopes()
             || match self.command.class {
                 Class::Bytes | Class::GetRange | Class::Inspect(Inspect::Strlen) => !self.is_queued(),
-                Class::Script => rule.fence,
                 _ => false,
             };
     }
@@ -223,18 +223,23 @@ impl Planner<'_> {
     }
 
     fn fence(&mut self) -> Planned {
-        let Self { command, rules, context, expiry, .. } = *self;
-        match fence::fencing(
-            command,
-            rules,
-            &expiry.misses.coordinator(),
-            expiry.history,
-            context,
-            self.upstream.is_cluster(),
-        ) {
-            Fencing::Voids => self.void_leases(),
-            Fencing::Checks(checks) if self.may_script()? => self.add(Step::Fence(checks, self.call()?)),
-            Fencing::Checks(_) | Fencing::Nothing => {}
+        let Fencing { mut marks, checks } = self.fencer.plan(self.command, self.rules, self.context);
+        let may_script =
+            (checks.is_some() || marks.iter().any(|mark| mark.keeps_last)) && self.may_script()?;
+        marks.iter_mut().for_each(|mark| mark.keeps_last &= may_script);
+        if checks.is_none() && !marks.is_empty() && self.command.effect(|| 0) == Some(KeyEffect::Store) {
+            // The fill under way will be deleted, so nobody should wait for it.
+            self.void_leases();
+        }
+        if !marks.is_empty() {
+            self.add(if self.is_queued() {
+                Step::MarkBeforeExec(marks.into())
+            } else {
+                Step::Mark(marks.into())
+            });
+        }
+        if let Some(checks) = checks.filter(|_| may_script) {
+            self.add(Step::Fence(checks, self.call()?));
         }
         Ok(())
     }

@@ -12,9 +12,9 @@ use super::{
     run::Run,
 };
 use crate::{
-    command::Command,
+    command::{Class, Command},
     resp::reply::{self, Frames},
-    upstream::{Batch, Failure},
+    upstream::{Batch, Failure, Lane},
 };
 
 /// So many commands may bring scripts of their own, at some 200 bytes each.
@@ -143,20 +143,41 @@ impl Queue {
                 outcome => return outcome,
             }
         }
+        self.mark_changes(caller).await;
         Ok(Ok(()))
+    }
+
+    /// Leaves the marks of the fenced keys that the transaction changes. It must not run before they are there.
+    async fn mark_changes(&self, caller: &Caller) {
+        let mut batches = BTreeMap::<_, Batch>::new();
+        // A fill may begin by deleting its key, and must not be put in doubt by that.
+        let mut filled = foldhash::HashSet::default();
+        for Queued { command, plan, db } in self.entries.iter().rev() {
+            let is_delete = command.class == Class::Delete;
+            let marks = plan.marks_before_exec().iter();
+            for mark in marks
+                .filter(|it| !(is_delete && filled.contains(&(*db, command.request.arg(it.at as usize)))))
+            {
+                let batch = batches.entry(*db).or_default();
+                mark.write(&mut batch.bytes);
+                batch.frames += 1;
+            }
+            filled.extend(command.keys().filter(|_| plan.is_fenced()).map(|key| (*db, key)));
+        }
+        let (upstream, account) = (&caller.cache.upstream, &caller.session.identity().account);
+        for (db, batch) in batches {
+            drop(
+                upstream
+                    .exchange(&upstream.identity(account, db, false), Lane::Main, self.keys().next(), &batch)
+                    .await,
+            );
+        }
     }
 
     pub async fn void_leases(&self, caller: &Caller) {
         let mut deleted = BTreeMap::<_, Vec<_>>::new();
-        // A fill may begin by deleting its key, and must not be fenced out by that.
-        let mut filled = foldhash::HashSet::default();
-        for Queued { command, plan, db } in self.entries.iter().rev() {
-            let keys = plan.keys(command).map(|key| (*db, key));
-            if plan.is_fenced() {
-                filled.extend(keys);
-            } else if plan.voids_before_exec() {
-                deleted.entry(*db).or_default().extend(keys.filter(|it| !filled.contains(it)).map(|it| it.1));
-            }
+        for Queued { command, plan, db } in self.entries.iter().filter(|it| it.plan.voids_before_exec()) {
+            deleted.entry(*db).or_default().extend(plan.keys(command));
         }
         join_all(deleted.iter().map(|(db, keys)| caller.envelopes().void_leases(*db, keys))).await;
     }

@@ -10,7 +10,7 @@ use smallvec::SmallVec;
 use tokio::task::spawn_local;
 
 use super::{
-    ActiveRules, Caller, Context, TxState,
+    ActiveRule, ActiveRules, Caller, Context, TxState,
     answer::{Answer, Substitute},
     group::{Group, Hashes, Lack, Part},
     guard,
@@ -19,7 +19,7 @@ use super::{
     records::Target,
 };
 use crate::protect::{
-    coordinator::{Cancel, Event, Miss, Misses, Origin, Outcome, Outcomes, ReadId, Reader},
+    coordinator::{Cancel, Event, Miss, MissKind, Misses, Origin, Outcome, Outcomes, ReadId, Reader},
     recent::KeyMap,
     rules::Overflow,
 };
@@ -155,6 +155,7 @@ impl Read {
     async fn screen(&self, group: &Group) -> KeyMap<Substitute> {
         let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, Instant::now()));
         let mut lacks = self.lacks(group, &Hashes::default(), &context);
+        lacks.extend(group.unanswered_exists(cache, &self.rules, &context).filter(|_| lacks.is_empty()));
         lacks.retain(|lack| {
             matches!((lack.target, lack.found), (Target::String, Found::Nothing))
                 && lack.rule.absence.is_some()
@@ -191,22 +192,18 @@ impl Read {
         self.looked.set(now);
         let missing = self.missing(now);
         if self.is_reported.replace(true) {
-            return match missing {
-                Some(missing) => self.tell(Event::Reread { read: self.id, misses: missing }),
-                None => self.cancel(Cancel::Failed),
-            };
+            return self.tell(Event::Reread { read: self.id, misses: missing });
         }
         let (library, cancelled) = (self.caller.library.get(), self.cancelled.get());
         let reader = Reader { origin: self.origin, arrived: self.arrived, library, cancelled };
         misses.enrol(self.id, self.clone());
-        misses.handle(Event::Missed { read: self.id, reader, misses: missing.unwrap_or_default() }, now);
+        misses.handle(Event::Missed { read: self.id, reader, misses: missing }, now);
         if let Some(since) = self.stalled_since.get() {
             self.tell(Event::Stalled { read: self.id, since });
         }
     }
 
-    /// `None` if the answer will be an error.
-    fn missing(&self, now: Instant) -> Option<Misses> {
+    fn missing(&self, now: Instant) -> Misses {
         let (cache, context, group) =
             (&self.caller.cache, self.caller.context(TxState::Alone, now), self.group());
         let Findings { substitutes: earlier, hashes } =
@@ -222,26 +219,39 @@ impl Read {
                 .filter(|it| matches!((it, lack.found), (Substitute::Marker, Found::Nothing)));
             let substitute = marker.copied().or_else(|| self.without_lease(lack, &context));
             substitutes.extend(substitute.map(|substitute| (lack.id, substitute)));
-            substitute.is_none()
+            matches!(substitute, None | Some(Substitute::Error(_)))
         });
-        let is_an_error = substitutes.values().any(|substitute| matches!(substitute, Substitute::Error(_)));
+        lacks.truncate(cache.misses.room_for_subjects());
+        let kind_of = |lack: &Lack| match lack.found {
+            Found::Nothing if substitutes.contains_key(&lack.id) => MissKind::Refused,
+            Found::Nothing => MissKind::Absent,
+            _ => MissKind::Stale,
+        };
+        let mut lacks: SmallVec<[_; 1]> = lacks.into_iter().map(|lack| (kind_of(&lack), lack)).collect();
+        if lacks.is_empty() && substitutes.is_empty() {
+            let lack = group.unanswered_exists(cache, &self.rules, &context);
+            lacks.extend(
+                lack.filter(|it| !earlier.contains_key(&it.id) && !cache.misses.is_degraded(it.rule, now))
+                    .map(|it| (MissKind::Exists, it)),
+            );
+        }
         if !substitutes.is_empty() || !hashes.is_empty() {
             self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
         }
-        let misses = lacks.iter().map(|lack| {
+        let misses = lacks.iter().map(|(kind, lack)| {
             lack.rule.state.libraries.borrow_mut().insert(self.caller.library.get());
             lack.rule.state.reader.replace(Rc::downgrade(&self.caller.session.current().account));
             cache.misses.name(lack.id, lack.key, lack.target, lack.rule, &self.caller.session.current());
             let miss = cache.misses.describe(lack.id, context.db, lack.key, lack.target, lack.rule, now);
-            Miss { has_stale: !matches!(lack.found, Found::Nothing), ..miss }
+            Miss { kind: *kind, ..miss }
         });
-        (!is_an_error).then(|| misses.collect())
+        misses.collect()
     }
 
     fn without_lease(&self, lack: &Lack, context: &Context) -> Option<Substitute> {
         let (cache, rule) = (&self.caller.cache, lack.rule);
         let is_degraded = cache.misses.is_degraded(rule, context.now);
-        if is_degraded {
+        if is_degraded && !self.is_reported.get() {
             rule.counters().degraded_reads.add_one();
         }
         match lack.found {
@@ -273,10 +283,41 @@ impl Waiter for Read {
 
     fn answer(self: Rc<Self>, outcomes: Outcomes) {
         self.is_answered.set(true);
+        let fenced = self.fenced_nils(&outcomes);
+        if fenced.is_empty() {
+            return self.reply(&outcomes);
+        }
+        spawn_local(async move {
+            self.caller.cache.fencer().note_nils(&fenced, &self.caller.session.identity()).await;
+            self.reply(&outcomes);
+        });
+    }
+}
+
+impl Read {
+    /// The fenced strings that the caller will now go and fill.
+    fn fenced_nils(&self, outcomes: &Outcomes) -> Vec<(Rc<ActiveRule>, Box<[u8]>)> {
+        if !self.rules.has_fence() || self.cancelled.get() == Some(Cancel::HungUp) {
+            return Vec::new();
+        }
+        let (cache, db, group) = (&self.caller.cache, self.caller.session.current().db, self.group());
+        let nils = outcomes.iter().filter(|(_, outcome)| outcome.is_nil() || *outcome == Outcome::Overflow);
+        let mut nils: foldhash::HashSet<_> = nils.map(|(id, _)| *id).collect();
+        let keys =
+            group.parts.iter().filter(|part| part.command.is_read()).flat_map(|part| part.command.keys());
+        let fenced =
+            |key: &[u8]| Some((self.rules.find(db, key).filter(|rule| rule.fence)?.clone(), key.into()));
+        keys.filter(|key| nils.remove(&cache.key_id(db, key))).filter_map(fenced).collect()
+    }
+
+    fn reply(&self, outcomes: &Outcomes) {
         let (context, group) = (&self.caller.context(TxState::Alone, self.looked.get()), self.group());
         let Findings { mut substitutes, hashes } = self.findings.take().map(|it| *it).unwrap_or_default();
         let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
         nils.sort_unstable();
+        for (id, _) in outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Reload) {
+            self.caller.cache.misses.refresh.withhold(*id, Instant::now());
+        }
         if nils.len() > 1 {
             self.caller.cache.history.share_roll(&nils, context.now);
         }
@@ -302,6 +343,6 @@ impl Waiter for Read {
         }
         let answer =
             Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, nils: &nils, context };
-        self.asker.answer(&self, &answer.replies(&group));
+        self.asker.answer(self, &answer.replies(&group));
     }
 }

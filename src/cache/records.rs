@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     protect::{
-        coordinator::{FENCE_MEMORY, Presence, Record, Seen, VOID},
+        coordinator::{Presence, Record, Seen, VOID},
         envelope::{self, Lifetime, Stored},
         own_keys,
         recent::KeyId,
@@ -30,8 +30,6 @@ use crate::{
 const CLAIM_TIMEOUT: Duration = Duration::from_millis(40);
 /// The first miss opens the connection for leases, which over TLS takes several round trips.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
-/// A fence keeps a record for minutes. Beyond this many that nobody has filled, a scan would evict values.
-const MAX_FENCED_RECORDS: u32 = 50_000;
 
 pub type Observation = (Seen, Presence);
 
@@ -61,13 +59,11 @@ pub struct Subject {
 pub struct Records {
     upstream: Rc<Upstream>,
     seems_paused: Cell<bool>,
-    /// Since when they have been counted, and how many more were written than released.
-    fenced: Cell<(Instant, u32)>,
 }
 
 impl Records {
     pub fn new(upstream: Rc<Upstream>) -> Self {
-        Self { upstream, seems_paused: Cell::new(false), fenced: Cell::new((Instant::now(), 0)) }
+        Self { upstream, seems_paused: Cell::new(false) }
     }
 
     fn name(&self, subject: &Subject) -> Vec<u8> {
@@ -79,14 +75,7 @@ impl Records {
     }
 
     fn lifespan_ms(&self, subject: &Subject, record: Record) -> u64 {
-        let now = Instant::now();
-        let (since, open) =
-            Some(self.fenced.get()).filter(|it| now < it.0 + FENCE_MEMORY).unwrap_or((now, 0));
-        if subject.rule.fence && open < MAX_FENCED_RECORDS {
-            self.fenced.set((since, open + 1));
-            return (FENCE_MEMORY.as_millis() as u64).max(record.length_ms);
-        }
-        let age_ms = self.upstream.time_at(&subject.key, now).since(record.started);
+        let age_ms = self.upstream.time_at(&subject.key, Instant::now()).since(record.started);
         record.length_ms.saturating_sub(age_ms).max(1)
     }
 
@@ -171,9 +160,6 @@ impl Records {
 
     /// Deletes exactly this record without waiting, or says that it takes [`Self::release_in_steps`].
     pub fn try_release(&self, subject: &Subject, record: Record) -> bool {
-        if subject.rule.fence {
-            self.fenced.update(|(since, open)| (since, open.saturating_sub(1)));
-        }
         let may_run_scripts = may_run_scripts(&subject.identity);
         if let Some(link) = self.link(subject).filter(|_| may_run_scripts) {
             let (name, record, now) = (self.name(subject), record.encode(), Instant::now());

@@ -19,7 +19,7 @@ pub struct Reports {
     counters: Rc<SidecarCounters>,
     telemetry: Rc<Telemetry>,
     rules: RefCell<BTreeMap<RuleId, Rc<RuleState>>>,
-    warnings: RefCell<BTreeMap<(RuleId, Reason), Throttle>>,
+    warnings: RefCell<BTreeMap<(RuleId, Option<Reason>), Throttle>>,
 }
 
 impl Reports {
@@ -60,19 +60,18 @@ impl Reports {
             Report::Queued { rule } => {
                 state(rule).counters.reads_queued.add_one();
                 // The automatic cap announces itself.
-                if coordinator.automatic_cap(now).is_none() && state(rule).cap_warning.allows(now) {
+                if coordinator.automatic_cap(rule, now).is_none() && state(rule).cap_warning.allows(now) {
                     let rule = &coordinator.rule(rule).name;
                     tracing::warn!(
-                        "rule {rule:?}: misses are queueing, as `max_fills` or `max_miss_rate` has been reached"
+                        "rule {rule:?}: misses are queueing, as `max_fills`, `fleet_max_fills` or `max_miss_rate` has been reached"
                     );
                 }
             }
             Report::Overflowed { rule } => state(rule).counters.overflows.add_one(),
             Report::Granted { rule } => state(rule).counters.leases_granted.add_one(),
             Report::TakenOver { rule } => state(rule).counters.takeovers.add_one(),
-            Report::FilledAgain { rule } => {
+            Report::FilledAgain { rule, took } => {
                 state(rule).counters.duplicate_fills.add_one();
-                let took = state(rule).fill_times.mean().unwrap_or_default();
                 state(rule).comparison.borrow_mut().note_fill(took, now);
             }
             Report::Unfilled { rule } => state(rule).counters.leases_unfilled.add_one(),
@@ -86,30 +85,43 @@ impl Reports {
                     self.telemetry.see_fill(subject.identity.db, &subject.key, &subject.rule, took, now);
                 }
             }
-            Report::Ended { .. } => {}
+            Report::FilledAfterError { rule } => {
+                state(rule).counters.fills_after_errors.add_one();
+                if self.warnings.borrow_mut().entry((rule, None)).or_default().allows(now) {
+                    let rule = &coordinator.rule(rule).name;
+                    tracing::warn!(
+                        "rule {rule:?}: the application takes an error for a miss and queries the database anyway; \
+                         a `fallback` would keep it away"
+                    );
+                }
+            }
             Report::HoldsCut { shape, why } => self.warn_of_cut(coordinator, shape, why, now),
-            Report::Capped { at: Some(limit) } => {
+            Report::Capped { rule, is_engaged: true } => {
                 self.counters.caps_engaged.add_one();
+                let rule = &coordinator.rule(rule).name;
                 tracing::warn!(
-                    "fills have slowed while many are in flight, so only {limit} may run at once for now"
+                    "rule {rule:?}: fills have slowed while many are in flight, so the fleet limits them for now"
                 );
             }
-            Report::Capped { at: None } => tracing::info!("the cap on fills has lifted"),
+            Report::Capped { rule, is_engaged: false } => {
+                tracing::info!("rule {:?}: the cap on fills has lifted", coordinator.rule(rule).name)
+            }
         }
     }
 
     fn warn_of_cut(&self, coordinator: &Coordinator, shape: ShapeId, why: Reason, now: Instant) {
-        if !self.warnings.borrow_mut().entry((shape.rule, why)).or_default().allows(now) {
+        if !self.warnings.borrow_mut().entry((shape.rule, Some(why))).or_default().allows(now) {
             return;
         }
         let (rule, shape) =
             (&coordinator.rule(shape.rule).name, coordinator.shape(shape).name.escape_ascii());
         let reason = match why {
-            Reason::NoFill => "are not held any more: no fill came",
+            Reason::NoFill => "are not held for a while: too many waited for a fill that never came",
             Reason::PoolFull => "are held less: held reads had used up the client's pool, or `max_held`",
             Reason::SharedConnection => "are not held on shared connections: their fills outlast `max_stall`",
             Reason::ClientTimeout => "are held less: their fills outlast the client's timeout, or `wait`",
-            Reason::OwnFill | Reason::UnprotectedRead | Reason::Other => "are held less",
+            Reason::OwnFill => "are not held on their filler's own connection for a while",
+            Reason::UnprotectedRead | Reason::Other => "are held less",
         };
         tracing::warn!("rule {rule:?}: reads of {shape} {reason}");
     }

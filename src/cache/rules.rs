@@ -11,7 +11,7 @@ use std::{
 use crate::{
     command::Command,
     protect::{
-        coordinator::{Coordinator, Library, RuleId},
+        coordinator::{BudgetView, Coordinator, Library, RuleId, Scope},
         envelope::{Lifetime, UnixMillis},
         guard::Appeals,
         rules::{OnOutage, Rule, RuleSet, Stale},
@@ -121,12 +121,18 @@ impl ActiveRule {
 
     /// How long a read may be held now, for each library that has missed.
     pub fn patience(&self, coordinator: &Coordinator, now: Instant) -> Vec<(Library, Duration)> {
-        let of = |&library: &Library| {
-            let most = coordinator.rule(self.state.id.get()).policy.patience(library);
-            let learned = coordinator.patience(library).limit(now).filter(|_| self.wait.is_none());
-            (library, learned.map_or(most, |limit| limit.min(most)))
-        };
+        let of = |&library: &Library| (library, coordinator.patience(self.state.id.get(), library, now));
         self.state.libraries.borrow().iter().map(of).collect()
+    }
+
+    /// The fleet's permits for this rule or, if only they have a limit, those that all rules share.
+    pub fn budget(&self, coordinator: &Coordinator, now: Instant) -> BudgetView {
+        let [own, shared] =
+            [Scope::Rule(self.state.id.get()), Scope::AllRules].map(|it| coordinator.budget(it, now));
+        match own.limit.is_none() && shared.limit.is_some() {
+            true => BudgetView { queued: own.queued + shared.queued, ..shared },
+            false => BudgetView { queued: own.queued + shared.queued, ..own },
+        }
     }
 
     /// A key of `invalidated_by` may itself be one of the rule's.

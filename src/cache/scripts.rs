@@ -44,6 +44,8 @@ pub static VACATE: Script = script!(compact, "vacate.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
 pub static FENCE: Script = script!(compact, "fence.lua");
+pub static MARK: Script = script!(compact, "mark.lua");
+pub static BUDGET: Script = script!(compact, "budget.lua");
 pub static REMOVE: Script = script!(compact, "remove.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
 pub static UNWRAP: Script = script!(compact, "unwrap.lua");
@@ -70,6 +72,17 @@ impl Script {
         batch
     }
 
+    /// The start of a command for a control connection, to which the arguments are still to be added.
+    pub fn command(&self, call: Call, keys: &[String]) -> redis::Cmd {
+        let (name, body) = self.opening(call);
+        redis::cmd(name).arg(body).arg(keys.len()).arg(keys).take()
+    }
+
+    fn opening(&self, call: Call) -> (&'static str, &str) {
+        let (source, hash) = &*self.0;
+        if call == Call::Whole { ("EVAL", source) } else { ("EVALSHA", hash) }
+    }
+
     /// Keys are always declared, as some servers insist.
     pub fn write<'k>(
         &self,
@@ -78,8 +91,7 @@ impl Script {
         keys: impl ExactSizeIterator<Item = &'k [u8]>,
         arguments: &[&[u8]],
     ) {
-        let (source, hash) = &*self.0;
-        let (name, body) = if call == Call::Whole { ("EVAL", source) } else { ("EVALSHA", hash) };
+        let (name, body) = self.opening(call);
         encode::array(out, 3 + keys.len() + arguments.len());
         encode::bulk(out, name.as_bytes());
         encode::bulk(out, body.as_bytes());

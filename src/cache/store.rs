@@ -50,7 +50,10 @@ impl PlainStore {
         sent: Instant,
         now: Instant,
     ) -> bool {
-        if now > sent + Duration::from_millis(PROMPT_MS) || cache.local().is_some() {
+        if now > sent + Duration::from_millis(PROMPT_MS)
+            || cache.local().is_some()
+            || cache.rules().has_fence()
+        {
             return false;
         }
         self.rule.counters.ttls_jittered.add_one();

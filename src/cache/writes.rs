@@ -35,9 +35,6 @@ pub(super) fn note_write(cache: &Cache, command: &Command, reply: &[u8], context
         _ if command.class == Class::Flush => return note_flush(cache, command, db, sent),
         None | Some(KeyEffect::Lookup) => return,
         Some(KeyEffect::Store | KeyEffect::Add) if reply == fence::DROPPED => {
-            if let Some(rule) = command.keys().find_map(|key| cache.rules().find(db, key).cloned()) {
-                rule.counters().fills_fenced.add_one();
-            }
             if command.positions.len() > 1 {
                 return ids.for_each(|id| {
                     cache.misses.note_unknown_write(id, connection, sent, Some(Effect::Fenced))
@@ -47,7 +44,7 @@ pub(super) fn note_write(cache: &Cache, command: &Command, reply: &[u8], context
         }
         Some(KeyEffect::Delete) => Effect::Deleted,
         Some(KeyEffect::Store) => Effect::Stored,
-        Some(KeyEffect::Add) if command.positions.len() == 1 || reply == b":1\r\n" => Effect::Added,
+        Some(KeyEffect::Add) if command.positions.len() == 1 || reply == b":1\r\n" => Effect::Stored,
         Some(KeyEffect::Add | KeyEffect::Unknown) => {
             let otherwise = (command.class == Class::Script).then_some(Effect::Deleted);
             return ids.for_each(|id| cache.misses.note_unknown_write(id, connection, sent, otherwise));

@@ -8,9 +8,9 @@ use futures_util::future::join;
 use super::{cluster, connection::Client, own_keys};
 use crate::{
     cache::{
-        Cache, Context, fence,
+        Cache, Context, TxState, fence,
         guard::{self, FollowUp},
-        hashes, invalidation,
+        hashes, invalidation, purge,
     },
     command::{Class, Command, HashOp},
     protect::own_keys::is_own,
@@ -65,8 +65,14 @@ pub fn relay(
         && !hashes::is_answered(cache, command, reply, context)
     {
         return Finished::Missed;
+    } else if reply == b":0\r\n"
+        && command.is_single_exists()
+        && context.tx_state == TxState::Alone
+        && cache.rules().find(context.db, command.key()).is_some_and(|rule| !rule.observe)
+    {
+        return Finished::Missed;
     } else if !command.is_read() || reply::is_error(reply) {
-        out.extend_from_slice(amend(client, command, reply, context.resp3).as_deref().unwrap_or(reply));
+        out.extend_from_slice(amend(client, command, reply, context).as_deref().unwrap_or(reply));
         note_unprotected_miss(cache, command, reply, context);
     } else if !cache.lookup().open(command, reply, context, out) {
         return Finished::Missed;
@@ -110,11 +116,13 @@ fn follow_up(client: &Client, command: &Command, reply: &[u8], context: &Context
 }
 
 #[inline]
-fn amend(client: &Client, command: &Command, reply: &[u8], resp3: bool) -> Option<Vec<u8>> {
+fn amend(client: &Client, command: &Command, reply: &[u8], context: &Context) -> Option<Vec<u8>> {
+    let resp3 = context.resp3;
+    let void_leases = |_: &Vec<u8>| purge::void_listed_leases(&client.caller, command, reply, context.db);
     match command.class {
         _ if reply::is_error(reply) => explain(client, reply),
-        Class::Keys => own_keys::without_own_keys(reply),
-        Class::Scan => own_keys::scan_without_own_keys(reply),
+        Class::Keys => own_keys::without_own_keys(reply).inspect(void_leases),
+        Class::Scan => own_keys::scan_without_own_keys(reply).inspect(void_leases),
         Class::RandomKey => reply::bulk(reply).is_some_and(is_own).then(|| encode::nil(resp3).into()),
         Class::Info => with_own_section(client, &command.request, reply, resp3),
         Class::Plain if command.is("cluster") && client.upstream().is_cluster() => {

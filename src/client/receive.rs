@@ -199,7 +199,7 @@ impl Receiver {
         context: &Context,
     ) {
         let (client, mut finished) = (&self.client, Finished::Written);
-        client.order.borrow_mut().unanswered_reads -= usize::from(command.is_lookup());
+        client.order.borrow_mut().unanswered_reads -= usize::from(command.may_be_held());
         let part = || Part { command: command.clone(), seq: origin.seq, reply: reply.to_vec() };
         if self.held().is_some_and(|held| held.adopt(command, origin, part)) {
             return;

@@ -228,7 +228,7 @@ impl Sender {
     #[inline(always)]
     fn note_sending(&self, command: &Command, origin: Origin) {
         let (client, held) = (&self.client, self.receiver.held());
-        if command.is_lookup() {
+        if command.may_be_held() {
             client.order.borrow_mut().unanswered_reads += 1;
         } else if (client.order.borrow().unanswered_reads > 0 || held.is_some())
             && !command.can_follow_a_miss()

@@ -205,6 +205,18 @@ impl Command {
         self.is_read() || self.class == Class::Hash(HashOp::Lookup)
     }
 
+    /// Much code asks whether a key exists before it reads or fills it.
+    #[inline]
+    pub fn is_single_exists(&self) -> bool {
+        self.class == Class::Inspect(Inspect::Count) && self.positions.len() == 1 && self.is("exists")
+    }
+
+    /// Its reply may be held back while another caller fills its key.
+    #[inline]
+    pub fn may_be_held(&self) -> bool {
+        self.is_lookup() || self.is_single_exists()
+    }
+
     /// It reads keys and does nothing else, so it may be run again with a lookup that has missed.
     pub fn is_plain_read(&self) -> bool {
         !self.writes && (self.is_lookup() || matches!(self.class, Class::Inspect(_) | Class::Typed))

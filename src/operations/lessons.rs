@@ -1,4 +1,4 @@
-//! Shares what each rule has learned through a hash in Redis, so that a new sidecar starts with it.
+//! Shares each rule's fill times through a hash in Redis, so that a new sidecar starts with them.
 
 use std::{
     cell::Cell,
@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 use crate::{
     cache::{ActiveRule, Cache},
     protect::{
-        coordinator::{Event, Figures, Library, Topic},
+        coordinator::{Event, SharedTimes},
         own_keys,
     },
     upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
@@ -25,6 +25,10 @@ const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// A rule with misses reads its hash this often, and less often the larger that is.
 const READ_EVERY: Duration = Duration::from_secs(2);
 const READ_LATER_PER_FIELD: Duration = Duration::from_millis(20);
+/// Fields with other names were written by release 0.2.0, and are left alone.
+const FIELD_PREFIX: &[u8] = b"shape:";
+/// No time from another sidecar is believed beyond this.
+const LONGEST: Duration = Duration::from_secs(3600);
 const MAX_FIELDS: usize = 1024;
 /// The hash is then built anew, without the shapes that nobody uses any more.
 const LIFESPAN_SECONDS: i64 = 24 * 3600;
@@ -34,8 +38,8 @@ type Stored = BTreeMap<Vec<u8>, Vec<u8>>;
 /// One rule's dealings with its hash.
 #[derive(Default)]
 struct Exchange {
-    /// This sidecar's figures when it last agreed with Redis.
-    agreed: BTreeMap<Topic, Figures>,
+    /// This sidecar's times for each field when it last agreed with Redis.
+    agreed: BTreeMap<Vec<u8>, SharedTimes>,
     stored: Stored,
     /// When the hash was read, and the rule's activity and Redis's losses until then.
     read: Option<(Instant, u64, u64)>,
@@ -73,13 +77,12 @@ impl Exchange {
     fn is_due(&self, cache: &Cache, rule: &ActiveRule, losses: u64) -> bool {
         let Some((at, misses, lost)) = self.read else { return true };
         let has_rested = at.elapsed() >= READ_EVERY + READ_LATER_PER_FIELD * self.stored.len() as u32;
-        let has_news =
-            || own_lessons(cache, rule).iter().any(|(topic, figures)| self.is_news(topic, *figures));
+        let has_news = || own_lessons(cache, rule).iter().any(|(field, times)| self.is_news(field, *times));
         lost != losses || misses != activity_of(rule) && (has_rested || has_news())
     }
 
-    fn is_news(&self, topic: &Topic, figures: Figures) -> bool {
-        figures.differ_from(self.agreed.get(topic).copied().unwrap_or_default())
+    fn is_news(&self, field: &[u8], times: SharedTimes) -> bool {
+        times.differ_from(self.agreed.get(field).copied().unwrap_or_default())
     }
 
     async fn run(
@@ -98,25 +101,20 @@ impl Exchange {
             self.read = Some((Instant::now(), activity_of(rule), losses));
         }
         let stored: Stored = stored?;
-        let is_news = |(topic, figures): &(Topic, Figures)| {
-            let is_stored = stored.contains_key(&field_of(topic));
-            (self.is_news(topic, *figures) || !is_stored && *figures != Figures::default())
-                && (is_stored || stored.len() < MAX_FIELDS)
+        let is_news = |(field, times): &(Vec<u8>, SharedTimes)| match stored.contains_key(field) {
+            true => self.is_news(field, *times),
+            false => stored.len() < MAX_FIELDS,
         };
-        let news: Vec<_> =
-            own_lessons(cache, rule).into_iter().filter(is_news).map(|(topic, _)| topic).collect();
+        let news = own_lessons(cache, rule).into_iter().filter(is_news);
+        let fields: Vec<_> = news.map(|(field, times)| (field, encode(times))).collect();
         let changed = stored.iter().filter(|(field, value)| self.stored.get(*field) != Some(value));
-        let lessons: Vec<_> =
-            changed.filter_map(|(field, value)| topic_of(field).zip(decode(value))).collect();
-        if !lessons.is_empty() {
-            cache.misses.handle(Event::Learned { rule: rule.state.id.get(), lessons }, Instant::now());
-        }
-        // Taken after learning, or news of one figure would undo another sidecar's news of the next.
-        self.agreed = own_lessons(cache, rule).into_iter().collect();
-        let fields: Vec<_> = news
-            .iter()
-            .filter_map(|topic| Some((field_of(topic), encode(*self.agreed.get(topic)?))))
+        let shapes: Vec<_> = changed
+            .filter_map(|(field, value)| Some((field.strip_prefix(FIELD_PREFIX)?.to_vec(), decode(value)?)))
             .collect();
+        if !shapes.is_empty() {
+            cache.misses.handle(Event::Learned { rule: rule.state.id.get(), shapes }, Instant::now());
+        }
+        self.agreed = own_lessons(cache, rule);
         self.stored = stored;
         self.stored.extend(fields.iter().cloned());
         let write = async |control: ControlClient| {
@@ -136,37 +134,26 @@ impl Exchange {
     }
 }
 
-/// What is known of a library counts for the rules that it has missed under.
-fn own_lessons(cache: &Cache, rule: &ActiveRule) -> Vec<(Topic, Figures)> {
-    let is_relevant = |topic: &Topic| match topic {
-        Topic::Library(library) => rule.state.libraries.borrow().contains(library),
-        Topic::Shape(_) => true,
-    };
+/// The rule's fill times on this sidecar, by their fields in the hash.
+fn own_lessons(cache: &Cache, rule: &ActiveRule) -> BTreeMap<Vec<u8>, SharedTimes> {
     let coordinator = cache.misses.coordinator();
-    coordinator.lessons(rule.state.id.get(), Instant::now()).filter(|(topic, _)| is_relevant(topic)).collect()
+    let shapes = coordinator.shared_times(rule.state.id.get());
+    shapes.map(|(shape, times)| ([FIELD_PREFIX, shape].concat(), times)).collect()
 }
 
-fn field_of(topic: &Topic) -> Vec<u8> {
-    match topic {
-        Topic::Shape(name) => [b"shape:", &name[..]].concat(),
-        Topic::Library(library) => format!("library:{}", library.name()).into(),
-    }
+/// Times are in microseconds, and zero is "not known". Version 1 has two more numbers, which are unused.
+fn encode(SharedTimes { typical, slow, usual }: SharedTimes) -> Vec<u8> {
+    let [typical, slow, usual] = [typical, slow, usual].map(|time| time.unwrap_or_default().as_micros());
+    format!("1:{typical}:{slow}:{usual}:0:0").into()
 }
 
-fn topic_of(field: &[u8]) -> Option<Topic> {
-    let library = |name: &[u8]| Library::all().find(|library| library.name().as_bytes() == name);
-    let shape = field.strip_prefix(b"shape:").map(|name| Topic::Shape(name.into()));
-    shape.or_else(|| field.strip_prefix(b"library:").and_then(library).map(Topic::Library))
-}
-
-fn encode(Figures([a, b, c, d, e]): Figures) -> Vec<u8> {
-    format!("1:{a}:{b}:{c}:{d}:{e}").into()
-}
-
-fn decode(value: &[u8]) -> Option<Figures> {
-    let numbers =
-        str::from_utf8(value).ok()?.strip_prefix("1:")?.split(':').map(|number| number.parse().ok());
-    Some(Figures(numbers.take(5).collect::<Option<Vec<_>>>()?.try_into().ok()?))
+fn decode(value: &[u8]) -> Option<SharedTimes> {
+    let mut numbers = str::from_utf8(value).ok()?.strip_prefix("1:")?.split(':');
+    let mut time = || {
+        let micros = numbers.next()?.parse().ok()?;
+        Some((micros > 0).then(|| Duration::from_micros(micros).min(LONGEST)))
+    };
+    Some(SharedTimes { typical: time()?, slow: time()?, usual: time()? })
 }
 
 /// Changes whenever the rule may have learned something.

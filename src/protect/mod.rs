@@ -5,13 +5,13 @@
 pub mod bloom;
 pub mod coordinator;
 pub mod envelope;
+pub mod fence;
 pub mod glob;
 pub mod guard;
 pub mod held_queue;
 pub mod hits;
 pub mod hot_keys;
 pub mod id_list;
-pub mod limiter;
 pub mod own_keys;
 mod prefixes;
 pub mod recent;

@@ -7,6 +7,8 @@ use redis_protocol::redis_keyslot;
 /// Every such name ends with this and four more characters.
 pub const MARK: &str = "~snowshed~";
 
+const FENCE_INFIX: &[u8] = b"~fence";
+
 /// For each Cluster slot, four letters that hash to it.
 static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
     let mut table = vec![[0; 4]; 1 << 14];
@@ -39,6 +41,19 @@ pub fn field_lease_name(key: &[u8], field: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, format!("~{:08x}", crc32fast::hash(field)).as_bytes(), cluster)
 }
 
+/// Holds the number of a fenced key's last change.
+pub fn mark_name(key: &[u8], cluster: bool) -> Vec<u8> {
+    name_beside(key, FENCE_INFIX, cluster)
+}
+
+/// What comes before the mark in the name of a lease: its key, followed by a checksum if it is a field's.
+pub fn leased_key(name: &[u8]) -> Option<&[u8]> {
+    let (start, kind) = name.split_last_chunk::<4>()?;
+    start
+        .strip_suffix(MARK.as_bytes())
+        .filter(|key| !key.ends_with(FENCE_INFIX) && !matches!(kind, b"time" | b"meta"))
+}
+
 fn name_beside(key: &[u8], infix: &[u8], cluster: bool) -> Vec<u8> {
     if !cluster {
         return [key, infix, MARK.as_bytes(), b"fill"].concat();
@@ -59,6 +74,12 @@ pub fn change_name(key: &[u8]) -> Vec<u8> {
 /// A key that the whole fleet shares.
 pub fn fleet_name(purpose: &str) -> String {
     format!("snowshed:{purpose}{MARK}meta")
+}
+
+/// The keys of a rule's budget, or of the budget of all rules. They share a Cluster slot.
+pub fn budget_names(rule: Option<&str>) -> [String; 4] {
+    let tag = rule.map_or("budget".into(), |rule| format!("budget:{rule}"));
+    ["state", "permits", "queue", "members"].map(|part| fleet_name(&format!("{{{tag}}}:{part}")))
 }
 
 pub fn is_own(key: &[u8]) -> bool {

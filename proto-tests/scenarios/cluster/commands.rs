@@ -21,7 +21,7 @@ fn keys_are_protected_on_every_node() {
     for node in 0..3 {
         let key = cluster.key_on(node, "cache:");
         first.ok(["PSETEX", &key, "20", "old"]);
-        until("the expiry", || first.call(["EXISTS", &key]) == 0 && second.call(["EXISTS", &key]) == 0);
+        until("the expiry", || first.call(["TTL", &key]) == -2 && second.call(["TTL", &key]) == -2);
         assert!(first.call(["GET", &key]).is_nil());
         assert_eq!(second.call(["GET", &key]), "old");
         first.ok(["SETEX", &key, "1000", "new"]);

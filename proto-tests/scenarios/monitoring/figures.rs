@@ -37,10 +37,10 @@ fn histograms_hold_the_time_that_passed() {
     sleep(Duration::from_millis(110));
     // A delete ends one hold with nil, which must be timed as well.
     filler.call("DEL cache:k");
-    assert!(first.read().is_nil());
+    assert!(second.read().is_nil());
     sleep(Duration::from_millis(110));
-    first.ok("SETEX cache:k 60 row");
-    assert_eq!(second.read(), "row");
+    second.ok("SETEX cache:k 60 row");
+    assert_eq!(first.read(), "row");
     for (name, count) in [("fill", 1.0), ("hold", 2.0)] {
         let bucket =
             |bound| watched.metric(&format!("{name}_seconds_bucket{{rule=\"pages\",le=\"{bound}\"}}"));

@@ -5,50 +5,47 @@ use std::time::{Duration, Instant};
 use smallvec::SmallVec;
 
 use super::{
-    lessons::{Figures, Topic},
-    library::Library,
+    account::Reason,
+    cap::{BudgetCall, BudgetReply, Scope},
+    ids::{Origin, ReadId, RuleId, ShapeId},
+    policy::Library,
     record::{Record, Seen},
-    shapes::{RuleId, ShapeId},
+    shapes::SharedTimes,
 };
 use crate::protect::{envelope::UnixMillis, recent::KeyId};
-
-/// Chosen by the driver. Later reads have higher ones.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct ReadId(pub u64);
-
-/// Where on its connection a command stood.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Origin {
-    pub connection: u64,
-    /// The same for commands that were received together.
-    pub batch: u64,
-    /// How many bytes the connection had sent before it.
-    pub offset: u64,
-    /// Its place in the connection's replies.
-    pub seq: u64,
-}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reader {
     pub origin: Origin,
     pub arrived: Instant,
     pub library: Library,
-    /// It was, before it missed.
+    /// Set if the read was cancelled before it missed.
     pub cancelled: Option<Cancel>,
 }
 
-/// A key, or a field of one, that has no fresh value. A read names each subject once.
+/// A *subject* that has no fresh value: a key, or one field of a hash. A read names each subject once.
 #[derive(Clone, Copy, Debug)]
 pub struct Miss {
     pub subject: KeyId,
     pub db: u32,
     pub shape: ShapeId,
-    pub has_stale: bool,
-    pub is_field: bool,
-    /// The length of its name, which the driver keeps until [`Action::Forget`].
+    pub kind: MissKind,
+    /// The length of the subject's name, which the driver keeps until [`Action::Forget`].
     pub name_len: usize,
-    /// On the server that holds it.
+    /// The time on the server that holds the subject.
     pub time: UnixMillis,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MissKind {
+    Absent,
+    /// There is an old value, which the reader may be given while somebody else refreshes it.
+    Stale,
+    /// An `EXISTS` has not found the key. Its caller may go on to fill it, or may only be asking.
+    Exists,
+    /// The rule is degraded, so the reader gets an error where it would get nil. Some applications take
+    /// that for a miss, and fill the key.
+    Refused,
 }
 
 pub type Misses = SmallVec<[Miss; 1]>;
@@ -70,7 +67,7 @@ pub enum Event {
         read: ReadId,
         why: Cancel,
     },
-    /// Another reply on its connection has been waiting behind the read.
+    /// Another reply on the read's connection has been waiting behind it.
     Stalled {
         read: ReadId,
         since: Instant,
@@ -93,15 +90,20 @@ pub enum Event {
         sent: Instant,
         effect: Effect,
     },
-    /// One database, or all.
+    /// One database has been flushed, or all.
     Flushed {
         db: Option<u32>,
         sent: Instant,
     },
-    /// From other sidecars.
+    /// Other sidecars have shared the fill times of these shapes.
     Learned {
         rule: RuleId,
-        lessons: Vec<(Topic, Figures)>,
+        shapes: Vec<(Vec<u8>, SharedTimes)>,
+    },
+    /// Follows [`Action::Budget`].
+    Budget {
+        scope: Scope,
+        reply: BudgetReply,
     },
     /// The rule's loader would like to refresh the subject.
     LoadWanted {
@@ -116,19 +118,19 @@ pub enum Event {
         record: Record,
         took: Option<Duration>,
     },
+    /// Rules or caps have changed, so waiting reads are judged again.
+    Reconfigured,
     Timeout,
 }
 
-/// The gravest first.
+/// Why a read must be answered now, the gravest reason first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Cancel {
     /// Nobody will see the answer.
     HungUp,
-    /// The answer will be an error.
-    Failed,
-    /// A later command on its connection must not show in its reply.
+    /// A later command on the read's connection must not show in its reply.
     Overtaken,
-    /// Its connection's held reads delay more replies than they save queries.
+    /// The connection's held reads delay more replies than they save queries.
     InTheWay,
 }
 
@@ -140,15 +142,14 @@ pub enum Presence {
     OtherType,
 }
 
+/// What a write has done to a subject.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     Stored,
-    /// It has a value now, by a write that replaces none: `SET NX`.
-    Added,
     Deleted,
     /// Redis had no room for a fill.
     Refused,
-    /// A fill was acknowledged and not stored.
+    /// The write was in doubt under `fence`, so it has left the key absent.
     Fenced,
 }
 
@@ -161,14 +162,14 @@ pub enum Action {
         replacing: Seen,
         record: Record,
     },
-    /// The same, but not in place of nothing: for one more nil under a lease that is late or has lapsed.
+    /// The same, but not in place of nothing. It asks for one more nil under a lease that is late.
     TakeOver {
         subject: KeyId,
         version: u64,
         replacing: Record,
         record: Record,
     },
-    /// Delete exactly this record. It must not overtake a claim.
+    /// Delete exactly this record. This must not overtake a claim.
     Release {
         subject: KeyId,
         record: Record,
@@ -177,6 +178,11 @@ pub enum Action {
     Poll {
         subject: KeyId,
         version: u64,
+    },
+    /// Ask Redis about the fleet's permits.
+    Budget {
+        scope: Scope,
+        call: BudgetCall,
     },
     /// Have the loader write `record`, and refresh the subject under it.
     Load {
@@ -187,7 +193,7 @@ pub enum Action {
     Reread {
         read: ReadId,
     },
-    /// The read's last action, with an outcome for each subject that it last missed.
+    /// The read's last action, with an outcome for each subject that it gets no fresh value for.
     Answer {
         read: ReadId,
         outcomes: Outcomes,
@@ -204,9 +210,12 @@ pub type Outcomes = SmallVec<[(KeyId, Outcome); 1]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// Nil, with the lease or a share in it: others wait for this caller's fill.
+    /// Nil, with the lease or as one of its probes. Others wait for this caller's fill.
     Leased,
-    /// Nil, though somebody else may be filling.
+    /// Nil, although the subject has been filled meanwhile. The row may have changed during that fill, so
+    /// this caller loads it again, as it would have on plain Redis.
+    Reload,
+    /// Nil, although somebody else may be filling.
     Unmerged(Reason),
     Stale,
     /// No permit came in time, and the rule's `overflow` is not a nil.
@@ -215,49 +224,7 @@ pub enum Outcome {
 
 impl Outcome {
     pub fn is_nil(self) -> bool {
-        matches!(self, Self::Leased | Self::Unmerged(_))
-    }
-}
-
-/// Why a miss was not merged with another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Reason {
-    /// Nobody fills this key, or this shape.
-    NoFill,
-    /// Held reads had used up the client's pool, or `max_held`.
-    PoolFull,
-    SharedConnection,
-    /// The fill takes longer than the client, or `wait`, allows.
-    ClientTimeout,
-    /// The caller, or its batch, is itself the one that has to fill.
-    OwnFill,
-    /// A kind of read that takes no lease, such as a script's.
-    UnprotectedRead,
-    /// It was cancelled, or `wait` is zero.
-    Other,
-}
-
-impl Reason {
-    pub const ALL: [Self; 7] = [
-        Self::NoFill,
-        Self::PoolFull,
-        Self::SharedConnection,
-        Self::ClientTimeout,
-        Self::OwnFill,
-        Self::UnprotectedRead,
-        Self::Other,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoFill => "no_fill",
-            Self::PoolFull => "pool_full",
-            Self::SharedConnection => "shared_connection",
-            Self::ClientTimeout => "client_timeout",
-            Self::OwnFill => "own_fill",
-            Self::UnprotectedRead => "unprotected_read",
-            Self::Other => "other",
-        }
+        matches!(self, Self::Leased | Self::Reload | Self::Unmerged(_))
     }
 }
 
@@ -265,11 +232,11 @@ impl Reason {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Filled,
-    /// The fill under way may carry an old row.
+    /// The key was deleted, so the fill under way may carry an old row.
     Deleted,
-    /// So may this one: Redis was flushed, or no longer has the record.
+    /// Redis was flushed or has lost the record, which may also have hidden a delete.
     Flushed,
-    /// Its nil was never given.
+    /// Nobody is filling after all.
     Released,
     Lapsed,
     WrongType,
@@ -305,6 +272,7 @@ pub enum Report {
     TakenOver {
         rule: RuleId,
     },
+    /// Redis has no record of a lease, so only this sidecar's callers wait for it.
     KeptLocal,
     Filled {
         subject: KeyId,
@@ -313,21 +281,23 @@ pub enum Report {
     },
     FilledAgain {
         rule: RuleId,
+        took: Duration,
+    },
+    /// A caller that was given an error has filled the key anyway.
+    FilledAfterError {
+        rule: RuleId,
     },
     Unfilled {
         rule: RuleId,
     },
-    Ended {
-        subject: KeyId,
-        ending: Ending,
-    },
-    /// Reads of this shape are not held, or fewer are.
+    /// Some reads of this shape are not held.
     HoldsCut {
         shape: ShapeId,
         why: Reason,
     },
-    /// The automatic cap has engaged, or lifted.
+    /// The rule's automatic cap has engaged, or lifted.
     Capped {
-        at: Option<usize>,
+        rule: RuleId,
+        is_engaged: bool,
     },
 }

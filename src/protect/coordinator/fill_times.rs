@@ -5,105 +5,120 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::hold::GRACE;
+use super::tuning::Tuning;
 
-/// A fill that takes this many times the usual is slow.
-const SLOW: f64 = 3.0;
-const KEPT: usize = 16;
-const LATEST: usize = 5;
-/// How long a change of pace takes to become the usual one.
-const SETTLING: Duration = Duration::from_secs(120);
-/// Quicker fills than this differ by noise alone.
-const NOISE: Duration = Duration::from_millis(5);
-
-/// The last few fills of a shape or a rule. No single one moves the figures far.
-#[derive(Clone, Debug, Default)]
+/// The recent fill time of a shape or a rule, smoothed as TCP smooths its round-trip time.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct FillTimes {
-    recent: VecDeque<Duration>,
-    typical: Duration,
-    slow: Duration,
-    /// A mean of logarithms over minutes, and when it last moved.
-    usual: Option<(f64, Instant)>,
-    /// The fill that moved it then, and what it was before.
-    last_usual: (Duration, Option<(f64, Instant)>),
+    mean: Duration,
+    deviation: Duration,
+    count: u32,
 }
 
 impl FillTimes {
-    pub(super) fn record(&mut self, took: Duration) {
-        if self.recent.len() == KEPT {
-            self.recent.pop_back();
-        }
-        self.recent.push_front(took);
-        let (mut sorted, latest) = ([Duration::ZERO; LATEST], self.recent.len().min(LATEST));
-        sorted.iter_mut().zip(&self.recent).for_each(|(place, took)| *place = *took);
-        sorted[..latest].sort_unstable();
-        self.typical = (sorted[(latest - 1) / 2] + sorted[latest / 2]) / 2;
-        let (mut slowest, mut second) = (Duration::ZERO, Duration::ZERO);
-        for &took in &self.recent {
-            if took > second {
-                (slowest, second) = (slowest.max(took), slowest.min(took));
-            }
-        }
-        self.slow = (if latest == LATEST { second } else { slowest }).max(self.typical);
+    /// Starts from another sidecar's [`Self::typical`] and [`Self::slow`].
+    pub(super) fn adopted(typical: Duration, slow: Duration) -> Self {
+        Self { mean: typical, deviation: slow.saturating_sub(typical) / 2, count: 1 }
     }
 
-    /// Takes out a fill that was timed wrongly, ahead of recording it again.
-    pub(super) fn retract(&mut self, took: Duration) {
-        if let Some(position) = self.recent.iter().position(|recorded| *recorded == took) {
-            self.recent.remove(position);
-            if self.last_usual.0 == took {
-                self.usual = self.last_usual.1;
-            }
-        }
+    pub(super) fn record(&mut self, took: Duration, tuning: &Tuning) {
+        self.count = (self.count + 1).min(tuning.samples);
+        let error = if self.count == 1 { took / tuning.samples } else { took.abs_diff(self.mean) };
+        let blend = |old: Duration, new: Duration| (old * (self.count - 1) + new) / self.count;
+        (self.mean, self.deviation) = (blend(self.mean, took), blend(self.deviation, error));
     }
 
-    /// The median of the latest.
+    /// The mean plus so many deviations, or `None` if no fill has been seen.
+    pub fn plus_deviations(&self, deviations: u32) -> Option<Duration> {
+        (self.count > 0).then(|| self.mean + self.deviation * deviations)
+    }
+
     pub fn typical(&self) -> Option<Duration> {
-        self.recent.front().map(|_| self.typical)
+        self.plus_deviations(0)
     }
 
-    /// The same, or the very last if that was slower.
-    pub(super) fn current(&self) -> Option<Duration> {
-        self.recent.front().map(|last| self.typical.max(*last))
-    }
-
-    /// About the ninetieth percentile.
+    /// About the ninety-fifth percentile.
     pub fn slow(&self) -> Option<Duration> {
-        self.recent.front().map(|_| self.slow)
-    }
-
-    pub fn usual(&self) -> Option<Duration> {
-        self.usual.map(|(mean, _)| Duration::from_secs_f64(mean.exp()))
-    }
-
-    /// How many times longer than usual a fill took.
-    pub(super) fn slowdown(&self, took: Duration) -> Option<f64> {
-        self.usual().map(|usual| took.max(NOISE).div_duration_f64(usual))
-    }
-
-    pub(super) fn is_slow(&self, took: Duration) -> bool {
-        took > GRACE && self.slowdown(took).is_some_and(|slowdown| slowdown >= SLOW)
-    }
-
-    /// For a fill that no crowd has slowed.
-    pub(super) fn record_usual(&mut self, took: Duration, now: Instant) {
-        let sample = took.max(NOISE).as_secs_f64().ln();
-        let (mean, since) = self.usual.unwrap_or((sample, now));
-        let weight = match self.recent.len() {
-            count @ ..KEPT => 1.0 / count.max(1) as f64,
-            _ => (now - since).div_duration_f64(SETTLING).min(1.0 / KEPT as f64),
-        };
-        self.last_usual = (took, self.usual.replace((mean + (sample - mean) * weight, now)));
+        self.plus_deviations(2)
     }
 }
 
-/// The last few fills of all rules, which tell whether the database is struggling.
+/// What is normal for a shape or a rule over minutes. The cap measures crowding against it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Baseline {
+    /// The mean logarithm of the fill time in seconds, which one very slow fill hardly moves.
+    mean_log: f64,
+    fills: u32,
+    /// When the first fill and the last were recorded, and the quickest of all.
+    span: Option<(Instant, Instant)>,
+    quickest: Duration,
+    is_settled: bool,
+    /// The share of nils whose fill was overdue or never came, and how many nils that rests on.
+    overdue_share: f64,
+    nils: u32,
+}
+
+impl Baseline {
+    pub fn usual(&self) -> Option<Duration> {
+        let mean = Duration::from_secs_f64(self.mean_log.exp());
+        (self.fills > 0).then_some(if self.is_settled { mean } else { self.quickest })
+    }
+
+    /// The fills of a sidecar's first seconds may all have come from a crowded database. Until there are
+    /// others, the quickest stands for what is usual.
+    pub(super) fn is_settled(&self) -> bool {
+        self.is_settled
+    }
+
+    pub(super) fn record(&mut self, took: Duration, now: Instant, tuning: &Tuning) {
+        self.fills = self.fills.saturating_add(1);
+        self.quickest = if self.fills == 1 { took } else { self.quickest.min(took) };
+        let (first, last) = self.span.unwrap_or((now, now));
+        self.span = Some((first, now));
+        self.is_settled |= self.fills * 2 >= tuning.samples && now >= first + tuning.refresh;
+        let pause = now - last;
+        let by_time = pause.div_duration_f64(tuning.settling).min(1.0 / f64::from(tuning.samples));
+        let by_count = if self.fills <= tuning.samples.pow(2) { 1.0 / f64::from(self.fills) } else { 0.0 };
+        let sample = took.max(Duration::from_micros(1)).as_secs_f64().ln();
+        self.mean_log += (sample - self.mean_log) * by_time.max(by_count);
+    }
+
+    /// Starts from another sidecar's [`Self::usual`], unless enough fills have been seen here.
+    pub(super) fn adopt(&mut self, usual: Duration, tuning: &Tuning) {
+        if !self.is_settled {
+            (self.mean_log, self.fills, self.is_settled) = (usual.as_secs_f64().ln(), tuning.samples, true);
+        }
+    }
+
+    pub(super) fn note_outcome(&mut self, was_overdue: bool, tuning: &Tuning) {
+        self.nils = (self.nils + 1).min(tuning.samples.pow(2));
+        let weight = 1.0 / f64::from(self.nils + tuning.samples);
+        self.overdue_share += (f64::from(u8::from(was_overdue)) - self.overdue_share) * weight;
+    }
+
+    /// How unusual an overdue fill is here. Where rows are often missing, one means next to nothing, but
+    /// never quite nothing, or a database that returns no fill at all would go unnoticed.
+    pub(super) fn surprise(&self, tuning: &Tuning) -> f64 {
+        let least = 1.0 / f64::from(tuning.samples.pow(3));
+        if self.fills == 0 {
+            // With no fill to compare it with, it takes a large crowd of them to mean anything.
+            return (-self.overdue_share.ln()).clamp(least, tuning.slow_factor / f64::from(tuning.samples));
+        }
+        (-self.overdue_share.ln()).clamp(least, tuning.surprise_to_report)
+    }
+
+    pub(super) fn has_outcomes(&self, tuning: &Tuning) -> bool {
+        self.nils >= tuning.samples
+    }
+}
+
+/// The last few fills of all rules, which `slow_fill` is compared with.
 #[derive(Default)]
-pub struct Pace {
+pub struct RecentFills {
     fills: VecDeque<(Instant, Duration)>,
 }
 
-impl Pace {
+impl RecentFills {
     const SAMPLES: usize = 9;
     /// Degraded rules cause no fills, so the verdict has to lapse by itself.
     const MEMORY: Duration = Duration::from_secs(5);
@@ -115,48 +130,10 @@ impl Pace {
         self.fills.push_back((now, took));
     }
 
-    /// At least half of the recent fills were.
-    pub fn is_slower_than(&self, limit: Duration, now: Instant) -> bool {
+    /// Whether at least half of the recent fills took longer than the limit.
+    pub fn are_slower_than(&self, limit: Duration, now: Instant) -> bool {
         let recent = self.fills.iter().filter(|(ended, _)| now < *ended + Self::MEMORY);
         let slow = recent.clone().filter(|(_, took)| *took > limit).count();
         slow > 0 && slow * 2 >= recent.count()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const MS: Duration = Duration::from_millis(1);
-
-    #[test]
-    fn one_slow_fill_among_quick_ones_moves_nothing_but_three_do() {
-        let mut times = FillTimes::default();
-        assert_eq!((times.typical(), times.slow()), (None, None));
-        (0..500).for_each(|_| times.record(MS * 30));
-        times.record(MS * 2000);
-        assert_eq!((times.typical(), times.slow()), (Some(MS * 30), Some(MS * 30)));
-        (0..2).for_each(|_| times.record(MS * 2000));
-        assert_eq!((times.typical(), times.slow()), (Some(MS * 2000), Some(MS * 2000)));
-    }
-
-    #[test]
-    fn a_fill_that_was_timed_wrongly_makes_no_later_one_seem_slow() {
-        let (now, mut times) = (Instant::now(), FillTimes::default());
-        times.record(MS * 2);
-        times.record_usual(MS * 2, now);
-        assert!(times.is_slow(MS * 100));
-        times.retract(MS * 2);
-        assert!(!times.is_slow(MS * 100));
-    }
-
-    #[test]
-    fn slowness_needs_half_the_fills_and_lapses() {
-        let (now, mut pace) = (Instant::now(), Pace::default());
-        [1, 1, 3].into_iter().for_each(|millis| pace.record(MS * millis, now));
-        assert!(!pace.is_slower_than(MS * 2, now));
-        pace.record(MS * 3, now);
-        assert!(pace.is_slower_than(MS * 2, now));
-        assert!(!pace.is_slower_than(MS * 2, now + Pace::MEMORY));
     }
 }

@@ -6,11 +6,10 @@ use std::{
 };
 
 use super::{
-    event::{Action, Miss, Origin, ReadId},
-    lease::{Lease, State},
-    library::Library,
-    nils::Nils,
-    shapes::ShapeId,
+    event::{Action, Miss},
+    ids::{ReadId, ShapeId},
+    lease::{Lease, State, nils::Nils},
+    policy::Waiter,
 };
 use crate::protect::recent::{KeyId, KeyMap};
 
@@ -30,20 +29,22 @@ pub struct Flight {
     pub shape: ShapeId,
     pub lease: Lease,
     pub nils: Nils,
-    /// The open wants, each with its index in its read.
+    /// The reads that still need something of the subject, each with the index of its want.
     pub waiters: BTreeMap<ReadId, usize>,
     /// How many of them are held.
     pub held: usize,
-    /// How many unanswered reads have missed it, open or not.
+    /// How many unanswered reads have missed the subject, whether or not they still wait for it.
     pub readers: usize,
-    /// The read that won the lease here.
-    pub holder: Option<(ReadId, Origin)>,
-    /// It has a value, which the lease's fill is to overwrite.
+    /// The read that won the lease here, and its connection and batch.
+    pub holder: Option<(ReadId, u64, u64)>,
+    /// The one waiter that is getting a permit on behalf of all, and what for.
+    pub candidate: Option<(ReadId, Errand)>,
+    /// Whether the subject has a value, which the lease's fill is to overwrite.
     pub has_value: bool,
-    pub attempt: Attempt,
-    pub first_fill: Option<FirstFill>,
-    /// Under a fence, until when nobody waits for the nils in doubt to be answered.
-    pub undrained_until: Option<Instant>,
+    /// Whether a connection that got a nil under this lease has been told nil again.
+    pub was_repeated: bool,
+    /// The waiter that was told nil so that it would load the row again.
+    pub reloader: Option<Waiter>,
     /// When a poll was sent that has not been answered.
     pub polled: Option<Instant>,
     next_poll: Option<Instant>,
@@ -53,61 +54,16 @@ pub struct Flight {
     is_touched: bool,
 }
 
-/// What has happened since the subject last had a value.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Attempt {
-    pub alone_since: Option<Instant>,
-    /// The most reads that were held at once, and when that was reached.
-    pub peak: Option<(usize, Instant)>,
-    /// Nils that were repeated on a connection that had had one.
-    pub repeats: u32,
-    /// Such a connection has read again, and was not told nil.
-    pub has_kept_own_reader: bool,
-    /// It was held first, and that time is no part of the fill's.
-    pub has_held_its_filler: bool,
-    pub last_release: Option<Release>,
-    pub has_outlasted_a_stall: bool,
-    pub is_counted_in_vain: bool,
-}
-
-/// A hold that ended in a nil.
-#[derive(Clone, Copy, Debug)]
-pub struct Release {
-    pub at: Instant,
-    pub library: Library,
-    /// The most of that library's reads that were waiting at any release.
-    pub waiting: usize,
-    /// When a connection first read again after it, and was told nil again.
-    pub repeated: Option<Instant>,
-}
-
-/// Later writes show whether the first was timed rightly.
-#[derive(Clone, Copy, Debug)]
-pub struct FirstFill {
-    pub at: Instant,
-    pub connection: u64,
-    /// The time that later writes may correct. Zero if none could be told from this one.
-    pub recorded: Option<Duration>,
-    pub since_oldest_nil: Duration,
-    pub newest_nil: Instant,
-    pub nils: usize,
-    pub writes: usize,
-    pub repeats: u32,
-    /// It may have had no connection until this release. With whether fewer reads are held for it already.
-    pub suspects_pool: Option<(Release, bool)>,
-    /// A lone read on the filler's connection was held in vain, and all writes have come on one.
-    pub suspects_blocking: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Errand {
+    Lead,
+    /// To be told nil under a lease that is late.
+    Probe,
+    /// To load the row again, after a fill that may have missed a change.
+    Reload,
 }
 
 impl Flight {
-    pub fn set_held(&mut self, held: usize, now: Instant) {
-        self.held = held;
-        self.attempt.alone_since = (held == 1).then_some(now);
-        if held > self.attempt.peak.map_or(0, |(peak, _)| peak) {
-            self.attempt.peak = Some((held, now));
-        }
-    }
-
     /// A new waiter must soon learn of a delete that came before it.
     pub fn poll_soon(&mut self, now: Instant) {
         self.next_poll = self.next_poll.map(|at| at.min(now + POLL / 2));
@@ -198,9 +154,9 @@ impl Flights {
                 readers: 0,
                 holder: None,
                 has_value: false,
-                attempt: Attempt::default(),
-                first_fill: None,
-                undrained_until: None,
+                candidate: None,
+                was_repeated: false,
+                reloader: None,
                 polled: None,
                 next_poll: None,
                 wakes: None,
@@ -233,8 +189,8 @@ impl Flights {
         if flight.needs_polling() {
             let grid = *self.grid.get_or_insert(now);
             let age = now - flight.lease.started();
-            let step =
-                if age < POLL && fill_time.is_some_and(|it| it < POLL / 2) { QUICK_POLL } else { POLL };
+            let is_quick = age < POLL * 2 && fill_time.is_some_and(|it| it < POLL * 2);
+            let step = if is_quick { QUICK_POLL } else { POLL };
             let on_grid = |at: Instant| {
                 grid + step * (at - grid).as_nanos().div_ceil(step.as_nanos()).min(u32::MAX.into()) as u32
             };

@@ -4,297 +4,224 @@ use std::time::{Duration, Instant};
 
 use super::{
     decide,
-    event::{Action, Effect, Ending, Presence, ReadId, Report},
-    flight::{Attempt, FirstFill, Flight},
-    hold::{self, GRACE, Lateness},
-    knowledge::{LONGEST_LEASE, Outlook, SMALLEST_RAISING_POOL},
-    lease::{News, State, Terms},
-    nils::NilGrant,
-    patience::DEFAULT,
-    reads::Stage,
+    event::{Effect, Ending, Presence, Report},
+    flight::Errand,
+    ids::ReadId,
+    lease::{News, State, nils::Nil},
+    policy::{HoldEnd, Lateness},
+    reads::{Read, Stage},
     record::Seen,
-    turn::Turn,
+    turn::{Parts, Turn, fill_of},
+    verdict::is_on_fillers_connection,
 };
 use crate::protect::recent::KeyId;
 
-/// How late a fill can be and still be fenced.
-pub const FENCE_MEMORY: Duration = Duration::from_secs(300);
-/// This many readers, arriving all through a fill, would have loaded the row again on plain Redis.
-const STREAM: usize = 3;
+/// A filler that outlasts its lease by up to this still shows how long the next lease should be.
+const LATEST_FILL: Duration = Duration::from_secs(30);
 
 pub fn observed(turn: &mut Turn, subject: KeyId, version: u64, seen: Seen, value: Presence) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
+    let (now, Some(flight)) = (turn.now, turn.parts.flights.touch(subject)) else { return };
     let asked = flight.polled.take().unwrap_or(now);
     if flight.lease.version() != version {
         return;
     }
-    let is_polled = flight.lease.record().is_some_and(|record| !record.overwrites) && flight.held > 0;
-    if value == Presence::Present && is_polled {
+    let awaited = flight.lease.record().filter(|record| !record.overwrites && flight.held > 0);
+    if let Some(record) = awaited.filter(|_| value == Presence::Present) {
+        let took = Some(now - flight.lease.started()).filter(|_| record.nils == 1 && flight.nils.is_empty());
+        took.into_iter().for_each(|took| learn_fill_time(turn, subject, took));
         return filled_elsewhere(turn, subject, seen);
     }
     let news = flight.lease.observe(seen, value, asked, now, turn.out);
-    let is_granted = news.granted.is_some();
+    let is_overwriting = value == Presence::Present && flight.lease.overwrites().is_some();
+    flight.has_value |= is_overwriting && news.granted.is_some();
     apply(turn, subject, news);
     if value == Presence::Present && news.ended != Some(Ending::Filled) {
-        appeared(turn, subject, is_granted);
+        appeared(turn, subject, news.granted.is_some());
     }
 }
 
 /// A poll has found the fill that reads here were waiting for.
 fn filled_elsewhere(turn: &mut Turn, subject: KeyId, seen: Seen) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
-    let is_same = |record: &super::Record| flight.lease.record().is_some_and(|it| it.epoch == record.epoch);
-    if flight.nils.oldest_valid().is_none() {
-        turn.known.record_fill(flight, now - flight.lease.started(), now);
+    let now = turn.now;
+    let is_being_reloaded = matches!(seen, Seen::Taken(record) if record.overwrites);
+    if is_being_reloaded {
+        turn.wake(subject, |_, _| true);
     }
-    match seen {
-        Seen::Taken(record) if is_same(&record) && renew(turn, subject, seen) => {}
-        Seen::Absent if renew(turn, subject, seen) => {}
-        _ => {
-            let Some(flight) = turn.flights.touch(subject) else { return };
-            // Whoever has the next lease is loading the row again, for the sake of later readers.
-            let seen =
-                if matches!(seen, Seen::Taken(record) if record.overwrites) { Seen::Void } else { seen };
-            let news = match seen {
-                Seen::Absent | Seen::Void if flight.lease.shared_record().is_some() => {
-                    flight.lease.observe(seen, Presence::Present, now, now, turn.out)
-                }
-                _ => flight.lease.end(Ending::Filled, now, turn.out),
-            };
-            apply(turn, subject, news);
+    let Some(flight) = turn.parts.flights.touch(subject) else { return };
+    let seen = if is_being_reloaded { Seen::Absent } else { seen };
+    let news = match seen {
+        Seen::Absent | Seen::Void if flight.lease.shared_record().is_some() => {
+            flight.lease.observe(seen, Presence::Present, now, now, turn.out)
         }
-    }
+        _ => flight.lease.end(Ending::Filled, now, turn.out),
+    };
+    apply(turn, subject, news);
 }
 
 /// The subject has a value. That ends its lease, unless the lease is there to overwrite it.
 pub fn appeared(turn: &mut Turn, subject: KeyId, is_just_granted: bool) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
+    let (now, Some(flight)) = (turn.now, turn.parts.flights.touch(subject)) else { return };
+    let is_reloading = flight.candidate.is_some_and(|(_, errand)| errand == Errand::Reload);
     match (flight.lease.state(), flight.lease.overwrites()) {
         (State::Claiming { .. }, _) => {}
-        (State::Free(_), _) if flight.waiters.is_empty() => {}
+        (State::Free(_), _) if flight.waiters.is_empty() || is_reloading => {}
         (_, Some(valid_until)) => {
-            if !std::mem::replace(&mut flight.has_value, true) {
-                turn.wake(subject, |arrived| valid_until.is_some_and(|until| arrived <= until));
+            if !std::mem::replace(&mut flight.has_value, true) || is_just_granted {
+                turn.wake(subject, |_, arrived| valid_until.is_some_and(|until| arrived <= until));
             }
         }
-        _ if is_just_granted => turn.wake(subject, |_| true),
+        _ if is_just_granted => turn.wake(subject, |_, _| true),
         _ => end(turn, subject, Ending::Filled, now),
     }
 }
 
 pub fn end(turn: &mut Turn, subject: KeyId, ending: Ending, at: Instant) {
-    if let Some(flight) = turn.flights.touch(subject) {
+    if let Some(flight) = turn.parts.flights.touch(subject) {
         let news = flight.lease.end(ending, at, turn.out);
         apply(turn, subject, news);
     }
 }
 
 fn apply(turn: &mut Turn, subject: KeyId, news: News) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
+    let (now, Some(flight)) = (turn.now, turn.parts.flights.touch(subject)) else { return };
     if news.has_changed {
-        turn.changed.push(subject);
+        flight.candidate.take_if(|(_, errand)| *errand == Errand::Probe);
+        turn.parts.changed.push(subject);
     }
+    let rule = flight.shape.rule;
+    let reloader = flight.reloader.take_if(|_| news.ended.is_some());
     flight.has_value &= news.ended.is_none();
     match news.ended {
-        Some(Ending::Filled) => note_filled(turn, subject),
-        Some(Ending::Deleted | Ending::Flushed) => {
-            flight.nils.outdate(now);
-            (flight.attempt, flight.first_fill) = (Attempt::default(), None);
+        Some(Ending::Filled) => filled(turn, subject),
+        Some(Ending::Deleted | Ending::Flushed) => flight.nils.outdate(now),
+        Some(Ending::WrongType | Ending::WriteRefused) => turn.parts.unfilled.note(subject, (), now),
+        Some(Ending::Lapsed) if flight.nils.oldest_valid().is_some() => {
+            turn.report(Report::Unfilled { rule });
+            reloader.iter().for_each(|waiter| decide::end_hold(turn, waiter, subject, HoldEnd::NeverFilled));
         }
-        Some(Ending::WrongType | Ending::WriteRefused) => turn.known.note_missing(flight, true, now),
-        Some(Ending::Lapsed) if flight.nils.oldest_valid().is_some() => note_unfilled(turn, subject),
         Some(Ending::Lapsed | Ending::Released) | None => {}
     }
-    if let Some(read) = news.granted {
-        hand_to(turn, subject, read);
-    }
-}
-
-fn note_filled(turn: &mut Turn, subject: KeyId) {
-    turn.known.note_written(subject, turn.now);
-    turn.wake(subject, |_| true);
-    if let Some(flight) = turn.flights.touch(subject) {
-        turn.known.shapes.get_mut(flight.shape).note_lease_filled();
-        flight.nils.outdate(turn.now);
-        (flight.attempt, flight.undrained_until) = (Attempt::default(), None);
-    }
-}
-
-fn note_unfilled(turn: &mut Turn, subject: KeyId) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
-    let is_slow = turn.known.seems_slow(flight, now);
-    let shape = turn.known.shapes.get_mut(flight.shape);
-    if flight.attempt.has_kept_own_reader && flight.attempt.peak.is_none() {
-        // Its filler read again, was given the old value, and saw no need to fill.
-        shape.allow_more_repeats(false, now);
-    } else if !is_slow {
-        shape.note_missing_row(now);
-    }
-    turn.out.push(Action::Report(Report::Unfilled { rule: flight.shape.rule }));
-}
-
-/// Gives the nil that Redis has granted to the read that asked for it, or to another if that one has left.
-fn hand_to(turn: &mut Turn, subject: KeyId, asker: ReadId) {
-    let Some(flight) = turn.flights.get(subject) else { return };
-    let asked = flight.waiters.get_key_value(&asker).or(flight.waiters.last_key_value());
-    let is_first_nil = flight.lease.record().is_some_and(|record| record.nils == 1);
-    match asked.map(|(id, index)| (*id, *index)).filter(|(id, _)| decide::try_permit(turn, *id)) {
-        Some((id, index)) => {
-            if let Some(miss) = turn.reads.get(id).map(|read| read.wants()[index].miss) {
-                decide::grant(turn, id, index, miss);
-            }
+    let Some((read, flight)) = news.granted.zip(turn.parts.flights.get(subject)) else { return };
+    match flight.waiters.get(&read) {
+        Some(&index) => decide::grant(turn, read, index),
+        // The read has hung up meanwhile.
+        None if flight.lease.record().is_some_and(|record| record.nils == 1) => {
+            end(turn, subject, Ending::Released, now)
         }
-        None if is_first_nil => end(turn, subject, Ending::Released, turn.now),
         None => {}
     }
 }
 
-/// After an invalidation that names no key, only a later reader's fill replaces the old row. So if
-/// readers kept coming all through this fill, the newest loads the row again. Says whether it will try to.
-fn renew(turn: &mut Turn, subject: KeyId, in_redis: Seen) -> bool {
-    let (now, Some(flight)) = (turn.now, turn.flights.get(subject)) else { return false };
-    let arrival = |waiter: Option<(&ReadId, _)>| Some(turn.reads.get(*waiter?.0)?.reader.arrived);
-    let (first, last) = (arrival(flight.waiters.first_key_value()), flight.waiters.last_key_value());
-    let (Some(first), Some((last, (&id, &index)))) = (first, arrival(last).zip(last)) else { return false };
-    let is_stream = flight.held >= STREAM
-        && last >= first + GRACE
-        && (now - last) * 4 <= now - flight.lease.started()
-        && flight.lease.shared_record().is_some();
-    let can_overwrite = !turn.known.shapes.get(flight.shape).only_adds
-        && (flight.nils.is_empty() || !turn.known.shapes.policy(flight.shape).fence)
-        && turn.reads.get(id).is_some_and(|read| read.wants().len() == 1 && read.stalled_since.is_none());
-    if !is_stream || !can_overwrite || flight.lease.claimant().is_some() || !decide::try_permit(turn, id) {
-        return false;
+fn filled(turn: &mut Turn, subject: KeyId) {
+    let (now, reloader) = (turn.now, choose_reloader(turn.parts, subject, turn.now));
+    turn.parts.unfilled.take(subject, now);
+    turn.wake(subject, |read, _| Some(read) != reloader);
+    let Some(flight) = turn.parts.flights.touch(subject) else { return };
+    turn.parts.shapes.get_mut(flight.shape).note_lease_filled();
+    flight.nils.outdate(now);
+    if let Some(read) = reloader {
+        flight.lease.distrust_fill(now);
+        flight.candidate = Some((read, Errand::Reload));
     }
-    let Some((terms, flight)) = turn.terms(id, subject).zip(turn.flights.touch(subject)) else {
-        return false;
+}
+
+/// The row may have changed during the fill, when a purge by tag or pattern had nothing to delete. On plain
+/// Redis a later reader's fill would then replace it. So if a reader came well after the last nil, the
+/// newest such reader loads the row again, while the others get the value.
+fn choose_reloader(parts: &Parts, subject: KeyId, now: Instant) -> Option<ReadId> {
+    let flight = parts.flights.get(subject).filter(|flight| flight.held > 0)?;
+    let is_crowded = parts.admission.automatic_limit(flight.shape.rule, now).is_some();
+    let last_nil = flight.lease.last_nil().max(flight.nils.newest().unwrap_or(flight.lease.started()));
+    let burst = (now - last_nil).mul_f64(parts.tuning.burst_share).max(parts.tuning.noise);
+    let is_late = |(id, index): &(&ReadId, &usize)| {
+        let is_late = |read: &Read| {
+            read.wants()[**index].stage == Stage::Held && read.reader.arrived > last_nil + burst
+        };
+        parts.reads.get(**id).is_some_and(is_late)
     };
-    flight.lease.renew(terms, in_redis, now, turn.out);
-    turn.move_on(id, index, Stage::Claiming);
-    note_filled(turn, subject);
-    true
+    let is_wanted = parts.shapes.settings(flight.shape).reload && !is_crowded;
+    flight.waiters.iter().rev().filter(|_| is_wanted).find(is_late).map(|(id, _)| *id)
 }
 
 pub fn wrote(turn: &mut Turn, subject: KeyId, connection: u64, sent: Instant, effect: Effect) {
     let now = turn.now;
-    if !matches!(effect, Effect::Refused | Effect::Fenced) {
-        turn.known.note_written(subject, now);
+    if effect != Effect::Refused {
+        turn.parts.unfilled.take(subject, now);
     }
     if effect == Effect::Deleted {
         return void(turn, subject, Ending::Deleted, sent);
     }
-    let Some(flight) = turn.flights.touch(subject) else { return };
-    let outlook = turn.known.outlook(flight, now);
-    let is_pooled = turn.known.shapes.get(flight.shape).is_pooled(now);
-    let before = Nils {
-        oldest: flight.nils.oldest_valid(),
-        newest: flight.nils.newest(),
-        sure: flight.nils.surely_answered(connection, is_pooled),
-        count: flight.nils.len(),
-        connection,
-        is_on_own_connection: flight.nils.on(connection).is_some(),
-    };
-    let took_in_doubt = flight.nils.took();
-    // Waiting is worth another try, now that it will be known for how long.
-    flight.undrained_until.take_if(|_| took_in_doubt.is_none());
-    let answered = flight.nils.answer(connection, outlook.map(|outlook| outlook.typical), now);
-    if let Some(nil) = answered {
-        turn.admission.note_write(nil.read, now);
-    }
-    if effect == Effect::Fenced {
-        flight.nils.void_repeats();
-        // Every nil has had its fill, so that time was a fill's. The next lease must not be given up sooner.
-        if let Some(took) = took_in_doubt.filter(|_| flight.nils.is_empty()) {
-            turn.known.record_fill(flight, took, now);
-        }
-    }
-    let is_old_row = answered.is_some_and(|nil| nil.is_void) && flight.lease.overwrites().is_some();
+    let answered = answer_nil(turn, subject, connection, effect != Effect::Refused);
+    let Some(flight) = turn.parts.flights.touch(subject) else { return };
+    let is_ours = matches!(flight.lease.state(), State::Ours { .. });
     match effect {
         Effect::Refused => end(turn, subject, Ending::WriteRefused, now),
-        // A lease of its own that is still there would be waited for in vain.
-        Effect::Fenced if matches!(flight.lease.state(), State::Ours { .. }) && flight.nils.is_empty() => {
+        Effect::Fenced if is_ours && flight.nils.oldest_valid().is_none() => {
             end(turn, subject, Ending::Released, now)
         }
-        Effect::Fenced | Effect::Deleted => turn.changed.push(subject),
-        Effect::Stored | Effect::Added if is_old_row => appeared(turn, subject, false),
-        Effect::Stored | Effect::Added => {
-            let in_redis = flight.lease.shared_record().map_or(Seen::Absent, Seen::Taken);
-            learn(turn, subject, before, answered, effect);
-            if answered.is_none() || !renew(turn, subject, in_redis) {
-                end(turn, subject, Ending::Filled, now);
-            }
+        Effect::Fenced | Effect::Deleted => turn.parts.changed.push(subject),
+        Effect::Stored if answered.is_some_and(|nil| nil.is_void) && flight.lease.overwrites().is_some() => {
+            appeared(turn, subject, false)
         }
+        Effect::Stored => end(turn, subject, Ending::Filled, now),
     }
 }
 
-/// The unanswered nils, as a write found them.
-#[derive(Clone, Copy)]
-struct Nils {
-    oldest: Option<Instant>,
-    newest: Option<Instant>,
-    sure: Option<Instant>,
-    count: usize,
-    /// The write's.
-    connection: u64,
-    is_on_own_connection: bool,
-}
-
-fn learn(turn: &mut Turn, subject: KeyId, nils: Nils, answered: Option<NilGrant>, effect: Effect) {
-    let (now, Some(flight)) = (turn.now, turn.flights.touch(subject)) else { return };
-    let rule = flight.shape.rule;
-    if let Some(mut fill) = flight.first_fill.filter(|_| nils.oldest.is_none()) {
-        if answered.is_some() || fill.repeats > 0 {
-            turn.known.note_duplicate(flight, &mut fill, nils.connection, now);
-            flight.first_fill = Some(fill);
-            turn.report(Report::FilledAgain { rule });
-        }
-        return;
-    }
-    let is_awaited = matches!(flight.lease.state(), State::Theirs(_));
-    let began = nils.sure.or(answered.map(|nil| nil.at)).or(is_awaited.then(|| flight.lease.started()));
-    let Some(began) = began else { return };
-    let (took, since_oldest_nil) = (now - began, now - nils.oldest.unwrap_or(began));
-    let (repeats, nil_count) = (flight.attempt.repeats, nils.count);
-    let mut fill = FirstFill {
-        at: now,
-        connection: nils.connection,
-        recorded: None,
-        since_oldest_nil,
-        newest_nil: nils.newest.unwrap_or(began),
-        nils: nil_count,
-        writes: 1,
-        repeats,
-        suspects_pool: None,
-        suspects_blocking: false,
+/// Matches a write with the nil that it answers, frees that nil's permit, and learns what the write shows
+/// about the fill time.
+fn answer_nil(turn: &mut Turn, subject: KeyId, connection: u64, is_fill: bool) -> Option<Nil> {
+    let (now, Parts { flights, shapes, admission, recent_fills, policy, tuning, .. }) =
+        (turn.now, &mut *turn.parts);
+    let flight = flights.touch(subject)?;
+    let (shape, oldest, newest) = (flight.shape, flight.nils.oldest_valid(), flight.nils.newest()?);
+    let answered = flight.nils.answer(connection, shapes.get(shape).fills.typical(), now);
+    let took = now - answered.map_or(newest, |nil| nil.at);
+    // After nils that were far apart, a write may answer any of them, or be somebody else's altogether.
+    let since_oldest = oldest.map(|oldest| now - oldest);
+    let is_clear =
+        |time: &Duration| *time - (now - newest) <= time.mul_f64(tuning.burst_share).max(tuning.noise);
+    let sample = match since_oldest {
+        Some(time) if is_clear(&time) => Some(time),
+        Some(time) => flight.nils.unconfirmed.replace(time).and(None),
+        None if answered.is_some_and(|nil| nil.is_sample) => Some(took),
+        None => flight.nils.unconfirmed.take(),
     };
-    let shape = turn.known.shapes.get_mut(flight.shape);
-    shape.only_adds = effect == Effect::Added;
-    if answered.is_some() && !nils.is_on_own_connection && repeats > 0 {
-        shape.note_foreign_fill(now);
+    if let Some(nil) = answered {
+        let nil = flight.nils.pass_on_permit(nil, |read| admission.has_permit(read));
+        admission.note_write(nil.read, shape, nil.at, nil.is_sample, shapes, now);
     }
-    let was_blocked = turn.known.was_fill_blocked(flight, &mut fill, now, turn.out)
-        || flight.attempt.has_held_its_filler
-        || turn.known.may_have_awaited_a_connection(subject, began, now);
-    if !was_blocked && nils.sure.is_none() && nils.oldest.is_some() {
-        fill.recorded = Some(Duration::ZERO);
-    } else if !was_blocked {
-        fill.recorded = Some(took);
-        let slowdown = turn.known.record_fill(flight, took, now);
-        turn.known.pace.record(took, now);
-        // The fills of one caller's many keys come one after another, however quick the database is.
-        let is_evidence = answered.is_some_and(|nil| nil.is_alone);
-        let is_crowded = slowdown.is_some_and(|by| is_evidence && turn.admission.note_fill(by, began, now));
-        if !is_crowded {
-            turn.known.shapes.get_mut(flight.shape).fills.record_usual(took, now);
-        }
+    if !is_fill {
+        return answered;
     }
-    flight.first_fill = Some(fill);
-    turn.report(Report::Filled { subject, rule, took });
+    policy.note_write(&fill_of(flight, shapes, admission, now), oldest.is_none(), now);
+    if oldest.is_some() {
+        recent_fills.record(took, now);
+        turn.report(Report::Filled { subject, rule: shape.rule, took });
+    } else {
+        turn.report(Report::FilledAgain { rule: shape.rule, took });
+    }
+    if answered.is_some_and(|nil| nil.is_error) {
+        turn.report(Report::FilledAfterError { rule: shape.rule });
+    }
+    sample.into_iter().for_each(|took| learn_fill_time(turn, subject, took));
+    answered
+}
+
+fn learn_fill_time(turn: &mut Turn, subject: KeyId, took: Duration) {
+    let (now, Some(flight)) = (turn.now, turn.parts.flights.get(subject)) else { return };
+    // A row that is created long after a miss must not make its shape seem slow.
+    let is_first = turn.parts.shapes.get(flight.shape).fills.typical().is_none();
+    let bounded = if is_first { took } else { took.min(turn.parts.late_after(flight, now) * 2) };
+    let Parts { flights, shapes, admission, policy, tuning, .. } = &mut *turn.parts;
+    let Some(flight) = flights.get(subject) else { return };
+    policy.note_fill(&fill_of(flight, shapes, admission, now), took, now);
+    shapes.get_mut(flight.shape).fills.record(bounded, tuning);
+    shapes.rule_mut(flight.shape.rule).fills.record(bounded, tuning);
 }
 
 /// Only a nil that was given before the delete was sent can lead to the old row.
 pub fn void(turn: &mut Turn, subject: KeyId, ending: Ending, sent: Instant) {
-    let Some(flight) = turn.flights.touch(subject) else { return };
+    let Some(flight) = turn.parts.flights.touch(subject) else { return };
     if flight.lease.record().is_some() && flight.lease.started() <= sent {
         end(turn, subject, ending, sent);
     } else {
@@ -304,105 +231,58 @@ pub fn void(turn: &mut Turn, subject: KeyId, ending: Ending, sent: Instant) {
 
 /// Does what is due for a flight, and says when to look at it again.
 pub fn review(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
-    let (now, flight) = (turn.now, turn.flights.get(subject)?);
+    let (now, flight) = (turn.now, turn.parts.flights.get(subject)?);
     let lapses = flight.lease.lapses();
     if lapses.is_some_and(|at| now >= at) {
         end(turn, subject, Ending::Lapsed, now);
         return None;
     }
-    let is_awaited = lapses.is_some() && flight.held > 0 && flight.lease.claimant().is_none();
-    let late = if is_awaited { review_lateness(turn, subject) } else { None };
-    let forgets = forget_nils(turn, subject);
+    let length = (!flight.nils.is_empty()).then(|| turn.parts.lease_length(flight, now));
+    let is_awaited = flight.held > 0 && flight.lease.claimant().is_none() && flight.candidate.is_none();
+    let late = if lapses.is_some() && is_awaited { review_lateness(turn, subject) } else { None };
+    let nils = &mut turn.parts.flights.get_mut(subject)?.nils;
+    // The duplicates of a fill that was slow come as late as that fill did.
+    let forgets =
+        length.and_then(|it| nils.forget(it + LATEST_FILL, it + nils.unconfirmed.unwrap_or_default(), now));
     [lapses, late, forgets].into_iter().flatten().min()
 }
 
+/// Runs the probe timer. Each round of probes doubles the lease's nils, and then has a fill time to succeed.
 fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
-    let (now, flight) = (turn.now, turn.flights.get(subject)?);
-    if flight.has_value {
-        let chosen = turn.known.shapes.policy(flight.shape).wait.map(|wait| wait / 2);
-        let learned = turn.known.outlook(flight, now).map(Outlook::late);
-        let late = flight.lease.started() + chosen.or(learned).unwrap_or(DEFAULT / 2);
-        if now >= late {
-            turn.wake(subject, |_| true);
-        }
-        return Some(late).filter(|late| now < *late);
-    }
-    let has_missing_rows = turn.known.shapes.get(flight.shape).has_missing_rows(now);
-    if !has_missing_rows && turn.admission.are_several_overdue(flight.lease.started()) {
-        turn.known.shapes.rule_mut(flight.shape.rule).several_late_at = Some(now);
-    }
-    let lateness = hold::lateness(flight, turn.known, turn.admission.is_at_automatic_limit(now), now);
-    if !matches!(lateness, Lateness::NotLate(_) | Lateness::Missing) {
-        turn.known.shapes.rule_mut(flight.shape.rule).note_late(subject, now);
-    }
-    let next = match lateness {
-        Lateness::NotLate(until) => until,
-        Lateness::Unexplained(until) => Some(until),
-        Lateness::HoldOn => None,
-        Lateness::Alone => {
-            let is_held = |(id, index): &(&ReadId, &usize)| {
-                turn.reads.get(**id).is_some_and(|read| read.wants()[**index].stage == Stage::Held)
-            };
-            let (&id, &index) = flight.waiters.iter().find(is_held)?;
-            decide::give_up(turn, id, index);
-            return None;
-        }
-        Lateness::Suspected | Lateness::Missing => {
-            turn.known.note_missing(flight, lateness == Lateness::Missing, now);
-            turn.changed.push(subject);
-            return None;
-        }
+    let (now, flight) = (turn.now, turn.parts.flights.get(subject)?);
+    // The filler's own sidecar goes first, since its waiter may be the filler itself.
+    let head_start = if matches!(flight.lease.state(), State::Theirs(_)) {
+        turn.parts.tuning.noise
+    } else {
+        Duration::ZERO
     };
-    match hold::next_takeover(flight, turn.known, now) {
-        Some((at, nils)) if now >= at => {
-            take_over(turn, subject, nils);
-            next
+    let extended = flight.lease.lapses()?.checked_sub(turn.parts.lease_length(flight, now));
+    let last_nil = extended.map_or(now, |at| at.max(flight.lease.started())).min(flight.lease.last_nil());
+    let due = last_nil + turn.parts.late_after(flight, now) + head_start;
+    if now < due && flight.lease.record()?.nils.is_power_of_two() {
+        return Some(due);
+    } else if flight.has_value {
+        turn.wake(subject, |_, _| true);
+        return None;
+    }
+    let is_held = |read: &Read, index: usize| read.wants()[index].stage == Stage::Held;
+    let own = turn
+        .parts
+        .newest_waiter(flight, |read, at| is_held(read, at) && is_on_fillers_connection(read, flight));
+    let (id, index) = own.or_else(|| turn.parts.newest_waiter(flight, is_held))?;
+    let Parts { flights, shapes, admission, policy, unfilled, changed, .. } = &mut *turn.parts;
+    let flight = flights.get_mut(subject)?;
+    match policy.on_late(&fill_of(flight, shapes, admission, now), now) {
+        // The flight is looked at again with its next poll.
+        Lateness::Wait => {}
+        Lateness::Probe => {
+            flight.candidate = Some((id, Errand::Probe));
+            decide::consider(turn, id, index);
         }
-        takeover => takeover.map(|(at, _)| at).into_iter().chain(next).min(),
+        Lateness::GiveUp => {
+            unfilled.note(subject, (), now);
+            changed.push(subject);
+        }
     }
-}
-
-/// The newest waiter has lost the least. But one on the filler's own connection may be the filler, or in
-/// a crowd a pool's next caller. Then another waiter shows which, by reading again or not.
-fn take_over(turn: &mut Turn, subject: KeyId, nils: u32) {
-    let (now, Some(flight)) = (turn.now, turn.flights.get(subject)) else { return };
-    let is_own =
-        |(id, _): &(&ReadId, &usize)| turn.reads.get(**id).is_some_and(|it| hold::is_own_reader(it, flight));
-    let may_be_own = flight.attempt.has_kept_own_reader
-        && flight.attempt.last_release.is_none()
-        && !turn.known.shapes.get(flight.shape).is_pooled(now);
-    let wants_own = flight.held < SMALLEST_RAISING_POOL;
-    let chosen = may_be_own.then(|| flight.waiters.iter().rfind(|it| is_own(it) == wants_own)).flatten();
-    let Some((&id, &index)) = chosen.or(flight.waiters.last_key_value()) else { return };
-    let lasts =
-        turn.known.shapes.policy(flight.shape).lease.unwrap_or((now - flight.lease.started()) * 5 / 2);
-    let Some(terms) = turn.terms(id, subject).filter(|_| decide::try_permit(turn, id)) else { return };
-    turn.move_on(id, index, Stage::Claiming);
-    if let Some(flight) = turn.flights.touch(subject) {
-        let news = flight.lease.take_over(Terms { length: lasts, ..terms }, nils, turn.out);
-        apply(turn, subject, news);
-    }
-}
-
-/// Drops the nils that no write will answer, and says when the flight's last trace may go.
-fn forget_nils(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
-    let (now, flight) = (turn.now, turn.flights.get(subject)?);
-    let (valid, void) = nil_lifespans(turn, flight);
-    let repeats_end = flight.first_fill.filter(|fill| fill.repeats > 0).map(|fill| fill.at + void);
-    let flight = turn.flights.get_mut(subject)?;
-    let was_in_doubt = flight.nils.doubted_since().is_some();
-    let next = flight.nils.forget(valid, void, now);
-    if was_in_doubt && flight.nils.doubted_since().is_none() && !flight.waiters.is_empty() {
-        turn.changed.push(subject);
-    }
-    next.or(repeats_end.filter(|at| now < *at))
-}
-
-fn nil_lifespans(turn: &Turn, flight: &Flight) -> (Duration, Duration) {
-    if turn.known.shapes.policy(flight.shape).fence {
-        return (FENCE_MEMORY, FENCE_MEMORY);
-    }
-    // A filler that outlasts its lease still shows how long the next one should be.
-    let length = turn.known.lease_length(flight, turn.now);
-    (length + LONGEST_LEASE, flight.first_fill.map_or(length, |fill| length.max(fill.since_oldest_nil * 2)))
+    None
 }

@@ -8,24 +8,27 @@ use std::{
 use smallvec::SmallVec;
 
 use super::{
-    admission::Request,
-    event::{Cancel, Miss, Origin, Outcome, ReadId, Reader},
+    account::Reason,
+    event::{Cancel, Miss, Outcome, Reader},
+    ids::{Origin, ReadId},
+    policy::Situation,
 };
 use crate::protect::recent::{KeyId, Recent};
 
 /// How far a read has got with one of its subjects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// Not judged yet, or waiting for another read's claim.
+    /// The want has not been judged yet, or waits for another read's permit or claim.
     Joined,
+    /// The read is waiting for a permit.
     Queued,
     Claiming,
     Held,
-    /// It may have a value now.
+    /// The subject may have a value now.
     Changed,
     Decided(Outcome),
-    /// A nil to a caller that has had one already, and makes no second query.
-    Repeated,
+    /// The caller gets a nil that should lead to no query, since it has had one already or is only asking.
+    Passed(Reason),
 }
 
 impl Stage {
@@ -38,29 +41,32 @@ impl Stage {
     }
 }
 
+/// One subject that a read has missed.
 #[derive(Clone, Copy, Debug)]
 pub struct Want {
     pub miss: Miss,
     pub stage: Stage,
     pub held_since: Option<Instant>,
+    /// The situation that its hold was judged in.
+    pub situation: Situation,
+    /// How often it has asked Redis for the lease.
+    pub claims: u8,
 }
 
 /// How many of a read's wants are at the stages that matter, so that no fill has to look at them all.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub open: usize,
-    pub queued: usize,
-    pub using_permit: usize,
+    pub needing_permit: usize,
     pub changed: usize,
 }
 
 impl Counts {
     fn adjust(&mut self, stage: Stage, by: isize) {
-        let is_using_permit = stage.is_nil() || stage == Stage::Claiming;
+        let needs_permit = stage.is_nil() || matches!(stage, Stage::Queued | Stage::Claiming);
         for (count, applies) in [
             (&mut self.open, stage.is_open()),
-            (&mut self.queued, stage == Stage::Queued),
-            (&mut self.using_permit, is_using_permit),
+            (&mut self.needing_permit, needs_permit),
             (&mut self.changed, stage == Stage::Changed),
         ] {
             *count = count.wrapping_add_signed(by * isize::from(applies));
@@ -72,17 +78,15 @@ pub struct Read {
     pub reader: Reader,
     wants: SmallVec<[Want; 1]>,
     counts: Counts,
+    /// How often it has looked at its keys.
     pub rounds: u8,
     pub is_rereading: bool,
     pub cancelled: Option<Cancel>,
     pub stalled_since: Option<Instant>,
-    /// It is among its library's waiting reads.
-    pub is_waiting: bool,
-    pub has_waited: bool,
-    /// It has queued in vain, and its rule lets it through.
+    pub has_queued: bool,
+    /// Whether it has queued in vain, so that its rule's `overflow` applies.
     pub has_overflowed: bool,
-    /// What it has asked admission for, and whether it is in the queue.
-    pub request: Option<(Request, bool)>,
+    is_waiting: bool,
     deadline: Option<Instant>,
     is_touched: bool,
 }
@@ -107,13 +111,18 @@ impl Read {
         std::mem::take(&mut self.wants)
     }
 
+    pub fn set_situation(&mut self, index: usize, situation: Situation) {
+        self.wants[index].situation = situation;
+    }
+
     /// Gives the want as it was.
     pub fn move_on(&mut self, index: usize, stage: Stage, now: Instant) -> Want {
         let before = self.wants[index];
         self.counts.adjust(before.stage, -1);
         self.counts.adjust(stage, 1);
         let held_since = before.held_since.or((stage == Stage::Held).then_some(now));
-        self.wants[index] = Want { stage, held_since, ..before };
+        let claims = before.claims.saturating_add(u8::from(stage == Stage::Claiming));
+        self.wants[index] = Want { stage, held_since, claims, ..before };
         before
     }
 }
@@ -131,6 +140,7 @@ pub struct Reads {
     deadlines: BTreeSet<(Instant, ReadId)>,
     /// The waiting reads of each connection and batch.
     waiting: BTreeSet<(u64, u64, ReadId)>,
+    waiting_connections: usize,
     batches: Recent<(u64, BatchHas)>,
     touched: Vec<ReadId>,
 }
@@ -141,6 +151,7 @@ impl Default for Reads {
             table: Default::default(),
             deadlines: BTreeSet::new(),
             waiting: BTreeSet::new(),
+            waiting_connections: 0,
             batches: Recent::new(Duration::from_secs(10)),
             touched: Vec::new(),
         }
@@ -150,6 +161,13 @@ impl Default for Reads {
 impl Reads {
     pub fn len(&self) -> usize {
         self.table.len()
+    }
+
+    /// In order of arrival.
+    pub fn ids(&self) -> Vec<ReadId> {
+        let mut ids: Vec<_> = self.table.keys().copied().collect();
+        ids.sort_unstable();
+        ids
     }
 
     pub fn get(&self, id: ReadId) -> Option<&Read> {
@@ -182,9 +200,8 @@ impl Reads {
             cancelled: reader.cancelled,
             stalled_since: None,
             is_waiting: false,
-            has_waited: false,
+            has_queued: false,
             has_overflowed: false,
-            request: None,
             deadline: None,
             is_touched: false,
         };
@@ -200,36 +217,48 @@ impl Reads {
         read
     }
 
-    /// The read is judged again at `deadline`, if not sooner. Says whether it has only now begun to wait.
-    pub fn wait_until(&mut self, id: ReadId, deadline: Instant) -> bool {
-        let Some(read) = self.table.get_mut(&id) else { return false };
+    /// The read is judged again at `deadline`, if not sooner.
+    pub fn wait_until(&mut self, id: ReadId, deadline: Instant) {
+        let Some(read) = self.table.get_mut(&id) else { return };
         if read.deadline.is_none_or(|known| deadline < known) {
             if let Some(known) = read.deadline.replace(deadline) {
                 self.deadlines.remove(&(known, id));
             }
             self.deadlines.insert((deadline, id));
         }
-        let is_new = !std::mem::replace(&mut read.is_waiting, true);
-        if is_new {
-            read.has_waited = true;
-            self.waiting.insert((read.reader.origin.connection, read.reader.origin.batch, id));
+        if !std::mem::replace(&mut read.is_waiting, true) {
+            let Origin { connection, batch, .. } = read.reader.origin;
+            self.waiting_connections += usize::from(!self.is_waiting_on(connection));
+            self.waiting.insert((connection, batch, id));
         }
-        is_new
     }
 
     pub fn stop_waiting(&mut self, id: ReadId) {
         let Some(read) = self.table.get_mut(&id).filter(|read| read.is_waiting) else { return };
         read.is_waiting = false;
-        self.waiting.remove(&(read.reader.origin.connection, read.reader.origin.batch, id));
+        let Origin { connection, batch, .. } = read.reader.origin;
         if let Some(deadline) = read.deadline.take() {
             self.deadlines.remove(&(deadline, id));
         }
+        self.waiting.remove(&(connection, batch, id));
+        self.waiting_connections -= usize::from(!self.is_waiting_on(connection));
     }
 
-    /// Whether a reply on this connection would be kept behind an earlier read.
-    pub fn is_behind_another(&self, origin: Origin) -> bool {
-        let Origin { connection, batch, .. } = origin;
-        self.waiting.range((connection, 0, ReadId(0))..(connection, batch, ReadId(0))).next().is_some()
+    fn is_waiting_on(&self, connection: u64) -> bool {
+        self.waiting
+            .range((connection, 0, ReadId(0))..)
+            .next()
+            .is_some_and(|(first, ..)| *first == connection)
+    }
+
+    /// How many connections have a read that waits.
+    pub fn waiting_connections(&self) -> usize {
+        self.waiting_connections
+    }
+
+    /// The same, or zero if this connection is among them.
+    pub fn waiting_beside(&self, origin: Origin) -> usize {
+        if self.is_waiting_on(origin.connection) { 0 } else { self.waiting_connections }
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {

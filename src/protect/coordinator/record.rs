@@ -11,7 +11,7 @@ pub struct Record {
     pub nils: u32,
     /// Says who may change it. Zero in a record of the first release.
     pub token: u64,
-    /// Stays the same through takeovers and lapses, and so changes only when the key does.
+    /// Names the lease through all its takeovers. It has the bit [`WON_BY_EXISTS`] if an `EXISTS` won it.
     pub epoch: u64,
     /// A value that appears meanwhile may be an old row, which this lease's fill will replace.
     pub overwrites: bool,
@@ -28,8 +28,14 @@ pub enum Seen {
 }
 
 pub const VOID: &[u8] = b"1:void";
+/// No token has this bit, and earlier releases pass an epoch on without looking into it.
+pub const WON_BY_EXISTS: u64 = 1 << 62;
 
 impl Record {
+    pub fn is_won_by_exists(&self) -> bool {
+        self.epoch & WON_BY_EXISTS != 0
+    }
+
     /// Gives back the very bytes that it was decoded from, so that Redis can compare them.
     pub fn encode(&self) -> Vec<u8> {
         let Self { started, length_ms, nils, token, epoch, overwrites } = *self;

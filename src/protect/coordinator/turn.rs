@@ -1,28 +1,92 @@
-//! One event's access to the coordinator's parts, and the work that it has left to do.
+//! The coordinator's parts, and the work that one event has left to do on them.
 
 use std::time::{Duration, Instant};
 
 use super::{
-    admission::Admission,
-    event::{Action, ReadId, Reason, Report},
-    flight::{Attempt, Flights},
-    knowledge::Knowledge,
+    cap::Admission,
+    event::{Action, Report},
+    fill_times::RecentFills,
+    flight::{Flight, Flights},
+    ids::ReadId,
     lease::Terms,
-    reads::{Reads, Stage},
-    shapes::ShapeId,
+    policy::{Fill, HoldPolicy, Situation, Waiter},
+    reads::{Read, Reads, Stage},
+    shapes::Shapes,
+    tuning::Tuning,
 };
-use crate::protect::recent::KeyId;
+use crate::protect::recent::{KeyId, Recent};
+
+/// What outlasts an event.
+pub struct Parts {
+    pub tuning: Tuning,
+    pub policy: Box<dyn HoldPolicy>,
+    pub reads: Reads,
+    pub flights: Flights,
+    pub shapes: Shapes,
+    pub admission: Admission,
+    pub recent_fills: RecentFills,
+    /// The subjects that nobody fills. They are not waited for until they are written.
+    pub unfilled: Recent<()>,
+    pub last_token: u64,
+    /// The subjects whose waiters must be judged again.
+    pub changed: Vec<KeyId>,
+}
+
+/// What the policy is told of a flight's fill.
+pub fn fill_of<'a>(flight: &Flight, shapes: &'a Shapes, admission: &Admission, now: Instant) -> Fill<'a> {
+    Fill {
+        subject: flight.subject,
+        shape: flight.shape,
+        settings: shapes.settings(flight.shape),
+        times: shapes.get(flight.shape).fills,
+        started: flight.lease.started(),
+        nils: flight.lease.record().map_or(1, |record| record.nils),
+        is_own: matches!(flight.lease.state(), super::lease::State::Ours { .. }),
+        was_repeated: flight.was_repeated,
+        crowded_time: admission.crowded_time(flight.shape, shapes, now),
+    }
+}
+
+pub fn waiter_of(read: &Read, situation: Situation, is_held: bool, waiting: usize) -> Waiter {
+    let (arrived, library) = (read.reader.arrived, read.reader.library);
+    Waiter { arrived, library, situation, is_held, waiting, stalled_since: read.stalled_since }
+}
+
+impl Parts {
+    pub fn late_after(&self, flight: &Flight, now: Instant) -> Duration {
+        self.policy.late_after(&fill_of(flight, &self.shapes, &self.admission, now), now)
+    }
+
+    pub fn lease_length(&self, flight: &Flight, now: Instant) -> Duration {
+        let learned = |_| (self.late_after(flight, now) * 2).max(self.tuning.shortest_lease);
+        let learned = self.shapes.get(flight.shape).fills.typical().map(learned);
+        self.shapes.settings(flight.shape).lease.or(learned).unwrap_or(self.tuning.first_lease)
+    }
+
+    pub fn is_unfilled(&self, subject: KeyId, now: Instant) -> bool {
+        self.unfilled.get(subject, now).is_some()
+    }
+
+    /// Of these waiters, the one that has waited least. A reply cannot overtake another on its connection,
+    /// so an earlier waiter there takes its place.
+    pub fn newest_waiter(
+        &self,
+        flight: &Flight,
+        is_eligible: impl Fn(&Read, usize) -> bool,
+    ) -> Option<(ReadId, usize)> {
+        let eligible = flight.waiters.iter().filter_map(|(&id, &index)| {
+            let read = self.reads.get(id).filter(|read| is_eligible(read, index))?;
+            Some((id, index, read.reader.origin.connection))
+        });
+        let (.., connection) = eligible.clone().next_back()?;
+        eligible.into_iter().find(|it| it.2 == connection).map(|(id, index, _)| (id, index))
+    }
+}
 
 pub struct Turn<'a> {
-    pub reads: &'a mut Reads,
-    pub flights: &'a mut Flights,
-    pub known: &'a mut Knowledge,
-    pub admission: &'a mut Admission,
-    pub last_token: &'a mut u64,
-    /// Subjects whose waiters must be judged again.
-    pub changed: &'a mut Vec<KeyId>,
-    /// Reads that must be.
-    pub doubtful: Vec<ReadId>,
+    pub parts: &'a mut Parts,
+    /// The reads whose verdicts must be worked out again.
+    pub unjudged: Vec<ReadId>,
     pub now: Instant,
     pub out: &'a mut Vec<Action>,
 }
@@ -34,30 +98,29 @@ impl Turn<'_> {
 
     /// Moves one of a read's wants to another stage, and keeps its flight's waiters in step.
     pub fn move_on(&mut self, id: ReadId, index: usize, stage: Stage) {
-        let Some(before) = self.reads.touch(id).map(|read| read.move_on(index, stage, self.now)) else {
-            return;
-        };
-        let Some(flight) = self.flights.touch(before.miss.subject) else { return };
+        let Parts { reads, flights, changed, .. } = self.parts;
+        let Some(before) = reads.touch(id).map(|read| read.move_on(index, stage, self.now)) else { return };
+        let Some(flight) = flights.touch(before.miss.subject) else { return };
         if !stage.is_open() {
             flight.waiters.remove(&id);
         }
-        match (before.stage == Stage::Held, stage == Stage::Held) {
-            (true, false) => flight.set_held(flight.held - 1, self.now),
-            (false, true) => flight.set_held(flight.held + 1, self.now),
-            _ => {}
+        if flight.candidate.take_if(|(read, _)| *read == id && stage != Stage::Queued).is_some() {
+            changed.push(flight.subject);
         }
+        flight.held =
+            flight.held + usize::from(stage == Stage::Held) - usize::from(before.stage == Stage::Held);
         if stage == Stage::Held && before.held_since.is_none() {
             let (subject, rule, waiters) = (flight.subject, flight.shape.rule, flight.held);
             self.report(Report::Held { subject, rule, waiters });
         }
     }
 
-    /// Has the waiters read again, if they arrived at a time that `may_have_it`.
-    pub fn wake(&mut self, subject: KeyId, may_have_it: impl Fn(Instant) -> bool) {
-        let Some(flight) = self.flights.get(subject) else { return };
+    /// Has the chosen waiters read again. The choice is given each one's id and time of arrival.
+    pub fn wake(&mut self, subject: KeyId, is_chosen: impl Fn(ReadId, Instant) -> bool) {
+        let Some(flight) = self.parts.flights.get(subject) else { return };
         let is_woken = |id: ReadId| {
             flight.lease.claimant() != Some(id)
-                && self.reads.get(id).is_some_and(|read| may_have_it(read.reader.arrived))
+                && self.parts.reads.get(id).is_some_and(|read| is_chosen(id, read.reader.arrived))
         };
         let woken: Vec<_> =
             flight.waiters.iter().map(|(id, at)| (*id, *at)).filter(|it| is_woken(it.0)).collect();
@@ -65,36 +128,9 @@ impl Turn<'_> {
         woken.into_iter().rev().for_each(|(id, index)| self.move_on(id, index, Stage::Changed));
     }
 
-    pub fn note_attempt(&mut self, subject: KeyId, note: impl FnOnce(&mut Attempt)) {
-        if let Some(flight) = self.flights.touch(subject) {
-            note(&mut flight.attempt);
-        }
-    }
-
-    /// A lease of this shape has been waited for in vain, perhaps for all the time that it had.
-    pub fn note_in_vain(&mut self, id: ShapeId, is_conclusive: bool) {
-        let shape = self.known.shapes.get_mut(id);
-        let was_held = shape.is_held();
-        shape.note_in_vain(is_conclusive);
-        if was_held && !shape.is_held() {
-            self.report(Report::HoldsCut { shape: id, why: Reason::NoFill });
-        }
-    }
-
     pub fn terms(&mut self, by: ReadId, subject: KeyId) -> Option<Terms> {
-        let flight = self.flights.get(subject)?;
-        *self.last_token += 1;
-        let (length, policy) =
-            (self.known.lease_length(flight, self.now), self.known.shapes.policy(flight.shape));
-        Some(Terms { by, token: *self.last_token, length, is_fenced: policy.fence })
-    }
-
-    /// A nil that nobody will answer says nothing of the database, so the automatic cap leaves it out.
-    pub fn permit_length(&self, subject: KeyId, shape: ShapeId) -> Duration {
-        let has_fixed_cap = self.admission.has_fixed_cap(shape.rule);
-        if !has_fixed_cap && self.known.is_missing(subject, self.now) {
-            return Duration::ZERO;
-        }
-        self.known.permit_length(shape, has_fixed_cap)
+        let length = self.parts.lease_length(self.parts.flights.get(subject)?, self.now);
+        self.parts.last_token += 1;
+        Some(Terms { by, token: self.parts.last_token, length, is_for_exists: false })
     }
 }

@@ -12,16 +12,20 @@ struct Rig {
 
 impl Rig {
     /// With a lease that this sidecar has won.
-    fn won(is_fenced: bool) -> (Self, Record) {
+    fn won() -> (Self, Record) {
         let now = Instant::now();
         let mut rig = Self { lease: Lease::new(KeyId(1), 0, UnixMillis(1000), now), now, out: Vec::new() };
-        let record = rig.claim(10, is_fenced);
+        let record = rig.claim(10);
         assert_eq!(rig.observe(Seen::Taken(record)).granted, Some(READ));
         (rig, record)
     }
 
-    fn claim(&mut self, token: u64, is_fenced: bool) -> Record {
-        self.lease.claim(Terms { by: READ, token, length: SECOND, is_fenced }, self.now, &mut self.out);
+    fn claim(&mut self, token: u64) -> Record {
+        self.lease.claim(
+            Terms { by: READ, token, length: SECOND, is_for_exists: false },
+            self.now,
+            &mut self.out,
+        );
         self.asked_for()
     }
 
@@ -40,35 +44,27 @@ impl Rig {
 
 #[test]
 fn takeover_that_meets_a_void_mark_grants_nothing() {
-    let (mut rig, _) = Rig::won(false);
-    rig.lease.take_over(Terms { by: READ, token: 11, length: SECOND, is_fenced: false }, 2, &mut rig.out);
+    let (mut rig, _) = Rig::won();
+    rig.lease.take_over(
+        Terms { by: READ, token: 11, length: SECOND, is_for_exists: false },
+        rig.now,
+        &mut rig.out,
+    );
     let news = rig.observe(Seen::Void);
     assert_eq!((news.granted, news.ended), (None, Some(Ending::Deleted)));
 }
 
 #[test]
-fn lease_after_a_void_one_overwrites_unless_there_is_a_fence() {
-    for is_fenced in [false, true] {
-        let (mut rig, void) = Rig::won(is_fenced);
-        rig.observe(Seen::Void);
-        let next = rig.claim(11, is_fenced);
-        assert_eq!((next.overwrites, next.epoch == void.epoch), (!is_fenced, false));
-    }
-}
-
-#[test]
-fn lapsed_lease_keeps_its_epoch_only_while_redis_has_its_record() {
-    let (mut rig, lapsed) = Rig::won(true);
-    rig.lease.end(Ending::Lapsed, rig.now, &mut rig.out);
-    assert_eq!(rig.claim(11, true).epoch, lapsed.epoch);
-    assert!(matches!(rig.out.last(), Some(Action::TakeOver { .. })), "a claim would replace nothing too");
-    rig.observe(Seen::Absent);
-    assert_ne!(rig.asked_for().epoch, lapsed.epoch);
+fn lease_after_a_void_one_overwrites() {
+    let (mut rig, void) = Rig::won();
+    rig.observe(Seen::Void);
+    let next = rig.claim(11);
+    assert!(next.overwrites && next.epoch != void.epoch);
 }
 
 #[test]
 fn release_deletes_only_its_own_record() {
-    let (mut rig, ours) = Rig::won(false);
+    let (mut rig, ours) = Rig::won();
     rig.lease.end(Ending::Released, rig.now, &mut rig.out);
     assert!(matches!(rig.out[0], Action::Release { record, .. } if record == ours));
     assert_eq!(rig.lease.state(), State::Free(Seen::Absent));
@@ -76,9 +72,9 @@ fn release_deletes_only_its_own_record() {
 
 #[test]
 fn redis_that_evicts_leases_costs_one_more_nil_and_no_more() {
-    let (mut rig, _) = Rig::won(false);
+    let (mut rig, _) = Rig::won();
     assert_eq!(rig.observe(Seen::Absent).ended, Some(Ending::Flushed));
-    let record = rig.claim(11, false);
+    let record = rig.claim(11);
     rig.observe(Seen::Taken(record));
     assert_eq!(rig.observe(Seen::Absent).ended, None);
     assert_eq!(rig.lease.state(), State::Ours { record, shared: false });

@@ -35,20 +35,12 @@ impl Library {
         Self(TABLE.iter().position(starts).unwrap_or(0) as u8)
     }
 
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..TABLE.len() as u8).map(Self)
-    }
-
     pub fn name(self) -> &'static str {
-        TABLE[self.index()].0
+        TABLE[usize::from(self.0)].0
     }
 
     pub fn timeout(self) -> Option<Duration> {
-        TABLE[self.index()].1.map(|millis| Duration::from_millis(millis.into()))
-    }
-
-    pub(super) fn index(self) -> usize {
-        self.0.into()
+        TABLE[usize::from(self.0)].1.map(|millis| Duration::from_millis(millis.into()))
     }
 }
 

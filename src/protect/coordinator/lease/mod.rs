@@ -1,11 +1,15 @@
-//! One subject's lease, as this sidecar knows it. No other file changes a lease's state.
-//! docs/architecture.md has the diagram.
+//! One subject's lease as this sidecar knows it, and the nils that it has given for the subject.
+//!
+//! No other file changes a lease's state. docs/architecture.md has the diagram.
+
+pub mod nils;
 
 use std::time::{Duration, Instant};
 
 use super::{
-    event::{Action, Ending, Presence, ReadId, Report},
-    record::{Record, Seen},
+    event::{Action, Ending, Presence, Report},
+    ids::ReadId,
+    record::{Record, Seen, WON_BY_EXISTS},
 };
 use crate::protect::{envelope::UnixMillis, recent::KeyId};
 
@@ -25,7 +29,7 @@ pub enum State {
         record: Record,
         tries: u8,
     },
-    /// It is not `shared` if Redis has no record of it.
+    /// The lease is not `shared` if Redis has no record of it.
     Ours {
         record: Record,
         shared: bool,
@@ -39,8 +43,7 @@ pub struct Terms {
     pub by: ReadId,
     pub token: u64,
     pub length: Duration,
-    /// No old row can be stored, so none has to be overwritten.
-    pub is_fenced: bool,
+    pub is_for_exists: bool,
 }
 
 /// What came of a look at Redis.
@@ -61,10 +64,12 @@ pub struct Lease {
     /// Redis's time at a moment of ours.
     clock: (Instant, UnixMillis),
     started: Instant,
+    /// When the lease gave its latest nil, or when this sidecar heard of that.
+    last_nil: Instant,
     lapses: Instant,
     /// The lease was valid at least until then.
     confirmed: Instant,
-    is_fenced: bool,
+    last: Option<Record>,
     /// The epoch of the last void lease, and until when reads may have its fill.
     void: Option<(u64, Instant)>,
     has_vanished: bool,
@@ -79,9 +84,10 @@ impl Lease {
             takeover: None,
             clock: (now, time),
             started: now,
+            last_nil: now,
             lapses: now,
             confirmed: now,
-            is_fenced: false,
+            last: None,
             void: None,
             has_vanished: false,
         }
@@ -97,6 +103,10 @@ impl Lease {
 
     pub fn started(&self) -> Instant {
         self.started
+    }
+
+    pub fn last_nil(&self) -> Instant {
+        self.last_nil
     }
 
     /// `None` unless somebody is filling.
@@ -138,29 +148,35 @@ impl Lease {
     }
 
     fn enter(&mut self, state: State) {
+        self.last = self.record().or(self.last);
         (self.state, self.takeover) = (state, None);
         self.version += 1;
     }
 
     fn begin(&mut self, terms: Terms, replacing: Seen, now: Instant) -> Record {
-        // A lapse changes nothing about the key, so a slow fill is still as good as the next one.
-        let lapsed = if let Seen::Taken(lapsed) = replacing { Some(lapsed) } else { None };
-        let lapsed = lapsed.filter(|lapsed| !self.is_void(lapsed));
-        let follows_void = replacing == Seen::Void || self.void.is_some();
-        (self.started, self.lapses, self.confirmed) = (now, now + terms.length, now);
-        self.is_fenced = terms.is_fenced;
+        (self.started, self.last_nil, self.confirmed) = (now, now, now);
+        self.lapses = now + terms.length;
         Record {
             started: self.time(now),
             length_ms: terms.length.as_millis().max(1) as u64,
             nils: 1,
             token: terms.token,
-            epoch: lapsed.map_or(terms.token, |lapsed| lapsed.epoch),
-            overwrites: follows_void && lapsed.is_none() && !terms.is_fenced,
+            epoch: terms.token | if terms.is_for_exists { WON_BY_EXISTS } else { 0 },
+            overwrites: replacing == Seen::Void || self.void.is_some(),
         }
     }
 
     fn is_void(&self, record: &Record) -> bool {
         self.void.is_some_and(|(epoch, _)| epoch == record.epoch)
+    }
+
+    /// Ours or Theirs → Free, so that a claim can replace the record. Says whether there was a lease.
+    pub fn displace(&mut self) -> bool {
+        let was_leased = self.record().is_some();
+        if was_leased {
+            self.enter(State::Free(self.shared_record().map_or(Seen::Absent, Seen::Taken)));
+        }
+        was_leased
     }
 
     /// Free → Claiming.
@@ -173,14 +189,7 @@ impl Lease {
 
     fn ask(&mut self, by: ReadId, replacing: Seen, record: Record, tries: u8, out: &mut Vec<Action>) {
         self.enter(State::Claiming { by, record, tries });
-        let (subject, version) = (self.subject, self.version);
-        out.push(match replacing {
-            // If the lapsed record is gone, the key may have changed since, and its epoch must not return.
-            Seen::Taken(replacing) if replacing.epoch == record.epoch => {
-                Action::TakeOver { subject, version, replacing, record }
-            }
-            _ => Action::Claim { subject, version, replacing, record },
-        });
+        out.push(Action::Claim { subject: self.subject, version: self.version, replacing, record });
     }
 
     /// Free → Ours, with no claim: nobody else would wait for it, or the loader records it itself.
@@ -191,22 +200,21 @@ impl Lease {
         record
     }
 
-    /// Ours or Theirs → Claiming: the fill has come, and is to be loaded once more.
-    pub fn renew(&mut self, terms: Terms, in_redis: Seen, now: Instant, out: &mut Vec<Action>) {
-        let Some(filled) = self.record() else { return };
-        out.push(Action::Report(Report::Ended { subject: self.subject, ending: Ending::Filled }));
-        self.void = Some((filled.epoch, now));
-        let record = Record { overwrites: true, ..self.begin(terms, Seen::Absent, now) };
-        self.ask(terms.by, in_redis, record, MAX_CLAIMS, out);
+    /// The fill that has just come may hold an old row, so the next lease is to overwrite it.
+    pub fn distrust_fill(&mut self, now: Instant) {
+        self.void = self.last.map(|filled| (filled.epoch, now));
+        // Redis may not have been told to release the last record yet.
+        self.state = State::Free(self.last.map_or(Seen::Absent, Seen::Taken));
     }
 
-    /// Asks for one more nil, which makes it `nils` in all. The lease then lasts at least `terms.length`.
-    pub fn take_over(&mut self, terms: Terms, nils: u32, out: &mut Vec<Action>) -> News {
+    /// Asks for one more nil. The lease then lasts at least `terms.length` from now.
+    pub fn take_over(&mut self, terms: Terms, now: Instant, out: &mut Vec<Action>) -> News {
         let Some(replacing) = self.record() else { return News::default() };
-        let length_ms = replacing.length_ms.max(terms.length.as_millis() as u64);
-        let record = Record { nils, length_ms, token: terms.token, ..replacing };
+        let length_ms = replacing.length_ms.max((now - self.started + terms.length).as_millis() as u64);
+        let record =
+            Record { nils: replacing.nils.saturating_add(1), length_ms, token: terms.token, ..replacing };
         if self.shared_record().is_none() {
-            return self.win(terms.by, record, false);
+            return self.win(terms.by, record, false, now);
         }
         self.enter(self.state);
         self.takeover = Some((terms.by, record));
@@ -214,8 +222,9 @@ impl Lease {
         News::default()
     }
 
-    fn win(&mut self, by: ReadId, record: Record, shared: bool) -> News {
+    fn win(&mut self, by: ReadId, record: Record, shared: bool, now: Instant) -> News {
         self.lapses = self.started + Duration::from_millis(record.length_ms.min(LONGEST_FOLLOWED_MS));
+        self.last_nil = now;
         self.enter(State::Ours { record, shared });
         News { ended: None, granted: Some(by), has_changed: true }
     }
@@ -228,6 +237,7 @@ impl Lease {
             return false;
         }
         self.started = now.checked_sub(Duration::from_millis(age_ms)).unwrap_or(now);
+        self.last_nil = if record.nils == 1 { self.started } else { now };
         (self.lapses, self.confirmed) = (now + Duration::from_millis(left_ms), now);
         self.enter(State::Theirs(record));
         true
@@ -262,7 +272,7 @@ impl Lease {
                 self.end(Ending::Filled, now, out)
             }
             (State::Claiming { by, record, .. }, _) if seen == Seen::Taken(record) => {
-                self.win(by, record, true)
+                self.win(by, record, true, now)
             }
             (State::Claiming { .. }, Seen::Taken(record)) if self.follow(record, now) => changed,
             (State::Claiming { .. }, _) if value == Presence::Present && seen != Seen::Unknown => {
@@ -270,11 +280,12 @@ impl Lease {
             }
             (State::Claiming { by, record, tries }, _) if seen == Seen::Unknown || tries >= MAX_CLAIMS => {
                 out.push(Action::Report(Report::KeptLocal));
-                self.win(by, record, false)
+                self.win(by, record, false, now)
             }
             (State::Claiming { by, record, tries }, _) => {
                 let length = Duration::from_millis(record.length_ms);
-                let terms = Terms { by, token: record.token, length, is_fenced: self.is_fenced };
+                let terms =
+                    Terms { by, token: record.token, length, is_for_exists: record.is_won_by_exists() };
                 let record = self.begin(terms, seen, now);
                 self.ask(by, seen, record, tries + 1, out);
                 News::default()
@@ -299,8 +310,10 @@ impl Lease {
         let takeover = self.takeover.take();
         let lost_takeover = News { has_changed: takeover.is_some(), ..News::default() };
         match (seen, takeover) {
-            (Seen::Taken(record), Some((by, asked_for))) if record == asked_for => self.win(by, record, true),
-            (Seen::Unknown, Some((by, asked_for))) => self.win(by, asked_for, false),
+            (Seen::Taken(record), Some((by, asked_for))) if record == asked_for => {
+                self.win(by, record, true, now)
+            }
+            (Seen::Unknown, Some((by, asked_for))) => self.win(by, asked_for, false, now),
             (Seen::Unknown, None) => News::default(),
             (Seen::Taken(record), _) if record == known => {
                 self.confirmed = self.confirmed.max(asked);
@@ -311,7 +324,7 @@ impl Lease {
             }
             (Seen::Absent | Seen::Void, _) if value == Presence::Present => {
                 self.enter(State::Free(seen));
-                self.ended(Ending::Filled, out)
+                self.ended(Ending::Filled)
             }
             (Seen::Absent, _) if now + CLOCK_SLACK >= self.lapses => self.end(Ending::Lapsed, now, out),
             // A Redis that evicts leases must not cost a query at every poll.
@@ -340,7 +353,7 @@ impl Lease {
                 self.void = self.record().map(|record| (record.epoch, at)).or(self.void);
                 if ending == Ending::Deleted && in_redis.is_some() { Seen::Void } else { Seen::Absent }
             }
-            Ending::Lapsed => in_redis.filter(|_| self.is_fenced).map_or(Seen::Absent, Seen::Taken),
+            Ending::Lapsed => Seen::Absent,
             Ending::Filled | Ending::Released | Ending::WrongType | Ending::WriteRefused => {
                 // A claim that Redis was slow to answer may have been recorded all the same.
                 let (current, asked_for) = match self.state {
@@ -353,14 +366,13 @@ impl Lease {
             }
         };
         self.enter(State::Free(next));
-        self.ended(ending, out)
+        self.ended(ending)
     }
 
-    fn ended(&mut self, ending: Ending, out: &mut Vec<Action>) -> News {
+    fn ended(&mut self, ending: Ending) -> News {
         if matches!(ending, Ending::Filled | Ending::Lapsed) {
             (self.void, self.has_vanished) = (None, false);
         }
-        out.push(Action::Report(Report::Ended { subject: self.subject, ending }));
         News { ended: Some(ending), granted: None, has_changed: true }
     }
 }

@@ -1,8 +1,15 @@
-//! How many more nils a rule, or the whole sidecar, may give right now.
+//! The gate for `max_fills` and `max_miss_rate`, which limit one sidecar.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::rules::{Caps, Priority};
+use super::queue::{Entry, Queue, Ticket};
+use crate::protect::{
+    coordinator::ids::ReadId,
+    rules::{Caps, Priority},
+};
+
+/// How often the queue looks for room that time alone has freed.
+const TICK: Duration = Duration::from_millis(5);
 
 #[derive(Debug, Default)]
 pub struct Limiter {
@@ -11,29 +18,57 @@ pub struct Limiter {
     /// Nils given that the rate has not yet paid back.
     debt: f64,
     settled: Option<Instant>,
+    queue: Queue,
+    next_tick: Option<Instant>,
 }
 
 impl Limiter {
+    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> Entry {
+        let is_first = self.queue.first_key_value().is_none_or(|(first, _)| ticket.place() < *first);
+        if is_first && self.has_room(ticket.priority, now) {
+            self.take(now);
+            return Entry::Granted;
+        }
+        self.queue.insert(ticket.place(), ticket);
+        Entry::Queued
+    }
+
+    /// A permit that has led to no nil costs the rate nothing.
+    pub fn leave(&mut self, ticket: &Ticket, was_used: bool) {
+        if self.queue.remove(&ticket.place()).is_none() {
+            self.fills -= 1;
+            self.debt = (self.debt - f64::from(u8::from(!was_used))).max(0.0);
+        }
+    }
+
+    /// Lets the first read in the queue pass, if there is room for it.
+    pub fn admit_next(&mut self, now: Instant) -> Option<ReadId> {
+        let first = self.queue.values().next().copied();
+        self.next_tick = first.and(self.caps.max_miss_rate).map(|_| now + TICK);
+        let ticket = first.filter(|ticket| self.has_room(ticket.priority, now))?;
+        self.queue.pop_first();
+        self.take(now);
+        Some(ticket.read)
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.next_tick
+    }
+
+    pub fn queued(&self) -> usize {
+        self.queue.len()
+    }
+
     /// Optional reads leave a quarter of each cap to the others.
-    pub fn has_room(&self, priority: Priority, now: Instant) -> bool {
+    fn has_room(&self, priority: Priority, now: Instant) -> bool {
         let share = |cap: f64| if priority == Priority::Optional { cap - (cap / 4.0).floor() } else { cap };
         self.caps.max_fills.is_none_or(|most| (self.fills as f64) < share(most as f64))
             && self.caps.max_miss_rate.is_none_or(|rate| self.debt(now) + 1.0 <= share(rate.max(1.0)))
     }
 
-    pub fn take(&mut self, now: Instant) {
+    fn take(&mut self, now: Instant) {
         self.fills += 1;
         (self.debt, self.settled) = (self.debt(now) + 1.0, Some(now));
-    }
-
-    pub fn end_fill(&mut self) {
-        self.fills -= 1;
-    }
-
-    /// Undoes a `take` that has led to no nil.
-    pub fn refund(&mut self) {
-        self.end_fill();
-        self.debt = (self.debt - 1.0).max(0.0);
     }
 
     fn debt(&self, now: Instant) -> f64 {
@@ -44,8 +79,6 @@ impl Limiter {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use proptest::{collection::vec, prelude::*};
 
     use super::*;
@@ -61,7 +94,7 @@ mod tests {
             Limiter { caps: Caps { max_fills: Some(20), ..Caps::default() }, ..Limiter::default() };
         assert_eq!(take_all(&mut limiter, Priority::Optional, now), 15);
         assert_eq!(take_all(&mut limiter, Priority::Normal, now), 5);
-        limiter.end_fill();
+        limiter.fills -= 1;
         assert_eq!(take_all(&mut limiter, Priority::Normal, now), 1);
     }
 

@@ -1,0 +1,440 @@
+//! Takes each permit through its gates, and from its nil to the fill that frees it.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    budget::{Budget, BudgetView},
+    controller::{Kind, Passage, Usual, millis, overdue_after},
+    limiter::Limiter,
+    messages::{BudgetCall, BudgetReply, Scope},
+    queue::{Entry, Ticket},
+};
+use crate::protect::{
+    coordinator::{
+        ids::{ReadId, RuleId, ShapeId},
+        shapes::Shapes,
+        tuning::Tuning,
+    },
+    envelope::UnixMillis,
+    rules::{Caps, Priority},
+};
+
+/// More unanswered nils than this are a scan, and no database's queries.
+const MAX_SPENT: usize = 16_000;
+
+/// What a read asks for: one permit, which is counted under each of its rules.
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub rules: SmallVec<[RuleId; 1]>,
+    pub priority: Priority,
+    pub arrived: Instant,
+    pub time: UnixMillis,
+    /// How long the permit lasts at most, once its nil has been given.
+    pub length: Duration,
+    /// The automatic cap lets the read pass, because no further query is expected of it.
+    pub is_exempt: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Gate {
+    Sidecar(Scope),
+    Fleet(Scope),
+}
+
+struct Permit {
+    ticket: Ticket,
+    gates: SmallVec<[Gate; 2]>,
+    /// How many of the gates it has passed. It is queued at the next.
+    passed: usize,
+    spent: Option<Spent>,
+}
+
+/// A permit whose nils have been given.
+#[derive(Clone, Copy)]
+struct Spent {
+    shape: ShapeId,
+    unfilled: usize,
+    /// When the nils were given, or when the last of them was answered.
+    since: Instant,
+    /// Whether its first fill is still to come, and will show how the database is doing.
+    is_sample: bool,
+    is_overdue: bool,
+    /// The longest that it has waited for one of its fills, once any has come.
+    slowest_fill: Option<Duration>,
+    next_check: Instant,
+}
+
+/// A scope's two gates.
+struct Gates {
+    limiter: Limiter,
+    budget: Budget,
+    was_engaged: bool,
+}
+
+pub struct Admission {
+    tuning: Tuning,
+    sidecar: u64,
+    is_automatic: bool,
+    scopes: BTreeMap<Scope, Gates>,
+    /// The scopes that may have a read to admit or a call to make.
+    busy: BTreeSet<Scope>,
+    permits: foldhash::HashMap<ReadId, Permit>,
+    checks: BTreeSet<(Instant, ReadId)>,
+}
+
+impl Admission {
+    pub fn new(sidecar: u64, tuning: Tuning) -> Self {
+        let (scopes, busy, permits, checks) = Default::default();
+        Self { tuning, sidecar, is_automatic: false, scopes, busy, permits, checks }
+    }
+
+    fn gates(&mut self, scope: Scope) -> &mut Gates {
+        self.busy.insert(scope);
+        let new =
+            || Gates { limiter: Limiter::default(), budget: Budget::new(self.tuning), was_engaged: false };
+        self.scopes.entry(scope).or_insert_with(new)
+    }
+
+    fn budget(&self, rule: RuleId) -> Option<&Budget> {
+        self.scopes.get(&Scope::Rule(rule)).map(|gates| &gates.budget)
+    }
+
+    fn passage(&self, read: ReadId, rule: RuleId) -> Passage {
+        self.budget(rule).map_or(Passage::Open, |budget| budget.passage(read))
+    }
+
+    pub fn has_permit(&self, read: ReadId) -> bool {
+        self.permits.contains_key(&read)
+    }
+
+    pub fn set_caps(&mut self, scope: Scope, caps: Caps) {
+        let is_automatic = self.is_automatic && scope != Scope::AllRules;
+        let Gates { limiter, budget, .. } = self.gates(scope);
+        (limiter.caps, budget.fixed_limit, budget.is_automatic) = (caps, caps.fleet_max_fills, is_automatic);
+    }
+
+    pub fn set_automatic(&mut self, is_automatic: bool) {
+        self.is_automatic = is_automatic;
+        let caps: Vec<_> = self.scopes.iter().map(|(scope, gates)| (*scope, gates.limiter.caps)).collect();
+        caps.into_iter().for_each(|(scope, caps)| self.set_caps(scope, caps));
+    }
+
+    /// How many reads have passed all their gates.
+    pub fn in_flight(&self) -> usize {
+        self.permits.values().filter(|permit| permit.passed == permit.gates.len()).count()
+    }
+
+    pub fn view(&self, scope: Scope, now: Instant) -> BudgetView {
+        self.scopes.get(&scope).map_or_else(BudgetView::default, |Gates { limiter, budget, .. }| {
+            let view = budget.view(now);
+            BudgetView { queued: view.queued + limiter.queued(), ..view }
+        })
+    }
+
+    pub fn automatic_limit(&self, rule: RuleId, now: Instant) -> Option<usize> {
+        self.budget(rule)?.automatic_limit(now)
+    }
+
+    pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {
+        self.budget(rule).is_some_and(|budget| budget.are_fills_dying(now))
+    }
+
+    /// While the rule's automatic cap is engaged, how long a fill may take before it is late.
+    pub fn crowded_time(&self, shape: ShapeId, shapes: &Shapes, now: Instant) -> Option<Duration> {
+        let budget = self.budget(shape.rule).filter(|budget| budget.automatic_limit(now).is_some())?;
+        let time = budget.crowded_time(self.usual(shape, shapes), now);
+        Some(time.map_or(self.tuning.shortest_lease, |time| time.mul_f64(self.tuning.slow_factor)))
+    }
+
+    fn usual(&self, shape: ShapeId, shapes: &Shapes) -> Usual {
+        let baseline = shapes.baseline(shape, |own| own.usual().is_some());
+        let typical = shapes.get(shape).fills.typical().filter(|_| !baseline.is_settled());
+        Usual {
+            millis: baseline.usual().into_iter().chain(typical).min().map(millis),
+            is_settled: baseline.is_settled(),
+        }
+    }
+
+    /// Where the read's request stands, if it has made one.
+    pub fn entry(&self, read: ReadId) -> Option<Entry> {
+        let permit = self.permits.get(&read)?;
+        Some(match permit.gates.get(permit.passed) {
+            None => Entry::Granted,
+            Some(Gate::Fleet(scope)) if !self.scopes[scope].budget.is_full() => Entry::Asking,
+            Some(_) => Entry::Queued,
+        })
+    }
+
+    pub fn ask(&mut self, read: ReadId, request: Request, now: Instant) -> Entry {
+        let Request { rules, priority, arrived, time, length, is_exempt } = request;
+        let mut gates = SmallVec::new();
+        for scope in rules.iter().map(|rule| Scope::Rule(*rule)).chain([Scope::AllRules]) {
+            let caps = self.scopes.get(&scope).map(|gates| gates.limiter.caps).unwrap_or_default();
+            gates.extend(
+                (caps.max_fills.is_some() || caps.max_miss_rate.is_some()).then_some(Gate::Sidecar(scope)),
+            );
+            gates.extend(
+                (scope != Scope::AllRules || caps.fleet_max_fills.is_some()).then_some(Gate::Fleet(scope)),
+            );
+        }
+        let ticket = Ticket { read, priority, arrived, time, length, is_exempt };
+        self.permits.insert(read, Permit { ticket, gates, passed: 0, spent: None });
+        self.advance(read, 0, now)
+    }
+
+    /// Gives a permit to one who cannot wait, if there is room as far as this sidecar knows. Otherwise the
+    /// request has to be handed back.
+    pub fn take_now(&mut self, read: ReadId, request: Request, now: Instant) -> bool {
+        let mut entry = self.ask(read, request, now);
+        while let Some(Permit { ticket, gates, passed, .. }) =
+            self.permits.get(&read).filter(|_| entry == Entry::Asking)
+            && let (ticket, passed, Gate::Fleet(scope)) = (*ticket, *passed, gates[*passed])
+            && let view = self.view(scope, now)
+            && view.limit.is_none_or(|limit| view.in_use < limit)
+        {
+            self.gates(scope).budget.hold(&gate_ticket(ticket, scope), Passage::Open, now);
+            entry = self.advance(read, passed + 1, now);
+        }
+        entry == Entry::Granted
+    }
+
+    /// Takes the permit through as many gates as will let it pass, after the first `passed`.
+    fn advance(&mut self, read: ReadId, mut passed: usize, now: Instant) -> Entry {
+        let Some(Permit { ticket, gates, .. }) = self.permits.get(&read) else { return Entry::Queued };
+        let (ticket, gates, mut entry) = (*ticket, gates.clone(), Entry::Granted);
+        while let Some(&gate) = gates.get(passed).filter(|_| entry == Entry::Granted) {
+            entry = match gate {
+                Gate::Sidecar(scope) => self.gates(scope).limiter.enter(gate_ticket(ticket, scope), now),
+                Gate::Fleet(scope) => self.gates(scope).budget.enter(gate_ticket(ticket, scope), now),
+            };
+            passed += usize::from(entry == Entry::Granted);
+        }
+        self.permits.entry(read).and_modify(|permit| permit.passed = passed);
+        entry
+    }
+
+    /// Lets a queued read through without room. The automatic cap still counts its query, and sees how it fares.
+    pub fn overflow(&mut self, read: ReadId, now: Instant) {
+        let Some(permit) = self.permits.get(&read) else { return };
+        let (ticket, passed) = (permit.ticket, permit.passed);
+        match permit.gates.get(passed) {
+            Some(&Gate::Fleet(scope)) if self.scopes[&scope].budget.automatic_limit(now).is_some() => {
+                self.gates(scope).budget.hold(&gate_ticket(ticket, scope), Passage::Overflow, now);
+                self.permits.entry(read).and_modify(|permit| {
+                    permit.gates.truncate(passed + 1);
+                    permit.passed = passed + 1;
+                });
+            }
+            _ => self.hand_back(read, now),
+        }
+    }
+
+    /// The next read whose [`Entry`] has changed.
+    pub fn next_admitted(&mut self, now: Instant) -> Option<ReadId> {
+        let (read, has_passed) = self.busy.iter().find_map(|scope| {
+            let Gates { limiter, budget, .. } = self.scopes.get_mut(scope)?;
+            limiter.admit_next(now).map(|read| (read, true)).or_else(|| budget.next_news(now))
+        })?;
+        if let Some(permit) = self.permits.get(&read).filter(|_| has_passed) {
+            self.advance(read, permit.passed + 1, now);
+        }
+        Some(read)
+    }
+
+    /// Ends an event. `call` is given each call to make, and `engaged` each cap that has engaged or lifted.
+    pub fn flush(&mut self, now: Instant, mut out: impl FnMut(Scope, Option<BudgetCall>, Option<bool>)) {
+        self.busy.retain(|scope| {
+            let Some(Gates { limiter, budget, was_engaged }) = self.scopes.get_mut(scope) else {
+                return false;
+            };
+            let is_engaged = budget.automatic_limit(now).is_some();
+            let change = (std::mem::replace(was_engaged, is_engaged) != is_engaged).then_some(is_engaged);
+            out(*scope, budget.next_call(self.sidecar, now), change);
+            is_engaged
+                || limiter.queued() > 0
+                || budget.view(now).queued > 0
+                || budget.next_timeout().is_some()
+        });
+    }
+
+    pub fn take_reply(&mut self, scope: Scope, reply: BudgetReply, now: Instant) {
+        self.gates(scope).budget.take_reply(reply, now);
+    }
+
+    /// Ends a permit that has led to no nil, or a request for one.
+    pub fn hand_back(&mut self, read: ReadId, now: Instant) {
+        let Some(Permit { ticket, gates, passed, spent, .. }) = self.permits.remove(&read) else { return };
+        if let Some(spent) = spent {
+            self.checks.remove(&(spent.next_check, read));
+        }
+        for gate in gates.into_iter().take(passed + 1) {
+            match gate {
+                Gate::Sidecar(scope) => {
+                    self.gates(scope).limiter.leave(&gate_ticket(ticket, scope), spent.is_some())
+                }
+                Gate::Fleet(scope) => self.gates(scope).budget.leave(&gate_ticket(ticket, scope), now),
+            }
+        }
+    }
+
+    /// Keeps the permit until its `nils` are answered, or until they are not expected to be.
+    pub fn spend(
+        &mut self,
+        read: ReadId,
+        nils: usize,
+        shape: ShapeId,
+        is_sample: bool,
+        shapes: &Shapes,
+        now: Instant,
+    ) {
+        let Some(permit) = self.permits.get(&read).filter(|permit| permit.passed == permit.gates.len())
+        else {
+            return self.hand_back(read, now);
+        };
+        let is_sample = is_sample && !permit.ticket.is_exempt;
+        let spent = Spent {
+            shape,
+            unfilled: nils,
+            since: now,
+            is_sample,
+            is_overdue: false,
+            slowest_fill: None,
+            next_check: now,
+        };
+        let overdue = self.usual(shape, shapes).millis.map(|usual| overdue_after(usual, &self.tuning));
+        let overdue = overdue
+            .map_or(self.tuning.unknown_patience / 2, |millis| Duration::from_secs_f64(millis / 1000.0));
+        self.schedule(read, spent, now + overdue.min(permit.ticket.length));
+        if self.checks.len() > MAX_SPENT
+            && let Some(&(_, oldest)) = self.checks.first()
+            && !self.has_fixed_cap(oldest)
+        {
+            self.hand_back(oldest, now);
+        }
+    }
+
+    fn schedule(&mut self, read: ReadId, spent: Spent, next_check: Instant) {
+        self.checks.remove(&(spent.next_check, read));
+        self.checks.insert((next_check, read));
+        self.permits.entry(read).and_modify(|permit| permit.spent = Some(Spent { next_check, ..spent }));
+    }
+
+    /// A number that an operator chose is a promise, so such permits are kept for a whole lease.
+    fn has_fixed_cap(&self, read: ReadId) -> bool {
+        let is_fixed = |gate: &Gate| match gate {
+            Gate::Sidecar(scope) => self.scopes[scope].limiter.caps.max_fills.is_some(),
+            Gate::Fleet(scope) => self.scopes[scope].budget.fixed_limit.is_some(),
+        };
+        self.permits.get(&read).is_some_and(|permit| permit.gates.iter().any(is_fixed))
+    }
+
+    /// A write has answered one of the read's nils, which was given at `began`. `is_sample` says whether
+    /// the write surely answers that nil and no other.
+    pub fn note_write(
+        &mut self,
+        read: ReadId,
+        shape: ShapeId,
+        began: Instant,
+        is_sample: bool,
+        shapes: &mut Shapes,
+        now: Instant,
+    ) {
+        let spent = self.permits.get(&read).and_then(|permit| permit.spent);
+        let is_past_cap = self.passage(read, shape.rule) == Passage::Overflow;
+        if spent.map_or(is_sample, |spent| spent.is_sample && is_sample) || is_past_cap {
+            let (kind, tuning) =
+                (Kind::Filled { usual: self.usual(shape, shapes), has_lapsed: spent.is_none() }, self.tuning);
+            let budget = &mut self.gates(Scope::Rule(shape.rule)).budget;
+            budget.note(read, began, kind, now);
+            if budget.automatic_limit(now).is_none() || budget.has_room_to_spare(now) {
+                shapes.update_baselines(shape, |baseline| {
+                    baseline.record(now - began, now, &tuning);
+                    spent.into_iter().for_each(|spent| baseline.note_outcome(spent.is_overdue, &tuning));
+                });
+            }
+        }
+        match spent {
+            // Some callers query for an `MGET`'s keys one by one. Others find no row for some, and are done.
+            Some(spent) if spent.unfilled > 1 => {
+                let slowest = spent.slowest_fill.unwrap_or_default().max(now - spent.since);
+                let spent = Spent {
+                    unfilled: spent.unfilled - 1,
+                    since: now,
+                    is_sample: false,
+                    slowest_fill: Some(slowest),
+                    ..spent
+                };
+                self.schedule(
+                    read,
+                    spent,
+                    now + slowest.mul_f64(self.tuning.slow_factor) + self.tuning.noise,
+                );
+            }
+            _ => self.hand_back(read, now),
+        }
+    }
+
+    /// Reports the nils whose fills are overdue, and frees the permits of those that are not coming.
+    pub fn expire(&mut self, shapes: &mut Shapes, now: Instant) {
+        while let Some(&(_, read)) = self.checks.first().filter(|(at, _)| *at <= now) {
+            let Some((permit, spent)) = self.permits.get(&read).and_then(|it| Some((it, it.spent?))) else {
+                self.checks.pop_first();
+                continue;
+            };
+            let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(spent.shape.rule), self.tuning);
+            if spent.is_sample && !spent.is_overdue {
+                let baseline = shapes.baseline(spent.shape, |own| own.has_outcomes(&tuning));
+                self.gates(scope).budget.note(
+                    read,
+                    spent.since,
+                    Kind::Overdue { surprise: baseline.surprise(&tuning) },
+                    now,
+                );
+            }
+            let ends = spent.since + self.lifespan(read, &spent, shapes, now).min(ticket.length);
+            if now < ends {
+                // What is known of the database may change long before then.
+                self.schedule(
+                    read,
+                    Spent { is_overdue: true, ..spent },
+                    ends.min(now + (now - spent.since) / 4 + tuning.noise),
+                );
+                continue;
+            } else if spent.is_sample {
+                self.gates(scope).budget.note(read, spent.since, Kind::Lapsed, now);
+                shapes.update_baselines(spent.shape, |baseline| baseline.note_outcome(true, &tuning));
+            }
+            self.hand_back(read, now);
+        }
+    }
+
+    /// The age at which a nil that is overdue is taken for one that nobody will answer.
+    fn lifespan(&self, read: ReadId, spent: &Spent, shapes: &Shapes, now: Instant) -> Duration {
+        let (rule, factor) = (spent.shape.rule, self.tuning.slow_factor);
+        match (self.crowded_time(spent.shape, shapes, now), self.passage(read, rule)) {
+            _ if spent.slowest_fill.is_some() => Duration::ZERO,
+            (_, passage) if passage == Passage::Overflow || self.has_fixed_cap(read) => Duration::MAX,
+            (Some(time), Passage::Granted) => time.mul_f64(factor),
+            // The queries from before the cap may have been killed, and the database would then stand idle.
+            (Some(time), _) => time.div_f64(factor.sqrt()),
+            _ if self.budget(rule).is_some_and(|it| it.has_quick_fill_since(spent.since)) => Duration::ZERO,
+            _ => Duration::MAX,
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let busy = self.busy.iter().filter_map(|scope| self.scopes.get(scope));
+        let of_gates = busy.flat_map(|gates| [gates.limiter.next_timeout(), gates.budget.next_timeout()]);
+        of_gates.flatten().chain(self.checks.first().map(|(at, _)| *at)).min()
+    }
+}
+
+/// A rule's own gates have only that rule's reads, so priority counts only at the gates of all rules.
+fn gate_ticket(ticket: Ticket, scope: Scope) -> Ticket {
+    if scope == Scope::AllRules { ticket } else { Ticket { priority: Priority::Normal, ..ticket } }
+}

@@ -1,0 +1,421 @@
+//! The gate for a limit that the whole fleet shares.
+//!
+//! While there is a limit, permits come from Redis. While there is none, they cost nothing, and the sidecar
+//! only looks now and then whether another has engaged the cap.
+
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use super::{
+    controller::{Controller, Evidence, Kind, Load, Passage, Usual, millis},
+    messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, Wanted},
+    queue::{Entry, Place, Queue, Ticket},
+};
+use crate::protect::{
+    coordinator::{ids::ReadId, tuning::Tuning},
+    envelope::UnixMillis,
+    rules::Priority,
+};
+
+/// An answer that takes longer than this is not waited for.
+const PROMPT: Duration = Duration::from_millis(100);
+/// A queued ticket is asked about within these bounds. Redis keeps its permit for it well beyond the second.
+const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
+const MAX_TICKETS_IN_A_CALL: usize = 256;
+const MAX_EVIDENCE: usize = 64;
+
+/// What an operator sees of a budget.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct BudgetView {
+    /// The limit for the fleet, if there is one now.
+    pub limit: Option<usize>,
+    /// The fleet's figures while there is a limit, and otherwise this sidecar's.
+    pub in_use: usize,
+    pub queued: usize,
+    /// Set while Redis cannot keep the permits, to the share of the limit that this sidecar keeps to.
+    pub share: Option<usize>,
+}
+
+struct Holder {
+    ends: Instant,
+    is_in_redis: bool,
+    passage: Passage,
+}
+
+/// A call that Redis has yet to answer.
+struct Outstanding {
+    sent: Instant,
+    wanted: Vec<Place>,
+    /// The proposed state, and how much of the evidence it contains.
+    proposed: Option<(Vec<u8>, usize)>,
+}
+
+#[derive(Default)]
+pub struct Budget {
+    tuning: Tuning,
+    pub fixed_limit: Option<usize>,
+    pub is_automatic: bool,
+    /// The state as Redis last had it, and that state with the unshared evidence folded in.
+    stored: Vec<u8>,
+    controller: Controller,
+    unshared: VecDeque<Evidence>,
+    queue: Queue,
+    holders: foldhash::HashMap<ReadId, Holder>,
+    /// Tickets that Redis has and should forget, and permits in use that it does not know of.
+    returned: Vec<u64>,
+    unregistered: Vec<ReadId>,
+    /// Reads whose [`Entry`] has changed, and whether they have passed.
+    news: Vec<(ReadId, bool)>,
+    /// Whether the last ticket that was asked for is still queued, so that a new one would be too.
+    is_full: bool,
+    call: Option<Outstanding>,
+    next_call: Option<Instant>,
+    heard: Option<Instant>,
+    failed: Option<Instant>,
+    /// The permits and the queue of the other sidecars, and the size of the fleet.
+    others: Load,
+    sidecars: usize,
+    /// Redis's time at a moment of ours.
+    clock: Option<(Instant, UnixMillis)>,
+    fill_time: Duration,
+}
+
+impl Budget {
+    pub fn new(tuning: Tuning) -> Self {
+        Self { tuning, ..Self::default() }
+    }
+
+    fn time(&self, at: Instant) -> f64 {
+        let since = |(base, time): (Instant, UnixMillis)| {
+            time.0 as f64 + millis(at.saturating_duration_since(base))
+                - millis(base.saturating_duration_since(at))
+        };
+        self.clock.map_or(0.0, since)
+    }
+
+    pub fn automatic_limit(&self, now: Instant) -> Option<usize> {
+        self.controller.limit(self.time(now)).filter(|_| self.is_automatic)
+    }
+
+    fn limit(&self, now: Instant) -> Option<usize> {
+        self.fixed_limit.into_iter().chain(self.automatic_limit(now)).min()
+    }
+
+    pub fn are_fills_dying(&self, now: Instant) -> bool {
+        self.controller.are_fills_dying(self.time(now))
+    }
+
+    /// Whether the automatic cap has found a limit that holds nobody back.
+    pub fn has_room_to_spare(&self, now: Instant) -> bool {
+        let Load { in_use, queued } = self.load();
+        queued == 0 && self.automatic_limit(now).is_some_and(|limit| in_use * 2 <= limit)
+    }
+
+    pub fn has_quick_fill_since(&self, began: Instant) -> bool {
+        self.controller.has_quick_fill_since(self.time(began))
+    }
+
+    /// While the automatic cap is engaged, how long a fill is expected to take.
+    pub fn crowded_time(&self, usual: Usual, now: Instant) -> Option<Duration> {
+        let millis = self.controller.crowded_time(usual, self.time(now), &self.tuning)?;
+        let time = Duration::try_from_secs_f64(millis / 1000.0).ok().filter(|_| self.is_automatic)?;
+        Some(time.min(self.tuning.memory))
+    }
+
+    fn load(&self) -> Load {
+        Load {
+            in_use: self.holders.len() + self.others.in_use,
+            queued: self.queue.len() + self.others.queued,
+        }
+    }
+
+    pub fn view(&self, now: Instant) -> BudgetView {
+        let (limit, Load { in_use, queued }) = (self.limit(now), self.load());
+        match limit.filter(|_| self.heard.is_some_and(|at| now < at + self.tuning.refresh)) {
+            Some(_) => BudgetView { limit, in_use, queued, share: self.share(now) },
+            None => BudgetView {
+                limit,
+                in_use: self.holders.len(),
+                queued: self.queue.len(),
+                share: self.share(now),
+            },
+        }
+    }
+
+    fn share(&self, now: Instant) -> Option<usize> {
+        self.failed.and(self.limit(now)).map(|limit| (limit / self.sidecars.max(1)).max(1))
+    }
+
+    /// Whether a nil may be given without asking Redis.
+    fn is_open(&self, now: Instant) -> bool {
+        if self.failed.is_some() {
+            return self.share(now).is_none_or(|share| self.holders.len() < share);
+        }
+        // An overdue fill here may mean that others have engaged the cap already.
+        let trusted = if self.controller.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.refresh };
+        self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
+    }
+
+    fn passage_without_redis(&self, now: Instant) -> Passage {
+        if self.share(now).is_some() { Passage::Granted } else { Passage::Open }
+    }
+
+    /// How the read passed this gate. One that has no permit here counts as having passed an open gate.
+    pub fn passage(&self, read: ReadId) -> Passage {
+        self.holders.get(&read).map_or(Passage::Open, |holder| holder.passage)
+    }
+
+    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> Entry {
+        self.clock.get_or_insert((ticket.arrived, ticket.time));
+        if ticket.is_exempt && self.fixed_limit.is_none() {
+            return Entry::Granted;
+        } else if self.queue.is_empty() && self.is_open(now) {
+            self.hold(&ticket, self.passage_without_redis(now), now);
+            return Entry::Granted;
+        }
+        self.queue.insert(ticket.place(), ticket);
+        if self.queue.len() <= self.tickets_in_a_call(now) {
+            self.next_call = Some(now);
+        }
+        if self.is_full || self.failed.is_some() { Entry::Queued } else { Entry::Asking }
+    }
+
+    /// Counts the read's permit as in use, whether or not there was room for it.
+    pub fn hold(&mut self, ticket: &Ticket, passage: Passage, now: Instant) {
+        let is_in_redis = passage == Passage::Granted && self.failed.is_none();
+        let was_queued = self.queue.remove(&ticket.place()).is_some();
+        self.holders.insert(ticket.read, Holder { ends: now + ticket.length, is_in_redis, passage });
+        if !is_in_redis && self.limit(now).is_some() {
+            self.unregistered.push(ticket.read);
+            self.next_call = Some(now);
+        }
+        self.is_full &= !was_queued || !self.queue.is_empty();
+    }
+
+    pub fn leave(&mut self, ticket: &Ticket, now: Instant) {
+        let was_queued = self.queue.remove(&ticket.place()).is_some() && self.limit(now).is_some();
+        if (self.holders.remove(&ticket.read).is_some_and(|it| it.is_in_redis) || was_queued)
+            && self.failed.is_none()
+        {
+            self.returned.push(ticket.read.0);
+            self.next_call = Some(now);
+        }
+        self.is_full &= !self.queue.is_empty();
+    }
+
+    pub fn note(&mut self, read: ReadId, began: Instant, kind: Kind, now: Instant) {
+        if !self.is_automatic {
+            return;
+        } else if let Kind::Filled { .. } = kind {
+            self.fill_time = now - began;
+        }
+        let was_limited = self.limit(now).is_some();
+        let evidence =
+            Evidence { began: self.time(began), at: self.time(now), kind, passage: self.passage(read) };
+        self.controller.note(evidence, self.load(), &self.tuning);
+        let is_shared = self.has_news_for_the_fleet(now) || was_limited && !self.stored.is_empty();
+        if !is_shared && self.controller.surprise() == 0.0 {
+            self.unshared.clear();
+        }
+        if self.unshared.len() < MAX_EVIDENCE {
+            self.unshared.push_back(evidence);
+        }
+        if is_shared {
+            self.next_call = Some(now);
+        }
+        if !was_limited {
+            self.register_holders(now);
+        }
+    }
+
+    /// Whether the fleet is watching the database, or should be.
+    fn has_news_for_the_fleet(&self, now: Instant) -> bool {
+        let is_watched = !self.stored.is_empty() && self.time(now) < self.controller.ends;
+        let is_alarming = self.controller.surprise() >= self.tuning.surprise_to_report;
+        is_watched
+            || self.automatic_limit(now).is_some()
+            || is_alarming && self.time(now) < self.controller.ends
+    }
+
+    /// Once there is a limit, the nils that were given before count against it.
+    fn register_holders(&mut self, now: Instant) {
+        if self.limit(now).is_some() {
+            self.unregistered = self.holders.iter().filter(|it| !it.1.is_in_redis).map(|it| *it.0).collect();
+            self.unregistered.sort_unstable();
+            self.next_call = self.next_call.or((!self.unregistered.is_empty()).then_some(now));
+        }
+    }
+
+    /// A sidecar that dies blocks the fleet's queue with its tickets, so it puts in no more than it could use.
+    fn tickets_in_a_call(&self, now: Instant) -> usize {
+        self.limit(now).unwrap_or(usize::MAX).min(MAX_TICKETS_IN_A_CALL)
+    }
+
+    /// The next read whose entry has changed, and whether it has passed the gate.
+    pub fn next_news(&mut self, now: Instant) -> Option<(ReadId, bool)> {
+        if self.call.as_ref().is_some_and(|call| now >= call.sent + PROMPT) && !self.is_full {
+            match self.limit(now) {
+                Some(_) => self.note_full(),
+                None => self.heard = Some(now),
+            }
+        }
+        self.news.pop().or_else(|| {
+            let ticket = *self.queue.values().next().filter(|_| self.is_open(now))?;
+            self.hold(&ticket, self.passage_without_redis(now), now);
+            Some((ticket.read, true))
+        })
+    }
+
+    fn note_full(&mut self) {
+        if !self.is_full {
+            self.news.extend(self.queue.values().map(|ticket| (ticket.read, false)));
+        }
+        self.is_full = !self.queue.is_empty();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.is_full || self.failed.is_some()
+    }
+
+    pub fn next_timeout(&self) -> Option<Instant> {
+        let retry = self.failed.map(|at| at + self.tuning.refresh);
+        match &self.call {
+            Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
+            None => self.next_call.map(|at| retry.map_or(at, |retry| retry.max(at))),
+        }
+    }
+
+    pub fn next_call(&mut self, sidecar: u64, now: Instant) -> Option<BudgetCall> {
+        if self.call.is_some() || self.next_timeout().is_none_or(|at| now < at) {
+            return None;
+        }
+        self.next_call = None;
+        let (time, limit) = (self.time(now), self.limit(now));
+        self.unshared.retain(|evidence| time < evidence.at + millis(self.tuning.refresh));
+        let is_proposing = self.is_automatic
+            && (self.automatic_limit(now).is_some() || !self.unshared.is_empty())
+            && (self.has_news_for_the_fleet(now) || !self.stored.is_empty());
+        let mut call = Outstanding { sent: now, wanted: Vec::new(), proposed: None };
+        if limit.is_none() && !is_proposing && self.returned.is_empty() {
+            self.call = Some(call);
+            return Some(BudgetCall::Look);
+        }
+        let mut sync = BudgetSync {
+            sidecar,
+            fixed_limit: self.fixed_limit,
+            expected: self.stored.clone(),
+            returned: std::mem::take(&mut self.returned),
+            ..BudgetSync::default()
+        };
+        if let Some(heard) = self.heard.filter(|_| limit.is_some()) {
+            let left = (heard + self.tuning.shortest_lease).saturating_duration_since(now);
+            sync.others = (self.others.in_use, left.min(self.fill_time.max(PROMPT) * 2).as_millis() as u64);
+        }
+        if is_proposing {
+            let state = self.controller.encode(time);
+            sync.proposed = Some((state.clone(), (self.controller.ends - time).max(1.0) as u64));
+            call.proposed = Some((state, self.unshared.len()));
+        }
+        let unregistered = self.unregistered.len().min(MAX_TICKETS_IN_A_CALL);
+        for read in std::mem::take(&mut self.unregistered).into_iter().rev().take(unregistered) {
+            if let Some(holder) = self.holders.get_mut(&read) {
+                holder.is_in_redis = true;
+                sync.taken.push((read.0, holder.ends.saturating_duration_since(now).as_millis() as u64));
+            }
+        }
+        for ticket in self.queue.values().take(limit.map_or(0, |_| self.tickets_in_a_call(now))) {
+            let handicap =
+                if ticket.priority == Priority::Optional { self.tuning.longest_wait } else { Duration::ZERO };
+            let waited_ms = (millis(now - ticket.arrived) - millis(handicap)) as i64;
+            sync.wanted.push(Wanted {
+                ticket: ticket.read.0,
+                waited_ms,
+                length_ms: ticket.length.as_millis() as u64,
+            });
+            call.wanted.push(ticket.place());
+        }
+        self.call = Some(call);
+        Some(BudgetCall::Sync(sync.into()))
+    }
+
+    pub fn take_reply(&mut self, reply: BudgetReply, now: Instant) {
+        let Some(call) = self.call.take() else { return };
+        let (was_limited, had_failed) = (self.limit(now).is_some(), self.failed.take().is_some());
+        let mut was_unknown = had_failed;
+        match reply {
+            BudgetReply::Failed => {
+                (self.failed, self.others) = (Some(now), Load::default());
+                self.returned.clear();
+                self.next_call = Some(now).filter(|_| was_limited && !self.queue.is_empty());
+                if was_limited {
+                    self.note_full();
+                }
+                return;
+            }
+            BudgetReply::Looked(state) => self.rebase(state),
+            BudgetReply::Synced(synced) => {
+                was_unknown |= synced.was_unknown;
+                self.take_synced(call, synced, now);
+            }
+        }
+        self.heard = Some(now);
+        if was_unknown {
+            self.holders.values_mut().for_each(|holder| holder.is_in_redis &= holder.ends < now);
+        }
+        if was_unknown || !was_limited {
+            self.register_holders(now);
+        }
+        let has_unasked = !self.queue.is_empty() && !self.is_full && self.limit(now).is_some();
+        if has_unasked || !self.unshared.is_empty() && self.has_news_for_the_fleet(now) {
+            let is_contended =
+                self.unshared.front().is_some_and(|it| it.at + millis(POLL[0]) < self.time(now));
+            let at = if is_contended && !has_unasked { now + POLL[0] * 4 } else { now };
+            self.next_call = Some(self.next_call.map_or(at, |next| next.min(at)));
+        }
+    }
+
+    fn take_synced(&mut self, call: Outstanding, synced: BudgetSynced, now: Instant) {
+        (self.clock, self.sidecars) = (Some((now, synced.time)), synced.sidecars);
+        let (mut first_place, mut own_queued) = (None, 0);
+        for (place, ahead) in call.wanted.iter().zip(synced.places) {
+            match (self.queue.get(place).copied(), ahead) {
+                (Some(ticket), None) => {
+                    self.hold(&ticket, Passage::Granted, now);
+                    self.news.push((ticket.read, true));
+                }
+                (_, Some(ahead)) => (first_place, own_queued) = (first_place.or(Some(ahead)), own_queued + 1),
+                (None, None) => {}
+            }
+        }
+        self.news.reverse();
+        let own_in_use = self.holders.values().filter(|holder| holder.is_in_redis).count();
+        self.others = Load {
+            in_use: synced.in_use.saturating_sub(own_in_use + self.returned.len()),
+            queued: synced.queued.saturating_sub(own_queued),
+        };
+        if let Some((_, shared)) = call.proposed.filter(|(state, _)| *state == synced.state) {
+            self.unshared.drain(..shared.min(self.unshared.len()));
+        }
+        self.rebase(synced.state);
+        if let Some((ahead, limit)) = first_place.zip(self.limit(now)) {
+            self.note_full();
+            // Half the time that the queue should take to reach this sidecar's first ticket.
+            let pause = self.fill_time.max(PROMPT / 4).mul_f64((ahead + 1) as f64 / limit as f64 / 2.0);
+            self.next_call = self.next_call.or(Some(now + pause.clamp(POLL[0], POLL[1])));
+        } else if !self.queue.is_empty() {
+            self.next_call = Some(now);
+        }
+    }
+
+    /// Takes on the fleet's state, and folds in again the evidence that it lacks.
+    fn rebase(&mut self, state: Vec<u8>) {
+        if state.is_empty() && self.stored.is_empty() {
+            return;
+        }
+        (self.controller, self.stored) = (Controller::decode(&state), state);
+        let load = self.load();
+        self.unshared.iter().for_each(|evidence| self.controller.note(*evidence, load, &self.tuning));
+    }
+}

@@ -1,0 +1,319 @@
+//! `max_fills = "auto"`: notices a crowded database, and finds the number of fills that keeps it quick.
+//!
+//! The state is the fleet's. It is kept in Redis, and each sidecar folds its own evidence into it. Times
+//! are milliseconds on Redis's clock.
+
+use serde::{Deserialize, Serialize};
+
+use crate::protect::coordinator::tuning::Tuning;
+
+/// What became of a nil that was given at `began`.
+#[derive(Clone, Copy, Debug)]
+pub struct Evidence {
+    pub began: f64,
+    pub at: f64,
+    pub kind: Kind,
+    pub passage: Passage,
+}
+
+/// How a read came by its nil.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Passage {
+    /// Its sidecar knew of no limit.
+    Open,
+    /// There was room for it under the limit, so its fill shows how the database does at that limit.
+    Granted,
+    /// It had run out of patience, and was let through without room.
+    Overflow,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Kind {
+    /// The fill has not come in its usual time, which is this surprising for its shape.
+    Overdue {
+        surprise: f64,
+    },
+    Filled {
+        usual: Usual,
+        has_lapsed: bool,
+    },
+    /// The permit has run out with no fill.
+    Lapsed,
+}
+
+/// How long a shape's fills take in a database that is not crowded, as far as one sidecar knows.
+#[derive(Clone, Copy, Debug)]
+pub struct Usual {
+    pub millis: Option<f64>,
+    pub is_settled: bool,
+}
+
+/// The fleet's permits.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub in_use: usize,
+    pub queued: usize,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Controller {
+    /// When the newest fill that was quick began. It shows that older overdue ones were not crowded out.
+    newest_quick: f64,
+    /// The baseline for shapes that have none.
+    quickest: Option<f64>,
+    alarm: Option<Alarm>,
+    cap: Option<Cap>,
+    /// Until when the state is worth keeping in Redis.
+    pub ends: f64,
+}
+
+/// A run of overdue fills that no quick one has followed.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Alarm {
+    began: f64,
+    surprise: f64,
+    /// How many of them came close together, and when the last did.
+    crowd: f64,
+    last: f64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Cap {
+    limit: usize,
+    engaged: f64,
+    /// Only fills that began since the limit changed say anything about it.
+    changed: f64,
+    /// How many times longer than usual fills are taking.
+    slowdown: f64,
+    /// The slowdown that fewer fills did not cure.
+    tolerated: f64,
+    /// The slowdowns under the higher limit before the last cut, and in this round.
+    before_cut: Option<Mean>,
+    round: Mean,
+    lapsed: usize,
+    /// Whether a whole round of fills has been seen.
+    is_proven: bool,
+    /// Whether more fills have so far been no slower.
+    is_opening: bool,
+    /// Of the latest fills that went past the cap, how many more died than came back.
+    deaths: i32,
+}
+
+/// A geometric mean.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+struct Mean {
+    sum_of_logs: f64,
+    count: usize,
+}
+
+impl Mean {
+    fn add(&mut self, sample: f64) {
+        (self.sum_of_logs, self.count) = (self.sum_of_logs + sample.ln(), self.count.saturating_add(1));
+    }
+
+    fn get(self) -> Option<f64> {
+        (self.count > 0).then(|| (self.sum_of_logs / self.count as f64).exp())
+    }
+}
+
+impl Controller {
+    /// Anything that cannot be read counts as no state, and is replaced by the next change.
+    pub fn decode(state: &[u8]) -> Self {
+        let json = state.strip_prefix(b"1:").and_then(|rest| rest.splitn(2, |byte| *byte == b':').nth(1));
+        json.and_then(|json| serde_json::from_slice(json).ok()).unwrap_or_default()
+    }
+
+    pub fn encode(&self, now: f64) -> Vec<u8> {
+        let json = serde_json::to_string(self).unwrap_or_default();
+        format!("1:{}:{json}", self.limit(now).unwrap_or(0)).into()
+    }
+
+    fn cap(&self, now: f64) -> Option<&Cap> {
+        self.cap.as_ref().filter(|_| now < self.ends)
+    }
+
+    pub fn limit(&self, now: f64) -> Option<usize> {
+        self.cap(now).map(|cap| cap.limit.max(1))
+    }
+
+    pub fn are_fills_dying(&self, now: f64) -> bool {
+        self.cap(now).is_some_and(|cap| cap.deaths > 0)
+    }
+
+    pub fn surprise(&self) -> f64 {
+        self.alarm.map_or(0.0, |alarm| alarm.surprise)
+    }
+
+    pub fn has_quick_fill_since(&self, began: f64) -> bool {
+        self.newest_quick > began
+    }
+
+    /// How long a fill is expected to take while the cap is engaged.
+    pub fn crowded_time(&self, usual: Usual, now: f64, tuning: &Tuning) -> Option<f64> {
+        Some(self.cap(now)?.slowdown.max(1.0) * self.baseline(usual, tuning)?)
+    }
+
+    /// Noise is added, so that a fill of 3 ms in place of 1 ms is not taken for a crowd.
+    fn baseline(&self, usual: Usual, tuning: &Tuning) -> Option<f64> {
+        Some(self.usual(usual)? + noise(tuning))
+    }
+
+    fn usual(&self, usual: Usual) -> Option<f64> {
+        let quickest = self.quickest.filter(|_| !usual.is_settled);
+        usual.millis.into_iter().chain(quickest).reduce(f64::min)
+    }
+
+    pub fn note(&mut self, evidence: Evidence, load: Load, tuning: &Tuning) {
+        let (Evidence { began, at, .. }, age) = (evidence, (evidence.at - evidence.began).max(0.0));
+        if at >= self.ends && self.cap.take().is_some() {
+            self.alarm = None;
+        }
+        let slowdown = match evidence.kind {
+            Kind::Overdue { surprise } => return self.note_overdue(evidence, surprise, tuning),
+            Kind::Lapsed => None,
+            Kind::Filled { usual, .. } => {
+                self.quickest = Some(self.quickest.map_or(age, |quickest| quickest.min(age)));
+                // The quickest fill so far may itself have been slow, so a fill has to come close to it.
+                let margin = if usual.is_settled { 1.0 } else { tuning.slow_factor.sqrt() };
+                if self.usual(usual).is_some_and(|usual| age * margin <= overdue_after(usual, tuning)) {
+                    self.note_quick(began);
+                }
+                self.baseline(usual, tuning).map(|baseline| (age + noise(tuning)) / baseline)
+            }
+        };
+        let Some(cap) = &mut self.cap else { return };
+        // An origin that is merely slow would set off the alarm again, until its pace has become the usual one.
+        if load.queued > 0 || cap.is_proven && slowdown.is_some() && cap.slowdown >= tuning.slow_factor {
+            self.ends = self.ends.max(at + millis(tuning.refresh) + age * tuning.slow_factor);
+        }
+        if !cap.note(evidence, slowdown, load, tuning) {
+            (self.cap, self.alarm, self.ends) = (None, None, at);
+        }
+    }
+
+    fn note_quick(&mut self, began: f64) {
+        self.newest_quick = self.newest_quick.max(began);
+        if self.alarm.take_if(|alarm| began >= alarm.began).is_some() {
+            // The overdue nils were for missing or slow rows after all.
+            self.cap.take_if(|cap| began < cap.engaged);
+        }
+    }
+
+    fn note_overdue(&mut self, Evidence { began, at, .. }: Evidence, surprise: f64, tuning: &Tuning) {
+        if self.cap.is_some() || self.has_quick_fill_since(began) {
+            return;
+        }
+        let period = (at - began).max(1.0) * tuning.slow_factor.powi(2);
+        let alarm = self.alarm.get_or_insert(Alarm { began, surprise: 0.0, crowd: 0.0, last: at });
+        alarm.crowd = alarm.crowd * ((alarm.last - at).min(0.0) / period).exp() + surprise.min(1.0);
+        (alarm.surprise, alarm.last) = (alarm.surprise + surprise, alarm.last.max(at));
+        self.ends = self.ends.max(at + period);
+        if alarm.surprise >= tuning.surprise_to_engage && alarm.crowd >= tuning.samples.into() {
+            self.cap = Some(Cap::new(at, tuning));
+            self.ends = at + millis(tuning.refresh) + period * tuning.growth as f64;
+        }
+    }
+}
+
+impl Cap {
+    fn new(now: f64, tuning: &Tuning) -> Self {
+        Self {
+            limit: tuning.growth,
+            engaged: now,
+            changed: now,
+            slowdown: tuning.growth as f64,
+            tolerated: 1.0,
+            before_cut: Some(Mean::default()),
+            round: Mean::default(),
+            lapsed: 0,
+            is_proven: false,
+            is_opening: true,
+            deaths: 0,
+        }
+    }
+
+    /// Takes in a fill with its slowdown, or a lapse. Says whether the cap is to stay.
+    fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
+        let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
+        if evidence.passage == Passage::Overflow {
+            let most = tuning.samples as i32;
+            self.deaths =
+                self.deaths.saturating_add(if slowdown.is_some() { -1 } else { 1 }).clamp(-most, most);
+            return true;
+        } else if !self.is_proven {
+            // How many fills the database had been given becomes known only as sidecars report them.
+            // With no baseline, only a low limit shows how quick a fill can be.
+            if matches!(evidence.kind, Kind::Filled { usual, .. } if usual.is_settled) {
+                self.limit = self.limit.max(load.in_use / tuning.samples as usize);
+            }
+            self.slowdown = self.slowdown.max(slowdown.unwrap_or_default());
+        }
+        let is_in_round = match has_lapsed {
+            true => self.is_proven && evidence.began >= self.engaged,
+            false => evidence.passage == Passage::Granted && evidence.began >= self.changed,
+        };
+        match (slowdown, &mut self.before_cut) {
+            (Some(slowdown), Some(before)) if !is_in_round => before.add(slowdown),
+            // Fills that share the database with others that went past the cap say nothing of the limit.
+            _ if !is_in_round || load.in_use > self.limit.saturating_mul(2) => {}
+            (Some(slowdown), _) => self.round.add(slowdown),
+            (None, _) => self.lapsed = self.lapsed.saturating_add(1),
+        }
+        // The first fills to come back are the quickest, so a large limit is not judged by a few.
+        if self.round.count.saturating_add(self.lapsed)
+            < self.limit.min(tuning.samples as usize).max(self.limit / 2)
+        {
+            return true;
+        }
+        // If not even a few queries lead to fills, the nils are for missing rows.
+        // Fewer fills cannot slow a database down. They can slow a client whose pool the queue has used up.
+        let before = self.before_cut.and_then(Mean::get);
+        if self.round.get().zip(before).is_some_and(|(after, before)| after > before * tuning.slow_factor) {
+            return false;
+        }
+        let is_of_use =
+            self.is_proven || self.round.count > 0 || self.before_cut.and_then(Mean::get).is_some();
+        self.end_round(load, evidence.at, tuning);
+        is_of_use
+    }
+
+    fn end_round(&mut self, load: Load, now: f64, tuning: &Tuning) {
+        let (round, before_cut) = (std::mem::take(&mut self.round), self.before_cut.take());
+        let (slowdown, margin) = (round.get().unwrap_or(self.tolerated), tuning.slow_factor.sqrt());
+        let is_no_quicker = before_cut.and_then(Mean::get).is_some_and(|before| slowdown * margin > before);
+        let is_low = self.limit <= if is_no_quicker { tuning.samples as usize } else { tuning.growth };
+        if slowdown >= tuning.slow_factor * self.tolerated && is_low {
+            // The origin is slow, and not crowded.
+            (self.tolerated, self.is_opening) = (slowdown, true);
+        }
+        self.tolerated = self.tolerated.min(slowdown).max(1.0);
+        let limit = if slowdown >= tuning.slow_factor * self.tolerated {
+            // In a crowded database, the slowdown is in proportion to the number of fills.
+            (self.is_opening, self.before_cut) = (false, Some(round));
+            ((self.limit as f64 * self.tolerated * margin / slowdown) as usize).max(tuning.growth)
+        } else if load.queued == 0 {
+            self.limit
+        } else if slowdown < margin * self.tolerated && (self.is_opening || round.count == 0) {
+            self.limit.saturating_mul(tuning.growth)
+        } else {
+            self.limit.saturating_add(self.limit.div_ceil(tuning.samples as usize))
+        };
+        if limit != self.limit {
+            self.changed = now;
+        }
+        (self.limit, self.slowdown, self.lapsed, self.is_proven) = (limit, slowdown, 0, true);
+    }
+}
+
+/// How long after its nil a fill is overdue, if such fills usually take this long.
+pub fn overdue_after(usual: f64, tuning: &Tuning) -> f64 {
+    usual * tuning.slow_factor + noise(tuning)
+}
+
+pub fn millis(time: std::time::Duration) -> f64 {
+    time.as_secs_f64() * 1000.0
+}
+
+fn noise(tuning: &Tuning) -> f64 {
+    millis(tuning.noise)
+}

@@ -1,0 +1,17 @@
+//! Rations nils across keys: a read needs a permit for its nils, and queues for one in turn.
+//!
+//! A permit passes through up to four gates: its rule's limits on this sidecar, its rule's budget for the
+//! fleet, and then the same two for all rules. `controller` finds the limit of `max_fills = "auto"`, and
+//! `budget` keeps it in step with Redis. Nothing here knows of keys or leases.
+
+mod admission;
+mod budget;
+mod controller;
+mod limiter;
+mod messages;
+mod queue;
+
+pub use admission::{Admission, Request};
+pub use budget::BudgetView;
+pub use messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, Scope, Wanted};
+pub use queue::Entry;

@@ -1,0 +1,26 @@
+//! The names by which the coordinator knows reads, rules and shapes.
+
+/// Chosen by the driver. Later reads have higher ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ReadId(pub u64);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RuleId(pub usize);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ShapeId {
+    pub rule: RuleId,
+    pub(super) index: usize,
+}
+
+/// Where on its connection a command stood.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Origin {
+    pub connection: u64,
+    /// The same for commands that were received together.
+    pub batch: u64,
+    /// How many bytes the connection had sent before the command.
+    pub offset: u64,
+    /// The command's place in the connection's replies.
+    pub seq: u64,
+}

@@ -1,0 +1,238 @@
+//! The holding policy, which has four parts: a probe timer, a hold budget, patience, and a signal for a
+//! slow database. docs/protection.md explains each.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::{
+    credit::Credit,
+    interface::{Fill, HoldEnd, HoldPolicy, Lateness, Situation, Waiter},
+    library::Library,
+    patience::{Patience, patience_under},
+    pool::{Pool, Release},
+};
+use crate::protect::{
+    coordinator::{
+        account::Reason,
+        ids::{RuleId, ShapeId},
+        settings::Settings,
+        tuning::Tuning,
+    },
+    recent::KeyId,
+};
+
+pub struct Adaptive {
+    tuning: Tuning,
+    patience: HashMap<Library, Patience>,
+    pools: HashMap<Library, Pool>,
+    credit: HashMap<(Payer, Library, Situation), Credit>,
+    lateness: HashMap<RuleId, LateFills>,
+    /// For each shape, whether its last fill came after a second read.
+    reads_twice: HashMap<ShapeId, bool>,
+}
+
+/// Whose credit a hold uses. Shapes that have never been filled share their rule's, so that a random
+/// name gains nothing.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Payer {
+    Shape(ShapeId),
+    Rule(RuleId),
+}
+
+/// Tells a slow database, where fills in general are late, from a missing row, where only one is.
+#[derive(Default)]
+struct LateFills {
+    /// The last two subjects whose fills were seen to be late, and when.
+    latest: [Option<(KeyId, Instant)>; 2],
+    /// When the newest fill that came in time began.
+    newest_timely: Option<Instant>,
+}
+
+impl LateFills {
+    fn note(&mut self, subject: KeyId, now: Instant) {
+        if self.latest[0].is_none_or(|(known, _)| known != subject) {
+            self.latest[1] = self.latest[0];
+        }
+        self.latest[0] = Some((subject, now));
+    }
+
+    /// Whether, since this fill began, another has been late and none has been begun and done in time.
+    fn explain(&self, fill: &Fill) -> bool {
+        self.newest_timely.is_none_or(|began| began < fill.started)
+            && self.latest.iter().flatten().any(|(other, at)| *other != fill.subject && *at > fill.started)
+    }
+}
+
+impl Adaptive {
+    pub fn new(tuning: Tuning) -> Self {
+        let (patience, pools, credit, lateness, reads_twice) = Default::default();
+        Self { tuning, patience, pools, credit, lateness, reads_twice }
+    }
+
+    fn credit(&mut self, fill: &Fill, library: Library, situation: Situation) -> &mut Credit {
+        let is_known = fill.times.typical().is_some();
+        let payer = if is_known { Payer::Shape(fill.shape) } else { Payer::Rule(fill.shape.rule) };
+        // A shape's first fill shows that it is no flag, but says nothing about who else waits in vain.
+        let inherited = self.credit.get(&(Payer::Rule(fill.shape.rule), library, situation)).copied();
+        let first =
+            inherited.filter(|_| situation != Situation::Ordinary).unwrap_or(Credit::new(&self.tuning));
+        self.credit.entry((payer, library, situation)).or_insert(first)
+    }
+
+    /// Slowness is only a guess, so waiting on account of it has a budget of its own.
+    fn is_database_slow(&mut self, fill: &Fill, now: Instant) -> bool {
+        fill.times.typical().is_some()
+            && self.lateness.get(&fill.shape.rule).is_some_and(|late| late.explain(fill))
+            && !self.credit(fill, Library::default(), Situation::SlowDatabase).is_paused(now)
+    }
+
+    /// The credit that decides about this waiter, and that its hold is booked to.
+    fn credit_of(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> &mut Credit {
+        let is_late = now >= fill.started + self.late_after(fill, now);
+        if is_late && self.is_database_slow(fill, now) {
+            self.credit(fill, Library::default(), Situation::SlowDatabase)
+        } else {
+            let is_own = waiter.situation == Situation::FirstRepeat;
+            self.credit(
+                fill,
+                waiter.library,
+                if is_own { Situation::OwnConnection } else { waiter.situation },
+            )
+        }
+    }
+}
+
+impl HoldPolicy for Adaptive {
+    fn patience(&self, settings: &Settings, library: Library, now: Instant) -> Option<Duration> {
+        let observed = self.patience.get(&library).and_then(|it| it.observed_timeout(now));
+        patience_under(settings, library.timeout().into_iter().chain(observed).min(), &self.tuning)
+    }
+
+    fn is_pool_full(&self, waiter: &Waiter, now: Instant) -> bool {
+        let most = self.pools.get(&waiter.library).and_then(|pool| pool.most_waiting(now));
+        most.is_some_and(|most| waiter.waiting >= most)
+    }
+
+    fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
+        if !waiter.is_held {
+            self.pools.entry(waiter.library).or_default().note_use(now);
+        }
+        if waiter.situation == Situation::FirstRepeat
+            && !waiter.is_held
+            && self.reads_twice.get(&fill.shape) != Some(&false)
+        {
+            return Err(Reason::OwnFill);
+        }
+        // While the database is crowded, every duplicate query harms all the others.
+        let is_free = fill.crowded_time.is_some() && waiter.situation == Situation::Ordinary;
+        if !waiter.is_held && !is_free && self.credit_of(waiter, fill, now).is_paused(now) {
+            return Err(if waiter.situation.is_on_fillers_connection() {
+                Reason::OwnFill
+            } else {
+                Reason::NoFill
+            });
+        }
+        if !waiter.is_held && fill.settings.wait.is_none() && self.is_pool_full(waiter, now) {
+            return Err(Reason::PoolFull);
+        }
+        let (tuning, expected) = (self.tuning, fill.times.plus_deviations(1));
+        let known = self.patience(fill.settings, waiter.library, now);
+        let patience = match (known, expected) {
+            (Some(chosen), _) if fill.settings.wait.is_some() => chosen,
+            _ if fill.crowded_time.is_some() => known.unwrap_or(tuning.longest_wait),
+            (Some(known), Some(_)) => {
+                self.patience.entry(waiter.library).or_default().allow(waiter.arrived, known, &tuning)
+            }
+            _ => known.map_or(tuning.unknown_patience, |known| known.min(tuning.unknown_patience)),
+        };
+        let comes = now.max(fill.started + expected.unwrap_or_default());
+        if waiter.stalled_since.is_some_and(|since| comes >= since + fill.settings.max_stall) {
+            Err(Reason::SharedConnection)
+        } else if comes >= waiter.arrived + patience {
+            Err(Reason::ClientTimeout)
+        } else {
+            Ok(waiter.arrived + patience)
+        }
+    }
+
+    fn late_after(&self, fill: &Fill, _: Instant) -> Duration {
+        let learned = fill.times.plus_deviations(self.tuning.deviations).map(|time| time + self.tuning.noise);
+        let unknown = fill.settings.wait.unwrap_or(self.tuning.unknown_patience) / 2;
+        let chosen = fill.settings.lease.map(|lease| lease / 2);
+        chosen.or(learned).unwrap_or(unknown).max(fill.crowded_time.unwrap_or(self.tuning.noise))
+    }
+
+    fn on_late(&mut self, fill: &Fill, now: Instant) -> Lateness {
+        self.lateness.entry(fill.shape.rule).or_default().note(fill.subject, now);
+        if self.is_database_slow(fill, now) {
+            Lateness::Wait
+        } else if fill.nils.max(1).ilog2() >= self.tuning.probe_rounds {
+            Lateness::GiveUp
+        } else {
+            Lateness::Probe
+        }
+    }
+
+    fn note_hold(&mut self, waiter: &Waiter, fill: &Fill, end: HoldEnd, now: Instant) -> Option<Instant> {
+        let (tuning, age) = (self.tuning, now - waiter.arrived);
+        let patience = self.patience.entry(waiter.library).or_default();
+        match end {
+            HoldEnd::HungUp(_) => patience.note_hang_up(age, now, &tuning),
+            HoldEnd::Value | HoldEnd::Nil(_) => patience.note_survived(age),
+            HoldEnd::NeverFilled => {}
+        }
+        let late_after = self.late_after(fill, now);
+        if let HoldEnd::Nil(waited) = end {
+            let (subject, waiting) = (fill.subject, waiter.waiting);
+            let was_on_fillers_connection = waiter.situation.is_on_fillers_connection();
+            let release = Release { subject, waited, was_on_fillers_connection, waiting, late_after };
+            self.pools.entry(waiter.library).or_default().note_release(release, now, &tuning);
+        }
+        let unit = fill.settings.wait.map_or(late_after, |wait| wait.min(late_after)).max(tuning.noise);
+        let credit = self.credit_of(waiter, fill, now);
+        match end {
+            HoldEnd::Value => credit.earn(&tuning),
+            HoldEnd::NeverFilled => return credit.spend(tuning.most_credit, now, &tuning),
+            _ if fill.crowded_time.is_some() && waiter.situation == Situation::Ordinary => {}
+            HoldEnd::Nil(wasted) | HoldEnd::HungUp(wasted) => {
+                return credit.spend(wasted.div_duration_f64(unit), now, &tuning);
+            }
+        }
+        None
+    }
+
+    fn note_write(&mut self, fill: &Fill, is_duplicate: bool, now: Instant) {
+        let tuning = self.tuning;
+        self.pools.values_mut().for_each(|pool| pool.note_use(now));
+        // In a crowded database, fills are late for a better reason than a full pool.
+        if fill.crowded_time.is_none() {
+            self.pools
+                .values_mut()
+                .for_each(|pool| pool.note_write(fill.subject, is_duplicate, now, &tuning));
+        }
+        if !is_duplicate {
+            return;
+        } else if fill.was_repeated {
+            self.reads_twice.insert(fill.shape, false);
+        }
+        // A hold would have saved this query, so it earns the same credit.
+        for library in self.patience.keys().copied().collect::<Vec<_>>() {
+            self.credit(fill, library, Situation::Ordinary).earn(&tuning);
+            self.credit(fill, library, Situation::OwnConnection).earn(&tuning);
+        }
+    }
+
+    fn note_fill(&mut self, fill: &Fill, took: Duration, now: Instant) {
+        if fill.is_own {
+            self.reads_twice.insert(fill.shape, fill.was_repeated);
+        }
+        let is_late = took > self.late_after(fill, now);
+        let late = self.lateness.entry(fill.shape.rule).or_default();
+        if !is_late {
+            late.newest_timely = late.newest_timely.max(now.checked_sub(took));
+        } else if fill.times.typical().is_some() {
+            late.note(fill.subject, now);
+        }
+    }
+}
