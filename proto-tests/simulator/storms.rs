@@ -10,7 +10,7 @@ use crate::{
     keys::Key,
     message::{Act, Visit},
     runner::{seeds, setting},
-    setup::{Connections, LOOPBACK, MS, SECOND, Setup},
+    setup::{Connections, FENCED_LEASE, LOOPBACK, MS, SECOND, Setup},
     tally::Tally,
     world::World,
 };
@@ -350,7 +350,7 @@ fn fenced_site_never_reads_an_old_row() {
     });
 }
 
-/// No fill is stored until every nil has been answered, so readers must wait for that, if they can.
+/// No fill is stored for one lease after the change, unless every nil has been answered sooner.
 #[test]
 fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
     let traffic = |site: &mut Site| {
@@ -361,7 +361,9 @@ fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
     };
     let mut setup = one_sidecar(MS * 50, Connections::BlockingPool(1000));
     setup.policy.iter_mut().for_each(|policy| policy.fence = true);
-    compare(setup, traffic, |plain, ours| ours.old == 0 && ours.queries <= plain.queries * 3 / 2);
+    compare(setup, traffic, |plain, ours| {
+        ours.old == 0 && ours.queries <= plain.queries + 100 * FENCED_LEASE.as_secs() as usize
+    });
     setup.client.library = Library::default();
     compare(setup, traffic, |plain, ours| ours.old == 0 && ours.p99() <= plain.p99() + MS * 300);
 }
@@ -380,14 +382,17 @@ fn flush_does_not_collapse_the_database() {
     }
 }
 
+/// One key that turns slow looks like a missing row, so its readers are let go after three rounds of probes.
 #[test]
-fn large_fleet_with_one_waiter_on_each_sidecar_holds_on() {
+fn lone_slow_key_in_a_large_fleet_costs_a_few_fill_times() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(100, 3.0);
         site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
         site.serve(500, 0.3, Key::post(1))
     };
-    compare(Setup { sidecars: 200, ..Setup::new(MS * 30) }, traffic, |_, ours| ours.queries <= 2);
+    compare(Setup { sidecars: 200, ..Setup::new(MS * 30) }, traffic, |plain, ours| {
+        ours.failed == 0 && ours.p99() <= plain.p99() + MS * 200
+    });
 }
 
 #[test]
