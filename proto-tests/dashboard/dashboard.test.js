@@ -433,6 +433,13 @@ test("a rule that slow fills have degraded says so", async (t) => {
   });
 });
 
+test("a rule shows the fleet's limit on fills, and who is queued for it", async (t) => {
+  const stage = await start(t, `${RULE}fleet_max_fills = 2\n`);
+  const page = await stage.open(browser);
+  times(5, (number) => stage.client().get(`page:${number}`)).catch(() => {});
+  await shows(page, "#rules tbody tr", "2 of 2, 3 queued");
+});
+
 test("a warm-up can be stopped, and has failed if every page has", async (t) => {
   const urls = Array.from({ length: 2000 }, (_, number) => `/${number}\n`).join("");
   const stage = await start(t, `${RULE}[warm]\nbase = "${await site(t, "", [], 500)}"\nurls = "urls"\n`, { urls });

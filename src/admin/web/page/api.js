@@ -22,7 +22,8 @@
  * @typedef {"on" | "observing" | "switched_on" | "switched_off"} Protection
  *
  * @typedef {Record<Count | "degraded" | "degraded_by_order" | "has_fallback" | "reads_per_second", number>
- *   & Record<"recent_hit_rate" | "mean_fill_ms" | "automatic_cap", number | null>
+ *   & Record<"permits_in_use" | "permits_wanted", number>
+ *   & Record<"recent_hit_rate" | "mean_fill_ms" | "automatic_cap" | "fleet_limit", number | null>
  *   & Record<"settings" | "evidence" | "remedy", string | null>
  *   & Account & Comparison & {diagnosis: Diagnosis, protection: Protection}} Rule
  *

@@ -153,7 +153,7 @@ export function showNotices(state, survey, fleet) {
   const { rules, stage, is_redis_up, warm_up, slow_fill_ms } = state;
   const degraded = rules.filter((rule) => rule.degraded);
   const [ordered, slow] = [1, 0].map((is) => degraded.filter((rule) => rule.degraded_by_order === is));
-  const cap = rules[0]?.automatic_cap ?? null;
+  const capped = rules.filter((rule) => rule.automatic_cap !== null);
   const isShown = (/** @type {HTMLElement | boolean} */ made) => made instanceof HTMLElement;
   const warnings = [
     !is_redis_up && outage(state),
@@ -162,7 +162,7 @@ export function showNotices(state, survey, fleet) {
     ...troubles(state),
     ...(fleet ? fleetWarnings(state, fleet) : []),
     !fleet && state.has_failed_to_reload && notice("orange", "Reload failed", "The log says why."),
-    cap !== null && notice("orange", "Fills are capped", `The database has slowed, so only ${cap} may run at once.`),
+    capped.length > 0 && notice("orange", "Fills are capped", "The database has slowed under ", names(capped), "."),
     degradation(ordered, "by order"),
     degradation(slow, `because most fills take longer than the \`slow_fill\` of ${millis(slow_fill_ms)}`),
     survey?.wave ? waveAhead(survey.wave) : false,

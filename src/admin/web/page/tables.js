@@ -57,6 +57,15 @@ function rulePills(rule, isRedisUp) {
   return element("div", "pills", ...pills.filter((made) => made !== false));
 }
 
+/**
+ * While the fleet has a limit, these are the fleet's figures.
+ * @param {Rule} rule
+ */
+function budget({ fleet_limit: limit, permits_in_use: inUse, permits_wanted: queued }) {
+  const ofLimit = limit === null ? "" : ` of ${amount(limit)}`;
+  return `${amount(inUse)}${ofLimit}${queued > 0 ? `, ${amount(queued)} queued` : ""}`;
+}
+
 /** @type {(label: Content, account: Account) => Content[]} */
 function accountRow(label, { origin_calls_saved, held_in_vain_ms, unmerged }) {
   const reasons = Object.entries(unmerged).sort(([, a], [, b]) => b - a);
@@ -87,6 +96,7 @@ export function showTables({ rules, shapes, hot_keys, slow_fills, is_unlocked, i
     percent(rule.recent_hit_rate),
     ...[rule.misses, rule.reads_failed, rule.reads_held, rule.stale_served].map(amount),
     millis(rule.mean_fill_ms),
+    budget(rule),
     ruleButtons(rule, is_unlocked),
   ];
   fill("#rules", rules.map(ruleRow), "No rules are set.");
