@@ -44,7 +44,6 @@ fn an_order_outranks_the_file_survives_a_flush_and_reaches_later_sidecars() {
 }
 
 #[test]
-#[ignore = "the coordinator does not yet judge held reads again when their policy changes"]
 fn switching_off_releases_held_reads_on_a_silent_sidecar_and_ends_a_degradation() {
     let redis = Redis::start();
     let launch = Sidecar::to(redis.url()).rule(&format!("{PAGES} stale=60s"));
