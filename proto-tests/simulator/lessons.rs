@@ -71,7 +71,7 @@ impl Lessons {
         let changed = self.stored.iter().filter(|it| exchange.seen.get(it.0) != Some(it.1));
         sidecar.learn(changed.map(|(topic, figures)| (topic.clone(), *figures)).collect(), env);
         exchange.agreed = own(sidecar);
-        self.stored.extend(news.into_iter().filter_map(|(topic, _)| {
+        self.stored.extend(news.into_keys().filter_map(|topic| {
             let figures = *exchange.agreed.get(&topic)?;
             Some((topic, figures))
         }));

@@ -60,16 +60,18 @@ pub fn relay(
     out: &mut impl Sink,
 ) -> Finished {
     let cache = client.cache();
-    if command.class == Class::Hash(HashOp::Lookup)
-        && !reply::is_error(reply)
-        && !hashes::is_answered(cache, command, reply, context)
-    {
-        return Finished::Missed;
-    } else if reply == b":0\r\n"
-        && command.is_single_exists()
-        && context.tx_state == TxState::Alone
-        && cache.rules().find(context.db, command.key()).is_some_and(|rule| !rule.observe)
-    {
+    let has_missed = match command.class {
+        Class::Hash(HashOp::Lookup) => {
+            !reply::is_error(reply) && !hashes::is_answered(cache, command, reply, context)
+        }
+        _ => {
+            reply == b":0\r\n"
+                && command.is_single_exists()
+                && context.tx_state == TxState::Alone
+                && cache.rules().find(context.db, command.key()).is_some_and(|rule| !rule.observe)
+        }
+    };
+    if has_missed {
         return Finished::Missed;
     } else if !command.is_read() || reply::is_error(reply) {
         out.extend_from_slice(amend(client, command, reply, context).as_deref().unwrap_or(reply));

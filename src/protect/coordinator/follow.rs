@@ -242,8 +242,7 @@ pub fn review(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
     let late = if lapses.is_some() && is_awaited { review_lateness(turn, subject) } else { None };
     let nils = &mut turn.parts.flights.get_mut(subject)?.nils;
     // The duplicates of a fill that was slow come as late as that fill did.
-    let forgets =
-        length.and_then(|it| nils.forget(it + LATEST_FILL, it + nils.unconfirmed.unwrap_or_default(), now));
+    let forgets = length.and_then(|it| nils.forget(it + LATEST_FILL, it + nils.slowest, now));
     [lapses, late, forgets].into_iter().flatten().min()
 }
 

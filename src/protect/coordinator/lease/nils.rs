@@ -31,6 +31,8 @@ pub struct Nils {
     newest: Option<Instant>,
     /// How long the first fill took if it answered the oldest of several nils. Another write confirms that.
     pub unconfirmed: Option<Duration>,
+    /// The longest that any nil has waited for its write.
+    pub slowest: Duration,
 }
 
 impl Nils {
@@ -85,6 +87,7 @@ impl Nils {
         // A caller that was given an error is less likely to be the writer than one that was given nil.
         let (index, _) =
             self.listed.iter().enumerate().min_by_key(|(_, nil)| (nil.is_error, !is_own(nil)))?;
+        self.slowest = self.slowest.max(now - self.listed[index].at);
         Some(self.listed.remove(index))
     }
 
