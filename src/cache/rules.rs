@@ -89,12 +89,6 @@ impl ActiveRule {
         self.state.leftovers.set(Leftovers::Met(now));
     }
 
-    /// Whether the rule stores its values in envelopes.
-    #[inline]
-    pub fn wraps(&self) -> bool {
-        asks_for_envelopes(self)
-    }
-
     /// Whether its hot keys are refreshed before Redis drops them. A `stale` span does that afterwards.
     #[inline]
     pub fn refreshes_early(&self) -> bool {
@@ -182,7 +176,7 @@ impl ActiveRules {
     pub(super) fn succeeded_by(&self, set: Rc<RuleSet>) -> Self {
         let activate = |rule: &Rc<Rule>| {
             let state = self.named(&rule.name).map(|known| known.state.clone()).unwrap_or_default();
-            let may_wrap = asks_for_envelopes(rule) || rule.stale == Stale::Off;
+            let may_wrap = rule.wraps() || rule.stale == Stale::Off;
             match self.named(&rule.name) {
                 Some(known) if known.may_wrap => known.note_envelope(Instant::now()),
                 Some(known) if !known.may_have_envelopes() && !select_alike(&self.set, &set) => {
@@ -264,11 +258,6 @@ impl ActiveRules {
     pub(super) fn rides_out_outages(&self) -> bool {
         self.iter().any(|rule| rule.on_outage == OnOutage::Miss)
     }
-}
-
-#[inline]
-fn asks_for_envelopes(rule: &Rule) -> bool {
-    matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty()
 }
 
 fn selects_like(a: &Rule, b: &Rule) -> bool {

@@ -54,6 +54,12 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// Whether the rule stores its values in envelopes.
+    #[inline]
+    pub fn wraps(&self) -> bool {
+        matches!(self.stale, Stale::Window(_)) || !self.invalidated_by.is_empty()
+    }
+
     /// The rule that `--protect PATTERN` makes.
     pub fn with_defaults(pattern: &str) -> Self {
         Self {

@@ -20,7 +20,7 @@ use crate::{
         checkup::{self, Finding, Level, Matches},
     },
     config::{self, Settings, Topology},
-    protect::rules::{Rule, Stale},
+    protect::rules::Rule,
     upstream::{ControlClient, Layout},
 };
 
@@ -83,11 +83,9 @@ async fn examine(
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
         return chart.print("Rules", &[Level::Warning.of(text)]);
     }
-    let writes_envelopes =
-        |rule: &Rule| matches!(rule.stale, Stale::Window(_)) || !rule.invalidated_by.is_empty();
     let envelopes = match census.has_envelopes {
         true => Envelopes::Stored,
-        false if settings.rules.iter().any(|rule| writes_envelopes(rule)) => Envelopes::Expected,
+        false if settings.rules.iter().any(|rule| rule.wraps()) => Envelopes::Expected,
         false => Envelopes::None,
     };
     let sidecar = Remote::connect(settings).await;
