@@ -126,10 +126,10 @@ impl Operations {
             let Some(step) = sweep.step().await? else { return Ok(()) };
             let (rules, left) = (self.cache.rules().clone(), expiry.window.saturating_sub(began.elapsed()));
             let protected = step.keys.iter().filter_map(|key| Some((&key[..], rules.find(step.db, key)?)));
-            // Under a rule without envelopes every cached copy is a plain string, so only known locks are spared.
+            // Without envelopes every cached copy is a plain string, so only known locks and state are spared.
             let includes_plain = |key, rule: &ActiveRule| {
                 let kind = self.cache.misses.refresh.kind(self.cache.key_id(step.db, key), step_began);
-                expiry.includes_plain || !rule.wraps() && kind != Kind::Lock
+                expiry.includes_plain || !rule.wraps() && kind == Kind::Copy
             };
             let calls: Vec<_> = protected
                 .map(|(key, rule)| (key, call(&script, key, rule, left, includes_plain(key, rule))))
