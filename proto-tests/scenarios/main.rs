@@ -11,6 +11,7 @@ mod cluster;
 mod connection_options;
 mod differential;
 mod doctor;
+mod early_refresh;
 mod examples;
 mod faults;
 mod guard;

@@ -153,7 +153,7 @@ impl Commands<'_> {
         if !may_be_told_nil || !cache.misses.refresh.withholds_any() || reply::is_error(answer) {
             return None;
         }
-        let is_withheld = |key: &&[u8]| cache.misses.is_withheld(cache.key_id(context.db, key), context.now);
+        let is_withheld = |key: &&[u8]| cache.misses.is_withheld(cache.key_id(context.db, key), context.sent);
         match (what, plan.keys(command).filter(is_withheld).count() as i64) {
             (_, 0) => None,
             (Inspect::Count, absent) => {

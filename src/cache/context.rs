@@ -40,6 +40,8 @@ pub struct Context {
     pub is_repeatable: bool,
     /// Its transaction is so large that a script is cheaper than a peek.
     pub shares_scripts: bool,
+    /// Redis ran the command at some moment between this and `now`.
+    pub sent: Instant,
     pub now: Instant,
 }
 
@@ -57,6 +59,7 @@ impl Context {
             is_slow_path: false,
             is_repeatable: false,
             shares_scripts: false,
+            sent: now,
             now,
         }
     }

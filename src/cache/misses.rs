@@ -373,8 +373,8 @@ impl Misses {
     }
 
     /// Whether a reader here was told nil in place of the key's value, and is still expected to fill it.
-    pub fn is_withheld(&self, id: KeyId, now: Instant) -> bool {
-        self.refresh.is_withheld(id, now) && self.coordinator().flight(id).is_some_and(|it| it.is_leased)
+    pub fn is_withheld(&self, id: KeyId, sent: Instant) -> bool {
+        self.refresh.is_withheld(id, sent) && self.coordinator().flight(id).is_some_and(|it| it.is_leased)
     }
 
     /// A read has found a fresh value.

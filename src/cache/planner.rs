@@ -368,7 +368,7 @@ impl Planner<'_> {
                 if rule.can_outdate(set.key) { self.set_policy().date(&set, rule, rewrite)? } else { rewrite }
             }
             _ => {
-                self.expiry.note_kind(set.key, if is_lock { Kind::Lock } else { Kind::State });
+                self.expiry.note_kind(set.key, Kind::State);
                 None
             }
         };

@@ -37,6 +37,8 @@ pub struct Read {
     arrived: Instant,
     rules: Rc<ActiveRules>,
     group: RefCell<Group>,
+    /// When Redis was asked for its replies.
+    asked: Cell<Instant>,
     /// When its replies were judged. A value does not fall due while another key is waited for.
     looked: Cell<Instant>,
     /// Most reads need none of it.
@@ -71,6 +73,7 @@ impl Read {
             arrived,
             rules,
             group: group.into(),
+            asked: Cell::new(arrived),
             looked: Cell::new(arrived),
             findings: RefCell::default(),
             cancelled: Cell::new(None),
@@ -139,6 +142,10 @@ impl Read {
         }
     }
 
+    fn context(&self, now: Instant) -> Context {
+        Context { sent: self.asked.get(), ..self.caller.context(TxState::Alone, now) }
+    }
+
     fn may_reread(&self) -> bool {
         !self.is_answered.get() && matches!(self.cancelled.get(), None | Some(Cancel::InTheWay))
     }
@@ -153,7 +160,7 @@ impl Read {
 
     /// A stored value always wins, and during an outage nobody knows whether there is one.
     async fn screen(&self, group: &Group) -> KeyMap<Substitute> {
-        let (cache, context) = (&self.caller.cache, self.caller.context(TxState::Alone, Instant::now()));
+        let (cache, context) = (&self.caller.cache, self.context(Instant::now()));
         let mut lacks = self.lacks(group, &Hashes::default(), &context);
         lacks.extend(group.unanswered_exists(cache, &self.rules, &context).filter(|_| lacks.is_empty()));
         lacks.retain(|lack| {
@@ -168,12 +175,13 @@ impl Read {
 
     async fn look_again(self: &Rc<Self>) {
         while self.may_reread() {
-            let group = self.group().clone();
+            let (group, asked) = (self.group().clone(), Instant::now());
             let Some(newer) = group.reread(&self.caller, || self.may_reread()).await else { break };
             let hashes = newer.find_hashes(&self.caller).await;
             // A command that has joined meanwhile has an older reply.
             if self.may_reread() && newer.parts.len() == self.group().parts.len() {
                 self.group.replace(newer);
+                self.asked.set(asked);
                 if !hashes.is_empty() {
                     self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
                 }
@@ -204,8 +212,7 @@ impl Read {
     }
 
     fn missing(&self, now: Instant) -> Misses {
-        let (cache, context, group) =
-            (&self.caller.cache, self.caller.context(TxState::Alone, now), self.group());
+        let (cache, context, group) = (&self.caller.cache, self.context(now), self.group());
         let Findings { substitutes: earlier, hashes } =
             self.findings.take().map(|it| *it).unwrap_or_default();
         let (mut lacks, mut substitutes) = (self.lacks(&group, &hashes, &context), KeyMap::default());
@@ -311,7 +318,7 @@ impl Read {
     }
 
     fn reply(&self, outcomes: &Outcomes) {
-        let (context, group) = (&self.caller.context(TxState::Alone, self.looked.get()), self.group());
+        let (context, group) = (&self.context(self.looked.get()), self.group());
         let Findings { mut substitutes, hashes } = self.findings.take().map(|it| *it).unwrap_or_default();
         let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
         nils.sort_unstable();

@@ -31,15 +31,15 @@ const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 pub enum Kind {
     /// It can be recomputed, and so refreshed early.
     Copy,
+    /// It is a lock, or is read and written back.
     State,
-    Lock,
 }
 
 pub struct EarlyRefresh {
     upstream: Rc<Upstream>,
     deadlines: RefCell<Deadlines>,
     /// The keys that were last written as locks or state. Those must be there until their very deadline.
-    exact: RefCell<Recent<Kind>>,
+    exact: RefCell<Recent<()>>,
     /// The keys that `EXISTS` has just found.
     promised: RefCell<Recent<()>>,
     /// The keys whose value a reader was not given, each with that value's deadline if it is due.
@@ -59,7 +59,7 @@ impl EarlyRefresh {
 
     #[inline]
     pub fn note_read(&self, id: KeyId, now: Instant) -> Verdict {
-        self.deadlines.borrow_mut().note_read(id, now)
+        self.deadlines.borrow_mut().note_read(id, now, now)
     }
 
     pub fn is_due(&self, id: KeyId, now: Instant) -> bool {
@@ -88,13 +88,13 @@ impl EarlyRefresh {
         if kind == Kind::Copy {
             exact.take(id, now);
         } else {
-            exact.note(id, kind, now);
+            exact.note(id, (), now);
         }
     }
 
     /// Goes by the key's last write through this sidecar, as far as that is remembered.
     pub fn kind(&self, id: KeyId, now: Instant) -> Kind {
-        self.exact.borrow().get(id, now).unwrap_or(Kind::Copy)
+        self.exact.borrow().get(id, now).map_or(Kind::Copy, |()| Kind::State)
     }
 
     /// `EXISTS` has found the key, so the read that follows must not be the one that is told nil.
@@ -119,9 +119,10 @@ impl EarlyRefresh {
         self.withheld.borrow().is_in_use()
     }
 
-    pub fn is_withheld(&self, id: KeyId, now: Instant) -> bool {
-        // Whatever the key holds after the old value's deadline is a new value.
-        self.withheld.borrow().get(id, now).is_some_and(|deadline| deadline.is_none_or(|it| now <= it))
+    /// Whether a command that was `sent` then may have found a withheld value. Its reply may come much later,
+    /// but whatever a command finds that was sent after the old value's deadline is a new value.
+    pub fn is_withheld(&self, id: KeyId, sent: Instant) -> bool {
+        self.withheld.borrow().get(id, sent).is_some_and(|deadline| deadline.is_none_or(|it| sent <= it))
     }
 
     /// How long Redis will still keep a due value that was withheld.

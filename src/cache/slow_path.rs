@@ -164,7 +164,7 @@ impl SlowPath<'_> {
         tx_state: TxState,
     ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
         let writes = command.writes || plan.steps.iter().any(|step| matches!(step, Step::Treat(..)));
-        let key = command.keys().next();
+        let (key, sent) = (command.keys().next(), Instant::now());
         let mut frames = self.session.exchange(key, &plan.batch(command), writes).await?;
         if let &Form::Stamped(stamp, Call::ByHash) = plan.form()
             && reply::is_error(plan.own_frame(&frames))
@@ -173,7 +173,7 @@ impl SlowPath<'_> {
             whole.replace_form(Form::Stamped(stamp, Call::Whole));
             frames = self.session.exchange(key, &whole.batch(command), writes).await?;
         }
-        Ok(match self.commands().fold(plan, command, &frames, &self.context(tx_state)) {
+        Ok(match self.commands().fold(plan, command, &frames, &Context { sent, ..self.context(tx_state) }) {
             Folded::Reply(reply) => Ok(reply.into_owned()),
             Folded::Retry(treatment) => Err(treatment),
         })

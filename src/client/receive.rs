@@ -13,7 +13,7 @@ use super::{
     connection::Client,
     finish::{Finished, finish, is_only_relayed, relay},
     held::HeldReads,
-    pending::{FastSet, Pending},
+    pending::{FastGet, FastSet, Pending},
     replies::Setback,
 };
 use crate::{
@@ -61,8 +61,9 @@ impl Receiver {
     #[inline(always)]
     fn answer_get(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
         let (client, cache) = (&self.client, self.client.cache());
-        let open = |key: &[u8], out: &mut Output| {
-            cache.lookup().open_one(key, frame, &client.caller.context(TxState::Alone, now), out)
+        let open = |get: &FastGet, out: &mut Output| {
+            let context = Context { sent: get.sent, ..client.caller.context(TxState::Alone, now) };
+            cache.lookup().open_one(get.key(), frame, &context, out)
         };
         let is_answered = !reply::is_error(frame)
             && !cache.samplers.is_any_on()
@@ -147,7 +148,7 @@ impl Receiver {
 
     fn take_reply(&self, pending: Box<Pending>, frames: &[u8], now: Instant) {
         let (client, cache, command) = (&self.client, self.client.cache(), &pending.command);
-        let context = client.caller.context(pending.tx_state, now);
+        let context = Context { sent: pending.sent, ..client.caller.context(pending.tx_state, now) };
         let is_redirected = client.upstream().is_cluster()
             && Redirect::find(frames, pending.plan.decisive(command)).is_some();
         let folded = if is_redirected {

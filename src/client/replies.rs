@@ -259,14 +259,14 @@ impl Replies {
         seq: u64,
         size: usize,
         now: Instant,
-        open: impl FnOnce(&[u8], &mut Output) -> bool,
+        open: impl FnOnce(&FastGet, &mut Output) -> bool,
     ) -> bool {
         let (position, mut parked) = (seq.wrapping_sub(self.first) as usize, Output::default());
         let Some(Entry { progress: Progress::FastGet(get), is_muted: false }) = self.entries.get(position)
         else {
             return false;
         };
-        if !open(get.key(), if position == 0 { &mut self.out } else { &mut parked }) {
+        if !open(get, if position == 0 { &mut self.out } else { &mut parked }) {
             return false;
         }
         self.window.note_reply(get.request.len(), true, size);

@@ -285,13 +285,8 @@ impl Sender {
         let reply = outcome.unwrap_or_else(|failure| {
             info_from_memory(client, command).unwrap_or_else(|| client.report(origin.seq, &failure))
         });
-        self.receiver.conclude(
-            command,
-            origin,
-            sent,
-            &reply,
-            &client.caller.context(tx_state, Instant::now()),
-        );
+        let context = Context { sent, ..client.caller.context(tx_state, Instant::now()) };
+        self.receiver.conclude(command, origin, sent, &reply, &context);
     }
 
     /// Waits until nothing is on the wire, and finishes what was set back. Held reads stay held.

@@ -264,7 +264,7 @@ impl Transactions {
         let reply = reply::Frames(&frames).last().unwrap_or_default();
         let Some(results) = reply::elements(reply) else { return Ok(Some(reply.into())) };
         // One moment for all, or a value could expire between its `TTL` and its `GET`.
-        let context = Context { is_repeatable, ..caller.context(TxState::Queued, Instant::now()) };
+        let context = Context { is_repeatable, sent, ..caller.context(TxState::Queued, Instant::now()) };
         let results = queue.fold(caller, results, context);
         if is_repeatable && let Some(group) = self.as_missed_read(&queue, &results, origin.seq) {
             sender.receiver.hold(group, origin, sent);

@@ -75,9 +75,10 @@ impl Deadlines {
         self.keys.is_empty()
     }
 
-    /// Takes in a read that found a value.
+    /// Takes in a read that found a value. A read that was `sent` before the deadline may have found the old
+    /// value, however late its reply is.
     #[inline]
-    pub fn note_read(&mut self, key: KeyId, now: Instant) -> Verdict {
+    pub fn note_read(&mut self, key: KeyId, sent: Instant, now: Instant) -> Verdict {
         self.debt = self.debt.saturating_sub(1);
         let Some(tracked) = self.keys.get_mut(&key) else {
             if self.keys.len() < MAX_KEYS {
@@ -86,7 +87,7 @@ impl Deadlines {
             return Verdict::Fresh;
         };
         match tracked.window {
-            Some(window) if now > window.closes => *tracked = Tracked::new(now),
+            Some(window) if sent > window.closes => *tracked = Tracked::new(now),
             Some(window) if now >= window.opens => return Verdict::Due,
             _ => {}
         }
@@ -107,11 +108,12 @@ impl Deadlines {
     pub fn learn(&mut self, key: KeyId, reading: TtlReading, fill_time: Duration, now: Instant) {
         let Some(tracked) = self.keys.get_mut(&key).filter(|it| it.since <= reading.asked) else { return };
         tracked.window = reading.left.and_then(|left| {
-            let closes = now.checked_add(left)?;
+            let deadline = now.checked_add(left)?;
             // The value's whole life is not known, but what is left of it is no longer than that.
-            let opens = closes - (fill_time * 2).min(LONGEST_WINDOW).min(left / 4);
-            // Redis rounds to milliseconds.
-            let is_same_value = |old: &Window| reading.asked + left <= old.closes + Duration::from_millis(2);
+            let opens = deadline - (fill_time * 2).min(LONGEST_WINDOW).min(left / 4);
+            // Redis rounds to milliseconds, and keeps a value through the whole of its last one.
+            let closes = deadline + Duration::from_millis(1);
+            let is_same_value = |old: &Window| reading.asked + left <= old.closes + Duration::from_millis(1);
             Some(match tracked.window.filter(is_same_value) {
                 Some(old) => Window { opens: opens.min(old.opens), closes: closes.min(old.closes) },
                 None => Window { opens, closes },
@@ -169,7 +171,7 @@ mod tests {
     /// A hot key whose TTL has just been looked up.
     fn hot(left_ms: u64, fill_ms: u64) -> (Deadlines, Instant) {
         let (mut deadlines, now) = (Deadlines::default(), Instant::now());
-        let verdicts: Vec<_> = (0..5).map(|_| deadlines.note_read(KEY, now)).collect();
+        let verdicts: Vec<_> = (0..5).map(|_| deadlines.note_read(KEY, now, now)).collect();
         assert_eq!(verdicts[2..], [Verdict::Fresh, Verdict::LookUp, Verdict::Fresh]);
         deadlines.learn(KEY, TtlReading { asked: now, left: Some(ms(left_ms)) }, ms(fill_ms), now);
         (deadlines, now)
@@ -179,9 +181,16 @@ mod tests {
     fn the_window_is_two_fills_but_at_most_five_seconds_and_a_quarter_of_the_life() {
         for (left, fill, opens) in [(10_000, 100, 9800), (60_000, 9000, 55_000), (1000, 400, 750)] {
             let (mut deadlines, now) = hot(left, fill);
-            let due = [opens - 1, opens, left, left + 1].map(|at| deadlines.note_read(KEY, now + ms(at)));
+            let times = [opens - 1, opens, left + 1, left + 2].map(|at| now + ms(at));
+            let due = times.map(|at| deadlines.note_read(KEY, at, at));
             assert_eq!(due, [Verdict::Fresh, Verdict::Due, Verdict::Due, Verdict::Fresh]);
         }
+    }
+
+    #[test]
+    fn a_read_from_before_the_deadline_is_due_however_late_its_reply() {
+        let (mut deadlines, now) = hot(1000, 100);
+        assert_eq!(deadlines.note_read(KEY, now + ms(999), now + ms(1050)), Verdict::Due);
     }
 
     #[test]
