@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use snowshed::protect::{
     coordinator::{
-        Coordinator, Library, Reason, Settings, Tuning,
+        Coordinator, FillTimes, Library, Reason, Settings, Tuning,
         policy::{Adaptive, Fill, HoldEnd, HoldPolicy, Lateness, Situation, Waiter},
     },
     recent::KeyId,
@@ -58,8 +58,10 @@ impl HoldPolicy for OneTimeout {
         Some(SECOND)
     }
 
-    fn is_pool_full(&self, _: &Waiter, _: Instant) -> bool {
-        false
+    fn note_miss(&mut self, _: Library, _: bool, _: Instant) {}
+
+    fn judge_queued(&mut self, waiter: &Waiter, _: FillTimes, _: Instant) -> Option<Instant> {
+        Some(waiter.arrived + SECOND)
     }
 
     fn judge(&mut self, waiter: &Waiter, _: &Fill, now: Instant) -> Result<Instant, Reason> {
@@ -119,8 +121,12 @@ impl HoldPolicy for Without {
         self.1.patience(settings, library, now)
     }
 
-    fn is_pool_full(&self, waiter: &Waiter, now: Instant) -> bool {
-        self.1.is_pool_full(&self.waiter(waiter), now)
+    fn note_miss(&mut self, library: Library, is_repeat: bool, now: Instant) {
+        self.1.note_miss(library, is_repeat, now);
+    }
+
+    fn judge_queued(&mut self, waiter: &Waiter, times: FillTimes, now: Instant) -> Option<Instant> {
+        if self.0 == Rule::Pool { Some(now + SECOND) } else { self.1.judge_queued(waiter, times, now) }
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {

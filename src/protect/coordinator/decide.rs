@@ -29,6 +29,11 @@ pub fn missed(turn: &mut Turn, id: ReadId, misses: &Misses) {
     if read.rounds >= MAX_ROUNDS {
         read.cancelled = read.cancelled.or(Some(Cancel::Overtaken));
     }
+    if read.rounds == 1 {
+        let (library, connection) = (read.reader.library, read.reader.origin.connection);
+        let has_nil = |miss: &Miss| turn.parts.flights.get(miss.subject).is_some_and(|it| it.nils.on(connection).is_some());
+        turn.parts.policy.note_miss(library, misses.iter().all(has_nil), turn.now);
+    }
     let (earlier, waiter) = (read.take_wants(), waiter_of(read, Situation::Ordinary, true, 0));
     let mut unmatched: KeyMap<Want> = earlier.iter().map(|want| (want.miss.subject, *want)).collect();
     for miss in misses {
@@ -269,8 +274,9 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
         {
             flight.reloader = Some(waiter);
         } else if held.is_some() || read.has_queued {
-            // `max_stall` bounds such a wait already, and it says nothing about the next.
-            let is_cut_short = matches!(outcome, Outcome::Unmerged(Reason::SharedConnection | Reason::Other));
+            // A wait that is cut short before the fill is late says nothing about the next.
+            let late_after = turn.parts.flights.get(want.miss.subject).map(|it| turn.parts.late_after(it, now));
+            let is_cut_short = held < late_after && matches!(outcome, Outcome::Unmerged(Reason::SharedConnection | Reason::Other));
             let (before, wasted) =
                 (patience(turn, want), held.filter(|_| !is_cut_short || !is_seen).unwrap_or_default());
             end_hold(

@@ -9,7 +9,7 @@ use super::{
     event::{MissKind, Outcome, Report},
     flight::Errand,
     ids::ReadId,
-    reads::{BatchHas, Read, Stage, Want},
+    reads::{BatchHas, Stage, Want},
     turn::{Parts, Turn, waiter_of},
 };
 use crate::protect::rules::{Overflow, Priority};
@@ -25,8 +25,6 @@ pub fn obtain(turn: &mut Turn, id: ReadId, index: usize, errand: Option<Errand>)
     } else if read.has_overflowed {
         return overflow(turn, id, index, settings.overflow);
     }
-    let deadline =
-        queue_deadline(turn.parts, read, &want, now).filter(|at| now < *at && read.cancelled.is_none());
     let entry = turn.parts.admission.entry(id);
     // One permit serves a flight, so the other waiters need no place in the queue.
     let has_candidate = |turn: &Turn| turn.parts.flights.get(want.miss.subject).and_then(|it| it.candidate);
@@ -35,7 +33,7 @@ pub fn obtain(turn: &mut Turn, id: ReadId, index: usize, errand: Option<Errand>)
         if want.miss.kind == MissKind::Stale {
             turn.move_on(id, index, Stage::Decided(Outcome::Stale));
             return false;
-        } else if let Some(deadline) = deadline {
+        } else if let Some(deadline) = queue_deadline(turn.parts, id, &want, now) {
             turn.move_on(id, index, Stage::Joined);
             turn.parts.reads.wait_until(id, deadline);
             return false;
@@ -45,6 +43,7 @@ pub fn obtain(turn: &mut Turn, id: ReadId, index: usize, errand: Option<Errand>)
         let request = request_of(turn.parts, id, now);
         request.map_or(Entry::Queued, |request| turn.parts.admission.ask(id, request, now))
     });
+    let deadline = queue_deadline(turn.parts, id, &want, now);
     match (entry, deadline) {
         (Entry::Granted, _) => {
             turn.unjudged.extend(turn.parts.reads.note_batch(origin, BatchHas::Permit, now));
@@ -90,21 +89,25 @@ fn overflow(turn: &mut Turn, id: ReadId, index: usize, overflow: Overflow) -> bo
 }
 
 /// Until when the read may queue.
-fn queue_deadline(parts: &Parts, read: &Read, want: &Want, now: Instant) -> Option<Instant> {
-    let (rule, settings) = (want.miss.shape.rule, parts.shapes.settings(want.miss.shape));
-    let waiter = waiter_of(read, want.situation, false, parts.reads.waiting_beside(read.reader.origin));
-    let patience = match parts.policy.patience(settings, read.reader.library, now) {
+fn queue_deadline(parts: &mut Parts, id: ReadId, want: &Want, now: Instant) -> Option<Instant> {
+    let Parts { reads, shapes, admission, policy, tuning, .. } = parts;
+    let (read, rule, settings) = (reads.get(id)?, want.miss.shape.rule, shapes.settings(want.miss.shape));
+    let is_chosen = settings.wait.is_some();
+    let patience = match policy.patience(settings, read.reader.library, now) {
         // Timing out here is no worse than timing out at the database, and it lets the others finish.
-        _ if settings.wait.is_none() && parts.admission.are_fills_dying(rule, now) => {
-            parts.tuning.longest_wait
-        }
-        _ if settings.wait.is_none() && parts.policy.is_pool_full(&waiter, now) => return None,
+        _ if !is_chosen && admission.are_fills_dying(rule, now) => tuning.longest_wait,
         Some(known) => known,
-        None if parts.admission.automatic_limit(rule, now).is_some() => parts.tuning.longest_wait,
-        None => parts.tuning.unknown_patience,
+        None if admission.automatic_limit(rule, now).is_some() => tuning.longest_wait,
+        None => tuning.unknown_patience,
     };
+    let mut deadline = read.reader.arrived + patience;
+    // A fixed cap is a promise, which a guess about the client's pool must not break.
+    if !is_chosen && admission.entry(id) == Some(Entry::Queued) && !admission.has_fixed_cap(id) {
+        let waiter = waiter_of(read, want.situation, false, reads.waiting_beside(read.reader.origin));
+        deadline = deadline.min(policy.judge_queued(&waiter, shapes.get(want.miss.shape).fills, now)?);
+    }
     let stall_ends = read.stalled_since.map(|since| since + settings.max_stall);
-    Some(stall_ends.into_iter().fold(read.reader.arrived + patience, Instant::min))
+    Some(stall_ends.into_iter().fold(deadline, Instant::min)).filter(|at| now < *at && read.cancelled.is_none())
 }
 
 fn request_of(parts: &Parts, id: ReadId, now: Instant) -> Option<Request> {

@@ -325,7 +325,7 @@ impl Admission {
     }
 
     /// A number that an operator chose is a promise, so such permits are kept for a whole lease.
-    fn has_fixed_cap(&self, read: ReadId) -> bool {
+    pub fn has_fixed_cap(&self, read: ReadId) -> bool {
         let is_fixed = |gate: &Gate| match gate {
             Gate::Sidecar(scope) => self.scopes[scope].limiter.caps.max_fills.is_some(),
             Gate::Fleet(scope) => self.scopes[scope].budget.fixed_limit.is_some(),

@@ -15,6 +15,7 @@ use super::{
 use crate::protect::{
     coordinator::{
         account::Reason,
+        fill_times::FillTimes,
         ids::{RuleId, ShapeId},
         settings::Settings,
         tuning::Tuning,
@@ -80,6 +81,11 @@ impl Adaptive {
         self.credit.entry((payer, library, situation)).or_insert(first)
     }
 
+    fn is_pool_full(&self, waiter: &Waiter, now: Instant) -> bool {
+        let most = self.pools.get(&waiter.library).and_then(|pool| pool.most_waiting(now));
+        most.is_some_and(|most| waiter.waiting >= most)
+    }
+
     /// Slowness is only a guess, so waiting on account of it has a budget of its own.
     fn is_database_slow(&mut self, fill: &Fill, now: Instant) -> bool {
         fill.times.typical().is_some()
@@ -109,15 +115,19 @@ impl HoldPolicy for Adaptive {
         patience_under(settings, library.timeout().into_iter().chain(observed).min(), &self.tuning)
     }
 
-    fn is_pool_full(&self, waiter: &Waiter, now: Instant) -> bool {
-        let most = self.pools.get(&waiter.library).and_then(|pool| pool.most_waiting(now));
-        most.is_some_and(|most| waiter.waiting >= most)
+    fn note_miss(&mut self, library: Library, is_repeat: bool, now: Instant) {
+        self.pools.entry(library).or_default().note_use(is_repeat, now, &self.tuning);
+    }
+
+    fn judge_queued(&mut self, waiter: &Waiter, times: FillTimes, now: Instant) -> Option<Instant> {
+        let fill_time = times.typical().unwrap_or(self.tuning.unknown_patience / 2);
+        match self.is_pool_full(waiter, now) {
+            true => None,
+            false => self.pools.entry(waiter.library).or_default().bear_silence(waiter.waiting, fill_time, now, &self.tuning),
+        }
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
-        if !waiter.is_held {
-            self.pools.entry(waiter.library).or_default().note_use(now);
-        }
         if waiter.situation == Situation::FirstRepeat
             && !waiter.is_held
             && self.reads_twice.get(&fill.shape) != Some(&false)
@@ -204,7 +214,7 @@ impl HoldPolicy for Adaptive {
 
     fn note_write(&mut self, fill: &Fill, is_duplicate: bool, now: Instant) {
         let tuning = self.tuning;
-        self.pools.values_mut().for_each(|pool| pool.note_use(now));
+        self.pools.values_mut().for_each(|pool| pool.note_use(false, now, &tuning));
         // In a crowded database, fills are late for a better reason than a full pool.
         if fill.crowded_time.is_none() {
             self.pools

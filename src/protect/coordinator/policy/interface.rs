@@ -12,8 +12,12 @@ pub trait HoldPolicy {
     /// How long a read of this library may wait under these settings. `None` if its timeout is unknown.
     fn patience(&self, settings: &Settings, library: Library, now: Instant) -> Option<Duration>;
 
-    /// Whether one more waiting read would probably use up its client's pool of connections.
-    fn is_pool_full(&self, waiter: &Waiter, now: Instant) -> bool;
+    /// A read has missed. It is a repeat if its connection has a nil for the same subject to answer.
+    fn note_miss(&mut self, library: Library, is_repeat: bool, now: Instant);
+
+    /// Until when the read may queue for a permit before this is asked again. `None` if the queue may be
+    /// keeping fills from a connection.
+    fn judge_queued(&mut self, waiter: &Waiter, times: FillTimes, now: Instant) -> Option<Instant>;
 
     /// Until when the read may wait for the fill, or why it gets nil now.
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason>;

@@ -1,18 +1,21 @@
 //! Notices when held reads have used up their client's pool of connections, and left none for the fill.
 
-use std::time::{Duration, Instant};
+use std::{collections::VecDeque, time::{Duration, Instant}};
 
 use super::credit::Pause;
 use crate::protect::{coordinator::tuning::Tuning, recent::KeyId};
 
 /// What this sidecar has seen of one client library's pool.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub struct Pool {
     /// The most connections that may wait at once, and for how long that holds.
     limit: Option<(usize, Pause)>,
-    /// When a miss or a fill last came, which shows that the pool had a connection to spare.
-    last_used: Option<Instant>,
+    /// When the last few misses and fills came. Each shows that the pool had a connection to spare.
+    uses: VecDeque<Instant>,
     stall: Option<Stall>,
+    /// A queued read has been let go after a silence: how many others waited, and by when a caller that
+    /// was kept from a connection would use this one.
+    probe: Option<(usize, Instant)>,
 }
 
 /// A read has waited in vain on the connection that the filler had used, and meanwhile nothing else came.
@@ -44,8 +47,41 @@ impl Pool {
         self.limit.filter(|(_, believed)| now < believed.until).map(|(most, _)| most)
     }
 
-    pub fn note_use(&mut self, now: Instant) {
-        self.last_used = Some(now);
+    fn lower_limit(&mut self, waiting: usize, now: Instant, tuning: &Tuning) -> bool {
+        let is_lower = self.most_waiting(now).is_none_or(|most| waiting > most);
+        if is_lower {
+            let last = self.limit.map(|(_, believed)| believed);
+            self.limit = Some((waiting / 2, Pause::after(last, now, tuning)));
+        }
+        is_lower
+    }
+
+    /// Until when a read may queue although nothing arrives. Past that, it is let go to see whether
+    /// somebody is waiting for its connection, and the answer is `None`.
+    pub fn bear_silence(&mut self, waiting: usize, fill_time: Duration, now: Instant, tuning: &Tuning) -> Option<Instant> {
+        // A silence means something only if it is longer than all the last few pauses together.
+        let until = match (self.uses.front(), self.uses.back()) {
+            (Some(&first), Some(&last)) if self.uses.len() > tuning.samples as usize => {
+                let since = self.probe.map_or(last, |(_, until)| until.max(last));
+                since + (last - first).max(fill_time + tuning.noise)
+            }
+            _ => now + tuning.longest_wait,
+        };
+        if now >= until {
+            self.probe = Some((waiting, now + tuning.noise));
+        }
+        (now < until).then_some(until)
+    }
+
+    /// A miss or a fill has come. A caller that only reads its key again may have kept its connection.
+    pub fn note_use(&mut self, is_repeat: bool, now: Instant, tuning: &Tuning) {
+        if self.uses.len() > tuning.samples as usize {
+            self.uses.pop_front();
+        }
+        self.uses.push_back(now);
+        if let Some((waiting, _)) = self.probe.take_if(|_| !is_repeat).filter(|(_, until)| now <= *until) {
+            self.lower_limit(waiting, now, tuning);
+        }
         if let Some(stall) = self.stall.as_mut().filter(|stall| now <= stall.backlog_ends) {
             stall.backlog_ends = now + stall.gap;
         }
@@ -54,7 +90,7 @@ impl Pool {
     pub fn note_release(&mut self, release: Release, now: Instant, tuning: &Tuning) {
         let Release { subject, waited, waiting, late_after, .. } = release;
         let gap = tuning.noise + late_after / tuning.samples;
-        let was_silent = waited * 2 >= late_after && self.last_used.is_none_or(|at| at + waited / 2 < now);
+        let was_silent = waited * 2 >= late_after && self.uses.back().is_none_or(|at| *at + waited / 2 < now);
         match self.stall.as_mut().filter(|stall| stall.subject == subject && !stall.is_presumed) {
             Some(stall) => (stall.waiting, stall.backlog_ends) = (stall.waiting.max(waiting), now + gap),
             None if was_silent && release.was_on_fillers_connection => {
@@ -74,10 +110,7 @@ impl Pool {
             return;
         }
         let is_in_backlog = now <= stall.backlog_ends;
-        let is_lower = self.most_waiting(now).is_none_or(|most| stall.waiting > most);
-        if is_lower && (is_in_backlog || stall.waiting >= tuning.samples as usize) {
-            let last = self.limit.map(|(_, believed)| believed);
-            self.limit = Some((stall.waiting / 2, Pause::after(last, now, tuning)));
+        if (is_in_backlog || stall.waiting >= tuning.samples as usize) && self.lower_limit(stall.waiting, now, tuning) {
             self.stall = (!is_in_backlog).then_some(Stall { is_presumed: true, ..stall });
         }
     }
