@@ -23,7 +23,7 @@ pub fn stampede(fleet: &[Sidecar], callers: usize, key: &str) -> usize {
 pub fn outlast_crowd<'a>(fleet: impl IntoIterator<Item = &'a Sidecar> + Copy, reads: usize) {
     let began = Instant::now();
     await_held(fleet, reads);
-    sleep(began.elapsed() + Duration::from_millis(50));
+    sleep((began.elapsed() * 2).min(Duration::from_secs(3)) + Duration::from_millis(50));
 }
 
 /// Waits until that many reads have been held since the sidecars started.

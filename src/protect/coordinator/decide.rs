@@ -31,7 +31,9 @@ pub fn missed(turn: &mut Turn, id: ReadId, misses: &Misses) {
     }
     if read.rounds == 1 {
         let (library, connection) = (read.reader.library, read.reader.origin.connection);
-        let has_nil = |miss: &Miss| turn.parts.flights.get(miss.subject).is_some_and(|it| it.nils.on(connection).is_some());
+        let has_nil = |miss: &Miss| {
+            turn.parts.flights.get(miss.subject).is_some_and(|it| it.nils.on(connection).is_some())
+        };
         turn.parts.policy.note_miss(library, misses.iter().all(has_nil), turn.now);
     }
     let (earlier, waiter) = (read.take_wants(), waiter_of(read, Situation::Ordinary, true, 0));
@@ -161,8 +163,11 @@ pub fn consider(turn: &mut Turn, id: ReadId, index: usize) {
 
 fn lead(turn: &mut Turn, id: ReadId, index: usize, miss: Miss) {
     let now = turn.now;
-    let is_awaited =
-        turn.parts.shapes.settings(miss.shape).may_wait() && !turn.parts.is_unfilled(miss.subject, now);
+    // A shape that has only ever been waited for in vain is most likely flags, whose leases would be wasted.
+    let shape = turn.parts.shapes.get(miss.shape);
+    let is_awaited = turn.parts.shapes.settings(miss.shape).may_wait()
+        && !turn.parts.is_unfilled(miss.subject, now)
+        && !(shape.is_paused(now) && shape.fills.typical().is_none());
     let is_shared = miss.kind == MissKind::Stale
         || is_awaited && turn.parts.shapes.get_mut(miss.shape).may_record_lease(now);
     let Some(terms) = turn.terms(id, miss.subject) else { return };
@@ -275,8 +280,10 @@ fn answer(turn: &mut Turn, id: ReadId, read: &Read) {
             flight.reloader = Some(waiter);
         } else if held.is_some() || read.has_queued {
             // A wait that is cut short before the fill is late says nothing about the next.
-            let late_after = turn.parts.flights.get(want.miss.subject).map(|it| turn.parts.late_after(it, now));
-            let is_cut_short = held < late_after && matches!(outcome, Outcome::Unmerged(Reason::SharedConnection | Reason::Other));
+            let late_after =
+                turn.parts.flights.get(want.miss.subject).map(|it| turn.parts.late_after(it, now));
+            let is_cut_short = held < late_after
+                && matches!(outcome, Outcome::Unmerged(Reason::SharedConnection | Reason::Other));
             let (before, wasted) =
                 (patience(turn, want), held.filter(|_| !is_cut_short || !is_seen).unwrap_or_default());
             end_hold(

@@ -107,7 +107,8 @@ fn queue_deadline(parts: &mut Parts, id: ReadId, want: &Want, now: Instant) -> O
         deadline = deadline.min(policy.judge_queued(&waiter, shapes.get(want.miss.shape).fills, now)?);
     }
     let stall_ends = read.stalled_since.map(|since| since + settings.max_stall);
-    Some(stall_ends.into_iter().fold(deadline, Instant::min)).filter(|at| now < *at && read.cancelled.is_none())
+    Some(stall_ends.into_iter().fold(deadline, Instant::min))
+        .filter(|at| now < *at && read.cancelled.is_none())
 }
 
 fn request_of(parts: &Parts, id: ReadId, now: Instant) -> Option<Request> {

@@ -123,7 +123,12 @@ impl HoldPolicy for Adaptive {
         let fill_time = times.typical().unwrap_or(self.tuning.unknown_patience / 2);
         match self.is_pool_full(waiter, now) {
             true => None,
-            false => self.pools.entry(waiter.library).or_default().bear_silence(waiter.waiting, fill_time, now, &self.tuning),
+            false => self.pools.entry(waiter.library).or_default().bear_silence(
+                waiter.waiting,
+                fill_time,
+                now,
+                &self.tuning,
+            ),
         }
     }
 
@@ -238,6 +243,12 @@ impl HoldPolicy for Adaptive {
             self.reads_twice.insert(fill.shape, fill.was_repeated);
         }
         let is_late = took > self.late_after(fill, now);
+        if !is_late && fill.times.typical().is_some() {
+            let tuning = self.tuning;
+            for library in self.pools.keys().copied().collect::<Vec<_>>() {
+                self.credit(fill, library, Situation::Ordinary).accrue(now, &tuning);
+            }
+        }
         let late = self.lateness.entry(fill.shape.rule).or_default();
         if !is_late {
             late.newest_timely = late.newest_timely.max(now.checked_sub(took));

@@ -44,6 +44,13 @@ impl Credit {
         }
     }
 
+    /// A fill has come in time, so the shape can afford a missing row now and then. That ends no pause.
+    pub fn accrue(&mut self, now: Instant, tuning: &Tuning) {
+        if !self.is_paused(now) && self.balance < tuning.most_credit / 2.0 {
+            self.balance += 1.0 / f64::from(tuning.samples);
+        }
+    }
+
     /// If the credit runs out, holds pause, and the answer says until when.
     pub fn spend(&mut self, cost: f64, now: Instant, tuning: &Tuning) -> Option<Instant> {
         if self.is_paused(now) {

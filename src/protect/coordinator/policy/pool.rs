@@ -1,6 +1,9 @@
 //! Notices when held reads have used up their client's pool of connections, and left none for the fill.
 
-use std::{collections::VecDeque, time::{Duration, Instant}};
+use std::{
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
 
 use super::credit::Pause;
 use crate::protect::{coordinator::tuning::Tuning, recent::KeyId};
@@ -58,7 +61,13 @@ impl Pool {
 
     /// Until when a read may queue although nothing arrives. Past that, it is let go to see whether
     /// somebody is waiting for its connection, and the answer is `None`.
-    pub fn bear_silence(&mut self, waiting: usize, fill_time: Duration, now: Instant, tuning: &Tuning) -> Option<Instant> {
+    pub fn bear_silence(
+        &mut self,
+        waiting: usize,
+        fill_time: Duration,
+        now: Instant,
+        tuning: &Tuning,
+    ) -> Option<Instant> {
         // A silence means something only if it is longer than all the last few pauses together.
         let until = match (self.uses.front(), self.uses.back()) {
             (Some(&first), Some(&last)) if self.uses.len() > tuning.samples as usize => {
@@ -110,7 +119,9 @@ impl Pool {
             return;
         }
         let is_in_backlog = now <= stall.backlog_ends;
-        if (is_in_backlog || stall.waiting >= tuning.samples as usize) && self.lower_limit(stall.waiting, now, tuning) {
+        if (is_in_backlog || stall.waiting >= tuning.samples as usize)
+            && self.lower_limit(stall.waiting, now, tuning)
+        {
             self.stall = (!is_in_backlog).then_some(Stall { is_presumed: true, ..stall });
         }
     }
