@@ -29,6 +29,7 @@ impl Stage {
             "flags" => self.launch = Some(self.take_launch().flags(rest)),
             "start" => self.start(if rest.is_empty() { 1 } else { rest.parse().expect("a count") }),
             "info" => self.await_info(place, rest),
+            "keys" => self.await_keys(rest.parse().expect("a count")),
             "log" => self.sidecar(place).await_log(rest),
             "sleep" => thread::sleep(humantime::parse_duration(rest).expect("a duration")),
             "until" => eventually(|| self.converse(rest)),
@@ -90,6 +91,13 @@ impl Stage {
         eventually(|| match Reply::Int(sidecar.stat(name)) {
             value if patterns[0].matches(&value, b"", &mut Variables::new()) => Ok(()),
             value => Err(format!("got {value:?}")),
+        });
+    }
+
+    fn await_keys(&mut self, count: usize) {
+        eventually(|| match self.client("redis").keys() {
+            keys if keys.len() == count => Ok(()),
+            keys => Err(format!("got {keys:?}")),
         });
     }
 

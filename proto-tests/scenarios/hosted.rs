@@ -20,7 +20,7 @@ fn what_a_service_lacks_is_found_out() {
         let lacks = field(&Sidecar::to(gateway.url()).rule(RULE).start(), "upstream_lacks");
         assert!(expected.split(' ').all(|name| lacks.contains(name)), "{profile:?}: {lacks}");
     }
-    assert_eq!(redis.client().call("DBSIZE"), 0);
+    assert_eq!(redis.client().keys().len(), 0);
 }
 
 #[test]

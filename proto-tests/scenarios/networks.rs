@@ -120,10 +120,10 @@ fn a_node_that_its_cluster_has_given_up_is_not_waited_for() {
     keys.iter().for_each(|key| client.ok(["SET", key, "v"]));
     let port = client.info("server", "tcp_port");
     let node = cluster.nodes.iter().find(|node| Some(node.port.to_string()) == port).unwrap();
-    let lost = node.client().call("DBSIZE");
+    let lost = node.client().keys().len();
     node.freeze();
     assert_eq!(client.call("PING"), "PONG");
-    assert_eq!(lost, keys.iter().filter(|key| sidecar.client().is_cut_off_by(["GET", key])).count() as i64);
+    assert_eq!(lost, keys.iter().filter(|key| sidecar.client().is_cut_off_by(["GET", key])).count());
     node.thaw();
     until("the node to be used again", || {
         keys.iter().all(|key| sidecar.client().try_call(["GET", key]).is_ok_and(|it| it == "v"))
@@ -138,7 +138,7 @@ fn redirects_that_name_no_host_are_followed() {
     }
     let sidecar = Sidecar::to(cluster.url()).rule(RULE).start();
     let (mut client, key) = (sidecar.client(), cluster.key_on(0, "k"));
-    assert_eq!(client.call("DBSIZE"), 0);
+    assert_eq!(client.keys().len(), 0);
     cluster.begin_move(cluster.slot(&key), 0, 1);
     client.ok(["SET", &key, "v"]);
     cluster.finish_move(cluster.slot(&key), 0, 1);

@@ -42,7 +42,7 @@ fn a_flush_is_real_and_logged() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:*");
     assert_eq!(sidecar.client().pipeline(["SETEX cache:k 600 row", "FLUSHALL"]), ["OK"; 2]);
-    assert_eq!(redis.client().call("DBSIZE"), 0);
+    assert_eq!(redis.client().keys().len(), 0);
     until("the flush in the log", || sidecar.log().to_lowercase().contains("flush"));
     sidecar.await_stat("flushes", 1);
 }

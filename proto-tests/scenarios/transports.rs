@@ -108,7 +108,7 @@ fn tls_cluster() {
     let sidecar = launch.set(&format!("upstream_ca={}", authority.root())).start();
     let keys = [0, 1, 2].map(|node| cluster.key_on(node, "key"));
     assert_eq!(sidecar.client().pipeline(keys.iter().map(|key| ["SET", key, "v"])), ["OK"; 3]);
-    assert_eq!(sidecar.client().call("DBSIZE"), 3);
+    assert_eq!(sidecar.client().keys().len(), 3);
     assert_serves(sidecar);
 }
 
@@ -177,7 +177,7 @@ fn tls_cluster_that_announces_addresses_which_its_certificate_lacks() {
     let launch = launch.set(&format!("upstream_ca={}", authority.root()));
     assert_unreachable(&launch.clone().set("upstream_tls_name=other.test").start());
     let sidecar = launch.set("upstream_tls_name=cache.test").start();
-    assert_eq!(sidecar.client().call("DBSIZE"), 0);
+    assert_eq!(sidecar.client().keys().len(), 0);
     assert_serves(sidecar);
 }
 

@@ -164,6 +164,14 @@ impl Client {
         }
     }
 
+    /// The database's keys, less the records and lessons that sidecars write by a timer of their own.
+    #[track_caller]
+    pub fn keys(&mut self) -> Vec<String> {
+        let is_timed =
+            |key: &str| ["snowshed:fleet:", "snowshed:learned:"].iter().any(|it| key.starts_with(it));
+        self.call("KEYS *").items().iter().map(Reply::text).filter(|key| !is_timed(key)).collect()
+    }
+
     /// One field of one section of `INFO`.
     #[track_caller]
     pub fn info(&mut self, section: &str, field: &str) -> Option<String> {

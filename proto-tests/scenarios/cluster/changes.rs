@@ -80,7 +80,7 @@ fn losing_a_primary_affects_only_its_slots_until_its_replica_takes_over() {
     let sidecar = sidecar(&cluster);
     let (mut client, keys) = (sidecar.client(), [0, 1, 2].map(|node| cluster.key_on(node, "cache:")));
     assert_eq!(client.pipeline(keys.iter().map(|key| ["SETEX", key, "600", "row"])), ["OK"; 3]);
-    until("replication", || cluster.nodes[replica].client().call("DBSIZE") == 1);
+    until("replication", || cluster.nodes[replica].client().keys().len() == 1);
 
     cluster.nodes[replica].client().ok("CONFIG SET cluster-replica-no-failover yes");
     cluster.nodes[0].kill();
@@ -116,7 +116,7 @@ fn a_lost_primary_spares_other_slots_transactions_waits_and_pings() {
     let mut cluster = Cluster::start();
     let (sidecar, [lost, kept]) = (sidecar(&cluster), [0, 2].map(|node| cluster.key_on(node, "key")));
     let [mut client, mut writer] = [(); 2].map(|()| sidecar.client());
-    assert_eq!(client.call("DBSIZE"), 0);
+    assert_eq!(client.keys().len(), 0);
     assert_eq!(writer.pipeline([["INCR", &lost], ["INCR", &kept]]), [1, 1]);
     assert_eq!(writer.call("WAIT 0 1"), 0);
 
@@ -134,7 +134,7 @@ fn subscribers_and_scripts_follow_a_slot_to_a_new_node() {
     let newcomer = cluster.add_empty();
     let (sidecar, [channel, key]) = (sidecar(&cluster), [0, 1].map(|node| cluster.key_on(node, "key")));
     let [mut client, mut listener] = [(); 2].map(|()| sidecar.client());
-    assert_eq!(client.call("DBSIZE"), 0);
+    assert_eq!(client.keys().len(), 0);
     cluster.begin_move(cluster.slot(&key), 1, newcomer);
     assert_eq!(client.call(["EVAL", "return redis.call('incr', KEYS[1])", "1", &key]), 1);
 

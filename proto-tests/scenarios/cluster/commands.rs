@@ -61,7 +61,10 @@ fn commands_on_the_whole_keyspace_reach_every_node() {
     let sidecar = sidecar(&cluster);
     let (mut client, keys) = (sidecar.client(), keys(200));
     client.pipeline(keys.iter().map(|key| ["SETEX", key, "1000", "row"]));
-    assert_eq!(client.call("DBSIZE"), 200);
+    // The sidecar's own record may appear at any moment, and `DBSIZE` counts it.
+    let on_nodes = || cluster.nodes.iter().map(|node| node.client().call("DBSIZE").int()).sum::<i64>();
+    let (counted, at_most) = (client.call("DBSIZE").int(), on_nodes());
+    assert!((200..=at_most).contains(&counted), "{counted} of {at_most}");
     assert!(client.call("GET cache:leased").is_nil());
     let keys = BTreeSet::from_iter(keys);
     assert_eq!(client.call("KEYS *").items().iter().map(Reply::text).collect::<BTreeSet<_>>(), keys);
@@ -77,7 +80,7 @@ fn commands_on_the_whole_keyspace_reach_every_node() {
     assert_eq!(client.call(["SCRIPT", "EXISTS", &sha]).items(), [0]);
 
     client.ok("FLUSHALL");
-    assert!(cluster.nodes.iter().all(|node| node.client().call("DBSIZE") == 0));
+    assert!(cluster.nodes.iter().all(|node| node.client().keys().is_empty()));
     client.ok(["SET", &cluster.key_on(2, "only"), "v"]);
     assert!((0..10).all(|_| !client.call("RANDOMKEY").is_nil()));
 }
@@ -243,7 +246,7 @@ fn a_user_who_may_not_ask_for_the_slots_does_not_hide_them() {
     owner.ok("AUTH secret");
     reader.ok("AUTH reader secret");
     owner.ok("MSET a 1 b 2 c 3");
-    assert_eq!([owner.call("DBSIZE"), reader.call("DBSIZE")], [3, 3]);
+    assert_eq!([owner.keys().len(), reader.keys().len()], [3, 3]);
 }
 
 #[test]
@@ -272,7 +275,7 @@ fn a_command_for_every_node_waits_out_a_pause() {
     let mut client = sidecar.client();
     client.ok("SET k v");
     cluster.nodes.iter().for_each(|node| node.client().ok("CLIENT PAUSE 2500"));
-    assert_eq!(client.call("DBSIZE"), 1);
+    assert_eq!(client.keys().len(), 1);
 }
 
 #[test]

@@ -66,7 +66,7 @@ fn a_load_during_which_an_id_is_lost_does_not_swap() {
         assert!(!run.status.success() && said(&run).contains("run it again"), "{run:?}");
     });
     await_state(&sidecar, "invalidated");
-    assert_eq!(redis.client().call("DBSIZE"), 2);
+    assert_eq!(redis.client().keys().len(), 2);
 }
 
 #[test]

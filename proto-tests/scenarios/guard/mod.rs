@@ -89,9 +89,7 @@ fn a_scan_is_stopped_and_no_real_id_is() {
     until("98.5% to be refused", || {
         (0..200).map(|_| refused(&mut client, unseen(50)).len()).sum::<usize>() >= 9850
     });
-    // What the rule has learned may or may not have been shared yet.
-    let keys = redis.client().call("KEYS *");
-    assert_eq!(keys.items().iter().filter(|key| !key.text().starts_with("snowshed:learned:")).count(), 2);
+    assert_eq!(redis.client().keys().len(), 2);
     assert_eq!(client.call("KEYS *").items().len(), 0);
 }
 

@@ -84,5 +84,5 @@ fn orders_cost_nothing_without_a_rule_and_no_key_until_one_is_given() {
         sidecars.iter().all(|it| it.client().call("PING") == "PONG") && used.calls("hgetall") > 2
     });
     assert_eq!(unused.calls("hgetall"), 0);
-    assert_eq!(used.client().call("DBSIZE"), 0);
+    assert_eq!(used.client().keys().len(), 0);
 }

@@ -183,7 +183,7 @@ fn loads_are_bounded_and_take_fill_slots() {
         let closed = gate.write();
         assert!(read_all().iter().all(|value| *value == "old"));
         await_requests(&site, most);
-        assert_eq!(redis.client().call("DBSIZE"), 30 + most as i64, "one lease for each load");
+        assert_eq!(redis.client().keys().len(), 30 + most, "one lease for each load");
         drop(closed);
         until("every key to be refreshed", || read_all().iter().all(|value| *value == "new"));
         assert_eq!(site.paths().len(), 30);

@@ -26,7 +26,7 @@ fn every_value_is_left_plain_with_its_logical_ttl(redis: Deployment) {
 
     let mut checked = 0;
     for mut node in redis.primaries() {
-        for key in node.call("KEYS *").items().iter().map(|key| key.text()) {
+        for key in node.keys() {
             assert_eq!(node.call(["GET", &key]), key);
             assert!((900..=1001).contains(&node.call(["TTL", &key]).int()));
             checked += 1;
