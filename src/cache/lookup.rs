@@ -251,7 +251,8 @@ impl Lookup<'_> {
         };
         if rule.is_outdated(context.db, key, &lifetime) {
             Found::Nothing
-        } else if time <= lifetime.expire_at {
+        } else if time <= lifetime.expire_at || rule.observe && lifetime.ends_at_ttl() {
+            // A rule that only observes refreshes nothing early.
             Found::Fresh(value, Some(lifetime))
         } else if (lifetime.ends_at_ttl() || time <= ttl::served_until(rule, lifetime))
             && !rule.is_marker(value)

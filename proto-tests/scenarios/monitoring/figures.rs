@@ -147,6 +147,21 @@ fn each_shape_has_an_account_and_its_rule_the_sum() {
 }
 
 #[test]
+fn an_overflow_error_is_no_saving() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* max_fills=1 wait=100ms lease=60s overflow=error");
+    let mut callers = [(); 4].map(|()| sidecar.client());
+    assert!(sidecar.client().call("GET cache:1").is_nil());
+    callers.iter_mut().for_each(|caller| caller.send("GET cache:2"));
+    assert!(callers.iter_mut().all(|caller| caller.read().is_error()));
+
+    assert_eq!(sidecar.stat("origin_calls_saved"), 0);
+    for listing in ["SNOWSHED SHAPES", "SNOWSHED RULES"] {
+        assert_eq!(field(&callers[0].call(listing).items()[0], "origin_calls_saved").int(), 0, "{listing}");
+    }
+}
+
+#[test]
 fn a_limit_on_holds_or_fills_is_logged_once_with_its_reason() {
     let redis = Redis::start();
     let launch = Sidecar::to(redis.url())
