@@ -49,6 +49,19 @@ fn a_bad_file_is_reported_once_and_the_old_rules_stay_until_it_is_mended() {
 }
 
 #[test]
+fn a_file_that_was_left_empty_is_applied_only_on_request() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "a:* name=old");
+    sidecar.rewrite_config("");
+    sidecar.await_log("is empty");
+    thread::sleep(SEVERAL_POLLS);
+    assert_eq!([sidecar.stat("rules"), sidecar.stat("reloads_failed")], [1, 1]);
+    assert!(format!("{:?}", sidecar.client().call("SNOWSHED FLEET")).contains("is empty"));
+    sidecar.client().ok("SNOWSHED RELOAD");
+    assert_eq!(sidecar.stat("rules"), 0);
+}
+
+#[test]
 fn a_file_that_names_a_missing_secret_is_applied_when_the_secret_appears() {
     let redis = Redis::with("--user app on >secret ~* &* +@all");
     let sidecar = Sidecar::start(&redis, "a:* name=old");

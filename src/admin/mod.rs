@@ -96,7 +96,10 @@ impl Sidecar {
 
     /// Reads the settings again. Bad settings change nothing, and a bad certificate keeps the old one.
     pub fn reload(&self) -> Result<(), Box<dyn Error>> {
-        let outcome = self.apply_new_settings();
+        self.note_reload(self.apply_new_settings())
+    }
+
+    fn note_reload(&self, outcome: Result<(), Box<dyn Error>>) -> Result<(), Box<dyn Error>> {
         if outcome.is_err() {
             self.cache.upstream.counters.reloads_failed.add_one();
         }

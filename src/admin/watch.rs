@@ -22,10 +22,20 @@ pub async fn reload_on_change(sidecar: Rc<Sidecar>) {
         }
         // A refusal is reported once. It may still end with no change here, when a file that the new
         // settings name appears.
-        if refused.as_ref() == Some(&found) && config::load(&sidecar.flags).is_err() {
+        let emptied = found.emptied_since(&applied);
+        if refused.as_ref() == Some(&found) && (emptied.is_some() || config::load(&sidecar.flags).is_err()) {
             continue;
         }
-        match sidecar.reload() {
+        // A failed `generate > file` leaves an empty file, which is valid and would end all protection.
+        let outcome = match emptied {
+            Some(path) => {
+                let error = format!("{} is empty; if that is meant, run SNOWSHED RELOAD", path.display());
+                tracing::error!("keeping the old rules: {error}");
+                sidecar.note_reload(Err(error.into()))
+            }
+            None => sidecar.reload(),
+        };
+        match outcome {
             Ok(()) => tracing::info!("the changed files are in use"),
             Err(_) => refused = Some(found),
         }

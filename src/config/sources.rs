@@ -22,6 +22,13 @@ impl SourceFiles {
         Self(self.0.iter().map(|(path, _)| (path.clone(), stamp(path))).collect())
     }
 
+    /// A file that had some content in the `earlier` state, and has none now.
+    pub fn emptied_since(&self, earlier: &Self) -> Option<&Path> {
+        let is_empty = |stamp: &Option<Stamp>| stamp.is_some_and(|(_, length, ..)| length == 0);
+        let mut pairs = self.0.iter().zip(&earlier.0);
+        pairs.find(|((_, now), (_, then))| is_empty(now) && !is_empty(then)).map(|((path, _), _)| &**path)
+    }
+
     /// A pipe, as in `--config <(...)`, would be empty the second time.
     pub fn can_be_read_again(&self) -> bool {
         self.0.iter().all(|(path, _)| !path.metadata().is_ok_and(|file| !file.is_file()))
