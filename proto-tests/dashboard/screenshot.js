@@ -12,6 +12,7 @@ const SETTINGS = `
 name = "posts"
 match = "post:*"
 on_outage = "miss"
+fleet_max_fills = 40
 
 [[rule]]
 name = "front page"
@@ -64,6 +65,19 @@ async function importProducts() {
   await batch.exec();
 }
 
+/**
+ * A sidecar is named after its host and its socket, which here are one machine and a temporary folder.
+ * @param {import("playwright-core").Page} page
+ */
+async function nameSidecarsAsPods(page) {
+  await page.route("**/api/**", async (route) => {
+    const response = await route.fetch();
+    const body = (await response.text()).replace(/"[^"]*snowshed(\d)\.sock"/g, '"shop-web-$1:6380"');
+    await route.fulfill({ response, body });
+  });
+  await page.reload();
+}
+
 try {
   await stage.start(SETTINGS);
   for (const sidecar of [1, 2]) await stage.startSidecar(sidecar);
@@ -81,9 +95,11 @@ try {
     ["dashboard-phone", 390, "light"],
   ])) {
     const page = await stage.open(browser, { colorScheme, viewport: { width, height: 800 } });
+    await nameSidecarsAsPods(page);
     await page.locator("#forecast .bar").first().waitFor();
     await page.locator("#fleet .pill").first().waitFor();
     await page.screenshot({ path: `${folder}/${name}.png`, fullPage: true });
+    await page.unrouteAll({ behavior: "wait" });
   }
   isRunning = false;
   await Promise.all(visitors);
