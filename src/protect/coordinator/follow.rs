@@ -178,8 +178,9 @@ fn answer_nil(turn: &mut Turn, subject: KeyId, connection: u64, is_fill: bool) -
     let took = now - answered.map_or(newest, |nil| nil.at);
     // After nils that were far apart, a write may answer any of them, or be somebody else's altogether.
     let since_oldest = oldest.map(|oldest| now - oldest);
-    let is_clear =
-        |time: &Duration| *time - (now - newest) <= time.mul_f64(tuning.burst_share).max(tuning.noise);
+    let is_clear = |time: &Duration| {
+        time.saturating_sub(now - newest) <= time.mul_f64(tuning.burst_share).max(tuning.noise)
+    };
     let sample = match since_oldest {
         Some(time) if is_clear(&time) => Some(time),
         Some(time) => flight.nils.unconfirmed.replace(time).and(None),

@@ -23,7 +23,11 @@ use crate::protect::{
 const PROMPT: Duration = Duration::from_millis(100);
 /// A queued ticket is asked about within these bounds. Redis keeps its permit for it well beyond the second.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
+/// A sidecar that holds permits under a fixed limit calls at least this often, to notice a flush or a failover.
+const CHECK_IN: Duration = Duration::from_millis(250);
 const MAX_TICKETS_IN_A_CALL: usize = 256;
+/// While Redis does not answer, at most this many tickets are kept for it to forget. Others expire there.
+const MAX_UNRETURNED: usize = 4096;
 const MAX_EVIDENCE: usize = 64;
 
 /// What an operator sees of a budget.
@@ -48,6 +52,7 @@ struct Holder {
 struct Outstanding {
     sent: Instant,
     wanted: Vec<Place>,
+    returned: Vec<u64>,
     /// The proposed state, and how much of the evidence it contains.
     proposed: Option<(Vec<u8>, usize)>,
 }
@@ -63,6 +68,8 @@ pub struct Budget {
     unshared: VecDeque<Evidence>,
     queue: Queue,
     holders: foldhash::HashMap<ReadId, Holder>,
+    /// The reads whose tickets Redis may have. Even a call that failed may have been carried out.
+    sent: foldhash::HashSet<ReadId>,
     /// Tickets that Redis has and should forget, and permits in use that it does not know of.
     returned: Vec<u64>,
     unregistered: Vec<ReadId>,
@@ -195,10 +202,9 @@ impl Budget {
     }
 
     pub fn leave(&mut self, ticket: &Ticket, now: Instant) {
-        let was_queued = self.queue.remove(&ticket.place()).is_some() && self.limit(now).is_some();
-        if (self.holders.remove(&ticket.read).is_some_and(|it| it.is_in_redis) || was_queued)
-            && self.failed.is_none()
-        {
+        self.queue.remove(&ticket.place());
+        self.holders.remove(&ticket.read);
+        if self.sent.remove(&ticket.read) {
             self.returned.push(ticket.read.0);
             self.next_call = Some(now);
         }
@@ -283,7 +289,12 @@ impl Budget {
         let retry = self.failed.map(|at| at + self.tuning.refresh);
         match &self.call {
             Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
-            None => self.next_call.map(|at| retry.map_or(at, |retry| retry.max(at))),
+            None => {
+                let has_permits = self.fixed_limit.is_some() && !self.holders.is_empty();
+                let check_in = self.heard.or(self.failed).filter(|_| has_permits).map(|at| at + CHECK_IN);
+                let next = self.next_call.into_iter().chain(check_in).min();
+                next.map(|at| retry.map_or(at, |retry| retry.max(at)))
+            }
         }
     }
 
@@ -297,21 +308,23 @@ impl Budget {
         let is_proposing = self.is_automatic
             && (self.automatic_limit(now).is_some() || !self.unshared.is_empty())
             && (self.has_news_for_the_fleet(now) || !self.stored.is_empty());
-        let mut call = Outstanding { sent: now, wanted: Vec::new(), proposed: None };
+        let mut call = Outstanding { sent: now, wanted: Vec::new(), returned: Vec::new(), proposed: None };
         if limit.is_none() && !is_proposing && self.returned.is_empty() {
             self.call = Some(call);
             return Some(BudgetCall::Look);
         }
+        call.returned = std::mem::take(&mut self.returned);
         let mut sync = BudgetSync {
             sidecar,
             fixed_limit: self.fixed_limit,
             expected: self.stored.clone(),
-            returned: std::mem::take(&mut self.returned),
+            returned: call.returned.clone(),
             ..BudgetSync::default()
         };
         if let Some(heard) = self.heard.filter(|_| limit.is_some()) {
             let left = (heard + self.tuning.shortest_lease).saturating_duration_since(now);
-            sync.others = (self.others.in_use, left.min(self.fill_time.max(PROMPT) * 2).as_millis() as u64);
+            let absence = if self.fixed_limit.is_some() { CHECK_IN } else { self.fill_time.max(PROMPT) };
+            sync.others = (self.others.in_use, left.min(absence * 2).as_millis() as u64);
         }
         if is_proposing {
             let state = self.controller.encode(time);
@@ -322,6 +335,7 @@ impl Budget {
         for read in std::mem::take(&mut self.unregistered).into_iter().rev().take(unregistered) {
             if let Some(holder) = self.holders.get_mut(&read) {
                 holder.is_in_redis = true;
+                self.sent.insert(read);
                 sync.taken.push((read.0, holder.ends.saturating_duration_since(now).as_millis() as u64));
             }
         }
@@ -335,6 +349,7 @@ impl Budget {
                 length_ms: ticket.length.as_millis() as u64,
             });
             call.wanted.push(ticket.place());
+            self.sent.insert(ticket.read);
         }
         self.call = Some(call);
         Some(BudgetCall::Sync(sync.into()))
@@ -347,8 +362,10 @@ impl Budget {
         match reply {
             BudgetReply::Failed => {
                 (self.failed, self.others) = (Some(now), Load::default());
-                self.returned.clear();
-                self.next_call = Some(now).filter(|_| was_limited && !self.queue.is_empty());
+                self.returned.splice(..0, call.returned);
+                self.returned.truncate(if was_limited { MAX_UNRETURNED } else { 0 });
+                let has_news = !self.queue.is_empty() || !self.returned.is_empty();
+                self.next_call = Some(now).filter(|_| was_limited && has_news);
                 if was_limited {
                     self.note_full();
                 }

@@ -28,6 +28,7 @@ pub struct Nils {
     listed: SmallVec<[Nil; 1]>,
     /// Those past the bound, and those that were taken for a caller's second.
     unlisted: usize,
+    /// Events that arrive together are not always reported in the order of their times.
     newest: Option<Instant>,
     /// How long the first fill took if it answered the oldest of several nils. Another write confirms that.
     pub unconfirmed: Option<Duration>,
@@ -61,12 +62,12 @@ impl Nils {
         if self.listed.len() == MAX_LISTED {
             return self.add_unlisted(nil.at);
         }
-        self.newest = Some(nil.at);
+        self.newest = self.newest.max(Some(nil.at));
         self.listed.push(nil);
     }
 
     pub fn add_unlisted(&mut self, now: Instant) {
-        (self.unlisted, self.newest) = (self.unlisted + 1, Some(now));
+        (self.unlisted, self.newest) = (self.unlisted + 1, self.newest.max(Some(now)));
     }
 
     /// Those that were given until `moment` may be answered with a row that is no longer current.
@@ -114,5 +115,18 @@ impl Nils {
             self.unlisted = 0;
         }
         self.listed.first().map(ends).or(unlisted_end)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_newest_nil_is_never_older_than_another() {
+        let (earlier, mut nils) = (Instant::now(), Nils::default());
+        let later = earlier + Duration::from_millis(1);
+        [later, earlier].into_iter().for_each(|at| nils.add_unlisted(at));
+        assert_eq!(nils.newest(), Some(later));
     }
 }
