@@ -5,6 +5,7 @@ pub mod support;
 
 mod additions;
 mod advise;
+mod budget;
 mod changed_files;
 mod clocks;
 mod cluster;
@@ -16,6 +17,7 @@ mod examples;
 mod faults;
 mod guard;
 mod hang_ups;
+mod histories;
 mod hosted;
 mod libraries;
 mod lifecycle;

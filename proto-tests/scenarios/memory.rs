@@ -179,3 +179,24 @@ fn near_the_limit_the_client_that_holds_the_most_is_closed() {
     assert_eq!(sidecar.stat("clients_evicted"), 1);
     assert!(sidecar.peak_mib() <= 96, "{} MiB", sidecar.peak_mib());
 }
+
+#[test]
+fn an_mget_of_very_many_absent_keys_leases_only_its_first_thousand() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");
+    let (gauge, mut client) = (Gauge::of(&sidecar), sidecar.client());
+    client.ok("SET cache:99999 row");
+    let keys = (0..100_000).map(|number| format!("cache:{number}"));
+    let reply = client.call(["MGET".to_owned()].into_iter().chain(keys).collect::<Vec<_>>());
+    let (last, others) = reply.items().split_last().unwrap();
+    assert!(*last == "row" && others.len() == 99_999 && others.iter().all(Reply::is_nil));
+    gauge.grew_by_under(64);
+    assert!(redis.client().call("KEYS cache:*~snowshed~fill").items().len() <= 1000);
+
+    assert!(sidecar.client().call("GET cache:1000").is_nil());
+    let mut waiter = sidecar.client();
+    waiter.send("GET cache:999");
+    sidecar.await_stat("reads_held", 1);
+    client.ok("SETEX cache:999 600 row");
+    assert_eq!(waiter.read(), "row");
+}

@@ -2,6 +2,7 @@
 
 mod changes;
 mod commands;
+mod fence;
 
 use crate::support::{Cluster, Sidecar};
 

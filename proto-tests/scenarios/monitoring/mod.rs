@@ -1,6 +1,7 @@
 //! The admin port, diagnosis, history and logs.
 
 mod access;
+mod budget;
 mod diagnosis;
 mod figures;
 mod fleet;
