@@ -56,7 +56,8 @@ pub fn info_from_memory(client: &Client, command: &Command) -> Option<Vec<u8>> {
 pub async fn administer(client: &Client, command: &Command) -> Outcome {
     let account = client.identity().account.clone();
     let (rights, ask) = (&account.rights, async |question: &Batch| client.ask(question).await);
-    let verdict = rights.ask_to_administer(client.upstream(), ask);
+    let features = client.upstream().features();
+    let verdict = rights.ask_to_administer(&features, ask);
     match timeout(patience(rights.may_administer.get()), verdict).await {
         Ok(Err(failure)) if failure.locks_out() || !rights.may_administer.get() => Err(failure),
         Ok(Ok(Err(refusal))) if !rights.may_administer.get() => Ok(refusal),

@@ -4,7 +4,6 @@ use std::{rc::Rc, time::Duration};
 
 use tokio::time::sleep;
 
-use super::Upstream;
 use crate::stats::SidecarCounters;
 
 /// The counters are polled, so that the data path has nobody to wake.
@@ -16,8 +15,8 @@ pub struct Activity {
 }
 
 impl Activity {
-    pub fn of(upstream: &Upstream) -> Self {
-        Self { counters: upstream.counters.clone(), seen: 0 }
+    pub(super) fn new(counters: Rc<SidecarCounters>) -> Self {
+        Self { counters, seen: 0 }
     }
 
     /// Whether a command has come, a dashboard has looked or a connection to Redis has broken since this was last asked.

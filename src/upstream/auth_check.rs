@@ -5,7 +5,6 @@
 
 use std::{
     cell::RefCell,
-    iter,
     rc::Rc,
     time::{Duration, Instant},
 };
@@ -13,10 +12,10 @@ use std::{
 use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
-    Account, Batch, Failure, Feature, Link, Node, Upstream,
-    connect::naming,
-    link::{Opening, Purpose},
-    pool::Mode,
+    control::{Feature, KnownFeatures},
+    link::{Batch, Failure, Link, Mode, Node, Opening, Purpose, naming},
+    login::{Account, Answer, Logins},
+    topology::{Discovery, Router},
 };
 use crate::{
     config::Credentials,
@@ -27,69 +26,65 @@ use crate::{
 };
 
 const AT_ONCE: usize = 128;
-const AT_ONCE_PER_ACCOUNT: usize = 8;
 const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
 const IDLE: Duration = Duration::from_secs(10);
 
-type Answer = Result<Vec<u8>, Failure>;
-
-pub struct AuthChecks(Semaphore);
-
-impl Default for AuthChecks {
-    fn default() -> Self {
-        Self(Semaphore::new(AT_ONCE))
-    }
-}
-
-/// One answer does for every client of an account that had arrived when it was asked for.
-pub struct SharedCheck {
+pub struct AuthChecks {
+    router: Rc<Router>,
+    discovery: Rc<Discovery>,
+    logins: Rc<Logins>,
+    features: Rc<KnownFeatures>,
     turns: Semaphore,
-    latest: RefCell<Option<(Instant, Answer)>>,
+    /// Idle connections on which new clients with no password are checked. The latest is last.
+    anonymous: RefCell<Vec<AnonymousLink>>,
 }
 
-impl Default for SharedCheck {
-    fn default() -> Self {
-        Self { turns: Semaphore::new(AT_ONCE_PER_ACCOUNT), latest: RefCell::default() }
-    }
-}
-
-impl SharedCheck {
-    async fn answer(&self, ask: impl Future<Output = Answer>) -> Answer {
-        let arrived = Instant::now();
-        let _turn = self.turns.acquire().await;
-        if let Some((_, answer)) = self.latest.borrow().as_ref().filter(|(asked, _)| *asked > arrived) {
-            return answer.clone();
-        }
-        let (asked, answer) = (Instant::now(), ask.await);
-        self.latest.replace(Some((asked, answer.clone())));
-        answer
-    }
-}
-
-pub struct AnonymousLink {
+struct AnonymousLink {
     link: Rc<Link>,
-    /// Redis asked it for no password, and would not if it had one now.
+    /// Redis asked this connection for no password, and would not ask it even if it had been given one since.
     is_let_in: bool,
     last_used: Instant,
 }
 
 impl AnonymousLink {
-    pub fn has_idled(&self, now: Instant) -> bool {
-        now >= self.last_used + IDLE
+    fn is_usable(&self) -> bool {
+        self.link.is_open() && self.link.is_current()
     }
 }
 
-impl Upstream {
+impl AuthChecks {
+    pub fn new(router: Rc<Router>, discovery: Rc<Discovery>) -> Self {
+        let (logins, features) = (router.health.logins.clone(), router.health.features.clone());
+        Self {
+            router,
+            discovery,
+            logins,
+            features,
+            turns: Semaphore::new(AT_ONCE),
+            anonymous: RefCell::default(),
+        }
+    }
+
+    pub fn close_idle(&self, now: Instant) {
+        self.anonymous.borrow_mut().retain(|it| it.is_usable() && now < it.last_used + IDLE);
+    }
+
+    fn take_anonymous(&self, node: &Rc<Node>) -> Option<AnonymousLink> {
+        let mut idle = self.anonymous.borrow_mut();
+        let position = idle.iter().rposition(|it| Rc::ptr_eq(it.link.node(), node) && it.is_usable())?;
+        Some(idle.remove(position))
+    }
+
     /// Whether a new connection may use this account. If not, Redis's reply.
-    pub async fn check_account(self: &Rc<Self>, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
+    pub async fn check_account(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let ask = self.check(async |node| match &account.credentials {
-            Some(credentials) => ask_with_password(self, node, account, credentials).await,
+            Some(credentials) => ask_with_password(&self.features, node, account, credentials).await,
             None => self.ask_with_none(node, account).await,
         });
         let answer = match account.check.answer(ask).await {
             Ok(answer) => answer,
             Err(failure) => {
-                Box::pin(self.examine_for(None)).await;
+                Box::pin(self.router.examine_for(None)).await;
                 return Err(failure);
             }
         };
@@ -99,28 +94,37 @@ impl Upstream {
             return Ok(Err(answer));
         }
         account.note_accepted(Instant::now());
-        self.control.offer_credentials(account.credentials.as_ref());
-        self.learn_features(account.credentials.as_ref()).await;
+        self.logins.control.offer_credentials(account.credentials.as_ref());
+        if let Some(node) = self.router.node_for(None) {
+            self.features
+                .learn(&self.logins.control.acting_as(account.credentials.clone()), &node.address)
+                .await;
+        }
         Ok(Ok(()))
     }
 
     /// What Redis replies to this as the first command of a new connection.
-    pub async fn check_auth(self: &Rc<Self>, request: &Request) -> Answer {
+    pub async fn check_auth(&self, request: &Request) -> Answer {
         self.check(async |node| {
             Link::open(node, Opening::bare(Purpose::AuthCheck)).call(&request.into()).await
         })
         .await
     }
 
-    async fn check(self: &Rc<Self>, ask: impl AsyncFn(&Rc<Node>) -> Answer) -> Answer {
-        let _turn = self.auth_checks.0.acquire().await;
+    async fn check(&self, ask: impl AsyncFn(&Rc<Node>) -> Answer) -> Answer {
+        let _turn = self.turns.acquire().await;
         // The second try finds another server, or replaces a connection that died idle.
         let mut answer = Err(Failure::not_sent("no primary is known"));
         for _ in 0..2 {
-            let node = self.reachable_node(None).await?;
+            let node = self.discovery.reachable_node(None).await?;
             // One silent node of a Cluster must not keep new clients from the others.
-            let has_alternative = self.breaker.get().is_none()
-                && self.routes().primaries.iter().any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
+            let has_alternative = !self.router.has_breaker()
+                && self
+                    .router
+                    .routes()
+                    .primaries
+                    .iter()
+                    .any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
             let patience = if has_alternative { CHECK_TIMEOUT } else { Duration::MAX };
             answer = timeout(patience, ask(&node)).await.unwrap_or_else(|_| {
                 node.mark_down("it does not answer");
@@ -133,7 +137,7 @@ impl Upstream {
                 }
                 break;
             }
-            node.auth_links.take();
+            self.anonymous.borrow_mut().retain(|it| !Rc::ptr_eq(it.link.node(), &node));
         }
         // Whatever became of the check, the client's own command has not been sent.
         answer.map_err(|failure| match failure {
@@ -143,7 +147,7 @@ impl Upstream {
     }
 
     async fn ask_with_none(&self, node: &Rc<Node>, account: &Account) -> Answer {
-        let mut idle = iter::from_fn(|| node.auth_links.borrow_mut().pop()).find(|it| it.link.is_open());
+        let mut idle = self.take_anonymous(node);
         loop {
             let (link, is_let_in) = match idle.take() {
                 Some(idle) => (idle.link, Some(idle.is_let_in)),
@@ -158,10 +162,10 @@ impl Upstream {
                 let answer = frames.take_frames(1);
                 let is_let_in = !reply::has_code(answer, "NOAUTH");
                 if is_let_in {
-                    account.rights.review(self, &link).await;
+                    account.rights.review(&self.features.get(), &link).await;
                 }
-                if link.0.is_current() {
-                    node.auth_links.borrow_mut().push(AnonymousLink {
+                if link.is_current() {
+                    self.anonymous.borrow_mut().push(AnonymousLink {
                         link,
                         is_let_in,
                         last_used: Instant::now(),
@@ -174,7 +178,7 @@ impl Upstream {
 
     /// Applies today's rules for the default user to a connection that was let in earlier, or fails.
     fn renewal(&self) -> Batch {
-        if !self.lacks(Feature::Reset) {
+        if !self.features.lacks(Feature::Reset) {
             return Batch::of(&[b"RESET"]);
         }
         // Only a user who needs no password is let in with any.
@@ -184,7 +188,7 @@ impl Upstream {
 
 /// On one of the account's own connections, which stays logged in whatever the answer.
 async fn ask_with_password(
-    upstream: &Upstream,
+    features: &KnownFeatures,
     node: &Rc<Node>,
     account: &Account,
     credentials: &Credentials,
@@ -198,8 +202,8 @@ async fn ask_with_password(
     let frames = link.call(&if is_new { question.and(&naming(false)) } else { question }).await?;
     let answer = Frames(&frames).take_frames(1);
     if !reply::is_error(answer) {
-        account.rights.review(upstream, &link).await;
+        account.rights.review(&features.get(), &link).await;
     }
-    link.0.is_reusable.set(!is_new || !reply::is_error(answer));
+    link.pipe.is_reusable.set(!is_new || !reply::is_error(answer));
     Ok(answer.into())
 }

@@ -1,28 +1,33 @@
 //! Takes on new passwords and certificates for the connections that snowshed opens from now on.
 
-use std::{io, rc::Rc, time::Duration};
+use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
 use tokio::{task::spawn_local, time::sleep};
 
-use super::Upstream;
+use super::{auth_check::AuthChecks, login::Logins};
 use crate::config::{self, Credentials};
 
 const RETRY: Duration = Duration::from_secs(2);
 
-impl Upstream {
+pub struct Renewal {
+    pub logins: Rc<Logins>,
+    pub auth_checks: Rc<AuthChecks>,
+    /// The credentials that were last read from the settings. Redis may not accept them yet.
+    pub latest_credentials: RefCell<Option<Credentials>>,
+}
+
+impl Renewal {
     /// The settings must be for the same servers. An error keeps the old certificates.
     pub fn renew(self: &Rc<Self>, settings: &config::Upstream) -> io::Result<()> {
-        let shared = &self.control.shared;
-        shared.sentinel_credentials.replace(settings.sentinel_credentials().cloned());
         if self.latest_credentials.replace(settings.credentials.clone()) != settings.credentials {
             spawn_local(self.clone().switch_to(settings.credentials.clone()));
         }
-        shared.dialer.load(settings.tls.as_ref())
+        self.logins.control.reload(settings)
     }
 
     /// A file may get its new password before Redis does.
     async fn switch_to(self: Rc<Self>, new: Option<Credentials>) {
-        let (in_use, mut has_warned) = (&self.control.shared.credentials, false);
+        let (in_use, mut has_warned) = (self.logins.control.own_credentials(), false);
         loop {
             let old = in_use.borrow().clone();
             let keeps_old = old.is_some() && self.refuses(&new).await && !self.refuses(&old).await;
@@ -38,8 +43,11 @@ impl Upstream {
         }
     }
 
-    async fn refuses(self: &Rc<Self>, credentials: &Option<Credentials>) -> bool {
+    async fn refuses(&self, credentials: &Option<Credentials>) -> bool {
         credentials.is_some()
-            && matches!(self.check_account(&self.account(credentials.clone())).await, Ok(Err(_)))
+            && matches!(
+                self.auth_checks.check_account(&self.logins.account(credentials.clone())).await,
+                Ok(Err(_))
+            )
     }
 }

@@ -8,7 +8,11 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Batch, Failure, Identity, Lane, Link, Listener, Node, Upstream};
+use super::{
+    facade::Upstream,
+    link::{Batch, Failure, Link, Listener, Node},
+    login::{Identity, Lane},
+};
 use crate::{protect::own_keys, resp::reply};
 
 pub struct Session {
@@ -84,10 +88,10 @@ impl Session {
         if !self.is_pinned() {
             self.is_dedicated.set(false);
             for link in self.own.take() {
-                if link.0.pool.as_ref().is_some_and(|pool| pool.is_locked_out()) {
-                    link.0.release();
+                if link.pipe.pool.as_ref().is_some_and(|pool| pool.is_locked_out()) {
+                    link.pipe.release();
                 }
-                link.0.parked_since.set(Some(Instant::now()));
+                link.pipe.parked_since.set(Some(Instant::now()));
             }
         }
     }
@@ -121,11 +125,12 @@ impl Session {
         if let Some(link) = own.iter().find(leads_there) {
             return link.clone();
         }
-        let is_parked =
-            |link: &&Rc<Link>| link.0.is_reusable.get() && link.0.is_current() && !link.0.is_released.get();
+        let is_parked = |link: &&Rc<Link>| {
+            link.pipe.is_reusable.get() && link.is_current() && !link.pipe.is_released.get()
+        };
         let parked = self.written.borrow().iter().filter(leads_there).find(is_parked).cloned();
         let link = parked.unwrap_or_else(|| self.current().dedicated_link(node, self.listener.clone()));
-        link.0.parked_since.set(None);
+        link.pipe.parked_since.set(None);
         if let Some(setup) = &*self.pinned.borrow() {
             adapt(&link, setup);
         }
@@ -180,10 +185,10 @@ impl Session {
     pub async fn links_to_wait_on(&self) -> Vec<Rc<Link>> {
         let mut links = self.written.borrow().to_vec();
         for link in &mut links {
-            if link.0.parked_since.get().is_some() && link.0.is_released.get() {
+            if link.pipe.parked_since.get().is_some() && link.pipe.is_released.get() {
                 *link = self.write_after(link.node()).await.unwrap_or(link.clone());
             } else {
-                link.0.parked_since.set(None);
+                link.pipe.parked_since.set(None);
             }
         }
         self.has_waited.set(true);
@@ -245,7 +250,7 @@ impl Session {
         // Only the first try, since a redirect may name another node.
         let home = Cell::new(key.map_or_else(|| self.home(), |_| None));
         let link_to = |node: &Rc<Node>| self.link(home.take().as_ref().unwrap_or(node), lane);
-        let (frames, link) = self.upstream.follow(key, batch, link_to).await?;
+        let (frames, link) = self.upstream.redirects.follow(key, batch, link_to).await?;
         if writes && self.is_dedicated() {
             self.note_own_write(&link, key);
         } else if writes {

@@ -5,30 +5,45 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Batch, Failure, Link, Node, Recipient, Upstream, clock};
+use super::{
+    link::{Batch, Failure, Link, Node, Recipient, clock},
+    login::Logins,
+    topology::Router,
+};
 use crate::{protect::envelope::UnixMillis, resp::reply};
 
 const BETWEEN_KEYS: Duration = Duration::from_millis(100);
 /// Each refusal lands in Redis's `ACL LOG`.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
-impl Upstream {
+pub struct Clocks {
+    pub router: Rc<Router>,
+    pub logins: Rc<Logins>,
+}
+
+impl Clocks {
     /// The time on the server that holds the key.
     ///
     /// Every connection asks before it carries a command. If no user may ask, the time stands at
     /// zero, so that only Redis's own TTL ends a value, until a key's TTL has given it away.
     #[inline(always)]
     pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
-        let time = self.routes.borrow().node_for(Some(key)).map_or(&self.clock, |node| &node.clock).read(now);
+        let time = self
+            .router
+            .routes
+            .borrow()
+            .node_for(Some(key))
+            .map_or(&self.router.clock, |node| &node.clock)
+            .read(now);
         time.unwrap_or_else(|| self.infer_time(key, now))
     }
 
     #[cold]
     fn infer_time(&self, key: &[u8], now: Instant) -> UnixMillis {
-        if let Some(node) = self.node_for(Some(key)).filter(|node| node.next_inference.get() <= now) {
+        if let Some(node) = self.router.node_for(Some(key)).filter(|node| node.next_inference.get() <= now) {
             node.next_inference.set(now + BETWEEN_KEYS);
             let question = Batch::of(&[b"PEXPIRETIME", key]).and(&[b"PTTL", key]).and(&[b"PEXPIRETIME", key]);
-            for link in self.main_links().iter().filter(|link| Rc::ptr_eq(link.node(), &node)) {
+            for link in self.logins.open_main_links().iter().filter(|link| Rc::ptr_eq(link.node(), &node)) {
                 ask(link, &question, clock::told_by_expiry);
             }
         }
@@ -36,8 +51,8 @@ impl Upstream {
     }
 
     /// On the connections that are open anyway.
-    pub(super) fn set_clocks(&self) {
-        self.main_links().iter().for_each(|link| ask_time(link));
+    pub fn set_all(&self) {
+        self.logins.open_main_links().iter().for_each(|link| ask_time(link));
     }
 }
 

@@ -9,7 +9,7 @@ use std::{
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpStream, UnixStream};
 
-use super::{Stream, tls::Connector};
+use super::{stream::Stream, tls::Connector};
 use crate::config::{Address, UpstreamTls};
 
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -16,11 +16,12 @@ use tokio::{
 };
 
 use super::{
-    Failure, Listener, Recipient, Stream,
     connect::{connect, hung_up, not_redis},
-    link::{Opening, Pipe, Purpose, STALL},
-    poll_fill,
+    failure::Failure,
+    node::Node,
+    pipe::{Listener, Opening, Pipe, Purpose, Recipient, STALL},
     pool::Connection,
+    stream::{Stream, poll_fill},
 };
 use crate::resp::{Malformed, ReplyScanner};
 
@@ -29,19 +30,19 @@ const DEDICATED_STEP: usize = 8 << 10;
 /// A buffer that grew past this for one large value is given back.
 const LARGEST_KEPT: usize = 1 << 20;
 
-pub async fn run(pipe: Rc<Pipe>, opening: Opening) {
-    if let Some(Connection { stream, mode }) = connect_unless_closed(&pipe, opening).await {
+pub async fn run(node: Rc<Node>, pipe: Rc<Pipe>, opening: Opening) {
+    if let Some(Connection { stream, mode }) = connect_unless_closed(&node, &pipe, opening).await {
         pipe.is_connected.set(true);
-        let mut pump = Pump::new(&pipe, stream);
+        let mut pump = Pump::new(&node, &pipe, stream);
         if let Err(error) = poll_fn(|cx| pump.poll(cx)).await {
-            pipe.node.note_broken(&pipe, &error);
+            node.note_broken(&pipe, &error);
             pipe.close(error);
         } else if let Some(pool) = pipe.pool.as_ref().filter(|_| pump.is_clean()) {
             pool.put(Connection { stream: pump.stream, mode });
         }
     }
     pipe.close("closed");
-    pipe.node.dismiss(&pipe);
+    node.dismiss(&pipe);
     pipe.out.take();
     let (Some(failure), now) = (pipe.failure.get(), Instant::now()) else { return };
     for awaited in pipe.awaited.take() {
@@ -61,8 +62,8 @@ fn is_finished(pipe: &Pipe) -> bool {
         || pipe.is_released.get() && (!sees_it_through || pipe.awaited.borrow().is_empty())
 }
 
-async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Connection> {
-    let mut connecting = Box::pin(connect(pipe, opening));
+async fn connect_unless_closed(node: &Node, pipe: &Pipe, opening: Opening) -> Option<Connection> {
+    let mut connecting = Box::pin(connect(node, pipe, opening));
     let outcome = poll_fn(|cx| {
         pipe.waker.set(Some(cx.waker().clone()));
         if is_finished(pipe) { Poll::Ready(None) } else { connecting.as_mut().poll(cx).map(Some) }
@@ -79,6 +80,7 @@ async fn connect_unless_closed(pipe: &Pipe, opening: Opening) -> Option<Connecti
 }
 
 struct Pump<'a> {
+    node: &'a Node,
     pipe: &'a Pipe,
     stream: Stream,
     input: BytesMut,
@@ -93,8 +95,9 @@ struct Pump<'a> {
 }
 
 impl<'a> Pump<'a> {
-    fn new(pipe: &'a Pipe, stream: Stream) -> Self {
+    fn new(node: &'a Node, pipe: &'a Pipe, stream: Stream) -> Self {
         Self {
+            node,
             pipe,
             stream,
             input: BytesMut::new(),
@@ -109,7 +112,7 @@ impl<'a> Pump<'a> {
     fn is_clean(&self) -> bool {
         let pipe = self.pipe;
         pipe.is_reusable.get()
-            && pipe.is_current()
+            && self.node.is_current(pipe)
             && pipe.failure.get().is_none()
             && pipe.awaited.borrow().is_empty()
             && self.input.is_empty()
@@ -162,7 +165,7 @@ impl<'a> Pump<'a> {
                 Err(error) => return Poll::Ready(error),
             }
             let now = Instant::now();
-            self.pipe.note_heard(now);
+            self.node.note_heard_on(self.pipe, now);
             let delivered = match &listener {
                 Some(listener) => self.deliver_around_pushes(listener.as_ref(), now),
                 None => self.deliver(now),
@@ -186,7 +189,7 @@ impl<'a> Pump<'a> {
     #[inline(always)]
     fn notice(&self, frame: &[u8]) {
         if frame[0] == b'-' {
-            self.pipe.node.note_error(self.pipe, frame);
+            self.node.note_error(self.pipe, frame);
         }
     }
 

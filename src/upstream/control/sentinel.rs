@@ -1,6 +1,6 @@
 //! Asks the Sentinels for the primary, and asks the servers themselves when the answer is in doubt.
 
-use std::{collections::HashMap, time::Duration};
+use std::{cell::RefCell, collections::HashMap, time::Duration};
 
 use futures_util::{
     StreamExt,
@@ -10,8 +10,11 @@ use futures_util::{
 use redis::{FromRedisValue, RedisResult, Value};
 use tokio::time::{sleep, timeout};
 
-use super::{ControlClient, is_refusal, layout::problem, past_a_dead_connection};
-use crate::config::Address;
+use super::{
+    direct::DirectClient,
+    errors::{is_refusal, past_a_dead_connection, problem},
+};
+use crate::config::{Address, Credentials};
 
 /// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
 const STRAGGLERS: Duration = Duration::from_millis(400);
@@ -28,14 +31,26 @@ enum Role {
     Primary,
 }
 
-impl ControlClient {
-    pub(super) async fn ask_sentinels(&self, sentinels: &[Address], name: &str) -> RedisResult<Address> {
-        let mut opinions = self.opinions(sentinels, name).await?;
+#[derive(Default)]
+pub struct Sentinels {
+    pub credentials: RefCell<Option<Credentials>>,
+    /// The primary that the Sentinels were last believed about.
+    followed: RefCell<Option<Opinion>>,
+}
+
+impl Sentinels {
+    pub async fn primary(
+        &self,
+        client: &DirectClient,
+        sentinels: &[Address],
+        name: &str,
+    ) -> RedisResult<Address> {
+        let mut opinions = self.opinions(client, sentinels, name).await?;
         let is_complete = opinions.len() == sentinels.len();
         // The order of arrival must not decide a tie, or the primary could change with every round.
         opinions.sort_by_cached_key(|(epoch, primary)| (*epoch, primary.to_string()));
         opinions.dedup();
-        let (followed, named) = (self.shared.followed.borrow().clone(), opinions.clone());
+        let (followed, named) = (self.followed.borrow().clone(), opinions.clone());
         if let Some(followed) = followed.filter(|it| named.iter().all(|(_, primary)| *primary != it.1)) {
             // A Sentinel that was silent this time may still know better. If none was, it is a last resort.
             let rank = if is_complete { 0 } else { named.partition_point(|(epoch, _)| *epoch < followed.0) };
@@ -43,7 +58,7 @@ impl ControlClient {
         }
         let is_disputed = opinions.windows(2).any(|pair| pair[0].1 != pair[1].1);
         let judge = async |opinion: &Opinion| {
-            let role = if is_disputed { self.role_of(&opinion.1).await } else { Role::Primary };
+            let role = if is_disputed { role_of(client, &opinion.1).await } else { Role::Primary };
             // A new primary that is slow to answer must not lose to an old one that has yet to be demoted.
             let is_newest =
                 named.contains(opinion) && opinions.iter().all(|it| it == opinion || it.0 < opinion.0);
@@ -51,17 +66,18 @@ impl ControlClient {
         };
         let best = join_all(opinions.iter().map(judge)).await.into_iter().max_by_key(|(role, _)| *role);
         let (_, chosen) = best.ok_or_else(|| problem("no Sentinel was given".into()))?;
-        self.shared.followed.replace(Some(chosen.clone()));
+        self.followed.replace(Some(chosen.clone()));
         Ok(chosen.1)
     }
 
     /// The first Sentinel to answer is believed, since each replica is asked about itself afterwards.
-    pub(super) async fn ask_sentinels_for_replicas(
+    pub async fn replicas(
         &self,
+        client: &DirectClient,
         sentinels: &[Address],
         name: &str,
     ) -> RedisResult<Vec<Address>> {
-        let control = self.acting_as(self.shared.sentinel_credentials.borrow().clone()).hurried();
+        let control = self.log_in(client);
         let mut question = redis::cmd("SENTINEL");
         question.arg("REPLICAS").arg(name);
         let ask =
@@ -73,24 +89,18 @@ impl ControlClient {
         Ok(replicas.iter().filter_map(address).collect())
     }
 
-    /// `HELLO` tells what `ROLE` does, and needs no permission.
-    async fn role_of(&self, node: &Address) -> Role {
-        let mut question = redis::cmd("HELLO");
-        question.arg(2);
-        let answer = past_a_dead_connection(|| self.query_on::<HashMap<String, Value>>(node, 0, &question));
-        match timeout(STRAGGLERS, answer).await {
-            Ok(Ok(fields)) => match fields.get("role").and_then(|it| String::from_redis_value_ref(it).ok()) {
-                Some(role) if role != "master" => Role::Replica,
-                _ => Role::Primary,
-            },
-            Ok(Err(error)) if is_refusal(&error) => Role::Primary,
-            _ => Role::Unreachable,
-        }
+    fn log_in(&self, client: &DirectClient) -> DirectClient {
+        DirectClient { credentials: self.credentials.borrow().clone(), ..client.hurried() }
     }
 
-    /// There is at least one.
-    async fn opinions(&self, sentinels: &[Address], name: &str) -> RedisResult<Vec<Opinion>> {
-        let control = self.acting_as(self.shared.sentinel_credentials.borrow().clone()).hurried();
+    /// What each Sentinel says that answers in time. It is an error if none does.
+    async fn opinions(
+        &self,
+        client: &DirectClient,
+        sentinels: &[Address],
+        name: &str,
+    ) -> RedisResult<Vec<Opinion>> {
+        let control = self.log_in(client);
         let mut question = redis::pipe();
         for subject in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
             question.cmd("SENTINEL").arg(subject).arg(name);
@@ -112,5 +122,20 @@ impl ControlClient {
             }
         }
         Err(problem(format!("no Sentinel names a primary for {name:?}: {}", why.unwrap_or_default())))
+    }
+}
+
+/// `HELLO` tells what `ROLE` does, and needs no permission.
+async fn role_of(client: &DirectClient, node: &Address) -> Role {
+    let mut question = redis::cmd("HELLO");
+    question.arg(2);
+    let answer = past_a_dead_connection(|| client.query_on::<HashMap<String, Value>>(node, 0, &question));
+    match timeout(STRAGGLERS, answer).await {
+        Ok(Ok(fields)) => match fields.get("role").and_then(|it| String::from_redis_value_ref(it).ok()) {
+            Some(role) if role != "master" => Role::Replica,
+            _ => Role::Primary,
+        },
+        Ok(Err(error)) if is_refusal(&error) => Role::Primary,
+        _ => Role::Unreachable,
     }
 }

@@ -6,10 +6,16 @@ use std::{
     time::{Duration, Instant},
 };
 
-use redis::{ErrorKind, RedisError, RedisResult};
+use redis::{RedisError, RedisResult};
 
-use super::{Activity, ControlClient, Upstream};
-use crate::config::Credentials;
+use super::registry::Logins;
+use crate::{
+    config::Credentials,
+    upstream::{
+        activity::Activity,
+        control::{ControlClient, is_refusal, past_a_dead_connection},
+    },
+};
 
 const MAX_TRIED: usize = 8;
 
@@ -36,19 +42,19 @@ impl BorrowedCredentials {
     }
 
     /// `work` must be safe to repeat.
-    pub async fn run<T>(
+    pub(in crate::upstream) async fn run_among<T>(
         &self,
-        upstream: &Upstream,
+        logins: &Logins,
         work: impl AsyncFn(ControlClient) -> RedisResult<T>,
     ) -> RedisResult<T> {
         if self.rest.is_zero() {
             self.forget_refusals();
         }
-        for user in self.candidates(upstream) {
-            match past_a_dead_connection(|| work(upstream.control.acting_as(user.clone()))).await {
+        for user in self.candidates(logins) {
+            match past_a_dead_connection(|| work(logins.control.acting_as(user.clone()))).await {
                 Err(error) if is_refusal(&error) => {
                     if self.rest > Duration::ZERO {
-                        upstream.control.close_all_of(user.as_ref());
+                        logins.control.close_all_of(user.as_ref());
                     }
                     self.refused.borrow_mut().insert(user, (Instant::now(), error));
                 }
@@ -65,17 +71,17 @@ impl BorrowedCredentials {
         Err(latest.unwrap_or_else(|| io::Error::other("no user may do this").into()))
     }
 
-    fn candidates(&self, upstream: &Upstream) -> Vec<Option<Credentials>> {
-        let mut known = vec![upstream.control.credentials()];
-        if !upstream.control.has_own_credentials() {
+    fn candidates(&self, logins: &Logins) -> Vec<Option<Credentials>> {
+        let mut known = vec![logins.control.credentials()];
+        if !logins.control.has_own_credentials() {
             known.splice(..0, self.last_allowed.borrow().clone());
-            known.extend(upstream.accepted_credentials());
+            known.extend(logins.accepted_credentials());
         }
         let (mut refused, now) = (self.refused.borrow_mut(), Instant::now());
         let still_known: foldhash::HashSet<_> = known.iter().collect();
         refused.retain(|user, _| still_known.contains(user));
         // Each user who is tried costs a connection, so an idle sidecar does not go on searching.
-        let activity = Activity::of(upstream).count();
+        let activity = Activity::new(logins.counters.clone()).count();
         let is_idle = self.activity.replace(activity) == activity && !refused.is_empty();
         let may_try =
             |user: &Option<Credentials>| !is_idle || self.last_allowed.borrow().as_ref() == Some(user);
@@ -96,19 +102,4 @@ impl BorrowedCredentials {
         }
         chosen
     }
-}
-
-/// A pooled connection whose end has not reached this host yet is found dead only by using it.
-pub async fn past_a_dead_connection<T, F: Future<Output = RedisResult<T>>>(
-    work: impl Fn() -> F,
-) -> RedisResult<T> {
-    match work().await {
-        Err(error) if error.is_connection_dropped() => work().await,
-        outcome => outcome,
-    }
-}
-
-pub fn is_refusal(error: &RedisError) -> bool {
-    error.kind() == ErrorKind::AuthenticationFailed
-        || matches!(error.code(), Some("NOPERM" | "NOAUTH" | "WRONGPASS"))
 }

@@ -1,23 +1,14 @@
 //! What a server can do, whoever the user is. Hosted services and older versions each lack something.
 //!
-//! A new feature is a row of [`Feature::describe`] and a question in [`ControlClient::features_of`].
+//! A new feature is a row of [`Feature::describe`] and a question in [`Features::ask`].
 
-use std::{
-    cell::{Cell, RefCell},
-    collections::{BTreeSet, HashMap},
-    rc::Rc,
-    time::Instant,
-};
+use std::collections::{BTreeSet, HashMap};
 
 use bb8::ManageConnection;
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
-use tokio::sync::Mutex;
 
-use super::{ControlClient, IS_A_CLUSTER, Upstream, is_refusal};
-use crate::{
-    config::{Address, Credentials},
-    protect::own_keys,
-};
+use super::direct::DirectClient;
+use crate::{config::Address, protect::own_keys};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Feature {
@@ -88,11 +79,9 @@ impl Features {
         let names: Vec<_> = described.filter(|it| it.loss.is_none()).map(|it| it.what).collect();
         (!names.is_empty()).then(|| format!("snowshed works around what it lacks: {}", names.join(", ")))
     }
-}
 
-impl ControlClient {
     /// Writes nothing, so it works on a replica and during a pause.
-    pub async fn features_of(&self, node: &Address) -> RedisResult<Features> {
+    pub(super) async fn ask(client: &DirectClient, node: &Address) -> RedisResult<Self> {
         let [one, other] = ["a", "b"].map(own_keys::fleet_name);
         let questions: [&[&str]; 11] = [
             &["HELLO", "2"],
@@ -112,7 +101,7 @@ impl ControlClient {
         for question in questions {
             pipeline.cmd(question[0]).arg(&question[1..]);
         }
-        let mut connection = self.manager(node, 0).connect().await?.redis;
+        let mut connection = client.manager(node, 0).connect().await?.redis;
         let answers: [RedisResult<Value>; 11] = pipeline.ignore_errors().query_async(&mut connection).await?;
         let is_premature =
             |answer: &&RedisResult<Value>| matches!(code(answer), Some("NOAUTH" | "BUSY" | "LOADING"));
@@ -161,84 +150,5 @@ fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
         version,
         lacking: findings.into_iter().filter(|(_, is_lacking)| *is_lacking).map(|(it, _)| it).collect(),
         has_other_nodes: is_cluster && !cluster.is_some_and(has_every_slot),
-    }
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-enum Knowledge {
-    #[default]
-    None,
-    Current,
-    /// Another server may have taken the place of the one that was asked.
-    Outdated,
-}
-
-#[derive(Default)]
-pub struct KnownFeatures {
-    features: RefCell<Rc<Features>>,
-    knowledge: Cell<Knowledge>,
-    /// When the last attempt ended.
-    asking: Mutex<Option<Instant>>,
-}
-
-impl Upstream {
-    /// Known by the time that the first client is let in.
-    pub fn features(&self) -> Rc<Features> {
-        self.features.features.borrow().clone()
-    }
-
-    #[inline]
-    pub fn lacks(&self, feature: Feature) -> bool {
-        self.features.features.borrow().lacking.contains(&feature)
-    }
-
-    pub(super) fn doubt_features(&self) {
-        self.features.knowledge.update(|it| if it == Knowledge::Current { Knowledge::Outdated } else { it });
-    }
-
-    /// Asks as a user that Redis has just accepted, unless it has been asked.
-    pub(super) async fn learn_features(&self, credentials: Option<&Credentials>) {
-        let is_known = || self.features.knowledge.get() != Knowledge::None;
-        if !is_known() {
-            let arrived = Instant::now();
-            let mut ended = self.features.asking.lock().await;
-            // A crowd must not wait for a slow server once for each of its members.
-            if !is_known() && ended.is_none_or(|at| at < arrived) {
-                drop(self.ask_for_features(self.control.acting_as(credentials.cloned())).await);
-                *ended = Some(Instant::now());
-            }
-        }
-    }
-
-    pub(super) async fn refresh_features(&self) {
-        if self.features.knowledge.get() == Knowledge::Outdated
-            && !self.is_any_down()
-            && self.ask_for_features(self.control.clone()).await.is_err_and(|error| is_refusal(&error))
-        {
-            // The next login brings credentials that work.
-            self.features.knowledge.set(Knowledge::None);
-        }
-    }
-
-    async fn ask_for_features(&self, control: ControlClient) -> RedisResult<()> {
-        let Some(node) = self.node_for(None) else { return Ok(()) };
-        self.adopt_features(control.hurried().features_of(&node.address).await?);
-        self.features.knowledge.set(Knowledge::Current);
-        Ok(())
-    }
-
-    fn adopt_features(&self, mut features: Features) {
-        features.has_other_nodes &= !self.is_cluster();
-        if *self.features() != features {
-            let version = features.version.as_deref().unwrap_or("of unknown version").escape_debug();
-            features.losses().for_each(|loss| tracing::warn!("Redis {version}: {loss}"));
-            if let Some(workarounds) = features.workarounds() {
-                tracing::info!("Redis {version}: {workarounds}");
-            }
-            if features.has_other_nodes {
-                tracing::error!("{IS_A_CLUSTER}");
-            }
-            self.features.features.replace(features.into());
-        }
     }
 }

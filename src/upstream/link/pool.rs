@@ -18,8 +18,10 @@ use tokio::{
 };
 
 use super::{
-    Dialer, Failure, Stream,
-    pools::{Liveness, Pools},
+    dial::Dialer,
+    failure::Failure,
+    keyed_pools::{KeyedPools, Liveness},
+    stream::Stream,
 };
 use crate::config::Address;
 
@@ -73,7 +75,7 @@ impl ManageConnection for StreamManager {
 
 pub struct Pool {
     manager: StreamManager,
-    idle: Pools<Mode, StreamManager>,
+    idle: KeyedPools<Mode, StreamManager>,
     keeps_reserve: bool,
     /// The connection that was returned last. It is kept out of bb8, which would close it for being idle.
     reserve: RefCell<Option<Connection>>,
@@ -85,7 +87,7 @@ impl Pool {
     pub fn new(manager: StreamManager, keeps_reserve: bool) -> Self {
         Self {
             manager,
-            idle: Pools::new(IDLE),
+            idle: KeyedPools::new(IDLE),
             keeps_reserve,
             reserve: RefCell::default(),
             refusal: RefCell::default(),

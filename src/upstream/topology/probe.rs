@@ -2,15 +2,14 @@
 
 use std::rc::Rc;
 
-use super::{
-    Batch, ControlClient, Failure, Link, Node,
-    connect::naming,
-    link::{Opening, Purpose},
-};
 use crate::{
     config::Credentials,
     protect::own_keys,
     resp::reply::{self, Frames},
+    upstream::{
+        control::ControlClient,
+        link::{Batch, Failure, Link, Node, Opening, Purpose, naming},
+    },
 };
 
 pub struct Probe {

@@ -9,12 +9,12 @@ use std::{cell::RefCell, hash::Hash, time::Duration};
 use bb8::{ManageConnection, Pool, PooledConnection, QueueStrategy};
 use futures_util::FutureExt;
 
-pub struct Pools<K, M: ManageConnection> {
+pub struct KeyedPools<K, M: ManageConnection> {
     idle_timeout: Duration,
     pools: RefCell<foldhash::HashMap<K, Pool<M>>>,
 }
 
-impl<K: Eq + Hash, M: ManageConnection<Connection: Liveness>> Pools<K, M> {
+impl<K: Eq + Hash, M: ManageConnection<Connection: Liveness>> KeyedPools<K, M> {
     pub fn new(idle_timeout: Duration) -> Self {
         Self { idle_timeout, pools: RefCell::default() }
     }

@@ -5,8 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Batch, Failure, Feature, Link, Upstream};
-use crate::resp::{encode, reply};
+use crate::{
+    resp::{encode, reply},
+    upstream::{
+        control::{Feature, Features},
+        link::{Batch, Failure, Link},
+    },
+};
 
 const REVIEW_AFTER: Duration = Duration::from_secs(50);
 /// Harmless commands of Redis's `@admin` category. Hosted services lack some of them.
@@ -28,10 +33,10 @@ impl OperatorRights {
     /// Asks Redis whether the account may use `SNOWSHED`. If it may not, gives the reply that says why.
     pub async fn ask_to_administer(
         &self,
-        upstream: &Upstream,
+        features: &Features,
         ask: impl AsyncFn(&Batch) -> Result<Vec<u8>, Failure>,
     ) -> Result<Result<(), Vec<u8>>, Failure> {
-        for command in &ADMIN_COMMANDS[usize::from(upstream.lacks(Feature::SlowLog))..] {
+        for command in &ADMIN_COMMANDS[usize::from(features.lacking.contains(&Feature::SlowLog))..] {
             let words: Vec<_> = command.split(' ').map(str::as_bytes).collect();
             let answer = ask(&Batch::of(&words)).await?;
             if reply::has_code(&answer, "NOPERM") {
@@ -54,7 +59,7 @@ impl OperatorRights {
 
     /// Asks on a link that is logged in as the account. Each refusal lands in Redis's `ACL LOG`, so an
     /// account that has no rights is asked about only once.
-    pub(super) async fn review(&self, upstream: &Upstream, link: &Link) {
+    pub(in crate::upstream) async fn review(&self, features: &Features, link: &Link) {
         if self.reviewed.get().is_some_and(|at| !self.has_any() || at.elapsed() < REVIEW_AFTER) {
             return;
         }
@@ -67,7 +72,7 @@ impl OperatorRights {
             _ => return self.reviewed.set(earlier),
         }
         if self.has_any() {
-            drop(self.ask_to_administer(upstream, async |question| link.call(question).await).await);
+            drop(self.ask_to_administer(features, async |question| link.call(question).await).await);
         }
     }
 }

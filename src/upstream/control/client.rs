@@ -1,4 +1,4 @@
-//! Connections for snowshed's own work, where replies are parsed and speed is no concern.
+//! The client through which snowshed does its own work. It knows as whom, and on which server.
 
 use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
@@ -6,53 +6,74 @@ use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, aio::MultiplexedConnecti
 use tokio::io::AsyncWriteExt;
 
 use super::{
-    Dialer, Layout, Stream,
-    control_pool::{ControlManager, ControlPool, Target},
-    redirect::is_unnamed,
+    cluster::Cluster,
+    direct::{DirectClient, HURRIED},
+    features::Features,
+    layout::{Layout, is_unnamed},
+    pool::ControlPool,
+    sentinel::Sentinels,
 };
 use crate::{
     config::{self, Address, Credentials, Topology},
     resp::encode,
+    upstream::link::{Dialer, Stream},
 };
 
 const MAX_REDIRECTS: usize = 8;
 
-pub(super) struct Shared {
-    pub topology: Topology,
-    pub credentials: RefCell<Option<Credentials>>,
-    pub sentinel_credentials: RefCell<Option<Credentials>>,
-    /// The primary that the Sentinels were last believed about, and its epoch.
-    pub followed: RefCell<Option<(u64, Address)>>,
-    pub dialer: Dialer,
-    pub layout: RefCell<Option<Layout>>,
-    pub members: RefCell<Vec<Address>>,
+struct Shared {
+    topology: Topology,
+    /// The credentials in the settings.
+    credentials: RefCell<Option<Credentials>>,
+    /// The credentials of the client that logged in last.
     borrowed: RefCell<Option<Credentials>>,
-    pool: ControlPool,
+    dialer: Dialer,
+    pool: Rc<ControlPool>,
+    sentinels: Sentinels,
+    cluster: Cluster,
+    /// The latest layout, until an error casts doubt on it.
+    layout: RefCell<Option<Layout>>,
 }
 
 #[derive(Clone)]
 pub struct ControlClient {
-    pub(super) shared: Rc<Shared>,
+    shared: Rc<Shared>,
     acting_as: Option<Option<Credentials>>,
     patience: Duration,
 }
 
 impl ControlClient {
     pub fn new(settings: &config::Upstream) -> io::Result<Self> {
-        let dialer = Dialer::default();
-        dialer.load(settings.tls.as_ref())?;
         let shared = Shared {
             topology: settings.topology.clone(),
             credentials: settings.credentials.clone().into(),
-            sentinel_credentials: settings.sentinel_credentials().cloned().into(),
-            followed: RefCell::default(),
-            layout: RefCell::default(),
-            members: RefCell::default(),
-            dialer,
             borrowed: RefCell::default(),
-            pool: ControlPool::default(),
+            dialer: Dialer::default(),
+            pool: Rc::default(),
+            sentinels: Sentinels::default(),
+            cluster: Cluster::default(),
+            layout: RefCell::default(),
         };
-        Ok(Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) })
+        let control = Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) };
+        control.reload(settings).map(|()| control)
+    }
+
+    /// Takes on the Sentinels' password and the certificates. An error keeps the old certificates.
+    pub(in crate::upstream) fn reload(&self, settings: &config::Upstream) -> io::Result<()> {
+        self.shared.sentinels.credentials.replace(settings.sentinel_credentials().cloned());
+        self.shared.dialer.load(settings.tls.as_ref())
+    }
+
+    pub(in crate::upstream) fn own_credentials(&self) -> &RefCell<Option<Credentials>> {
+        &self.shared.credentials
+    }
+
+    pub(in crate::upstream) fn dialer(&self) -> &Dialer {
+        &self.shared.dialer
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        matches!(self.shared.topology, Topology::Cluster(_))
     }
 
     /// The same connections, for work that a client asked for and that needs its permissions.
@@ -62,7 +83,7 @@ impl ControlClient {
 
     /// For questions that someone else can answer too.
     pub fn hurried(&self) -> Self {
-        Self { patience: Duration::from_millis(500), ..self.clone() }
+        Self { patience: HURRIED, ..self.clone() }
     }
 
     /// Those in the settings or, lacking any, those of the client that logged in last.
@@ -97,8 +118,7 @@ impl ControlClient {
             {
                 self.shared.layout.take();
             }
-            let is_cluster = matches!(self.shared.topology, Topology::Cluster(_));
-            let Some((to, _)) = error.redirect_node().filter(|_| is_cluster) else { break };
+            let Some((to, _)) = error.redirect_node().filter(|_| self.is_cluster()) else { break };
             node = match node.redirected_to(to).filter(|_| !is_unnamed(to)) {
                 Some(next) => next,
                 None => self.layout().await?.owner(key).clone(),
@@ -107,7 +127,7 @@ impl ControlClient {
                 redis::cmd("ASKING").exec_async(link).await?;
                 command.query_async(link).await
             };
-            outcome = self.with_connection(&node, db, asking).await;
+            outcome = self.direct().with_connection(&node, db, asking).await;
         }
         outcome
     }
@@ -118,7 +138,7 @@ impl ControlClient {
         db: u32,
         command: &Cmd,
     ) -> RedisResult<T> {
-        self.with_connection(node, db, async |link| command.query_async(link).await).await
+        self.direct().query_on(node, db, command).await
     }
 
     /// The time since the Unix epoch on that server.
@@ -133,7 +153,7 @@ impl ControlClient {
         db: u32,
         commands: &Pipeline,
     ) -> RedisResult<T> {
-        self.with_connection(node, db, async |link| commands.query_async(link).await).await
+        self.direct().pipeline_on(node, db, commands).await
     }
 
     /// A connection that has been sent `MONITOR`. Its replies are lines, and so is any refusal.
@@ -148,29 +168,53 @@ impl ControlClient {
         stream.flush().await.map(|()| stream)
     }
 
-    async fn with_connection<T>(
-        &self,
-        node: &Address,
-        db: u32,
-        work: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
-    ) -> RedisResult<T> {
-        self.shared.pool.run(self.manager(node, db), work).await
+    /// Asks afresh where the primaries are. The layout has at least one.
+    pub async fn layout(&self) -> RedisResult<Layout> {
+        let (shared, client) = (&self.shared, self.direct());
+        let layout = match &shared.topology {
+            Topology::Single(address) => Layout::one(address.clone()),
+            Topology::Sentinel { sentinels, name, .. } => {
+                Layout::one(shared.sentinels.primary(&client, sentinels, name).await?)
+            }
+            Topology::Cluster(seeds) => shared.cluster.layout(&client, seeds).await?,
+        };
+        shared.layout.replace(Some(layout.clone()));
+        Ok(layout)
     }
 
-    pub(super) fn manager(&self, node: &Address, db: u32) -> ControlManager {
-        let target = Target { server: node.clone(), db, credentials: self.credentials() };
-        ControlManager { dialer: self.shared.dialer.clone(), target, patience: self.patience }
+    /// The servers that the Sentinels or the Cluster take for this primary's replicas.
+    pub async fn replicas_of(&self, primary: &Address) -> RedisResult<Vec<Address>> {
+        let (shared, client) = (&self.shared, self.direct());
+        match &shared.topology {
+            Topology::Sentinel { sentinels, name, .. } => {
+                shared.sentinels.replicas(&client, sentinels, name).await
+            }
+            _ => shared.cluster.replicas_of(&client, primary).await,
+        }
     }
 
-    pub(super) fn close_all_to(&self, node: &Address) {
+    pub(in crate::upstream) async fn failed_slots(&self) -> RedisResult<Vec<u16>> {
+        self.shared.cluster.failed_slots(&self.direct()).await
+    }
+
+    pub async fn features_of(&self, node: &Address) -> RedisResult<Features> {
+        Features::ask(&self.direct(), node).await
+    }
+
+    fn direct(&self) -> DirectClient {
+        let (pool, dialer) = (self.shared.pool.clone(), self.shared.dialer.clone());
+        DirectClient { pool, dialer, credentials: self.credentials(), patience: self.patience }
+    }
+
+    pub(in crate::upstream) fn close_all_to(&self, node: &Address) {
         self.shared.pool.0.close(|target| target.server == *node);
     }
 
-    pub(super) fn close_all_of(&self, user: Option<&Credentials>) {
+    pub(in crate::upstream) fn close_all_of(&self, user: Option<&Credentials>) {
         self.shared.pool.0.close(|target| target.credentials.as_ref() == user);
     }
 
-    pub(super) fn sweep(&self) {
+    pub(in crate::upstream) fn sweep(&self) {
         self.shared.pool.0.drop_empty();
     }
 }

@@ -10,7 +10,11 @@ use std::{
 use tokio::sync::Notify;
 
 use super::{
-    Dialer, Failure, Identity, auth_check::AnonymousLink, backoff::Backoff, clock::Clock, link::Pipe,
+    backoff::Backoff,
+    clock::Clock,
+    dial::Dialer,
+    failure::Failure,
+    pipe::{Opening, Pipe, Purpose},
     pool::StreamManager,
 };
 use crate::{config::Address, resp::reply, stats::SidecarCounters};
@@ -26,28 +30,37 @@ enum State {
     Failed,
 }
 
+/// Knows how to log a new connection in as one user.
+pub trait Login {
+    fn opening(&self, node: &Rc<Node>, purpose: Purpose) -> Opening;
+}
+
+/// A read that a server has turned away, which is tried again to see whether the server has recovered.
+#[derive(Clone)]
+pub struct Canary {
+    pub login: Rc<dyn Login>,
+    pub key: Vec<u8>,
+}
+
 pub struct Node {
     pub address: Address,
-    pub(super) clock: Clock,
+    pub(in crate::upstream) clock: Clock,
     /// When a key's TTL may next be asked for, to work out the time.
-    pub(super) next_inference: Cell<Instant>,
-    pub(super) manager: StreamManager,
-    pub(super) counters: Rc<SidecarCounters>,
-    /// Idle connections on which new clients with no password are checked.
-    pub(super) auth_links: RefCell<Vec<AnonymousLink>>,
-    /// A read that it turned away, which is tried again to see whether it has recovered.
-    pub(super) canary: RefCell<Option<(Rc<Identity>, Vec<u8>)>>,
-    pub(super) last_asked: Cell<Option<Instant>>,
-    pub(super) examined: tokio::sync::Mutex<Option<Instant>>,
-    pub(super) is_retired: Cell<bool>,
+    pub(in crate::upstream) next_inference: Cell<Instant>,
+    pub(in crate::upstream) manager: StreamManager,
+    pub(in crate::upstream) counters: Rc<SidecarCounters>,
+    pub(in crate::upstream) canary: RefCell<Option<Canary>>,
+    pub(in crate::upstream) last_asked: Cell<Option<Instant>>,
+    pub(in crate::upstream) examined: tokio::sync::Mutex<Option<Instant>>,
+    pub(in crate::upstream) is_retired: Cell<bool>,
     /// Counts the times that all its connections were replaced.
-    pub(super) generation: Cell<u64>,
+    pub(in crate::upstream) generation: Cell<u64>,
     /// These three are for its health watcher to look into.
-    pub(super) last_heard: Cell<Instant>,
-    pub(super) has_lost_link: Cell<bool>,
-    pub(super) has_said_readonly: Cell<bool>,
+    pub(in crate::upstream) last_heard: Cell<Instant>,
+    pub(in crate::upstream) has_lost_link: Cell<bool>,
+    pub(in crate::upstream) has_said_readonly: Cell<bool>,
     /// Wakes its health watcher early.
-    pub(super) needs_a_look: Notify,
+    pub(in crate::upstream) needs_a_look: Notify,
     lost: Rc<Notify>,
     state: Cell<State>,
     heard_before_outage: Cell<Instant>,
@@ -56,7 +69,7 @@ pub struct Node {
 }
 
 impl Node {
-    pub(super) fn new(
+    pub(in crate::upstream) fn new(
         address: Address,
         clock: Clock,
         dialer: Dialer,
@@ -69,7 +82,6 @@ impl Node {
             clock,
             next_inference: Instant::now().into(),
             counters,
-            auth_links: RefCell::default(),
             canary: RefCell::default(),
             last_asked: Cell::new(None),
             examined: Default::default(),
@@ -97,7 +109,7 @@ impl Node {
         self.is_down().then(|| self.heard_before_outage.get())
     }
 
-    pub(super) fn has_failed(&self) -> bool {
+    pub(in crate::upstream) fn has_failed(&self) -> bool {
         self.state.get() == State::Failed
     }
 
@@ -107,9 +119,22 @@ impl Node {
         self.last_heard.set(now);
     }
 
+    #[inline]
+    pub(super) fn note_heard_on(&self, pipe: &Pipe, now: Instant) {
+        self.note_heard(now);
+        if pipe.is_unproven.take() {
+            self.end_backoff();
+        }
+    }
+
+    /// Whether the pipe was opened after this server's connections were last replaced.
+    pub(in crate::upstream) fn is_current(&self, pipe: &Pipe) -> bool {
+        pipe.generation == self.generation.get()
+    }
+
     #[cold]
     pub(super) fn note_error(&self, pipe: &Pipe, frame: &[u8]) {
-        if frame.starts_with(b"-READONLY") && pipe.is_current() {
+        if frame.starts_with(b"-READONLY") && self.is_current(pipe) {
             self.has_said_readonly.set(true);
         }
     }
@@ -147,12 +172,12 @@ impl Node {
             && !reply::mentions(frame, "not served")
     }
 
-    pub fn note_outage_reply(&self, frame: &[u8], identity: Rc<Identity>, key: &[u8]) {
-        self.canary.replace(Some((identity, key.into())));
+    pub fn note_outage_reply(&self, frame: &[u8], login: Rc<dyn Login>, key: &[u8]) {
+        self.canary.replace(Some(Canary { login, key: key.into() }));
         self.mark_down(reply::error(frame).unwrap_or_default().escape_ascii());
     }
 
-    pub(super) fn mark_down(&self, reason: impl fmt::Display) {
+    pub(in crate::upstream) fn mark_down(&self, reason: impl fmt::Display) {
         if !self.is_down() {
             self.state.set(State::Down);
             self.heard_before_outage.set(self.last_heard.get());
@@ -169,7 +194,7 @@ impl Node {
         self.mark_down(reason);
     }
 
-    pub(super) fn mark_failed(&self) {
+    pub(in crate::upstream) fn mark_failed(&self) {
         let reason = "the Cluster has declared it failed";
         self.mark_down(reason);
         if self.state.replace(State::Failed) != State::Failed {
@@ -177,7 +202,7 @@ impl Node {
         }
     }
 
-    pub(super) fn mark_up(&self) {
+    pub(in crate::upstream) fn mark_up(&self) {
         self.canary.take();
         if self.state.replace(State::Up) != State::Up {
             tracing::info!("Redis at {} is back", self.address);
@@ -192,23 +217,22 @@ impl Node {
         self.pipes.borrow_mut().remove(&Rc::as_ptr(pipe));
     }
 
-    pub(super) fn connections(&self) -> usize {
+    pub(in crate::upstream) fn connections(&self) -> usize {
         self.pipes.borrow().len()
     }
 
-    pub(super) fn pipes(&self) -> Vec<Rc<Pipe>> {
+    pub(in crate::upstream) fn pipes(&self) -> Vec<Rc<Pipe>> {
         self.pipes.borrow().values().filter_map(Weak::upgrade).collect()
     }
 
     /// The longest that it has kept anybody waiting who is owed a prompt reply.
-    pub(super) fn silence(&self, now: Instant) -> Duration {
+    pub(in crate::upstream) fn silence(&self, now: Instant) -> Duration {
         let pipes = self.pipes.borrow();
         let waiting = pipes.values().filter_map(Weak::upgrade).filter(|pipe| pipe.is_awaited_promptly());
         waiting.filter_map(|pipe| pipe.silent_since.get()).min().map_or(Duration::ZERO, |since| now - since)
     }
 
-    pub(super) fn close_idle(&self, now: Instant) {
-        self.auth_links.borrow_mut().retain(|link| !link.has_idled(now));
+    pub(in crate::upstream) fn release_parked(&self, now: Instant) {
         let is_due = |pipe: &Rc<Pipe>| pipe.parked_since.get().is_some_and(|since| now >= since + PARKED);
         self.pipes().into_iter().filter(is_due).for_each(|pipe| pipe.release());
     }

@@ -6,8 +6,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Node, Permissions, auth_check::SharedCheck, pool::Pool, rights::OperatorRights};
-use crate::config::Credentials;
+use super::{capabilities::Permissions, rights::OperatorRights, shared_check::SharedCheck};
+use crate::{
+    config::Credentials,
+    upstream::link::{Node, Pool},
+};
 
 const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
 
@@ -17,13 +20,13 @@ pub struct Account {
     /// Shared, like the rights, by the two spellings of one login.
     accepted: Rc<Cell<Option<Instant>>>,
     pub permissions: Permissions,
-    pub(super) check: SharedCheck,
+    pub(in crate::upstream) check: SharedCheck,
     pools: RefCell<Vec<(Rc<Node>, Rc<Pool>)>>,
 }
 
 impl Account {
     /// `twin` is the other spelling of the same login.
-    pub(super) fn new(credentials: Option<Credentials>, twin: Option<&Rc<Self>>) -> Self {
+    pub(in crate::upstream) fn new(credentials: Option<Credentials>, twin: Option<&Rc<Self>>) -> Self {
         Self {
             credentials,
             rights: twin.map(|twin| twin.rights.clone()).unwrap_or_default(),
@@ -34,11 +37,11 @@ impl Account {
         }
     }
 
-    pub(super) fn user(&self) -> Option<&[u8]> {
+    pub(in crate::upstream) fn user(&self) -> Option<&[u8]> {
         self.credentials.as_ref().map(|it| it.user.as_deref().unwrap_or(b"default"))
     }
 
-    pub(super) fn pool(&self, node: &Rc<Node>) -> Rc<Pool> {
+    pub(in crate::upstream) fn pool(&self, node: &Rc<Node>) -> Rc<Pool> {
         let mut pools = self.pools.borrow_mut();
         if let Some((_, pool)) = pools.iter().find(|(known, _)| Rc::ptr_eq(known, node)) {
             return pool.clone();
@@ -49,13 +52,13 @@ impl Account {
     }
 
     /// With no client left, it needs no reserve either.
-    pub(super) fn close_idle(&self, has_clients: bool) {
+    pub(in crate::upstream) fn close_idle(&self, has_clients: bool) {
         let mut pools = self.pools.borrow_mut();
         pools.retain(|(node, _)| has_clients && !node.is_retired.get());
         pools.iter().for_each(|(_, pool)| pool.sweep());
     }
 
-    pub(super) fn last_accepted(&self) -> Option<Instant> {
+    pub(in crate::upstream) fn last_accepted(&self) -> Option<Instant> {
         self.accepted.get()
     }
 
@@ -69,7 +72,7 @@ impl Account {
         self.accepted.update(|accepted| accepted.and(Some(now)));
     }
 
-    pub(super) fn note_accepted(&self, now: Instant) {
+    pub(in crate::upstream) fn note_accepted(&self, now: Instant) {
         self.accepted.set(Some(now));
         self.pools.borrow().iter().for_each(|(_, pool)| pool.note_login(None));
     }

@@ -1,18 +1,25 @@
 //! Finds out whether a server is down, when it is back, and whether its connections still lead to it.
 
 use std::{
+    cell::Cell,
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use tokio::time::{sleep, timeout};
-
-use super::{
-    Batch, Failure, Node, Upstream,
-    link::{Pipe, Purpose, STALL},
-    probe::Probe,
+use tokio::{
+    task::spawn_local,
+    time::{sleep, timeout},
 };
-use crate::stats::Throttle;
+
+use super::probe::Probe;
+use crate::{
+    stats::Throttle,
+    upstream::{
+        control::KnownFeatures,
+        link::{Batch, Canary, Failure, Link, Node, Pipe, Purpose, STALL},
+        login::Logins,
+    },
+};
 
 const TICK: Duration = Duration::from_millis(50);
 /// A server that has said nothing for this long is asked.
@@ -25,8 +32,43 @@ const GIVE_UP: Duration = Duration::from_secs(6);
 const GIVE_UP_IF_MAYBE_PAUSED: Duration = Duration::from_secs(30);
 const NO_ANSWER: &str = "it does not answer";
 
-pub struct Watcher {
-    upstream: Rc<Upstream>,
+/// What the watchers of all servers share.
+pub struct Health {
+    /// How long a `PING` may go unanswered, if any rule wants outages declared.
+    pub breaker: Rc<Cell<Option<Duration>>>,
+    pub is_cluster: bool,
+    pub logins: Rc<Logins>,
+    pub features: Rc<KnownFeatures>,
+}
+
+impl Health {
+    /// Watches the server until it is retired.
+    pub(super) fn watch(self: &Rc<Self>, node: Rc<Node>) {
+        spawn_local(Watcher::new(self.clone(), node).run());
+    }
+
+    /// Settles whether a failure on this server was an outage, if that makes any difference.
+    pub(super) async fn examine(self: &Rc<Self>, node: &Rc<Node>) {
+        // With the breaker open, a queue for the lock could outlast the outage and end in errors.
+        let Some(patience) = self.breaker.get().filter(|_| !node.is_down()) else { return };
+        let asked = Instant::now();
+        // A broken connection fails many commands at once, and one answer does for them all.
+        let mut examined = node.examined.lock().await;
+        if !node.is_down() && examined.is_none_or(|at| at < asked) {
+            Watcher::new(self.clone(), node.clone()).examine(patience).await;
+            *examined = Some(Instant::now());
+        }
+    }
+
+    /// New connections may lead to another server, whose features may differ.
+    fn reconnect(&self, node: &Rc<Node>) {
+        self.logins.reconnect(node);
+        self.features.doubt();
+    }
+}
+
+struct Watcher {
+    health: Rc<Health>,
     node: Rc<Node>,
     /// Stays open, so that a server which stops is noticed at once.
     probe: Option<Probe>,
@@ -35,13 +77,13 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(upstream: Rc<Upstream>, node: Rc<Node>) -> Self {
-        Self { upstream, node, probe: None, next_look: Instant::now(), replica_warning: Throttle::default() }
+    fn new(health: Rc<Health>, node: Rc<Node>) -> Self {
+        Self { health, node, probe: None, next_look: Instant::now(), replica_warning: Throttle::default() }
     }
 
-    pub async fn run(mut self) {
+    async fn run(mut self) {
         while !self.node.is_retired.get() {
-            let breaker = self.upstream.breaker.get();
+            let breaker = self.health.breaker.get();
             let tick = if breaker.is_some() { TICK } else { TICK * 4 };
             drop(timeout(tick, self.node.needs_a_look.notified()).await);
             // A new connection may cost several round trips, which a distant server must be allowed.
@@ -61,7 +103,7 @@ impl Watcher {
         let node = self.node.clone();
         if node.silence(Instant::now()) >= SILENT {
             self.look_into_silence().await;
-        } else if node.has_said_readonly.take() && !self.upstream.is_cluster() {
+        } else if node.has_said_readonly.take() && !self.health.is_cluster {
             self.leave_replica().await;
         } else if node.has_lost_link.take() {
             self.examine(PING_TIMEOUT).await;
@@ -79,16 +121,16 @@ impl Watcher {
 
     fn probe(&mut self) -> &mut Probe {
         self.probe.take_if(|probe| !probe.is_open());
-        self.probe.get_or_insert_with(|| Probe::open(&self.node, &self.upstream.control))
+        self.probe.get_or_insert_with(|| Probe::open(&self.node, &self.health.logins.control))
     }
 
     async fn examine(&mut self, patience: Duration) {
         let (node, canary) = (self.node.clone(), self.node.canary.borrow().clone());
         let answer = match &canary {
-            Some((identity, key)) => {
-                let link = identity.private_link(&node);
+            Some(Canary { login, key }) => {
+                let link = Link::open(&node, login.opening(&node, Purpose::Private));
                 let answer = timeout(patience, link.call(&Batch::of(&[b"EXISTS", key]))).await;
-                link.0.close("closed");
+                link.pipe.close("closed");
                 answer
             }
             None => timeout(patience, self.probe().ping()).await,
@@ -103,7 +145,7 @@ impl Watcher {
                 node.mark_down(NO_ANSWER);
                 self.probe = None;
                 // Without a breaker, a slow Redis is waited for, as a direct client would.
-                if self.upstream.breaker.get().is_some() {
+                if self.health.breaker.get().is_some() {
                     let is_given_up = |pipe: &Rc<Pipe>| pipe.listener.is_none() || pipe.is_awaited_promptly();
                     node.pipes().into_iter().filter(is_given_up).for_each(|pipe| pipe.close(NO_ANSWER));
                 }
@@ -131,12 +173,12 @@ impl Watcher {
         // A server that has just woken up needs a moment to get round to everybody.
         sleep(TICK * 2).await;
         let silent: Vec<_> = self.node.pipes().into_iter().filter(is_silent).collect();
-        if silent.iter().any(|pipe| pipe.is_current()) {
+        if silent.iter().any(|pipe| self.node.is_current(pipe)) {
             tracing::warn!(
                 "Redis at {} answers new connections but not old ones; reconnecting",
                 self.node.address
             );
-            self.upstream.reconnect(&self.node);
+            self.health.reconnect(&self.node);
         }
         for pipe in silent {
             pipe.recall_from(0);
@@ -156,25 +198,9 @@ impl Watcher {
         let address = &self.node.address;
         if !is_replica {
             tracing::warn!("Redis at {address} has answered READONLY; reconnecting to reach the primary");
-            self.upstream.reconnect(&self.node);
+            self.health.reconnect(&self.node);
         } else if self.replica_warning.allows(Instant::now()) {
             tracing::warn!("Redis at {address} is a replica, and refuses writes");
-        }
-    }
-}
-
-impl Upstream {
-    /// Settles whether a failure on the key's server was an outage, if that makes any difference.
-    pub async fn examine_for(self: &Rc<Self>, key: Option<&[u8]>) {
-        // With the breaker open, a queue for the lock could outlast the outage and end in errors.
-        let node = self.node_for(key).filter(|node| !node.is_down());
-        let Some((node, patience)) = node.zip(self.breaker.get()) else { return };
-        let asked = Instant::now();
-        // A broken connection fails many commands at once, and one answer does for them all.
-        let mut examined = node.examined.lock().await;
-        if !node.is_down() && examined.is_none_or(|at| at < asked) {
-            Watcher::new(self.clone(), node.clone()).examine(patience).await;
-            *examined = Some(Instant::now());
         }
     }
 }

@@ -8,13 +8,17 @@ use std::{
 use bytes::BytesMut;
 use rand::seq::IteratorRandom;
 
-use super::{Batch, Failure, Link, Node, Upstream, layout::UNKNOWN_HOST};
+use super::{discovery::Discovery, routes::Router};
 use crate::{
     config::Address,
     protect::own_keys::lease_name,
     resp::{
         Limits, Request, RequestScanner,
         reply::{self, Frames},
+    },
+    upstream::{
+        control::is_unnamed,
+        link::{Batch, Failure, Link, Node},
     },
 };
 
@@ -55,10 +59,15 @@ impl<'a> Redirect<'a> {
     }
 }
 
-impl Upstream {
+pub struct Redirects {
+    pub router: Rc<Router>,
+    pub discovery: Rc<Discovery>,
+}
+
+impl Redirects {
     /// The batch's replies, and the link that they came on.
-    pub(super) async fn follow(
-        self: &Rc<Self>,
+    pub async fn follow(
+        &self,
         key: Option<&[u8]>,
         batch: &Batch,
         link_to: impl Fn(&Rc<Node>) -> Rc<Link>,
@@ -67,7 +76,7 @@ impl Upstream {
         for hop in 0.. {
             let link = link_to(&match asked.clone().or(moved.take()) {
                 Some(node) => node,
-                None => self.reachable_node(key).await?,
+                None => self.discovery.reachable_node(key).await?,
             });
             let sent = Instant::now();
             let outcome =
@@ -76,7 +85,8 @@ impl Upstream {
                 Err(failure) if hop == 0 && self.can_try_elsewhere(key, &failure) => continue,
                 outcome => outcome?,
             };
-            let Some(redirect) = self.is_cluster().then(|| Redirect::find(&frames, batch.decisive)).flatten()
+            let Some(redirect) =
+                self.router.is_cluster().then(|| Redirect::find(&frames, batch.decisive)).flatten()
             else {
                 return Ok((frames, link));
             };
@@ -90,12 +100,12 @@ impl Upstream {
             if let Redirect::Moved(_, to) | Redirect::Ask(to) = redirect
                 && is_unnamed(to)
             {
-                self.discover().await?;
+                self.discovery.discover().await?;
                 self.endpoint(link.node(), to).ok_or_else(|| Failure::not_sent(UNNAMED))?;
             }
             // With no key, as in `CLUSTERSCAN`, the routes could not lead to the slot's owner.
             if let (None, Redirect::Moved(_, to)) = (key, &redirect) {
-                moved = self.endpoint(link.node(), to).map(|to| self.node_at(&to));
+                moved = self.endpoint(link.node(), to).map(|to| self.router.node_at(&to));
             }
             asked = self.heed(redirect, link.node());
             if hop > 1 {
@@ -107,13 +117,13 @@ impl Upstream {
 
     /// Any primary of a Cluster will do for a command with no key.
     pub fn can_try_elsewhere(&self, key: Option<&[u8]>, failure: &Failure) -> bool {
-        key.is_none() && self.is_cluster() && matches!(failure, Failure::NotSent(_))
+        key.is_none() && self.router.is_cluster() && matches!(failure, Failure::NotSent(_))
     }
 
     /// A script can return any error. Taken at its word, it could have every client's password sent
     /// to a server of its choosing.
     async fn is_genuine(
-        self: &Rc<Self>,
+        &self,
         redirect: &Redirect<'_>,
         key: Option<&[u8]>,
         batch: &Batch,
@@ -121,7 +131,8 @@ impl Upstream {
     ) -> Result<bool, Failure> {
         let (Redirect::Moved(_, to) | Redirect::Ask(to)) = *redirect else { return Ok(true) };
         let address = self.endpoint(link.node(), to);
-        let is_known = || self.nodes.borrow().iter().any(|node| Some(&node.address) == address.as_ref());
+        let is_known =
+            || self.router.nodes.borrow().iter().any(|node| Some(&node.address) == address.as_ref());
         if is_known() || !has_script(batch) {
             return Ok(true);
         }
@@ -131,7 +142,7 @@ impl Upstream {
         let answer = link.call(&Batch::of(&[b"EXISTS", &absent])).await?;
         Ok(match Redirect::parse(&answer) {
             Some(Redirect::Moved(_, confirmed) | Redirect::Ask(confirmed)) => confirmed == to,
-            _ => reply::is_error(&answer) && self.discover().await.is_ok() && is_known(),
+            _ => reply::is_error(&answer) && self.discovery.discover().await.is_ok() && is_known(),
         })
     }
 
@@ -141,28 +152,20 @@ impl Upstream {
         let (true, Address::Tcp { port: wanted, .. }) = (is_unnamed(to), &named) else { return Some(named) };
         let fits =
             |it: &Address| *it != from.address && matches!(it, Address::Tcp { port, .. } if port == wanted);
-        let (routes, neighbour) = (self.routes(), from.address.neighbour("", *wanted));
+        let (routes, neighbour) = (self.router.routes(), from.address.neighbour("", *wanted));
         let known = routes.primaries.iter().map(|node| node.address.clone()).filter(fits);
         known.choose(&mut rand::rng()).or(Some(neighbour).filter(fits))
     }
 
     /// Updates the routes, and gives the server to try just once, if any.
-    pub fn heed(self: &Rc<Self>, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
+    pub fn heed(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
         match redirect {
-            Redirect::Moved(slot, to) => drop(self.note_moved(slot, &self.endpoint(from, to)?)),
-            Redirect::Ask(to) => {
-                let node = self.node_at(&self.endpoint(from, to)?);
-                node.last_asked.set(Some(Instant::now()));
-                return Some(node);
-            }
+            Redirect::Moved(slot, to) => drop(self.router.note_moved(slot, &self.endpoint(from, to)?)),
+            Redirect::Ask(to) => return Some(self.router.wanted_node(&self.endpoint(from, to)?)),
             Redirect::TryAgain => {}
         }
         None
     }
-}
-
-pub(super) fn is_unnamed(endpoint: &str) -> bool {
-    endpoint.rsplit_once(':').is_some_and(|(host, _)| host == UNKNOWN_HOST)
 }
 
 fn requests(batch: &Batch) -> impl Iterator<Item = Request> {

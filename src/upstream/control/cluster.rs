@@ -1,61 +1,28 @@
-//! Asks the Sentinels or the Cluster where the primaries are.
+//! Asks a Cluster's nodes about its primaries, their replicas and their failures.
 
-use std::{collections::HashMap, ops::RangeInclusive};
+use std::{cell::RefCell, collections::HashMap};
 
-use redis::{FromRedisValue, RedisError, RedisResult, Value};
+use redis::{FromRedisValue, RedisResult, Value};
 
-use super::{ControlClient, is_refusal, slot_of};
-use crate::config::{Address, Topology};
-
-/// What a Cluster that prefers host names calls a node that has none.
-pub(super) const UNKNOWN_HOST: &str = "?";
+use super::{
+    direct::DirectClient,
+    errors::{is_refusal, problem},
+    layout::{Layout, UNKNOWN_HOST},
+};
+use crate::config::Address;
 
 /// How many nodes are asked for a primary's replicas before that is given up for the moment.
 const WITNESSES: usize = 3;
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Layout {
-    pub primaries: Vec<Address>,
-    /// In a Cluster, the slots of each primary, by its position.
-    pub slots: Vec<(RangeInclusive<u16>, usize)>,
+#[derive(Default)]
+pub struct Cluster {
+    /// Every node of the latest layout, replicas included. The one that gave the layout comes first.
+    members: RefCell<Vec<Address>>,
 }
 
-impl Layout {
-    pub fn one(primary: Address) -> Self {
-        Self { primaries: vec![primary], slots: Vec::new() }
-    }
-
-    pub fn owner(&self, key: &[u8]) -> &Address {
-        let slot = slot_of(key);
-        &self.primaries
-            [self.slots.iter().find(|(slots, _)| slots.contains(&slot)).map_or(0, |(_, owner)| *owner)]
-    }
-}
-
-pub(super) fn problem(text: String) -> RedisError {
-    std::io::Error::other(text).into()
-}
-
-impl ControlClient {
-    /// Asks afresh. The layout has at least one primary.
-    pub async fn layout(&self) -> RedisResult<Layout> {
-        let layout = match &self.shared.topology {
-            Topology::Single(address) => Layout::one(address.clone()),
-            Topology::Sentinel { sentinels, name, .. } => {
-                Layout::one(self.ask_sentinels(sentinels, name).await?)
-            }
-            Topology::Cluster(seeds) => self.ask_cluster(seeds).await?,
-        };
-        self.shared.layout.replace(Some(layout.clone()));
-        Ok(layout)
-    }
-
-    /// The servers that the Sentinels or the Cluster take for this primary's replicas.
-    pub async fn replicas_of(&self, primary: &Address) -> RedisResult<Vec<Address>> {
-        if let Topology::Sentinel { sentinels, name, .. } = &self.shared.topology {
-            return self.ask_sentinels_for_replicas(sentinels, name).await;
-        }
-        let (control, members) = (self.hurried(), self.shared.members.borrow().clone());
+impl Cluster {
+    pub async fn replicas_of(&self, client: &DirectClient, primary: &Address) -> RedisResult<Vec<Address>> {
+        let (control, members) = (client.hurried(), self.members.borrow().clone());
         let mut outcome = Ok(Vec::new());
         for asked in members.iter().filter(|member| *member != primary).take(WITNESSES) {
             let ranges = control.query_on(asked, 0, redis::cmd("CLUSTER").arg("SLOTS")).await;
@@ -74,9 +41,10 @@ impl ControlClient {
     }
 
     /// One slot of each primary that the Cluster has declared failed, by the node that answered last.
-    pub(super) async fn failed_slots(&self) -> RedisResult<Vec<u16>> {
-        let Some(witness) = self.shared.members.borrow().first().cloned() else { return Ok(Vec::new()) };
-        let table: String = self.hurried().query_on(&witness, 0, redis::cmd("CLUSTER").arg("NODES")).await?;
+    pub async fn failed_slots(&self, client: &DirectClient) -> RedisResult<Vec<u16>> {
+        let Some(witness) = self.members.borrow().first().cloned() else { return Ok(Vec::new()) };
+        let table: String =
+            client.hurried().query_on(&witness, 0, redis::cmd("CLUSTER").arg("NODES")).await?;
         let first_slot = |line: &str| {
             let mut fields = line.split(' ');
             fields.nth(2)?.split(',').find(|flag| *flag == "fail")?;
@@ -85,18 +53,18 @@ impl ControlClient {
         Ok(table.lines().filter_map(first_slot).collect())
     }
 
-    async fn ask_cluster(&self, seeds: &[Address]) -> RedisResult<Layout> {
-        let mut candidates = self.shared.members.borrow().clone();
-        candidates.extend(seeds.iter().filter(|seed| !self.shared.members.borrow().contains(seed)).cloned());
+    pub async fn layout(&self, client: &DirectClient, seeds: &[Address]) -> RedisResult<Layout> {
+        let mut candidates = self.members.borrow().clone();
+        candidates.extend(seeds.iter().filter(|seed| !self.members.borrow().contains(seed)).cloned());
         let mut last_error = problem("no Cluster node was given".into());
         for asked in &candidates {
-            let ranges = self.hurried().query_on(asked, 0, redis::cmd("CLUSTER").arg("SLOTS")).await;
+            let ranges = client.hurried().query_on(asked, 0, redis::cmd("CLUSTER").arg("SLOTS")).await;
             match ranges.and_then(|ranges| read_slots(ranges, asked)) {
                 Ok((layout, mut members)) => {
                     // Whoever answered is asked first next time.
                     members.retain(|member| member != asked);
                     members.insert(0, asked.clone());
-                    self.shared.members.replace(members);
+                    self.members.replace(members);
                     return Ok(layout);
                 }
                 // Other credentials may do better, so a node that is down must not hide a refusal.

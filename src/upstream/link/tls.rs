@@ -18,7 +18,7 @@ use rustls::{
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 use webpki::{EndEntityCert, RawPublicKeyEntity};
 
-use super::Stream;
+use super::stream::Stream;
 use crate::config::{KeyPair, UpstreamTls};
 
 type Certificates = Vec<CertificateDer<'static>>;

@@ -1,4 +1,4 @@
-//! Opens and pools the connections of [`ControlClient`](super::ControlClient).
+//! Opens and pools the connections of snowshed's own work.
 //!
 //! bb8-redis has such a manager too, but it dials through the `redis` crate, which would need a second
 //! copy of the TLS settings. It also finds a dead connection only by a `PING` before each command.
@@ -11,12 +11,10 @@ use redis::{
 };
 use tokio::{task::JoinHandle, time::timeout};
 
-use super::{
-    Dialer,
-    connect::naming,
-    pools::{Liveness, Pools},
+use crate::{
+    config::{Address, Credentials},
+    upstream::link::{Dialer, KeyedPools, Liveness, naming},
 };
-use crate::config::{Address, Credentials};
 
 const IDLE: Duration = Duration::from_secs(30);
 /// While the pools have this many connections in all, a further one is closed after its command.
@@ -83,11 +81,11 @@ impl ManageConnection for ControlManager {
 }
 
 /// Each connection serves one caller at a time, so that a paused write holds up no other command.
-pub struct ControlPool(pub Pools<Target, ControlManager>);
+pub struct ControlPool(pub KeyedPools<Target, ControlManager>);
 
 impl Default for ControlPool {
     fn default() -> Self {
-        Self(Pools::new(IDLE))
+        Self(KeyedPools::new(IDLE))
     }
 }
 

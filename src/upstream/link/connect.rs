@@ -13,11 +13,18 @@ use tokio::{
 };
 
 use super::{
-    Batch, CONNECTION_NAME, Failure, Stream, clock, lacks_descriptors,
-    link::{Opening, Pipe, Purpose},
+    batch::Batch,
+    clock,
+    failure::Failure,
+    node::Node,
+    pipe::{Opening, Pipe, Purpose},
     pool::{Connection, Mode, Pool},
+    stream::{Stream, lacks_descriptors},
 };
 use crate::resp::{Malformed, ReplyScanner, reply};
+
+/// What `CLIENT LIST` shows for a connection that is no client's own.
+pub const CONNECTION_NAME: &str = "snowshed";
 
 const LONGEST_REPLY: usize = 8 << 10;
 /// For another client to finish with a connection that cannot be replaced.
@@ -28,21 +35,21 @@ pub fn naming(resp3: bool) -> [&'static [u8]; 4] {
     [b"HELLO", if resp3 { b"3" } else { b"2" }, b"SETNAME", CONNECTION_NAME.as_bytes()]
 }
 
-pub async fn connect(pipe: &Pipe, mut opening: Opening) -> Result<Connection, Failure> {
-    if pipe.node.has_failed() && pipe.purpose != Purpose::Probe {
-        return Err(Failure::not_sent(format_args!("the Cluster has declared {} failed", pipe.node.address)));
+pub async fn connect(node: &Node, pipe: &Pipe, mut opening: Opening) -> Result<Connection, Failure> {
+    if node.has_failed() && pipe.purpose != Purpose::Probe {
+        return Err(Failure::not_sent(format_args!("the Cluster has declared {} failed", node.address)));
     } else if let Some(connection) = opening.connection.take() {
         return Ok(connection);
     }
     let Some(pool) = pipe.pool.as_deref().filter(|_| pipe.purpose != Purpose::AuthCheck) else {
-        return dial(pipe).await;
+        return dial(node, pipe).await;
     };
     let idle = if pipe.purpose == Purpose::Dedicated { pool.take(opening.mode) } else { None };
     let connection = match idle {
         Some(connection) => connection,
-        None => match log_in(pipe, pool, &opening).await {
+        None => match log_in(node, pipe, pool, &opening).await {
             Err(refusal) if refusal.locks_out() && pipe.fallback().is_none() => {
-                timeout(TURN_TIMEOUT, logged_in(pipe, pool, opening.mode))
+                timeout(TURN_TIMEOUT, logged_in(node, pool, opening.mode))
                     .await
                     .ok()
                     .flatten()
@@ -51,45 +58,45 @@ pub async fn connect(pipe: &Pipe, mut opening: Opening) -> Result<Connection, Fa
             outcome => return outcome,
         },
     };
-    change_mode(pipe, pool, connection, opening.mode).await
+    change_mode(node, pool, connection, opening.mode).await
 }
 
-async fn dial(pipe: &Pipe) -> Result<Connection, Failure> {
-    pipe.node.may_dial()?;
-    let connection = pipe.node.manager.connect().await.map_err(|error| fail(pipe, error))?;
-    pipe.node.counters.upstream_connections_opened.add_one();
+async fn dial(node: &Node, pipe: &Pipe) -> Result<Connection, Failure> {
+    node.may_dial()?;
+    let connection = node.manager.connect().await.map_err(|error| fail(node, error))?;
+    node.counters.upstream_connections_opened.add_one();
     pipe.is_unproven.set(true);
     Ok(connection)
 }
 
-fn fail(pipe: &Pipe, error: io::Error) -> Failure {
-    let failure = Failure::not_sent(format_args!("{}: {error}", pipe.node.address));
-    pipe.node.counters.upstream_failures.add_one();
+fn fail(node: &Node, error: io::Error) -> Failure {
+    let failure = Failure::not_sent(format_args!("{}: {error}", node.address));
+    node.counters.upstream_failures.add_one();
     if lacks_descriptors(&error) {
         // That says nothing about Redis.
         return failure;
     }
-    pipe.node.mark_lost(&error);
+    node.mark_lost(&error);
     // A closed port costs nobody anything, and says at once when it is open again.
     match error.kind() {
-        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => pipe.node.end_backoff(),
-        _ => pipe.node.back_off(&failure),
+        io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound => node.end_backoff(),
+        _ => node.back_off(&failure),
     }
     failure
 }
 
-async fn log_in(pipe: &Pipe, pool: &Pool, opening: &Opening) -> Result<Connection, Failure> {
+async fn log_in(node: &Node, pipe: &Pipe, pool: &Pool, opening: &Opening) -> Result<Connection, Failure> {
     if let Some(refusal) = pool.recent_refusal() {
         return Err(refusal);
     }
-    let mut stream = dial(pipe).await?.stream;
+    let mut stream = dial(node, pipe).await?.stream;
     // These must succeed before anything else is sent, or commands could run as the wrong user.
     let login = opening.credentials.iter().fold(Batch::default(), |it, login| it.and(&login.auth_command()));
     let required = with_change(login, Mode::default(), opening.mode);
     let (count, asked) = (required.frames as usize, Instant::now());
     let batch = if opening.asks_time { required.and(&[b"TIME"]) } else { required };
     let replies = call(&mut stream, &batch.and(&naming(opening.mode.resp3))).await;
-    let mut replies = replies.map_err(|error| fail(pipe, error))?;
+    let mut replies = replies.map_err(|error| fail(node, error))?;
     let optional = replies.split_off(count.min(replies.len()));
     let mut refusals = replies
         .iter()
@@ -98,17 +105,17 @@ async fn log_in(pipe: &Pipe, pool: &Pool, opening: &Opening) -> Result<Connectio
     let refusal = refusals.next().map(|frame| Failure::Refused(frame[..].into()));
     pool.note_login(refusal.as_ref().filter(|refusal| refusal.locks_out()));
     match &refusal {
-        Some(full @ Failure::Refused(frame)) if Failure::is_full(frame) => pipe.node.back_off(full),
-        _ => pipe.note_heard(Instant::now()),
+        Some(full @ Failure::Refused(frame)) if Failure::is_full(frame) => node.back_off(full),
+        _ => node.note_heard_on(pipe, Instant::now()),
     }
     if let Some(told) = optional.first().and_then(|frame| clock::told_by_time(frame)) {
-        pipe.node.clock.set(told, asked, Instant::now());
+        node.clock.set(told, asked, Instant::now());
     }
     refusal.map_or(Ok(Connection { stream, mode: opening.mode }), Err)
 }
 
 /// A connection from before the credentials were refused, if one is idle or may soon be.
-async fn logged_in(pipe: &Pipe, pool: &Pool, mode: Mode) -> Option<Connection> {
+async fn logged_in(node: &Node, pool: &Pool, mode: Mode) -> Option<Connection> {
     let may_return = |other: &Rc<Pipe>| {
         other.pool.as_deref().is_some_and(|its| std::ptr::eq(its, pool))
             && other.is_reusable.get()
@@ -118,7 +125,7 @@ async fn logged_in(pipe: &Pipe, pool: &Pool, mode: Mode) -> Option<Connection> {
         if let Some(connection) = pool.take_even_the_reserve(mode) {
             return Some(connection);
         }
-        let mut lent = pipe.node.pipes();
+        let mut lent = node.pipes();
         lent.retain(may_return);
         lent.first()?;
         lent.iter().filter(|other| other.parked_since.get().is_some()).for_each(|other| other.release());
@@ -138,7 +145,7 @@ fn with_change(mut batch: Batch, from: Mode, to: Mode) -> Batch {
 
 /// Step by step, so that a connection which is refused one can go back to the pool.
 async fn change_mode(
-    pipe: &Pipe,
+    node: &Node,
     pool: &Pool,
     mut connection: Connection,
     wanted: Mode,
@@ -146,7 +153,7 @@ async fn change_mode(
     for next in [Mode { db: wanted.db, ..connection.mode }, wanted] {
         let replies =
             call(&mut connection.stream, &with_change(Batch::default(), connection.mode, next)).await;
-        let lost = |error| Failure::not_sent(format_args!("{}: {error}", pipe.node.address));
+        let lost = |error| Failure::not_sent(format_args!("{}: {error}", node.address));
         if let Some(refusal) = replies.map_err(lost)?.pop().filter(|frame| reply::is_error(frame)) {
             pool.put(connection);
             return Err(Failure::Refused(refusal.into()));

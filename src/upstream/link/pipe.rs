@@ -1,24 +1,26 @@
-//! One pipelined connection to Redis. Senders append to its buffer, and its task writes once a turn.
+//! The state of one pipelined connection. Senders append to its buffer, and its task writes that out once
+//! for each turn of the event loop.
 
 use std::{
     cell::{Cell, OnceCell, RefCell},
     collections::VecDeque,
-    future::poll_fn,
     rc::{Rc, Weak},
-    task::{Poll, Waker},
+    task::Waker,
     time::{Duration, Instant},
 };
 
 use bytes::Bytes;
 
 use super::{
-    Batch, Failure, Node,
+    failure::Failure,
     pool::{Connection, Mode, Pool},
-    pump,
 };
-use crate::{config::Credentials, resp::Output};
+use crate::{
+    config::{Address, Credentials},
+    resp::Output,
+};
 
-pub(super) const STALL: Duration = Duration::from_millis(50);
+pub const STALL: Duration = Duration::from_millis(50);
 
 /// Gets the replies to what it sent.
 pub trait Recipient {
@@ -59,7 +61,7 @@ pub trait Listener {
     }
 }
 
-pub(super) struct Awaited {
+pub struct Awaited {
     pub recipient: Option<Rc<dyn Recipient>>,
     pub tag: u64,
     pub frames: u32,
@@ -72,7 +74,7 @@ impl Awaited {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Purpose {
+pub enum Purpose {
     Shared,
     /// For one piece of work, and closed after it.
     Private,
@@ -84,13 +86,13 @@ pub(super) enum Purpose {
 }
 
 /// What a link's handle and its task share.
-pub(super) struct Pipe {
-    pub node: Rc<Node>,
+pub struct Pipe {
+    address: Address,
     pub purpose: Purpose,
     pub pool: Option<Rc<Pool>>,
     /// The node's, when it was opened.
-    generation: u64,
-    fallback: Weak<Link>,
+    pub generation: u64,
+    fallback: Weak<Pipe>,
     pub is_connected: Cell<bool>,
     /// It has been dialled, and the other side has yet to say anything.
     pub is_unproven: Cell<bool>,
@@ -111,6 +113,29 @@ pub(super) struct Pipe {
 }
 
 impl Pipe {
+    pub fn new(address: Address, generation: u64, opening: &mut Opening) -> Self {
+        Self {
+            address,
+            purpose: opening.purpose,
+            pool: opening.pool.take(),
+            generation,
+            fallback: opening.fallback.clone(),
+            is_connected: Cell::new(false),
+            is_unproven: Cell::new(false),
+            parked_since: Cell::new(None),
+            out: RefCell::default(),
+            awaited: RefCell::default(),
+            silent_since: Cell::new(None),
+            clogged_since: Cell::new(None),
+            waker: Cell::new(None),
+            failure: OnceCell::new(),
+            has_sent: Cell::new(false),
+            is_released: Cell::new(false),
+            is_reusable: Cell::new(matches!(opening.purpose, Purpose::Dedicated | Purpose::AuthCheck)),
+            listener: opening.listener.take(),
+        }
+    }
+
     pub fn wake(&self) {
         if let Some(waker) = self.waker.take() {
             waker.wake();
@@ -118,7 +143,7 @@ impl Pipe {
     }
 
     pub fn close(&self, reason: impl std::fmt::Display) {
-        let reason = format!("{}: {reason}", self.node.address).into();
+        let reason = format!("{}: {reason}", self.address).into();
         self.failure.get_or_init(|| {
             if self.has_sent.get() { Failure::MaybeApplied(reason) } else { Failure::NotSent(reason) }
         });
@@ -130,29 +155,16 @@ impl Pipe {
         self.wake();
     }
 
-    /// The node's connections have not been replaced since it was opened.
-    pub fn is_current(&self) -> bool {
-        self.generation == self.node.generation.get()
-    }
-
-    pub fn fallback(&self) -> Option<Rc<Link>> {
-        self.fallback.upgrade().filter(|link| link.is_open())
-    }
-
-    #[inline]
-    pub fn note_heard(&self, now: Instant) {
-        self.node.note_heard(now);
-        if self.is_unproven.take() {
-            self.node.end_backoff();
-        }
+    pub fn fallback(&self) -> Option<Rc<Self>> {
+        self.fallback.upgrade().filter(|pipe| pipe.failure.get().is_none() && !pipe.is_released.get())
     }
 
     /// Gives another link the commands that it has not sent.
-    pub fn pass_to(&self, link: &Link) {
-        link.0.out.borrow_mut().append(self.out.take());
-        link.0.awaited.borrow_mut().append(&mut self.awaited.borrow_mut());
-        link.0.silent_since.update(|since| since.or(self.silent_since.get()));
-        link.0.wake();
+    pub fn pass_to(&self, other: &Self) {
+        other.out.borrow_mut().append(self.out.take());
+        other.awaited.borrow_mut().append(&mut self.awaited.borrow_mut());
+        other.silent_since.update(|since| since.or(self.silent_since.get()));
+        other.wake();
     }
 
     pub fn is_stalled(&self, now: Instant) -> bool {
@@ -191,7 +203,7 @@ impl Pipe {
     }
 }
 
-pub(super) struct Opening {
+pub struct Opening {
     pub purpose: Purpose,
     /// With none, the connection is not logged in or told anything.
     pub pool: Option<Rc<Pool>>,
@@ -201,7 +213,7 @@ pub(super) struct Opening {
     /// To be used as it is.
     pub connection: Option<Connection>,
     /// Takes the commands if Redis refuses the credentials.
-    pub fallback: Weak<Link>,
+    pub fallback: Weak<Pipe>,
     pub listener: Option<Weak<dyn Listener>>,
 }
 
@@ -216,141 +228,6 @@ impl Opening {
             connection: None,
             fallback: Weak::new(),
             listener: None,
-        }
-    }
-}
-
-/// Once dropped, a shared link finishes what is in flight, and a dedicated one abandons it.
-pub struct Link(pub(super) Rc<Pipe>);
-
-impl Link {
-    pub(super) fn open(node: &Rc<Node>, mut opening: Opening) -> Rc<Self> {
-        let pipe = Rc::new(Pipe {
-            node: node.clone(),
-            purpose: opening.purpose,
-            pool: opening.pool.take(),
-            generation: node.generation.get(),
-            fallback: opening.fallback.clone(),
-            is_connected: Cell::new(false),
-            is_unproven: Cell::new(false),
-            parked_since: Cell::new(None),
-            out: RefCell::default(),
-            awaited: RefCell::default(),
-            silent_since: Cell::new(None),
-            clogged_since: Cell::new(None),
-            waker: Cell::new(None),
-            failure: OnceCell::new(),
-            has_sent: Cell::new(false),
-            is_released: Cell::new(false),
-            is_reusable: Cell::new(matches!(opening.purpose, Purpose::Dedicated | Purpose::AuthCheck)),
-            listener: opening.listener.take(),
-        });
-        node.enrol(&pipe);
-        tokio::task::spawn_local(pump::run(pipe.clone(), opening));
-        Rc::new(Self(pipe))
-    }
-
-    pub fn node(&self) -> &Rc<Node> {
-        &self.0.node
-    }
-
-    #[inline]
-    pub fn is_open(&self) -> bool {
-        self.0.failure.get().is_none()
-    }
-
-    pub fn is_connecting(&self) -> bool {
-        self.is_open() && !self.0.is_connected.get()
-    }
-
-    pub fn failure(&self) -> Option<Failure> {
-        self.0.failure.get().cloned()
-    }
-
-    /// Redis owes it a reply and has been silent: paused, perhaps.
-    #[inline]
-    pub fn is_stalled(&self, now: Instant) -> bool {
-        self.0.is_stalled(now)
-    }
-
-    #[inline]
-    pub(super) fn is_clogged(&self) -> bool {
-        self.0.clogged_since.get().is_some()
-    }
-
-    /// Its state no longer matches its pool's.
-    pub fn mark_dirty(&self) {
-        self.0.is_reusable.set(false);
-    }
-
-    /// Its listener has room again.
-    pub fn resume(&self) {
-        self.0.wake();
-    }
-
-    /// `write` appends commands and says how many. The link must be open.
-    #[inline(always)]
-    pub fn send(
-        &self,
-        recipient: Option<Rc<dyn Recipient>>,
-        tag: u64,
-        now: Instant,
-        write: impl FnOnce(&mut Output) -> u32,
-    ) {
-        let pipe = &self.0;
-        let frames = write(&mut pipe.out.borrow_mut());
-        if frames > 0 {
-            pipe.awaited.borrow_mut().push_back(Awaited { recipient, tag, frames });
-            pipe.silent_since.set(pipe.silent_since.get().or(Some(now)));
-        }
-        pipe.wake();
-    }
-
-    /// Sends a batch whose replies, if it has any, nobody needs.
-    pub fn post(&self, batch: &Batch) {
-        self.send_batch(None, batch);
-    }
-
-    pub(super) fn send_batch(&self, recipient: Option<Rc<dyn Recipient>>, batch: &Batch) {
-        if self.is_open() {
-            self.send(recipient, 0, Instant::now(), |out| {
-                out.extend_from_slice(&batch.bytes);
-                batch.frames
-            });
-        }
-    }
-
-    /// Sends at once, whenever the result is awaited.
-    pub fn call(&self, batch: &Batch) -> impl Future<Output = Result<Vec<u8>, Failure>> + use<> {
-        let oneshot = Rc::new(Oneshot::default());
-        if !self.is_open() {
-            oneshot.reply.set(Some(Err(Failure::not_sent("the connection has closed"))));
-        }
-        self.send_batch(Some(oneshot.clone()), batch);
-        poll_fn(move |cx| {
-            oneshot.waker.set(Some(cx.waker().clone()));
-            oneshot.reply.take().map_or(Poll::Pending, Poll::Ready)
-        })
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.0.release();
-    }
-}
-
-#[derive(Default)]
-struct Oneshot {
-    reply: Cell<Option<Result<Vec<u8>, Failure>>>,
-    waker: Cell<Option<Waker>>,
-}
-
-impl Recipient for Oneshot {
-    fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, _: Instant) {
-        self.reply.set(Some(frames.map(<[u8]>::to_vec).map_err(Failure::clone)));
-        if let Some(waker) = self.waker.take() {
-            waker.wake();
         }
     }
 }

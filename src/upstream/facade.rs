@@ -1,0 +1,288 @@
+//! [`Upstream`] puts this module's parts together, and is how the rest of the sidecar reaches them.
+
+use std::{
+    cell::Cell,
+    io,
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use redis::RedisResult;
+use tokio::{sync::Notify, task::spawn_local, time::sleep};
+
+use super::{
+    activity::Activity,
+    auth_check::AuthChecks,
+    control::{ControlClient, Feature, Features, KnownFeatures},
+    link::{Batch, Failure, Link, Node},
+    login::{Account, BorrowedCredentials, Identity, Lane, Logins},
+    renewal::Renewal,
+    time::{Clocks, ask_time},
+    topology::{Discovery, Health, Redirect, Redirects, Router, Routes},
+};
+use crate::{
+    config::{self, Address, Credentials, Topology},
+    protect::envelope::UnixMillis,
+    resp::Request,
+    stats::SidecarCounters,
+};
+
+const SWEEP: Duration = Duration::from_secs(1);
+const UPKEEP: Duration = Duration::from_secs(60);
+
+pub struct Upstream {
+    pub counters: Rc<SidecarCounters>,
+    /// The client for snowshed's own work, off the data path.
+    pub control: ControlClient,
+    pub topology: Topology,
+    /// How long a `PING` may go unanswered, if any rule wants outages declared.
+    pub breaker: Rc<Cell<Option<Duration>>>,
+    /// Notified whenever a server turns out to be gone, rather than slow.
+    pub server_lost: Rc<Notify>,
+    pub(super) redirects: Redirects,
+    features: Rc<KnownFeatures>,
+    logins: Rc<Logins>,
+    router: Rc<Router>,
+    discovery: Rc<Discovery>,
+    auth_checks: Rc<AuthChecks>,
+    renewal: Rc<Renewal>,
+    clocks: Clocks,
+}
+
+impl Upstream {
+    pub fn start(settings: &config::Upstream, counters: Rc<SidecarCounters>) -> io::Result<Rc<Self>> {
+        let (topology, control) = (settings.topology.clone(), ControlClient::new(settings)?);
+        let logins = Rc::new(Logins::new(control.clone(), counters.clone()));
+        let (breaker, features) = (Rc::new(Cell::new(None)), Rc::new(KnownFeatures::default()));
+        let health = Health {
+            breaker: breaker.clone(),
+            is_cluster: matches!(topology, Topology::Cluster(_)),
+            logins: logins.clone(),
+            features: features.clone(),
+        };
+        let router = Router::start(&topology, health);
+        let discovery = Discovery::start(&topology, router.clone(), logins.clone());
+        let auth_checks = Rc::new(AuthChecks::new(router.clone(), discovery.clone()));
+        let upstream = Rc::new(Self {
+            server_lost: router.server_lost.clone(),
+            redirects: Redirects { router: router.clone(), discovery: discovery.clone() },
+            clocks: Clocks { router: router.clone(), logins: logins.clone() },
+            renewal: Rc::new(Renewal {
+                logins: logins.clone(),
+                auth_checks: auth_checks.clone(),
+                latest_credentials: settings.credentials.clone().into(),
+            }),
+            counters,
+            control,
+            topology,
+            breaker,
+            features,
+            logins,
+            router,
+            discovery,
+            auth_checks,
+        });
+        spawn_local(upstream.clone().sweep());
+        spawn_local(upstream.clone().keep_up());
+        Ok(upstream)
+    }
+
+    async fn sweep(self: Rc<Self>) {
+        loop {
+            sleep(SWEEP).await;
+            let now = Instant::now();
+            self.logins.sweep(now);
+            self.auth_checks.close_idle(now);
+            self.router.nodes.borrow().iter().for_each(|node| node.release_parked(now));
+            self.control.sweep();
+        }
+    }
+
+    /// Asks Redis again about whatever may have changed, as long as the sidecar is not idle.
+    async fn keep_up(self: Rc<Self>) {
+        let mut activity = Activity::of(&self);
+        loop {
+            sleep(UPKEEP).await;
+            activity.take();
+            activity.next().await;
+            self.clocks.set_all();
+            if let Some(node) = self.node_for(None).filter(|_| !self.is_any_down()) {
+                self.features.refresh(&self.control, &node.address).await;
+            }
+            for account in self.logins.operators() {
+                drop(self.check_account(&account).await);
+            }
+        }
+    }
+
+    /// Sends a batch on a shared connection, following redirects.
+    pub async fn exchange(
+        &self,
+        identity: &Identity,
+        lane: Lane,
+        key: Option<&[u8]>,
+        batch: &Batch,
+    ) -> Result<Vec<u8>, Failure> {
+        let link_to = |node: &Rc<Node>| {
+            let link = identity.link(node, lane);
+            // A user who has been granted scripts since the link was opened may now tell the time too.
+            if lane == Lane::Main && link.pipe.has_sent.get() && !node.clock.is_set() {
+                ask_time(&link);
+            }
+            link
+        };
+        Ok(self.redirects.follow(key, batch, link_to).await?.0)
+    }
+
+    // Routes
+
+    #[inline]
+    pub fn is_cluster(&self) -> bool {
+        matches!(self.topology, Topology::Cluster(_))
+    }
+
+    pub fn routes(&self) -> Rc<Routes> {
+        self.router.routes()
+    }
+
+    /// Returns `None` until the Sentinels have named a primary.
+    #[inline]
+    pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
+        self.router.node_for(key)
+    }
+
+    pub async fn reachable_node(&self, key: Option<&[u8]>) -> Result<Rc<Node>, Failure> {
+        self.discovery.reachable_node(key).await
+    }
+
+    pub fn replica_at(&self, address: &Address) -> Rc<Node> {
+        self.router.wanted_node(address)
+    }
+
+    pub async fn discover(&self) -> Result<(), Failure> {
+        self.discovery.discover().await
+    }
+
+    /// Has the topology looked at soon.
+    pub fn doubt_routes(&self) {
+        self.router.doubted.notify_one();
+    }
+
+    pub fn heed(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
+        self.redirects.heed(redirect, from)
+    }
+
+    pub fn can_try_elsewhere(&self, key: Option<&[u8]>, failure: &Failure) -> bool {
+        self.redirects.can_try_elsewhere(key, failure)
+    }
+
+    // Health
+
+    /// Whether the breaker is open for the server that holds the key.
+    pub fn is_out(&self, key: Option<&[u8]>) -> bool {
+        self.breaker.get().is_some() && self.is_down(key)
+    }
+
+    /// Whether the server that holds the key is down or unknown. With no key, whether every server is.
+    pub fn is_down(&self, key: Option<&[u8]>) -> bool {
+        self.node_for(key).is_none_or(|node| node.is_down())
+    }
+
+    /// Whether the breaker is open for some server. Clients then get errors and stay connected, so that the
+    /// rules with `on_outage = "miss"` can go on serving them.
+    pub fn is_riding_out(&self) -> bool {
+        self.breaker.get().is_some() && self.is_any_down()
+    }
+
+    pub fn is_any_down(&self) -> bool {
+        let routes = self.router.routes.borrow();
+        routes.primaries.is_empty() || routes.primaries.iter().any(|node| node.is_down())
+    }
+
+    pub async fn examine_for(&self, key: Option<&[u8]>) {
+        self.router.examine_for(key).await;
+    }
+
+    /// Counts the connections that are open or being opened.
+    pub fn connections(&self) -> usize {
+        self.router.nodes.borrow().iter().map(|node| node.connections()).sum()
+    }
+
+    // Logins
+
+    pub fn account(&self, credentials: Option<Credentials>) -> Rc<Account> {
+        self.logins.account(credentials)
+    }
+
+    pub fn identity(&self, account: &Rc<Account>, db: u32, resp3: bool) -> Rc<Identity> {
+        self.logins.identity(account, db, resp3)
+    }
+
+    /// The identity that every client starts with.
+    pub fn anonymous(&self) -> Rc<Identity> {
+        self.identity(&self.account(None), 0, false)
+    }
+
+    /// The identity for snowshed's own work.
+    pub fn own_identity(&self, db: u32) -> Rc<Identity> {
+        self.identity(&self.account(self.control.credentials()), db, false)
+    }
+
+    pub async fn check_account(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
+        self.auth_checks.check_account(account).await
+    }
+
+    pub async fn check_auth(&self, request: &Request) -> Result<Vec<u8>, Failure> {
+        self.auth_checks.check_auth(request).await
+    }
+
+    pub fn forget_capabilities(&self) {
+        self.logins.forget_capabilities();
+    }
+
+    pub fn withdraw(&self, link: &Rc<Link>) {
+        self.logins.withdraw(link);
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.logins.epoch()
+    }
+
+    pub fn renew(&self, settings: &config::Upstream) -> io::Result<()> {
+        self.renewal.renew(settings)
+    }
+
+    // What the servers have said about themselves
+
+    pub fn features(&self) -> Rc<Features> {
+        self.features.get()
+    }
+
+    #[inline]
+    pub fn lacks(&self, feature: Feature) -> bool {
+        self.features.lacks(feature)
+    }
+
+    #[inline(always)]
+    pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
+        self.clocks.time_at(key, now)
+    }
+}
+
+impl Activity {
+    pub fn of(upstream: &Upstream) -> Self {
+        Self::new(upstream.counters.clone())
+    }
+}
+
+impl BorrowedCredentials {
+    /// Does the work as one of the users that the upstream knows. The work must be safe to repeat.
+    pub async fn run<T>(
+        &self,
+        upstream: &Upstream,
+        work: impl AsyncFn(ControlClient) -> RedisResult<T>,
+    ) -> RedisResult<T> {
+        self.run_among(&upstream.logins, work).await
+    }
+}

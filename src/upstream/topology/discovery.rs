@@ -1,0 +1,132 @@
+//! Keeps the routes up to date by asking the Sentinels or the Cluster.
+
+use std::{
+    rc::Rc,
+    time::{Duration, Instant},
+};
+
+use tokio::{
+    sync::Mutex,
+    task::spawn_local,
+    time::{sleep, timeout},
+};
+
+use super::routes::Router;
+use crate::{
+    config::Topology,
+    stats::Throttle,
+    upstream::{
+        activity::Activity,
+        control::ControlClient,
+        link::{Failure, Node, STALL},
+        login::{BorrowedCredentials, Logins},
+    },
+};
+
+const OFTEN: Duration = Duration::from_millis(250);
+/// In a Cluster at rest, counted in turns of [`OFTEN`].
+const SELDOM: u32 = 20;
+
+pub struct Discovery {
+    router: Rc<Router>,
+    logins: Rc<Logins>,
+    /// False for a single server, which is all that there is to know.
+    can_change: bool,
+    /// When the last attempt began, and how it went.
+    last: Mutex<Option<(Instant, Result<(), Failure>)>>,
+    credentials: BorrowedCredentials,
+    /// The credentials for asking which nodes have failed, which needs another permission.
+    witness: BorrowedCredentials,
+    warning: Throttle,
+}
+
+impl Discovery {
+    pub fn start(topology: &Topology, router: Rc<Router>, logins: Rc<Logins>) -> Rc<Self> {
+        let discovery = Rc::new(Self {
+            router,
+            logins,
+            can_change: !matches!(topology, Topology::Single(_)),
+            last: Mutex::default(),
+            credentials: BorrowedCredentials::resting(Duration::from_secs(1)),
+            witness: BorrowedCredentials::resting(Duration::from_secs(60)),
+            warning: Throttle::default(),
+        });
+        if discovery.can_change {
+            spawn_local(discovery.clone().follow_topology());
+        }
+        discovery
+    }
+
+    async fn follow_topology(self: Rc<Self>) {
+        let mut activity = Activity::new(self.logins.counters.clone());
+        loop {
+            drop(self.discover().await);
+            self.find_failed_nodes().await;
+            sleep(OFTEN / 5).await;
+            for turn in 1.. {
+                let is_wanted = timeout(OFTEN, self.router.doubted.notified()).await.is_ok();
+                let (routes, now) = (self.router.routes(), Instant::now());
+                let is_troubled =
+                    routes.primaries.iter().any(|node| node.is_down() || node.silence(now) >= STALL);
+                let is_due =
+                    !routes.is_complete || !self.router.is_cluster() || turn >= SELDOM && activity.take();
+                if is_wanted || is_troubled || is_due {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// A silent node is waited for, as a direct client would, until its Cluster gives it up.
+    async fn find_failed_nodes(&self) {
+        let is_suspect =
+            |node: &Rc<Node>| !node.has_failed() && (node.is_down() || node.silence(Instant::now()) >= OFTEN);
+        if self.router.is_cluster() && self.router.routes().primaries.iter().any(is_suspect) {
+            let ask = async |control: ControlClient| control.failed_slots().await;
+            let (slots, routes) =
+                (self.witness.run_among(&self.logins, ask).await.unwrap_or_default(), self.router.routes());
+            let owners = slots.into_iter().filter_map(|slot| routes.owner_of(slot));
+            owners.filter(|node| is_suspect(node)).for_each(|node| node.mark_failed());
+        }
+    }
+
+    /// Callers that arrive together share one attempt.
+    pub async fn discover(&self) -> Result<(), Failure> {
+        let asked = Instant::now();
+        let mut last = self.last.lock().await;
+        if let Some((_, outcome)) = last.as_ref().filter(|(began, _)| *began >= asked) {
+            return outcome.clone();
+        }
+        let began = Instant::now();
+        let layout = match self.router.is_cluster() {
+            true => self.credentials.run_among(&self.logins, async |control| control.layout().await).await,
+            false => self.logins.control.layout().await,
+        };
+        let outcome = layout.map(|layout| self.router.adopt(layout)).map_err(|error| {
+            if self.warning.allows(began) {
+                tracing::warn!("cannot find Redis's primaries: {error}");
+            }
+            Failure::not_sent(error)
+        });
+        last.insert((began, outcome)).1.clone()
+    }
+
+    /// The server for a key, unless the breaker is open for it.
+    pub async fn reachable_node(&self, key: Option<&[u8]>) -> Result<Rc<Node>, Failure> {
+        // Before a command is failed, the topology is asked afresh, as a direct client would on reconnecting.
+        let looks_first = !self.router.has_breaker() && self.can_change;
+        if self
+            .router
+            .node_for(key)
+            .is_none_or(|node| node.is_down() && (looks_first || !self.router.routes().is_complete))
+        {
+            let outcome = self.discover().await;
+            self.router.node_for(key).map_or(outcome, |_| Ok(()))?;
+        }
+        match self.router.node_for(key) {
+            Some(node) if !(self.router.has_breaker() && node.is_down()) => Ok(node),
+            Some(node) => Err(Failure::not_sent(format_args!("{} is down", node.address))),
+            None => Err(Failure::not_sent("no primary is known")),
+        }
+    }
+}
