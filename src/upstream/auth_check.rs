@@ -75,7 +75,7 @@ impl AuthChecks {
         Some(idle.remove(position))
     }
 
-    /// Whether a new connection may use this account. If not, Redis's reply.
+    /// Asks whether a new connection may use this account. If it may not, the inner error is Redis's reply.
     pub async fn check_account(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let ask = self.check(async |node| match &account.credentials {
             Some(credentials) => ask_with_password(&self.features, node, account, credentials).await,
@@ -131,7 +131,7 @@ impl AuthChecks {
                 Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
             });
             if let Ok(frame) = &answer {
-                // Its health watcher would find this out only at its next tick.
+                // The server is up, which its health watcher would find out only at its next tick.
                 if node.canary.borrow().is_none() && !Node::is_outage_reply(frame) {
                     node.mark_up();
                 }
@@ -186,7 +186,7 @@ impl AuthChecks {
     }
 }
 
-/// On one of the account's own connections, which stays logged in whatever the answer.
+/// Asks on one of the account's own connections, which stays logged in whatever the answer.
 async fn ask_with_password(
     features: &KnownFeatures,
     node: &Rc<Node>,

@@ -25,7 +25,8 @@ impl Renewal {
         self.logins.control.reload(settings)
     }
 
-    /// A file may get its new password before Redis does.
+    /// Switches once Redis accepts the new credentials, since a file may get its new password before Redis
+    /// does.
     async fn switch_to(self: Rc<Self>, new: Option<Credentials>) {
         let (in_use, mut has_warned) = (self.logins.control.own_credentials(), false);
         loop {

@@ -20,14 +20,15 @@ pub struct Session {
     identity: RefCell<Rc<Identity>>,
     listener: Weak<dyn Listener>,
     is_dedicated: Cell<bool>,
-    /// Once it has connections of its own for good: the commands that give a new one its state.
+    /// Set once the client has connections of its own for good, to the commands that give a new one its
+    /// state.
     pinned: RefCell<Option<Box<Batch>>>,
     own: RefCell<Vec<Rc<Link>>>,
     /// For each server, the link that carried the last write. `WAIT` means nothing on another.
     written: RefCell<SmallVec<[Rc<Link>; 1]>>,
-    /// A `WAIT` has reported on every write so far.
+    /// Whether a `WAIT` has reported on every write so far.
     has_waited: Cell<bool>,
-    /// For each server, the last write on a connection of its own.
+    /// For each server, the last write on one of the client's own connections.
     own_writes: RefCell<Vec<OwnWrite>>,
 }
 
@@ -53,7 +54,7 @@ impl Session {
         }
     }
 
-    /// Not to be kept across an `await`.
+    /// The client's identity, borrowed. It must not be kept across an `await`.
     #[inline]
     pub fn current(&self) -> Ref<'_, Rc<Identity>> {
         self.identity.borrow()
@@ -63,7 +64,7 @@ impl Session {
         self.current().clone()
     }
 
-    /// Its own connections must have made the same change.
+    /// Changes the client's identity. Its own connections must have made the same change.
     pub fn assume(&self, identity: Rc<Identity>) {
         self.own.borrow().iter().chain(self.written.borrow().iter()).for_each(|link| link.mark_dirty());
         self.identity.replace(identity);
@@ -78,12 +79,12 @@ impl Session {
         self.pinned.borrow().is_some()
     }
 
-    /// Nothing may be in flight, here or in [`Self::share`].
+    /// Moves the client to connections of its own. No command may be in flight, here or in [`Self::share`].
     pub fn dedicate(&self) {
         self.is_dedicated.set(true);
     }
 
-    /// Goes back to shared connections, unless it is pinned.
+    /// Moves the client back to shared connections, unless it is pinned.
     pub fn share(&self) {
         if !self.is_pinned() {
             self.is_dedicated.set(false);
@@ -108,7 +109,7 @@ impl Session {
         self.own.borrow().iter().filter(|link| link.is_open()).cloned().collect()
     }
 
-    /// Its own connections may be in the middle of anything.
+    /// Closes the client's own connections. They may be in the middle of anything, so none is pooled.
     pub fn close(&self) {
         self.own.take().iter().for_each(|link| link.mark_dirty());
         self.written.take();
@@ -162,7 +163,7 @@ impl Session {
     pub fn note_write(&self, link: &Rc<Link>) {
         let mut written = self.written.borrow_mut();
         if self.has_waited.take() {
-            // Or one lost primary would fail every later `WAIT`, whichever servers it was about.
+            // Otherwise one lost primary would fail every later `WAIT`, whichever servers that was about.
             written.retain(|known| known.is_open());
         }
         if !written.iter().any(|known| Rc::ptr_eq(known, link)) {
@@ -171,7 +172,7 @@ impl Session {
         }
     }
 
-    /// For a write on a connection that may be back in the pool when a `WAIT` comes.
+    /// Notes a write on a connection that may be back in the pool when a `WAIT` comes.
     pub fn note_own_write(&self, link: &Rc<Link>, key: Option<&[u8]>) {
         self.note_write(link);
         let (node, failures) = (link.node().clone(), self.upstream.counters.upstream_failures.get());
@@ -181,7 +182,7 @@ impl Session {
         writes.push(OwnWrite { node, key, failures });
     }
 
-    /// The session must be pinned.
+    /// The links on which a `WAIT` covers the client's writes. The session must be pinned.
     pub async fn links_to_wait_on(&self) -> Vec<Rc<Link>> {
         let mut links = self.written.borrow().to_vec();
         for link in &mut links {
@@ -199,7 +200,7 @@ impl Session {
     async fn write_after(&self, node: &Rc<Node>) -> Option<Rc<Link>> {
         let failures = self.upstream.counters.upstream_failures.get();
         let is_intact = |write: &&OwnWrite| Rc::ptr_eq(&write.node, node) && write.failures == failures;
-        // It is no key's lease, and has the key's slot and ACL pattern.
+        // This name is no key's lease, yet it has the key's slot and matches its ACL pattern.
         let beside = |key: &[u8]| own_keys::lease_name(&own_keys::lease_name(key, true), true);
         let key = beside(&self.own_writes.borrow().iter().find(is_intact)?.key);
         let link = self.own_link(node);
@@ -239,7 +240,7 @@ impl Session {
         }
     }
 
-    /// Also gives the link that answered.
+    /// As [`Self::exchange`], but also returns the link that answered.
     pub async fn exchange_via(
         &self,
         key: Option<&[u8]>,
@@ -247,7 +248,7 @@ impl Session {
         writes: bool,
     ) -> Result<(Vec<u8>, Rc<Link>), Failure> {
         let lane = if writes { Lane::Main } else { Lane::Reads };
-        // Only the first try, since a redirect may name another node.
+        // Only the first try goes to the client's own server, since a redirect may name another.
         let home = Cell::new(key.map_or_else(|| self.home(), |_| None));
         let link_to = |node: &Rc<Node>| self.link(home.take().as_ref().unwrap_or(node), lane);
         let (frames, link) = self.upstream.redirects.follow(key, batch, link_to).await?;

@@ -13,7 +13,7 @@ use super::{
 use crate::{protect::envelope::UnixMillis, resp::reply};
 
 const BETWEEN_KEYS: Duration = Duration::from_millis(100);
-/// Each refusal lands in Redis's `ACL LOG`.
+/// How long to wait after Redis has refused the question, since each refusal lands in its `ACL LOG`.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
 pub struct Clocks {
@@ -50,7 +50,7 @@ impl Clocks {
         UnixMillis::default()
     }
 
-    /// On the connections that are open anyway.
+    /// Asks every server for the time, on the connections that are open anyway.
     pub fn set_all(&self) {
         self.logins.open_main_links().iter().for_each(|link| ask_time(link));
     }

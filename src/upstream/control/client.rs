@@ -81,12 +81,12 @@ impl ControlClient {
         Self { acting_as: Some(credentials), ..self.clone() }
     }
 
-    /// For questions that someone else can answer too.
+    /// The same connections with a short timeout, for questions that another server can answer too.
     pub fn hurried(&self) -> Self {
         Self { patience: HURRIED, ..self.clone() }
     }
 
-    /// Those in the settings or, lacking any, those of the client that logged in last.
+    /// The credentials in the settings or, lacking any, those of the client that logged in last.
     pub fn credentials(&self) -> Option<Credentials> {
         let own =
             || self.shared.credentials.borrow().clone().or_else(|| self.shared.borrowed.borrow().clone());

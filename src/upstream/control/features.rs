@@ -24,7 +24,7 @@ pub enum Feature {
 }
 
 pub struct Description {
-    /// For `INFO`.
+    /// The name under which `INFO` lists the feature.
     pub name: &'static str,
     pub what: &'static str,
     /// What is switched off without it, if snowshed has no other way: a name for `INFO`, and a sentence.
@@ -55,12 +55,12 @@ impl Feature {
     }
 }
 
-/// Whatever could not be asked is taken to be there.
+/// What one server has said about itself. A feature that could not be asked about is taken to be there.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Features {
     pub version: Option<String>,
     pub lacking: BTreeSet<Feature>,
-    /// It serves only some of the keys, and redirects the rest.
+    /// Whether the server holds only some of the keys, and redirects the rest.
     pub has_other_nodes: bool,
 }
 
@@ -73,14 +73,14 @@ impl Features {
             .filter_map(|Description { what, loss, .. }| Some(format!("it lacks {what}, so {}", loss?.1)))
     }
 
-    /// A sentence about the rest of what it lacks.
+    /// A sentence about the missing features that snowshed can do without.
     pub fn workarounds(&self) -> Option<String> {
         let described = self.lacking.iter().map(|feature| feature.describe());
         let names: Vec<_> = described.filter(|it| it.loss.is_none()).map(|it| it.what).collect();
         (!names.is_empty()).then(|| format!("snowshed works around what it lacks: {}", names.join(", ")))
     }
 
-    /// Writes nothing, so it works on a replica and during a pause.
+    /// Asks a server. The questions write nothing, so they work on a replica and during a pause.
     pub(super) async fn ask(client: &DirectClient, node: &Address) -> RedisResult<Self> {
         let [one, other] = ["a", "b"].map(own_keys::fleet_name);
         let questions: [&[&str]; 11] = [

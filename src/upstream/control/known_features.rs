@@ -36,7 +36,7 @@ pub struct KnownFeatures {
 }
 
 impl KnownFeatures {
-    /// Known by the time that the first client is let in.
+    /// The features are known by the time that the first client is let in.
     pub fn get(&self) -> Rc<Features> {
         self.features.borrow().clone()
     }
@@ -50,7 +50,8 @@ impl KnownFeatures {
         self.knowledge.update(|it| if it == Knowledge::Current { Knowledge::Outdated } else { it });
     }
 
-    /// Asks as a user that Redis has just accepted, unless it has been asked.
+    /// Asks the server unless it has been asked before. `control` acts as a user that Redis has just
+    /// accepted.
     pub async fn learn(&self, control: &ControlClient, node: &Address) {
         let is_known = || self.knowledge.get() != Knowledge::None;
         if !is_known() {

@@ -22,12 +22,12 @@ const STRAGGLERS: Duration = Duration::from_millis(400);
 /// A primary and its epoch. A Sentinel that has not heard of a failover yet has an older one.
 type Opinion = (u64, Address);
 
-/// The worst first.
+/// What a server says that it is, in order from the least to the most fit to be followed.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Role {
     Replica,
     Unreachable,
-    /// Or it will not say, and the Sentinels are believed.
+    /// A server that refuses to say counts as a primary too, since the Sentinels are then believed.
     Primary,
 }
 

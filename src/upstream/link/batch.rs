@@ -6,8 +6,8 @@ use crate::resp::{Request, encode};
 pub struct Batch {
     pub bytes: Vec<u8>,
     pub frames: u32,
-    /// The one command whose redirect means that the batch had no effect.
-    /// With none, any redirect does, or the batch is safe to repeat.
+    /// The position of the one command whose redirect means that the batch had no effect.
+    /// If there is none, then any redirect means that, or else the batch is safe to repeat.
     pub decisive: Option<u32>,
 }
 

@@ -25,9 +25,10 @@ impl Anchor {
 #[derive(Default)]
 pub struct Clock {
     own: Cell<Option<Anchor>>,
-    /// From whichever server told the time last. It serves for one that has not been reached yet.
+    /// The time from whichever server told it last, which stands in for a server that has not been reached
+    /// yet.
     latest: Rc<Cell<Option<Anchor>>>,
-    /// A whole batch of commands asks about the same moment.
+    /// The last answer is kept, because a whole batch of commands asks about the same moment.
     last_read: Cell<Option<(Instant, UnixMillis)>>,
 }
 
@@ -67,14 +68,15 @@ impl Clock {
     }
 }
 
-/// From the reply to `TIME`.
+/// Reads the time from the reply to `TIME`.
 pub fn told_by_time(frame: &[u8]) -> Option<Duration> {
     let mut parts =
         reply::elements(frame)?.map(|part| u64::try_from(resp::integer(reply::bulk(part)?)?).ok());
     Some(Duration::from_secs(parts.next()??.min(1 << 38)) + Duration::from_micros(parts.next()??))
 }
 
-/// From the replies to `PEXPIRETIME`, `PTTL` and `PEXPIRETIME` again, if the key kept one TTL throughout.
+/// Works out the time from the replies to `PEXPIRETIME`, `PTTL` and `PEXPIRETIME` again, provided that the
+/// key kept one TTL throughout.
 pub fn told_by_expiry(frames: &[u8]) -> Option<Duration> {
     let mut figures = reply::Frames(frames).map(|frame| u64::try_from(reply::integer(frame)?).ok());
     let (deadline, left) = (figures.next()??, figures.next()??);

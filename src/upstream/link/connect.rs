@@ -27,10 +27,10 @@ use crate::resp::{Malformed, ReplyScanner, reply};
 pub const CONNECTION_NAME: &str = "snowshed";
 
 const LONGEST_REPLY: usize = 8 << 10;
-/// For another client to finish with a connection that cannot be replaced.
+/// How long to wait for another client to finish with a connection, when Redis lets no new one in.
 const TURN_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Unlike `CLIENT SETNAME`, this needs no permission.
+/// The command that names a connection. Unlike `CLIENT SETNAME`, it needs no permission.
 pub fn naming(resp3: bool) -> [&'static [u8]; 4] {
     [b"HELLO", if resp3 { b"3" } else { b"2" }, b"SETNAME", CONNECTION_NAME.as_bytes()]
 }
@@ -73,7 +73,7 @@ fn fail(node: &Node, error: io::Error) -> Failure {
     let failure = Failure::not_sent(format_args!("{}: {error}", node.address));
     node.counters.upstream_failures.add_one();
     if lacks_descriptors(&error) {
-        // That says nothing about Redis.
+        // Running out of file descriptors here says nothing about Redis.
         return failure;
     }
     node.mark_lost(&error);
@@ -143,7 +143,8 @@ fn with_change(mut batch: Batch, from: Mode, to: Mode) -> Batch {
     batch
 }
 
-/// Step by step, so that a connection which is refused one can go back to the pool.
+/// Changes the database and the protocol one at a time. If Redis refuses either, the connection's mode is
+/// then still known, and it can go back to the pool.
 async fn change_mode(
     node: &Node,
     pool: &Pool,
@@ -163,7 +164,7 @@ async fn change_mode(
     Ok(connection)
 }
 
-/// Stops at a reply after which Redis may hang up.
+/// Sends a batch and reads its replies, up to any reply after which Redis may hang up.
 async fn call(stream: &mut Stream, batch: &Batch) -> io::Result<Vec<Vec<u8>>> {
     stream.write_all(&batch.bytes).await?;
     stream.flush().await?;

@@ -6,7 +6,7 @@ use crate::resp::{encode, reply};
 
 #[derive(Clone, Debug)]
 pub enum Failure {
-    /// Safe to send again.
+    /// The command never left the sidecar, so it is safe to send again.
     NotSent(Rc<str>),
     MaybeApplied(Rc<str>),
     /// Redis answered the connection's handshake with this error.
@@ -18,7 +18,7 @@ impl Failure {
         Self::NotSent(reason.to_string().into())
     }
 
-    /// The reply refuses the connection, whatever the command was.
+    /// Whether this reply refuses the connection as such, whatever the command was.
     pub fn turns_away(frame: &[u8]) -> bool {
         Self::is_full(frame) || ["NOAUTH", "DENIED"].iter().any(|words| reply::mentions(frame, words))
     }
@@ -34,7 +34,7 @@ impl Failure {
         }
     }
 
-    /// The credentials that the client gave are no longer good.
+    /// Whether the credentials that the client gave are no longer good.
     pub fn locks_out(&self) -> bool {
         matches!(self, Self::Refused(frame)
             if reply::has_code(frame, "WRONGPASS") || reply::has_code(frame, "NOAUTH") || reply::mentions(frame, "AUTH <password>"))

@@ -52,7 +52,7 @@ impl Link {
         self.pipe.failure.get().cloned()
     }
 
-    /// Redis owes it a reply and has been silent: paused, perhaps.
+    /// Whether Redis owes this link a reply and has been silent, perhaps because it is paused.
     #[inline]
     pub fn is_stalled(&self, now: Instant) -> bool {
         self.pipe.is_stalled(now)
@@ -63,17 +63,17 @@ impl Link {
         self.pipe.clogged_since.get().is_some()
     }
 
-    /// Its state no longer matches its pool's.
+    /// Keeps the connection from going back to the pool, because a client has changed its state.
     pub fn mark_dirty(&self) {
         self.pipe.is_reusable.set(false);
     }
 
-    /// Its listener has room again.
+    /// Goes on reading, now that the listener has room again.
     pub fn resume(&self) {
         self.pipe.wake();
     }
 
-    /// `write` appends commands and says how many. The link must be open.
+    /// Queues the commands that `write` appends, and whose number it returns. The link must be open.
     #[inline(always)]
     pub fn send(
         &self,
@@ -105,7 +105,7 @@ impl Link {
         }
     }
 
-    /// Sends at once, whenever the result is awaited.
+    /// Sends the batch at once, however late the result is awaited.
     pub fn call(&self, batch: &Batch) -> impl Future<Output = Result<Vec<u8>, Failure>> + use<> {
         let oneshot = Rc::new(Oneshot::default());
         if !self.is_open() {

@@ -1,4 +1,4 @@
-//! One Redis server.
+//! One Redis server: whether it is up, when it may be dialled, and the connections that are open to it.
 
 use std::{
     cell::{Cell, RefCell},
@@ -26,7 +26,7 @@ const PARKED: Duration = Duration::from_secs(1);
 enum State {
     Up,
     Down,
-    /// The rest of its Cluster says so too, and no command waits for it.
+    /// The server is down and the rest of its Cluster says so too, so no command waits for it.
     Failed,
 }
 
@@ -53,13 +53,13 @@ pub struct Node {
     pub(in crate::upstream) last_asked: Cell<Option<Instant>>,
     pub(in crate::upstream) examined: tokio::sync::Mutex<Option<Instant>>,
     pub(in crate::upstream) is_retired: Cell<bool>,
-    /// Counts the times that all its connections were replaced.
+    /// Counts the times that all connections to this server were replaced.
     pub(in crate::upstream) generation: Cell<u64>,
-    /// These three are for its health watcher to look into.
+    /// This field and the next two tell the health watcher what to look into.
     pub(in crate::upstream) last_heard: Cell<Instant>,
     pub(in crate::upstream) has_lost_link: Cell<bool>,
     pub(in crate::upstream) has_said_readonly: Cell<bool>,
-    /// Wakes its health watcher early.
+    /// Wakes the health watcher early.
     pub(in crate::upstream) needs_a_look: Notify,
     lost: Rc<Notify>,
     state: Cell<State>,
@@ -104,7 +104,7 @@ impl Node {
         self.state.get() != State::Up
     }
 
-    /// While it is down, when it was last known to be up.
+    /// While the server is down, when it was last known to be up.
     pub fn away_since(&self) -> Option<Instant> {
         self.is_down().then(|| self.heard_before_outage.get())
     }
@@ -113,7 +113,7 @@ impl Node {
         self.state.get() == State::Failed
     }
 
-    /// It has just answered something, so it need not be asked whether it is there.
+    /// Notes that the server has just answered something, so it need not be asked whether it is there.
     #[inline]
     pub fn note_heard(&self, now: Instant) {
         self.last_heard.set(now);
@@ -160,13 +160,13 @@ impl Node {
         self.backoff.take();
     }
 
-    /// If not, how the last attempt ended.
+    /// Fails as the last attempt to connect did, unless the back-off allows another.
     pub(super) fn may_dial(&self) -> Result<(), Failure> {
         let Some(backoff) = &mut *self.backoff.borrow_mut() else { return Ok(()) };
         if backoff.allows(Instant::now(), rand::random()) { Ok(()) } else { Err(backoff.failure.clone()) }
     }
 
-    /// Redis is there, but serves no key for now.
+    /// Whether this reply says that Redis is there, but serves no key for now.
     pub fn is_outage_reply(frame: &[u8]) -> bool {
         ["LOADING", "MASTERDOWN", "CLUSTERDOWN"].iter().any(|code| reply::has_code(frame, code))
             && !reply::mentions(frame, "not served")
@@ -186,7 +186,7 @@ impl Node {
         }
     }
 
-    /// It takes no connection, so a client that was connected to it would have been cut off.
+    /// Marks the server down because it takes no connection. A direct client would have been cut off.
     pub(super) fn mark_lost(&self, reason: impl fmt::Display) {
         if !self.is_down() {
             self.lost.notify_one();
@@ -225,7 +225,7 @@ impl Node {
         self.pipes.borrow().values().filter_map(Weak::upgrade).collect()
     }
 
-    /// The longest that it has kept anybody waiting who is owed a prompt reply.
+    /// The longest that the server has kept anybody waiting who is owed a prompt reply.
     pub(in crate::upstream) fn silence(&self, now: Instant) -> Duration {
         let pipes = self.pipes.borrow();
         let waiting = pipes.values().filter_map(Weak::upgrade).filter(|pipe| pipe.is_awaited_promptly());

@@ -22,40 +22,41 @@ use crate::{
 
 pub const STALL: Duration = Duration::from_millis(50);
 
-/// Gets the replies to what it sent.
+/// Whoever has sent a command on a link, and gets the replies to it.
 pub trait Recipient {
     fn receive(self: Rc<Self>, tag: u64, frames: Result<&[u8], &Failure>, now: Instant);
 
-    /// For a reply so large that it should not be copied.
+    /// Takes the place of `receive` for a reply so large that it should not be copied.
     fn receive_large(self: Rc<Self>, tag: u64, frames: Bytes, now: Instant) {
         self.receive(tag, Ok(&frames), now);
     }
 
-    /// `size` bytes of such a reply have come. False closes the link, since there is no memory for the rest.
+    /// Whether there is memory for a large reply, of which `size` bytes have come. If not, the link is
+    /// closed.
     fn can_take(&self, _size: usize) -> bool {
         true
     }
 
-    /// Whether it could ask again on another connection.
+    /// Whether the recipient could send its command again on another connection.
     fn can_recall(&self) -> bool {
         false
     }
 
-    /// It will not get this reply, and has to ask again.
+    /// Tells the recipient that it will not get this reply, and has to send its command again.
     fn recall(&self, _tag: u64) {}
 }
 
 /// The owner of a dedicated connection, on which Redis also speaks unasked.
 pub trait Listener {
-    /// Sees every frame first, and says whether it took it. It must take any that is not `awaited`.
+    /// Sees every frame first, and returns whether it took the frame. It must take any that is not `awaited`.
     fn intercept(&self, frame: &[u8], awaited: bool) -> bool;
-    /// The bytes are no longer RESP.
+    /// Whether the connection has stopped speaking RESP, so that its bytes must be passed on unread.
     fn is_tunnel(&self) -> bool;
-    /// While false nothing is read, so that Redis's own output limits apply.
+    /// Whether the client can take more. If not, nothing is read, so that Redis's own output limits apply.
     fn has_room(&self) -> bool;
     fn lost(&self, failure: &Failure);
 
-    /// Redis's silence is no fault, or an error would gain it nothing.
+    /// Whether the client should go on waiting for a silent Redis, as a blocked or subscribed one should.
     fn is_patient(&self) -> bool {
         true
     }
@@ -76,12 +77,12 @@ impl Awaited {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     Shared,
-    /// For one piece of work, and closed after it.
+    /// The link serves one piece of work, and is closed after it.
     Private,
-    /// For one client at a time. It goes back to the pool, as an auth check's does.
+    /// The link serves one client at a time. Its connection goes back to the pool, as an auth check's does.
     Dedicated,
     AuthCheck,
-    /// Asks whether the server is there.
+    /// The link is for asking whether the server is there.
     Probe,
 }
 
@@ -90,18 +91,18 @@ pub struct Pipe {
     address: Address,
     pub purpose: Purpose,
     pub pool: Option<Rc<Pool>>,
-    /// The node's, when it was opened.
+    /// The server's generation at the time that this link was opened.
     pub generation: u64,
     fallback: Weak<Pipe>,
     pub is_connected: Cell<bool>,
-    /// It has been dialled, and the other side has yet to say anything.
+    /// The connection has been dialled, and the other side has yet to say anything.
     pub is_unproven: Cell<bool>,
-    /// Its client keeps it only in case a `WAIT` follows.
+    /// Since when a client has kept this link only in case a `WAIT` follows.
     pub parked_since: Cell<Option<Instant>>,
     pub out: RefCell<Output>,
     pub awaited: RefCell<VecDeque<Awaited>>,
     pub silent_since: Cell<Option<Instant>>,
-    /// A large reply is coming in, and all others wait behind it.
+    /// Since when a large reply has been coming in, with all other replies waiting behind it.
     pub clogged_since: Cell<Option<Instant>>,
     pub waker: Cell<Option<Waker>>,
     /// Set once, by whoever ends the link.
@@ -159,7 +160,7 @@ impl Pipe {
         self.fallback.upgrade().filter(|pipe| pipe.failure.get().is_none() && !pipe.is_released.get())
     }
 
-    /// Gives another link the commands that it has not sent.
+    /// Hands the commands that have not been sent to another link.
     pub fn pass_to(&self, other: &Self) {
         other.out.borrow_mut().append(self.out.take());
         other.awaited.borrow_mut().append(&mut self.awaited.borrow_mut());
@@ -171,14 +172,15 @@ impl Pipe {
         self.silent_since.get().is_some_and(|since| now >= since + STALL)
     }
 
-    /// Somebody is owed a reply that a working Redis gives at once.
+    /// Whether somebody is owed a reply that a working Redis gives at once.
     pub fn is_awaited_promptly(&self) -> bool {
         let is_impatient =
             |listener: &Weak<dyn Listener>| listener.upgrade().is_some_and(|it| !it.is_patient());
         self.silent_since.get().is_some() && self.listener.as_ref().is_none_or(is_impatient)
     }
 
-    /// Redis may have paused a write, or a large reply have stopped halfway. Reads behind either are sent elsewhere.
+    /// Has reads sent elsewhere if they are behind a write that Redis may have paused, or behind a large
+    /// reply that has stopped halfway.
     pub fn recall_reads(&self) {
         let first_write = self.awaited.borrow().iter().position(|awaited| !awaited.can_recall());
         self.recall_from(first_write.unwrap_or(usize::MAX));
@@ -187,7 +189,7 @@ impl Pipe {
         }
     }
 
-    /// Sends elsewhere the reads of others that are behind the large reply.
+    /// Has other clients' reads sent elsewhere if they are behind the large reply.
     pub fn recall_clogged_reads(&self) {
         let recipient = |awaited: &Awaited| awaited.recipient.as_ref().map(|it| Rc::as_ptr(it).addr());
         let awaited = self.awaited.borrow();
@@ -205,14 +207,14 @@ impl Pipe {
 
 pub struct Opening {
     pub purpose: Purpose,
-    /// With none, the connection is not logged in or told anything.
+    /// Without a pool, the connection is neither logged in nor told anything.
     pub pool: Option<Rc<Pool>>,
     pub credentials: Option<Credentials>,
     pub mode: Mode,
     pub asks_time: bool,
-    /// To be used as it is.
+    /// A connection to use as it is, in place of opening one.
     pub connection: Option<Connection>,
-    /// Takes the commands if Redis refuses the credentials.
+    /// The link that takes the commands if Redis refuses the credentials.
     pub fallback: Weak<Pipe>,
     pub listener: Option<Weak<dyn Listener>>,
 }

@@ -29,7 +29,7 @@ const IDLE: Duration = Duration::from_secs(5);
 /// How long a refused login is not tried again.
 const REFUSAL_STANDS: Duration = Duration::from_secs(1);
 
-/// What a connection has been told, apart from who it is.
+/// The state of a connection apart from its login.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Mode {
     pub db: u32,
@@ -129,7 +129,7 @@ impl Pool {
         self.reserve.take();
     }
 
-    /// How the latest login went.
+    /// Notes whether Redis refused the latest login.
     pub fn note_login(&self, refusal: Option<&Failure>) {
         self.refusal.replace(refusal.map(|refusal| (Instant::now(), refusal.clone())));
     }

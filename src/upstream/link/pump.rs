@@ -88,9 +88,10 @@ struct Pump<'a> {
     scanner: ReplyScanner,
     /// On a shared link, the bytes and frames of the next reply that have come whole.
     scanned: (usize, u32),
-    /// On a dedicated link a push may fall between the frames of one reply.
+    /// On a dedicated link, the frames of one reply so far. They are copied, since a push may fall between
+    /// them.
     gathered: (Vec<u8>, u32),
-    /// Left to run out when replies come, so that a busy link sets one timer per [`STALL`].
+    /// This timer is left to run out when replies come, so that a busy link sets only one for each [`STALL`].
     stall: Option<Pin<Box<Sleep>>>,
 }
 
@@ -197,7 +198,7 @@ impl<'a> Pump<'a> {
         self.pipe.awaited.borrow().front().map(|awaited| awaited.frames)
     }
 
-    /// False if its recipient has no memory for it.
+    /// Returns false if the recipient has no memory for the reply.
     #[cold]
     fn note_large_reply(&self, now: Instant) -> bool {
         let pipe = self.pipe;
@@ -233,7 +234,7 @@ impl<'a> Pump<'a> {
             let (start, frames) = self.scanned;
             self.notice(&self.input[start..]);
             if self.input[start] == b'>' {
-                // It is no reply, and on a shared connection there is no telling whom it is for.
+                // A push is no reply, and on a shared connection there is no telling whom it is for.
                 self.input.copy_within(..start, size);
                 self.input.advance(size);
             } else if frames + 1 < self.next_awaited().ok_or(Malformed)? {

@@ -17,7 +17,7 @@ const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
 pub struct Account {
     pub credentials: Option<Credentials>,
     pub rights: Rc<OperatorRights>,
-    /// Shared, like the rights, by the two spellings of one login.
+    /// When Redis last accepted the credentials. The two spellings of one login share this, and the rights.
     accepted: Rc<Cell<Option<Instant>>>,
     pub permissions: Permissions,
     pub(in crate::upstream) check: SharedCheck,
@@ -51,7 +51,7 @@ impl Account {
         pool
     }
 
-    /// With no client left, it needs no reserve either.
+    /// An account with no client left needs no connection in reserve either.
     pub(in crate::upstream) fn close_idle(&self, has_clients: bool) {
         let mut pools = self.pools.borrow_mut();
         pools.retain(|(node, _)| has_clients && !node.is_retired.get());
@@ -81,7 +81,7 @@ impl Account {
         self.accepted.set(None);
     }
 
-    /// Redis took these credentials recently enough to honour them while it is down.
+    /// Whether Redis accepted these credentials recently enough for them to be honoured while it is down.
     pub fn is_authenticated(&self, now: Instant) -> bool {
         self.accepted.get().is_some_and(|at| now < at + AUTHENTICATED_FOR)
     }

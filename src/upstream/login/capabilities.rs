@@ -7,7 +7,7 @@ use std::{
 
 use tokio::sync::Mutex;
 
-/// An ACL may be changed where no sidecar sees it.
+/// How long an answer is believed. An ACL may be changed where no sidecar sees it.
 pub const TRUSTED_FOR: Duration = Duration::from_secs(10);
 const MAX_SCOPES: usize = 256;
 
@@ -23,10 +23,10 @@ pub enum Peek {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct WriteCapabilities {
-    /// And every command that snowshed's scripts use.
+    /// Whether the user may run scripts, and every command that snowshed's scripts use.
     pub scripts: bool,
     pub evalsha: bool,
-    /// Both that and `SETEX`.
+    /// Whether the user may run both `PSETEX` and `SETEX`.
     pub psetex: bool,
     pub expire: bool,
 }
@@ -34,7 +34,7 @@ pub struct WriteCapabilities {
 /// The commands that a user may run.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Capabilities {
-    /// `Some(None)`: it may not read strings at all.
+    /// This is `None` if Redis has to be asked, and `Some(None)` if the user may not read strings at all.
     pub peek: Option<Option<Peek>>,
     pub write: Option<WriteCapabilities>,
 }
@@ -51,7 +51,7 @@ pub enum Access {
 pub struct Scope {
     pub access: Access,
     pub start: Vec<u8>,
-    /// Otherwise it is one key.
+    /// Whether `start` is a prefix of keys, rather than one whole key.
     pub is_prefix: bool,
     pub is_allowed: bool,
 }
@@ -62,7 +62,8 @@ pub struct Permissions {
     write: Cell<Option<(Instant, WriteCapabilities)>>,
     scopes: RefCell<Vec<Scope>>,
     scopes_until: Cell<Option<Instant>>,
-    /// Held while Redis is asked. Reads have their own, since a pause of writes stops a script.
+    /// These locks are held while Redis is asked. Reads have their own, since a pause of writes stops a
+    /// script.
     pub asking_about_reads: Mutex<()>,
     pub asking_about_writes: Mutex<()>,
 }

@@ -12,10 +12,10 @@ use crate::upstream::link::{Link, Listener, Login, Mode, Node, Opening, Pool, Pu
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Main,
-    /// The main one, unless that has stalled.
+    /// The main link, or the spare one while the main one has stalled.
     Reads,
     Spare,
-    /// Apart, since `CLIENT PAUSE WRITE` stops whatever is behind a lease.
+    /// Leases have a link of their own, since `CLIENT PAUSE WRITE` stops whatever is queued behind one.
     Leases,
 }
 
@@ -53,7 +53,7 @@ impl Identity {
         })
     }
 
-    /// While Redis lets no new connection in, the main one serves for the others.
+    /// While Redis lets no new connection in, the main link serves for the other lanes too.
     #[cold]
     fn open_lane(&self, lanes: &mut Lanes, index: usize) -> Rc<Link> {
         let main = lanes.links[0].clone().filter(|main| main.is_open());

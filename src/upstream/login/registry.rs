@@ -17,9 +17,9 @@ use crate::{
 };
 
 const IDLE: Duration = Duration::from_secs(10);
-/// For credentials whose user has since logged in with others.
+/// The shorter limit for credentials whose user has since logged in with newer ones.
 const IDLE_IF_OUTDATED: Duration = Duration::from_secs(1);
-/// A user with `nopass` accepts any number of passwords.
+/// Unused logins have to be bounded, because a user with `nopass` accepts any number of passwords.
 const MAX_IDLE: usize = 256;
 
 /// `AUTH password` logs in as `default`, a name that `HELLO` has to spell out.
@@ -82,7 +82,7 @@ impl Logins {
         identity.clone()
     }
 
-    /// Those that Redis has taken lately, the latest first.
+    /// The credentials that Redis has accepted lately, the latest first.
     pub fn accepted_credentials(&self) -> Vec<Option<Credentials>> {
         let accounts = self.accounts.borrow();
         let mut accepted: Vec<_> = accounts.values().filter(|it| it.last_accepted().is_some()).collect();

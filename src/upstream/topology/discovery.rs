@@ -24,7 +24,7 @@ use crate::{
 };
 
 const OFTEN: Duration = Duration::from_millis(250);
-/// In a Cluster at rest, counted in turns of [`OFTEN`].
+/// How many turns of [`OFTEN`] pass between questions to a Cluster that has no trouble.
 const SELDOM: u32 = 20;
 
 pub struct Discovery {
@@ -90,7 +90,7 @@ impl Discovery {
         }
     }
 
-    /// Callers that arrive together share one attempt.
+    /// Asks afresh where the primaries are. Callers that arrive together share one attempt.
     pub async fn discover(&self) -> Result<(), Failure> {
         let asked = Instant::now();
         let mut last = self.last.lock().await;

@@ -22,12 +22,12 @@ use crate::{
 };
 
 const TICK: Duration = Duration::from_millis(50);
-/// A server that has said nothing for this long is asked.
+/// A server that has said nothing for this long is asked whether it is still there.
 const HEARTBEAT: Duration = Duration::from_secs(11);
-/// A reply that takes longer is looked into. Looks are this far apart, too.
+/// A reply that takes longer than this is looked into, but no more often than once in this time.
 const SILENT: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
-/// Until then, a connection that has been replaced may only be running a slow command.
+/// How long a silent connection that has been replaced is kept, in case it is only running a slow command.
 const GIVE_UP: Duration = Duration::from_secs(6);
 const GIVE_UP_IF_MAYBE_PAUSED: Duration = Duration::from_secs(30);
 const NO_ANSWER: &str = "it does not answer";
@@ -70,7 +70,7 @@ impl Health {
 struct Watcher {
     health: Rc<Health>,
     node: Rc<Node>,
-    /// Stays open, so that a server which stops is noticed at once.
+    /// This connection stays open, so that a server which stops is noticed at once.
     probe: Option<Probe>,
     next_look: Instant,
     replica_warning: Throttle,
@@ -98,7 +98,7 @@ impl Watcher {
         }
     }
 
-    /// False if there was nothing to look into.
+    /// Looks into any sign of trouble, and returns false if there was none.
     async fn look(&mut self) -> bool {
         let node = self.node.clone();
         if node.silence(Instant::now()) >= SILENT {

@@ -14,7 +14,8 @@ use crate::{
 
 pub struct Probe {
     link: Rc<Link>,
-    /// What it last tried to log in with. Even `NOAUTH` shows that Redis is there.
+    /// The credentials that the probe last tried. They need not be right: even `NOAUTH` shows that Redis is
+    /// there.
     login: Option<Option<Credentials>>,
     control: ControlClient,
 }
@@ -28,7 +29,7 @@ impl Probe {
         self.link.is_open()
     }
 
-    /// One command, which any user may run.
+    /// A `HELLO`, which any user may run. It also logs in if the credentials have changed.
     fn greeting(&mut self) -> Batch {
         let (credentials, mut words) = (self.control.credentials(), naming(false).to_vec());
         let is_new = self.login.replace(credentials.clone()).as_ref() != Some(&credentials);
@@ -51,7 +52,8 @@ impl Probe {
         Ok(Frames(&frames).last().unwrap_or_default().into())
     }
 
-    /// Changes nothing, but waits while writes are paused. False if Redis refused it before it could wait.
+    /// Sends writes that change nothing, but that wait while writes are paused. Returns false if Redis
+    /// refused them before they could wait.
     pub async fn write(&self) -> Result<bool, Failure> {
         let key = own_keys::fleet_name("probe");
         let writes = Batch::of(&[b"DEL", key.as_bytes()]).and(&[b"EVAL", b"return 0", b"0"]);

@@ -27,7 +27,7 @@ const REDIRECT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE: Duration = Duration::from_millis(5);
 /// A reply this slow came to a command that was blocked, perhaps for days, and not going in circles.
 const BLOCKED: Duration = Duration::from_secs(1);
-/// In full, since a script may use the same code for an error of its own.
+/// These errors are matched in full, since a script may use the same code for an error of its own.
 const TRY_AGAIN: [&str; 2] =
     ["TRYAGAIN Multiple keys request during rehashing of slot", "TRYAGAIN Slot is being trimmed"];
 const UNNAMED: &str =
@@ -40,7 +40,7 @@ pub enum Redirect<'a> {
 }
 
 impl<'a> Redirect<'a> {
-    /// Looks at the `decisive` frame, or else at all of them.
+    /// Finds a redirect in the `decisive` frame or, if there is none, in any frame.
     pub fn find(frames: &'a [u8], decisive: Option<u32>) -> Option<Self> {
         match decisive {
             Some(position) => Frames(frames).nth(position as usize).and_then(Self::parse),
@@ -65,7 +65,7 @@ pub struct Redirects {
 }
 
 impl Redirects {
-    /// The batch's replies, and the link that they came on.
+    /// Sends a batch wherever the Cluster directs it, and returns its replies and the link that they came on.
     pub async fn follow(
         &self,
         key: Option<&[u8]>,

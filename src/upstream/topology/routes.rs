@@ -19,7 +19,7 @@ use crate::{
 };
 
 const SLOTS: usize = redis_protocol::types::REDIS_CLUSTER_SLOTS as usize;
-/// Lets a server that is merely demoted finish what it was sent.
+/// How long a former primary's connections stay open, so that a demoted one can finish what it was sent.
 const GRACE: Duration = Duration::from_millis(500);
 const IMPORTING: Duration = Duration::from_secs(10);
 
