@@ -59,7 +59,8 @@ impl KnownFeatures {
             let mut ended = self.asking.lock().await;
             // A crowd must not wait for a slow server once for each of its members.
             if !is_known() && ended.is_none_or(|at| at < arrived) {
-                drop(self.ask(control, node).await);
+                // Unboxed, this large future would be a part of every client that waits to log in.
+                drop(Box::pin(self.ask(control, node)).await);
                 *ended = Some(Instant::now());
             }
         }

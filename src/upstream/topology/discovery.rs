@@ -5,6 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use redis::RedisResult;
 use tokio::{
     sync::Mutex,
     task::spawn_local,
@@ -17,7 +18,7 @@ use crate::{
     stats::Throttle,
     upstream::{
         activity::Activity,
-        control::ControlClient,
+        control::{ControlClient, Layout},
         link::{Failure, Node, STALL},
         login::{BorrowedCredentials, Logins},
     },
@@ -98,10 +99,8 @@ impl Discovery {
             return outcome.clone();
         }
         let began = Instant::now();
-        let layout = match self.router.is_cluster() {
-            true => self.credentials.run_among(&self.logins, async |control| control.layout().await).await,
-            false => self.logins.control.layout().await,
-        };
+        // Unboxed, this large future would be a part of every command that might have to wait for it.
+        let layout = Box::pin(self.ask()).await;
         let outcome = layout.map(|layout| self.router.adopt(layout)).map_err(|error| {
             if self.warning.allows(began) {
                 tracing::warn!("cannot find Redis's primaries: {error}");
@@ -109,6 +108,13 @@ impl Discovery {
             Failure::not_sent(error)
         });
         last.insert((began, outcome)).1.clone()
+    }
+
+    async fn ask(&self) -> RedisResult<Layout> {
+        match self.router.is_cluster() {
+            true => self.credentials.run_among(&self.logins, async |control| control.layout().await).await,
+            false => self.logins.control.layout().await,
+        }
     }
 
     /// The server for a key, unless the breaker is open for it.
