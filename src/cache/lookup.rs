@@ -195,7 +195,7 @@ impl Lookup<'_> {
         needs_script: bool,
         context: &Context,
     ) -> bool {
-        let verdict = self.misses.refresh.note_read(id, context.now);
+        let verdict = self.misses.refresh.note_read(id, context.sent, context.now);
         if verdict == Verdict::LookUp {
             self.look_up_ttl(rule, id, key, needs_script, context);
         }

@@ -58,8 +58,8 @@ impl EarlyRefresh {
     }
 
     #[inline]
-    pub fn note_read(&self, id: KeyId, now: Instant) -> Verdict {
-        self.deadlines.borrow_mut().note_read(id, now, now)
+    pub fn note_read(&self, id: KeyId, sent: Instant, now: Instant) -> Verdict {
+        self.deadlines.borrow_mut().note_read(id, sent, now)
     }
 
     pub fn is_due(&self, id: KeyId, now: Instant) -> bool {
