@@ -117,6 +117,8 @@ fn the_figures_off_and_on_agree_with_the_applications_own_count() {
     }
     assert_eq!([off.calls(), on.calls()], [CALLERS, 1]);
     assert_eq!(field(pages, "estimated_queries_saved").int() as usize, off.calls() - on.calls());
+    // Otherwise `doctor` would hold the duplicates of a long observation against the rule once it is on.
+    assert!(!format!("{:?}", field(pages, "unmerged")).contains("other"), "{pages:?}");
 }
 
 #[test]

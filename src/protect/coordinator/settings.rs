@@ -6,6 +6,7 @@ use crate::protect::rules::{Caps, Overflow, Priority, Rule};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
+    pub observe: bool,
     /// `None` is "auto", here and for `lease`.
     pub wait: Option<Duration>,
     pub lease: Option<Duration>,
@@ -22,10 +23,22 @@ pub struct Settings {
 impl From<&Rule> for Settings {
     fn from(rule: &Rule) -> Self {
         let &Rule { wait, lease, client_timeout, max_stall, max_held, fence, caps, .. } = rule;
-        let &Rule { overflow, priority, .. } = rule;
+        let &Rule { observe, overflow, priority, .. } = rule;
         // Plain Redis keeps the first of two fills by `SET NX` too.
         let reload = rule.reload && !rule.fill_nx;
-        Self { wait, lease, client_timeout, max_stall, max_held, fence, reload, caps, overflow, priority }
+        Self {
+            observe,
+            wait,
+            lease,
+            client_timeout,
+            max_stall,
+            max_held,
+            fence,
+            reload,
+            caps,
+            overflow,
+            priority,
+        }
     }
 }
 

@@ -214,6 +214,8 @@ impl Shapes {
     }
 
     pub(super) fn book_nil(&mut self, id: ShapeId, unmerged: Option<Reason>, held: Duration) {
+        // A rule that only observes has not tried to merge anything, so its nils are no shortcoming.
+        let unmerged = unmerged.filter(|_| !self.settings(id).observe);
         self.book(id, |account| account.note_nil(unmerged, held));
     }
 }
