@@ -81,11 +81,16 @@ impl Survey {
             databases.extend(listed.into_iter().take(MAX_DATABASES));
         }
         self.keys = databases.iter().map(|database| database.keys).sum();
-        let mut expiries = Vec::new();
+        let (mut expiries, mut is_complete) = (Vec::new(), true);
         for database in databases.iter().filter(|database| database.keys > 0) {
             let (sample, weight) = database.sample((SAMPLE * database.keys).div_ceil(self.keys)).await?;
             self.sampled += sample.len() as u64;
+            is_complete &= weight <= 1.0;
             expiries.extend(sample.into_iter().flatten().map(|expiry| Expiry { weight, ..expiry }));
+        }
+        if is_complete {
+            // Keys may have expired since `INFO` counted them.
+            self.keys = self.sampled;
         }
         for Expiry { is_protected, in_ms, weight, .. } in &expiries {
             let minutes = if *is_protected { &mut self.protected } else { &mut self.unprotected };
