@@ -67,7 +67,8 @@ test("traffic reaches the charts and tables, and key names stay text", async (t)
 });
 
 test("a rule and its shapes show what was saved, and why not more", async (t) => {
-  const stage = await start(t);
+  // The waiters come late in this short fill, so one of them would otherwise load the row again.
+  const stage = await start(t, `${RULE}reload = false\n`);
   const [filler, page] = [stage.client(), await stage.open(browser)];
   await filler.get("page:1");
   const waiters = times(3, () => stage.client().get("page:1"));
@@ -98,7 +99,8 @@ test("without the token there are figures, but no key names or buttons", async (
 });
 
 test("degrading waits for its confirmation, and can be undone", async (t) => {
-  const stage = await start(t);
+  // Readers of one key wait to see whether the first error leads to a fill, which here it never does.
+  const stage = await start(t, RULE.replace("wait = '60s'", "wait = '0s'"));
   const [client, page] = [stage.client(), await stage.open(browser)];
   await client.setex("page:0", 600, "row");
   await press(page, "Degrade…");
