@@ -25,6 +25,7 @@ pub const ABLATIONS: &[Variant<Setup>] = &[
     ("no holding", |it| it.policy.iter_mut().for_each(|it| it.wait = Some(Duration::ZERO))),
     ("no probe timer", |it| it.coordinator = |seed| without(seed, Rule::Probes)),
     ("no table of unfilled keys", |it| it.coordinator = |seed| without(seed, Rule::GivingUp)),
+    ("no nil for a first repeat", |it| it.coordinator = |seed| without(seed, Rule::FirstRepeat)),
     ("no hold budget", |it| it.coordinator = |seed| without(seed, Rule::Budget)),
     ("one budget for all situations", |it| it.coordinator = |seed| without(seed, Rule::Situations)),
     ("no learning from hang-ups", |it| it.coordinator = |seed| without(seed, Rule::HangUps)),
@@ -89,6 +90,7 @@ impl HoldPolicy for OneTimeout {
 enum Rule {
     Probes,
     GivingUp,
+    FirstRepeat,
     Budget,
     Situations,
     HangUps,
@@ -104,8 +106,11 @@ struct Without(Rule, Adaptive);
 impl Without {
     fn waiter(&self, waiter: &Waiter) -> Waiter {
         Waiter {
-            situation: if self.0 == Rule::Situations { Situation::Ordinary } else { waiter.situation },
-            waiting: if self.0 == Rule::Pool { 0 } else { waiter.waiting },
+            situation: match (self.0, waiter.situation) {
+                (Rule::Situations, _) => Situation::Ordinary,
+                (Rule::FirstRepeat, Situation::FirstRepeat) => Situation::OwnConnection,
+                (_, situation) => situation,
+            },
             ..*waiter
         }
     }
@@ -126,7 +131,7 @@ impl HoldPolicy for Without {
     }
 
     fn judge_queued(&mut self, waiter: &Waiter, times: FillTimes, now: Instant) -> Option<Instant> {
-        if self.0 == Rule::Pool { Some(now + SECOND) } else { self.1.judge_queued(waiter, times, now) }
+        if self.0 == Rule::Pool { Some(now + SECOND * 60) } else { self.1.judge_queued(waiter, times, now) }
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
@@ -139,6 +144,9 @@ impl HoldPolicy for Without {
             Err(why @ (Reason::ClientTimeout | Reason::SharedConnection)) if self.0 == Rule::Forecast => {
                 let until = waiter.arrived + patience.unwrap_or(Tuning::default().unknown_patience);
                 Some(until).filter(|until| now < *until).ok_or(why)
+            }
+            Err(Reason::PoolFull) if self.0 == Rule::Pool => {
+                self.1.judge(&Waiter { is_held: true, ..*waiter }, fill, now)
             }
             verdict => verdict,
         }

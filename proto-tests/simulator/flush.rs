@@ -66,3 +66,13 @@ impl Flush {
         survived as u32 * LOAD_STEP
     }
 }
+
+#[test]
+fn a_thousand_sidecars_survive_nine_tenths_of_the_load_that_one_does() {
+    let load = Flush::new(1).highest_load(0);
+    let tally = Flush::new(1000).run((load * 9).div_ceil(10), 0);
+    assert!(
+        load >= 600 && tally.share(tally.failed) <= MOST_FAILED,
+        "one survives {load}; a thousand: {tally:?}"
+    );
+}
