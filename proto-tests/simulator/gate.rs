@@ -91,21 +91,32 @@ pub fn share_merged<'a>(all: impl IntoIterator<Item = &'a Comparison<'a>>, part:
     1.0 - ours as f64 / plain.max(1) as f64
 }
 
-#[test]
-#[ignore = "the holding policy does not reach these shares yet"]
-fn random_sites_pass_the_gate() {
+/// Checks the shares of the gate's sites that do not lose, and of their duplicates that are merged.
+fn assert_shares(least_not_losing: f64, least_merged: f64) {
     let baselines = Baseline::of(&seeds(FIRST_GATE_SEED, GATE_SITES));
     let stampedes = baselines.iter().filter(|it| it.has_stampede()).count();
-    assert!(stampedes * 2 >= baselines.len(), "only {stampedes} sites have a stampede");
     let all = Comparison::of(&baselines, |_| {}, false);
     let (not_losing, merged) = (share_not_losing(&all, AFTERWARDS), share_merged(&all, AFTERWARDS));
     let shares = format!(
-        "{:.1}% of sites do not lose, and {:.1}% of duplicates are merged",
+        "{stampedes} sites have a stampede, {:.1}% do not lose, and {:.1}% of duplicates are merged",
         not_losing * 100.0,
         merged * 100.0
     );
     println!("{shares}");
-    assert!(not_losing >= LEAST_NOT_LOSING && merged >= LEAST_MERGED, "{shares}");
+    assert!(stampedes * 2 >= baselines.len(), "{shares}");
+    assert!(not_losing >= least_not_losing && merged >= least_merged, "{shares}");
+}
+
+#[test]
+#[ignore = "the holding policy does not reach these shares yet"]
+fn random_sites_pass_the_gate() {
+    assert_shares(LEAST_NOT_LOSING, LEAST_MERGED);
+}
+
+/// Until the gate is passed, this keeps the policy from falling further behind it.
+#[test]
+fn random_sites_do_no_worse_than_they_have() {
+    assert_shares(0.76, 0.66);
 }
 
 #[test]

@@ -41,6 +41,10 @@ pub struct FenceState {
 }
 
 impl FenceState {
+    pub fn note_flush(&self, now: Instant) {
+        self.nils.borrow_mut().note_flush(now);
+    }
+
     pub fn sweep(&self, now: Instant) {
         self.nils.borrow_mut().sweep(now);
     }
@@ -88,8 +92,8 @@ impl Fencer<'_> {
             let seen = match check {
                 _ if !may_be_fill(command, rule) => None,
                 Check::Change => None,
-                Check::Fill { mark } => Some(mark.to_string()),
-                Check::Surplus => Some("none".into()),
+                Check::Fill { mark } if !nils.is_flushed(id, context.now) => Some(mark.to_string()),
+                Check::Fill { .. } | Check::Surplus => Some("none".into()),
             };
             checks.extend(
                 seen.iter()

@@ -67,6 +67,7 @@ fn subjects(cache: &Cache, command: &Command, db: u32) -> impl Iterator<Item = K
 
 fn note_flush(cache: &Cache, command: &Command, db: u32, sent: Instant) {
     cache.upstream.counters.flushes.add_one();
+    cache.fence.note_flush(Instant::now());
     cache.telemetry.upsets.note(Upset::Flush);
     tracing::warn!(
         "a client ran {}; `SNOWSHED EXPIRE pattern OVER seconds` refreshes keys without emptying the cache",

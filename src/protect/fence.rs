@@ -29,6 +29,7 @@ struct Nils {
     overdue: u32,
     /// The mark that the key had at the oldest of them.
     mark: u64,
+    oldest: Instant,
     newest: Instant,
     /// Until when a write that answers none is one too many.
     surplus_until: Instant,
@@ -37,18 +38,20 @@ struct Nils {
 
 pub struct Fence {
     keys: Recent<Nils>,
+    flushed: Option<Instant>,
 }
 
 impl Default for Fence {
     fn default() -> Self {
-        Self { keys: Recent::new(MEMORY) }
+        Self { keys: Recent::new(MEMORY), flushed: None }
     }
 }
 
 impl Fence {
     /// A reader is told nil while the key has this `mark`.
     pub fn note_nil(&mut self, key: KeyId, mark: u64, lease: Duration, now: Instant) {
-        let new = Nils { unanswered: 0, overdue: 0, mark, newest: now, surplus_until: now, lease };
+        let new =
+            Nils { unanswered: 0, overdue: 0, mark, oldest: now, newest: now, surplus_until: now, lease };
         let known = self.keys.get(key, now).filter(|nils| nils.unanswered > 0).unwrap_or(new);
         let overdue = if now >= known.newest + known.lease { known.unanswered } else { known.overdue };
         let unanswered = known.unanswered.saturating_add(1);
@@ -61,6 +64,17 @@ impl Fence {
             Some(Nils { surplus_until, .. }) if now < surplus_until => Check::Surplus,
             _ => Check::Change,
         }
+    }
+
+    /// A flush deletes every key, and erases the marks as well.
+    pub fn note_flush(&mut self, now: Instant) {
+        self.flushed = Some(now);
+    }
+
+    /// Whether a flush has put the key's fills in doubt.
+    pub fn is_flushed(&self, key: KeyId, now: Instant) -> bool {
+        let nils_and_flush = self.keys.get(key, now).zip(self.flushed);
+        nils_and_flush.is_some_and(|(nils, flushed)| nils.oldest <= flushed && now < flushed + nils.lease)
     }
 
     /// Whether the key's newest nil was given more than a lease ago.

@@ -21,6 +21,8 @@ const POLL: Duration = Duration::from_millis(10);
 /// For a fill that should be over long before the first of those.
 const QUICK_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(40);
+/// While its reads queue for a permit, nobody is known to be filling the subject.
+const QUEUED_POLL: Duration = Duration::from_millis(150);
 const POLL_PER_FLIGHT: Duration = Duration::from_millis(1);
 
 pub struct Flight {
@@ -43,6 +45,8 @@ pub struct Flight {
     pub has_value: bool,
     /// Whether a connection that got a nil under this lease has been told nil again.
     pub was_repeated: bool,
+    /// Whether the fill has been seen in Redis ahead of the reply to its write, which is then no duplicate.
+    pub awaits_own_write: bool,
     /// The waiter that was told nil so that it would load the row again.
     pub reloader: Option<Waiter>,
     /// When a poll was sent that has not been answered.
@@ -156,6 +160,7 @@ impl Flights {
                 has_value: false,
                 candidate: None,
                 was_repeated: false,
+                awaits_own_write: false,
                 reloader: None,
                 polled: None,
                 next_poll: None,
@@ -199,7 +204,10 @@ impl Flights {
                 flight.polled = Some(now);
                 out.push(Action::Poll { subject, version: flight.lease.version() });
             }
-            let pause = (step / 2 + age / 8).min(SLOWEST_POLL - POLL + POLL_PER_FLIGHT * self.watched);
+            let pause = match flight.lease.state() {
+                State::Free(_) => QUEUED_POLL,
+                _ => (step / 2 + age / 8).min(SLOWEST_POLL - POLL + POLL_PER_FLIGHT * self.watched),
+            };
             let next = due.filter(|_| !is_due).unwrap_or(now + if is_due { pause } else { step / 2 });
             flight.next_poll = Some(on_grid(next));
             self.watched += 1;

@@ -118,6 +118,8 @@ fn filled(turn: &mut Turn, subject: KeyId) {
     turn.wake(subject, |read, _| Some(read) != reloader);
     let Some(flight) = turn.parts.flights.touch(subject) else { return };
     turn.parts.shapes.get_mut(flight.shape).note_lease_filled();
+    flight.awaits_own_write =
+        flight.nils.oldest_valid().is_some() && !flight.nils.was_answered_since(flight.lease.started());
     flight.nils.outdate(now);
     if let Some(read) = reloader {
         flight.lease.distrust_fill(now);
@@ -194,8 +196,9 @@ fn answer_nil(turn: &mut Turn, subject: KeyId, connection: u64, is_fill: bool) -
     if !is_fill {
         return answered;
     }
-    policy.note_write(&fill_of(flight, shapes, admission, now), oldest.is_none(), now);
-    if oldest.is_some() {
+    let is_first = std::mem::take(&mut flight.awaits_own_write) || oldest.is_some();
+    policy.note_write(&fill_of(flight, shapes, admission, now), !is_first, now);
+    if is_first {
         recent_fills.record(took, now);
         turn.report(Report::Filled { subject, rule: shape.rule, took });
     } else {

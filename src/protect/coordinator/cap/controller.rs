@@ -235,10 +235,17 @@ impl Cap {
     /// Takes in a fill with its slowdown, or a lapse. Says whether the cap is to stay.
     fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
+        let most = tuning.samples as i32;
+        let deaths = match (evidence.passage, slowdown) {
+            (Passage::Overflow, None) => 1,
+            // When most have died, the last few survive only because the others are gone.
+            (Passage::Overflow, Some(_)) if self.deaths < most => -1,
+            // Where even a permit leads to no fill, rows are missing.
+            (Passage::Granted, None) => -1,
+            _ => 0,
+        };
+        self.deaths = self.deaths.saturating_add(deaths).clamp(-most / 2, most);
         if evidence.passage == Passage::Overflow {
-            let most = tuning.samples as i32;
-            self.deaths =
-                self.deaths.saturating_add(if slowdown.is_some() { -1 } else { 1 }).clamp(-most, most);
             return true;
         } else if !self.is_proven {
             // How many fills the database had been given becomes known only as sidecars report them.

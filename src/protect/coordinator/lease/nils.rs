@@ -34,6 +34,7 @@ pub struct Nils {
     pub unconfirmed: Option<Duration>,
     /// The longest that any nil has waited for its write.
     pub slowest: Duration,
+    last_answer: Option<Instant>,
 }
 
 impl Nils {
@@ -88,8 +89,13 @@ impl Nils {
         // A caller that was given an error is less likely to be the writer than one that was given nil.
         let (index, _) =
             self.listed.iter().enumerate().min_by_key(|(_, nil)| (nil.is_error, !is_own(nil)))?;
+        self.last_answer = Some(now);
         self.slowest = self.slowest.max(now - self.listed[index].at);
         Some(self.listed.remove(index))
+    }
+
+    pub fn was_answered_since(&self, since: Instant) -> bool {
+        self.last_answer.is_some_and(|at| at >= since)
     }
 
     /// If the answered nil's permit has run out, its caller may have died, and the write be a later nil's.
