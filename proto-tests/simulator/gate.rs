@@ -116,7 +116,7 @@ fn random_sites_pass_the_gate() {
 /// Until the gate is passed, this keeps the policy from falling further behind it.
 #[test]
 fn random_sites_do_no_worse_than_they_have() {
-    assert_shares(0.76, 0.66);
+    assert_shares(0.76, 0.74);
 }
 
 #[test]
