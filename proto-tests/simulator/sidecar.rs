@@ -378,6 +378,12 @@ impl Sidecar {
     }
 
     fn handle(&mut self, event: Event, env: &mut Env) {
+        // A rule that never holds records no leases, so only a write shows that one of its own has ended.
+        if let Event::Wrote { subject, .. } | Event::Hit { subject } = event
+            && self.policy.is_some_and(|policy| policy.wait == Some(Duration::ZERO))
+        {
+            env.checks.note_lease_ended(self.id, Key::of(subject));
+        }
         if matches!(event, Event::Missed { .. } | Event::Reread { .. } | Event::Wrote { .. }) {
             self.activity = self.activity.max(Some(Activity::Missed));
         }

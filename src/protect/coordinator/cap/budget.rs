@@ -290,8 +290,11 @@ impl Budget {
         match &self.call {
             Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
             None => {
-                let has_permits = self.fixed_limit.is_some() && !self.holders.is_empty();
-                let check_in = self.heard.or(self.failed).filter(|_| has_permits).map(|at| at + CHECK_IN);
+                // How long a permit from before the cap lasts depends on the fleet's latest fills.
+                let is_draining = self.controller.is_draining();
+                let pause = if is_draining { PROMPT } else { CHECK_IN };
+                let has_permits = (self.fixed_limit.is_some() || is_draining) && !self.holders.is_empty();
+                let check_in = self.heard.or(self.failed).filter(|_| has_permits).map(|at| at + pause);
                 let next = self.next_call.into_iter().chain(check_in).min();
                 next.map(|at| retry.map_or(at, |retry| retry.max(at)))
             }

@@ -140,6 +140,11 @@ impl Controller {
         self.cap(now).is_some_and(|cap| cap.deaths > 0)
     }
 
+    /// Whether the cap has engaged, and has yet to see a round of fills under its limit.
+    pub fn is_draining(&self) -> bool {
+        self.cap.as_ref().is_some_and(|cap| !cap.is_proven)
+    }
+
     pub fn surprise(&self) -> f64 {
         self.alarm.map_or(0.0, |alarm| alarm.surprise)
     }
@@ -237,7 +242,10 @@ impl Cap {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
         let deaths = match (evidence.passage, slowdown) {
-            (Passage::Overflow, None) => 1,
+            // Until fills under the limit have come back, the origin may just be slower than a lease.
+            (Passage::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
+            // A fill that was given up for dead was only slow.
+            _ if has_lapsed => -1,
             // When most have died, the last few survive only because the others are gone.
             (Passage::Overflow, Some(_)) if self.deaths < most => -1,
             // Where even a permit leads to no fill, rows are missing.
@@ -260,7 +268,9 @@ impl Cap {
             false => evidence.passage == Passage::Granted && evidence.began >= self.changed,
         };
         match (slowdown, &mut self.before_cut) {
-            (Some(slowdown), Some(before)) if !is_in_round => before.add(slowdown),
+            (Some(slowdown), Some(before)) if !is_in_round && evidence.at >= self.engaged => {
+                before.add(slowdown)
+            }
             // Fills that share the database with others that went past the cap say nothing of the limit.
             _ if !is_in_round || load.in_use > self.limit.saturating_mul(2) => {}
             (Some(slowdown), _) => self.round.add(slowdown),
@@ -273,11 +283,6 @@ impl Cap {
             return true;
         }
         // If not even a few queries lead to fills, the nils are for missing rows.
-        // Fewer fills cannot slow a database down. They can slow a client whose pool the queue has used up.
-        let before = self.before_cut.and_then(Mean::get);
-        if self.round.get().zip(before).is_some_and(|(after, before)| after > before * tuning.slow_factor) {
-            return false;
-        }
         let is_of_use =
             self.is_proven || self.round.count > 0 || self.before_cut.and_then(Mean::get).is_some();
         self.end_round(load, evidence.at, tuning);

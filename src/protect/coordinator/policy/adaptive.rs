@@ -31,6 +31,8 @@ pub struct Adaptive {
     lateness: HashMap<RuleId, LateFills>,
     /// For each shape, whether its last fill came after a second read.
     reads_twice: HashMap<ShapeId, bool>,
+    /// When each shape was last waited for in vain, unless duplicate fills have since shown a slow query.
+    missing_rows: HashMap<ShapeId, Instant>,
 }
 
 /// Whose credit a hold uses. Shapes that have never been filled share their rule's, so that a random
@@ -58,17 +60,22 @@ impl LateFills {
         self.latest[0] = Some((subject, now));
     }
 
+    /// Whether another fill has been begun since this one, and done in time.
+    fn has_overtaken(&self, fill: &Fill) -> bool {
+        self.newest_timely.is_some_and(|began| began >= fill.started)
+    }
+
     /// Whether, since this fill began, another has been late and none has been begun and done in time.
     fn explain(&self, fill: &Fill) -> bool {
-        self.newest_timely.is_none_or(|began| began < fill.started)
+        !self.has_overtaken(fill)
             && self.latest.iter().flatten().any(|(other, at)| *other != fill.subject && *at > fill.started)
     }
 }
 
 impl Adaptive {
     pub fn new(tuning: Tuning) -> Self {
-        let (patience, pools, credit, lateness, reads_twice) = Default::default();
-        Self { tuning, patience, pools, credit, lateness, reads_twice }
+        let (patience, pools, credit, lateness, reads_twice, missing_rows) = Default::default();
+        Self { tuning, patience, pools, credit, lateness, reads_twice, missing_rows }
     }
 
     fn credit(&mut self, fill: &Fill, library: Library, situation: Situation) -> &mut Credit {
@@ -133,10 +140,14 @@ impl HoldPolicy for Adaptive {
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
-        if waiter.situation == Situation::FirstRepeat
-            && !waiter.is_held
-            && self.reads_twice.get(&fill.shape) != Some(&false)
-        {
+        let may_be_the_filler = match waiter.situation {
+            Situation::FirstRepeat if self.reads_twice.get(&fill.shape) != Some(&false) => true,
+            situation => {
+                situation.is_on_fillers_connection()
+                    && self.pools.get(&waiter.library).is_some_and(|pool| pool.is_alone(now))
+            }
+        };
+        if may_be_the_filler && !waiter.is_held {
             return Err(Reason::OwnFill);
         }
         // While the database is crowded, every duplicate query harms all the others.
@@ -179,10 +190,18 @@ impl HoldPolicy for Adaptive {
     }
 
     fn on_late(&mut self, fill: &Fill, now: Instant) -> Lateness {
-        self.lateness.entry(fill.shape.rule).or_default().note(fill.subject, now);
-        if self.is_database_slow(fill, now) {
+        let late = self.lateness.entry(fill.shape.rule).or_default();
+        late.note(fill.subject, now);
+        // One shape may hold both quick queries and slow ones. With no sign of a missing row, the rounds
+        // of probes are therefore spread over most of the time that an unknown fill would be given.
+        let round = fill.nils.max(1).ilog2();
+        let spread = self.tuning.unknown_patience / self.tuning.samples * (2 + round);
+        let may_be_missing = late.has_overtaken(fill)
+            || self.missing_rows.get(&fill.shape).is_some_and(|at| now < *at + self.tuning.memory);
+        let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
+        if is_excused || self.is_database_slow(fill, now) {
             Lateness::Wait
-        } else if fill.nils.max(1).ilog2() >= self.tuning.probe_rounds {
+        } else if round >= self.tuning.probe_rounds {
             Lateness::GiveUp
         } else {
             Lateness::Probe
@@ -199,6 +218,9 @@ impl HoldPolicy for Adaptive {
         }
         let late_after = self.late_after(fill, now);
         if let HoldEnd::Nil(waited) = end {
+            if waited >= late_after {
+                self.missing_rows.insert(fill.shape, now);
+            }
             let (subject, waiting) = (fill.subject, waiter.waiting);
             let was_on_fillers_connection = waiter.situation.is_on_fillers_connection();
             let release = Release { subject, waited, was_on_fillers_connection, waiting, late_after };
@@ -231,6 +253,7 @@ impl HoldPolicy for Adaptive {
         } else if fill.was_repeated {
             self.reads_twice.insert(fill.shape, false);
         }
+        self.missing_rows.remove(&fill.shape);
         // A hold would have saved this query, so it earns the same credit.
         for library in self.patience.keys().copied().collect::<Vec<_>>() {
             self.credit(fill, library, Situation::Ordinary).earn(&tuning);

@@ -13,6 +13,8 @@ use crate::protect::{coordinator::tuning::Tuning, recent::KeyId};
 pub struct Pool {
     /// The most connections that may wait at once, and for how long that holds.
     limit: Option<(usize, Pause)>,
+    /// For how long the client is taken to have one connection, or to wait for itself on it.
+    alone: Option<Pause>,
     /// When the last few misses and fills came. Each shows that the pool had a connection to spare.
     uses: VecDeque<Instant>,
     stall: Option<Stall>,
@@ -48,6 +50,10 @@ pub struct Release {
 impl Pool {
     pub fn most_waiting(&self, now: Instant) -> Option<usize> {
         self.limit.filter(|(_, believed)| now < believed.until).map(|(most, _)| most)
+    }
+
+    pub fn is_alone(&self, now: Instant) -> bool {
+        self.alone.is_some_and(|believed| now < believed.until)
     }
 
     fn lower_limit(&mut self, waiting: usize, now: Instant, tuning: &Tuning) -> bool {
@@ -119,6 +125,11 @@ impl Pool {
             return;
         }
         let is_in_backlog = now <= stall.backlog_ends;
+        if is_in_backlog && stall.waiting <= 1 {
+            // That says nothing about reads on other connections, which may be other processes'.
+            self.alone = Some(Pause::after(self.alone, now, tuning));
+            return;
+        }
         if (is_in_backlog || stall.waiting >= tuning.samples as usize)
             && self.lower_limit(stall.waiting, now, tuning)
         {
