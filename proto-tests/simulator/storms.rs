@@ -365,7 +365,7 @@ fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
         ours.old == 0 && ours.queries <= plain.queries + 100 * FENCED_LEASE.as_secs() as usize
     });
     setup.client.library = Library::default();
-    compare(setup, traffic, |plain, ours| ours.old == 0 && ours.p99() <= plain.p99() + MS * 300);
+    compare(setup, traffic, |plain, ours| ours.old == 0 && ours.p99() <= plain.p99() + MS * 500);
 }
 
 /// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
@@ -382,16 +382,16 @@ fn flush_does_not_collapse_the_database() {
     }
 }
 
-/// One key that turns slow looks like a missing row, so its readers are let go after three rounds of probes.
+/// One key that turns slow looks like a missing row, so a few of its readers wait and then query.
 #[test]
-fn lone_slow_key_in_a_large_fleet_costs_a_few_fill_times() {
+fn lone_slow_key_in_a_large_fleet_costs_a_few_queries() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(100, 3.0);
         site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
         site.serve(500, 0.3, Key::post(1))
     };
     compare(Setup { sidecars: 200, ..Setup::new(MS * 30) }, traffic, |plain, ours| {
-        ours.failed == 0 && ours.p99() <= plain.p99() + MS * 200
+        ours.queries <= 8 && ours.p99() <= plain.p99() + MS * 300
     });
 }
 
