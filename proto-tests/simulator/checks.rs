@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use snowshed::protect::coordinator::{Record, Seen};
+use snowshed::protect::coordinator::{Action, Outcome, Record, Report, Seen};
 
 use crate::keys::Key;
 
@@ -63,6 +63,40 @@ impl Checks {
         }
     }
 
+    /// Takes in a coordinator's action. `observed` is the key whose record it was just told of, and `named`
+    /// has the keys that it may name.
+    pub fn note_action(
+        &mut self,
+        sidecar: usize,
+        action: &Action,
+        observed: Option<Key>,
+        named: &foldhash::HashSet<Key>,
+        now: Duration,
+    ) {
+        match action {
+            Action::Claim { subject, record, .. }
+            | Action::TakeOver { subject, record, .. }
+            | Action::Release { subject, record } => {
+                let key = Key::of(*subject);
+                if !matches!(action, Action::Release { .. }) {
+                    self.note_claim(sidecar, key, *record);
+                }
+                self.require(Promise::NothingIsLeft, named.contains(&key), || {
+                    format!("{key:?} was forgotten")
+                });
+            }
+            Action::Answer { outcomes, .. } => outcomes
+                .iter()
+                .filter(|(_, outcome)| matches!(outcome, Outcome::Leased | Outcome::Reload))
+                .for_each(|(subject, _)| self.note_leased_nil(sidecar, Key::of(*subject), now)),
+            Action::Report(Report::KeptLocal) => {
+                observed.into_iter().for_each(|key| self.note_seen(sidecar, key, Seen::Unknown, now))
+            }
+            Action::Forget { subject } => self.note_lease_ended(sidecar, Key::of(*subject)),
+            _ => {}
+        }
+    }
+
     pub fn note_void(&mut self, record: Record) {
         self.void_epochs.insert(record.epoch);
     }
@@ -85,14 +119,19 @@ impl Checks {
     }
 
     /// A lease's age counts from its claim, however long Redis takes to answer that.
-    pub fn note_claim(&mut self, sidecar: usize, key: Key, record: Record) {
+    fn note_claim(&mut self, sidecar: usize, key: Key, record: Record) {
         self.given.entry((sidecar, key)).or_insert((Duration::from_millis(record.started.0), 0));
     }
 
     /// The sidecar has been told what Redis has for the key's lease, or has given up on Redis.
     pub fn note_seen(&mut self, sidecar: usize, key: Key, seen: Seen, now: Duration) {
         match seen {
-            Seen::Taken(_) => drop(self.seen_taken.insert((sidecar, key), now)),
+            // Redis may keep a record for a moment after its lease has run out.
+            Seen::Taken(record)
+                if now < Duration::from_millis(record.started.0 + record.length_ms) - SHORTEST_PROBE =>
+            {
+                self.seen_taken.insert((sidecar, key), now);
+            }
             _ => drop(self.seen_taken.remove(&(sidecar, key))),
         }
     }

@@ -393,7 +393,7 @@ impl Sidecar {
         self.coordinator.handle(event, env.instant(env.now), &mut actions);
         for action in actions {
             env.trace(format_args!("    {action:?}"));
-            self.check(&action, observed, env);
+            env.checks.note_action(self.id, &action, observed, &self.named, env.now);
             self.act(action, env);
         }
         let (permits, most) = (self.coordinator.load()[2], self.policy.and_then(|it| it.caps.max_fills));
@@ -405,33 +405,6 @@ impl Sidecar {
             // Tokio's timers fall on whole milliseconds.
             let fires = MS * next.as_nanos().div_ceil(MS.as_nanos()) as u32;
             env.send(fires, Message::Sidecar(self.id, ToSidecar::Timer));
-        }
-    }
-
-    /// Shows the checks an action. `observed` is the key whose record the coordinator was just told of.
-    fn check(&self, action: &Action, observed: Option<Key>, env: &mut Env) {
-        let (checks, now) = (&mut env.checks, env.now);
-        match action {
-            Action::Claim { subject, record, .. }
-            | Action::TakeOver { subject, record, .. }
-            | Action::Release { subject, record } => {
-                let key = Key::of(*subject);
-                if !matches!(action, Action::Release { .. }) {
-                    checks.note_claim(self.id, key, *record);
-                }
-                checks.require(Promise::NothingIsLeft, self.named.contains(&key), || {
-                    format!("{key:?} was forgotten")
-                });
-            }
-            Action::Answer { outcomes, .. } => outcomes
-                .iter()
-                .filter(|(_, outcome)| matches!(outcome, Outcome::Leased | Outcome::Reload))
-                .for_each(|(subject, _)| checks.note_leased_nil(self.id, Key::of(*subject), now)),
-            Action::Report(Report::KeptLocal) => {
-                observed.into_iter().for_each(|key| checks.note_seen(self.id, key, Seen::Unknown, now))
-            }
-            Action::Forget { subject } => checks.note_lease_ended(self.id, Key::of(*subject)),
-            _ => {}
         }
     }
 

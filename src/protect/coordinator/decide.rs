@@ -168,11 +168,13 @@ fn lead(turn: &mut Turn, id: ReadId, index: usize, miss: Miss) {
     let is_awaited = turn.parts.shapes.settings(miss.shape).may_wait()
         && !turn.parts.is_unfilled(miss.subject, now)
         && !(shape.is_paused(now) && shape.fills.typical().is_none());
+    let is_reload =
+        turn.parts.flights.get(miss.subject).and_then(|it| it.candidate) == Some((id, Errand::Reload));
     let is_shared = miss.kind == MissKind::Stale
+        || is_reload
         || is_awaited && turn.parts.shapes.get_mut(miss.shape).may_record_lease(now);
     let Some(terms) = turn.terms(id, miss.subject) else { return };
     let terms = Terms { is_for_exists: miss.kind == MissKind::Exists, ..terms };
-    let errand = turn.parts.flights.get(miss.subject).and_then(|flight| flight.candidate);
     turn.move_on(id, index, Stage::Claiming);
     let Some(flight) = turn.parts.flights.touch(miss.subject) else { return };
     turn.parts.changed.push(miss.subject);
@@ -184,7 +186,6 @@ fn lead(turn: &mut Turn, id: ReadId, index: usize, miss: Miss) {
     }
     // A lease that Redis does not have still merges this sidecar's callers, and tells a fill from other writes.
     flight.lease.assume(Terms { token: UNCLAIMED, ..terms }, false, now);
-    flight.has_value = errand == Some((id, Errand::Reload));
     if is_awaited {
         turn.report(Report::KeptLocal);
     }
@@ -319,6 +320,7 @@ fn note_nils(turn: &mut Turn, id: ReadId, read: &Read, is_error: bool) {
     let (count, mut is_sample) = (read.wants().iter().filter(is_query).count(), !is_error);
     for want in read.wants() {
         let Some(flight) = flights.touch(want.miss.subject) else { continue };
+        flight.has_told_a_read_nil |= want.miss.kind != MissKind::Exists && outcome_of(want).is_nil();
         if is_query(&want) {
             flight.was_repeated &= want.held_since.is_some() && want.situation != Situation::Ordinary;
             is_sample &= flight.nils.oldest_valid().is_none();

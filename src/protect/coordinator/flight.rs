@@ -47,6 +47,8 @@ pub struct Flight {
     pub was_repeated: bool,
     /// Whether the fill has been seen in Redis ahead of the reply to its write, which is then no duplicate.
     pub awaits_own_write: bool,
+    /// Whether a read has been told nil since the last fill. An `EXISTS` that follows must agree with that.
+    pub has_told_a_read_nil: bool,
     /// The waiter that was told nil so that it would load the row again.
     pub reloader: Option<Waiter>,
     /// When a poll was sent that has not been answered.
@@ -161,6 +163,7 @@ impl Flights {
                 candidate: None,
                 was_repeated: false,
                 awaits_own_write: false,
+                has_told_a_read_nil: false,
                 reloader: None,
                 polled: None,
                 next_poll: None,

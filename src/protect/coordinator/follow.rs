@@ -120,6 +120,7 @@ fn filled(turn: &mut Turn, subject: KeyId) {
     turn.parts.shapes.get_mut(flight.shape).note_lease_filled();
     flight.awaits_own_write =
         flight.nils.oldest_valid().is_some() && !flight.nils.was_answered_since(flight.lease.started());
+    flight.has_told_a_read_nil = false;
     flight.nils.outdate(now);
     if let Some(read) = reloader {
         flight.lease.distrust_fill(now);
@@ -275,7 +276,7 @@ fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
     let (id, index) = own.or_else(|| turn.parts.newest_waiter(flight, is_held))?;
     let Parts { flights, shapes, admission, policy, unfilled, changed, .. } = &mut *turn.parts;
     let flight = flights.get_mut(subject)?;
-    match policy.on_late(&fill_of(flight, shapes, admission, now), now) {
+    match policy.on_late(&fill_of(flight, shapes, admission, now), own.is_some(), now) {
         // The flight is looked at again with its next poll.
         Lateness::Wait => {}
         Lateness::Probe => {

@@ -52,6 +52,9 @@ pub fn judge(parts: &mut Parts, id: ReadId, index: usize, now: Instant) -> Optio
     let owes_a_fill =
         reads.batch_has(read.reader.origin, now) == BatchHas::Lease && !is_won_by_its_batch(read, flight);
     let verdict = match (flight.lease.state(), errand) {
+        _ if kind == MissKind::Exists && flight.has_told_a_read_nil => {
+            return Some(Verdict::Pass(Reason::Other));
+        }
         (State::Free(_), Some(Errand::Reload)) => Verdict::Run(Errand::Reload),
         (_, Some(Errand::Reload)) => Verdict::Reread,
         (State::Free(_), _) if want.claims >= MAX_CLAIMS => Verdict::Nil(Reason::Other),

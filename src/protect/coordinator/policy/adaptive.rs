@@ -31,7 +31,7 @@ pub struct Adaptive {
     lateness: HashMap<RuleId, LateFills>,
     /// For each shape, whether its last fill came after a second read.
     reads_twice: HashMap<ShapeId, bool>,
-    /// When each shape was last waited for in vain, unless duplicate fills have since shown a slow query.
+    /// When each shape was last waited for in vain, and for long, unless duplicate fills have since shown a slow query.
     missing_rows: HashMap<ShapeId, Instant>,
 }
 
@@ -189,7 +189,7 @@ impl HoldPolicy for Adaptive {
         chosen.or(learned).unwrap_or(unknown).max(fill.crowded_time.unwrap_or(self.tuning.noise))
     }
 
-    fn on_late(&mut self, fill: &Fill, now: Instant) -> Lateness {
+    fn on_late(&mut self, fill: &Fill, is_filler_waiting: bool, now: Instant) -> Lateness {
         let late = self.lateness.entry(fill.shape.rule).or_default();
         late.note(fill.subject, now);
         // One shape may hold both quick queries and slow ones. With no sign of a missing row, the rounds
@@ -197,6 +197,7 @@ impl HoldPolicy for Adaptive {
         let round = fill.nils.max(1).ilog2();
         let spread = self.tuning.unknown_patience / self.tuning.samples * (2 + round);
         let may_be_missing = late.has_overtaken(fill)
+            || is_filler_waiting && round == 0
             || self.missing_rows.get(&fill.shape).is_some_and(|at| now < *at + self.tuning.memory);
         let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
         if is_excused || self.is_database_slow(fill, now) {
@@ -218,7 +219,7 @@ impl HoldPolicy for Adaptive {
         }
         let late_after = self.late_after(fill, now);
         if let HoldEnd::Nil(waited) = end {
-            if waited >= late_after {
+            if waited >= late_after.max(tuning.unknown_patience / 4) {
                 self.missing_rows.insert(fill.shape, now);
             }
             let (subject, waiting) = (fill.subject, waiter.waiting);
