@@ -165,9 +165,10 @@ fn lead(turn: &mut Turn, id: ReadId, index: usize, miss: Miss) {
     let now = turn.now;
     // A shape that has only ever been waited for in vain is most likely flags, whose leases would be wasted.
     let shape = turn.parts.shapes.get(miss.shape);
+    let has_waited = turn.parts.reads.get(id).is_some_and(|read| read.wants()[index].held_since.is_some());
     let is_awaited = turn.parts.shapes.settings(miss.shape).may_wait()
         && !turn.parts.is_unfilled(miss.subject, now)
-        && !(shape.is_paused(now) && shape.fills.typical().is_none());
+        && (has_waited || !shape.is_paused(now) || shape.fills.typical().is_some());
     let is_reload =
         turn.parts.flights.get(miss.subject).and_then(|it| it.candidate) == Some((id, Errand::Reload));
     let is_shared = miss.kind == MissKind::Stale

@@ -274,9 +274,11 @@ fn review_lateness(turn: &mut Turn, subject: KeyId) -> Option<Instant> {
         .parts
         .newest_waiter(flight, |read, at| is_held(read, at) && is_on_fillers_connection(read, flight));
     let (id, index) = own.or_else(|| turn.parts.newest_waiter(flight, is_held))?;
+    // In a crowd, a pool has lent the filler's connection to another caller, so that is believed only once.
+    let is_filler_waiting = own.is_some() && (flight.held == 1 || flight.lease.record()?.nils == 1);
     let Parts { flights, shapes, admission, policy, unfilled, changed, .. } = &mut *turn.parts;
     let flight = flights.get_mut(subject)?;
-    match policy.on_late(&fill_of(flight, shapes, admission, now), own.is_some(), now) {
+    match policy.on_late(&fill_of(flight, shapes, admission, now), is_filler_waiting, now) {
         // The flight is looked at again with its next poll.
         Lateness::Wait => {}
         Lateness::Probe => {

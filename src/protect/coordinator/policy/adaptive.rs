@@ -197,7 +197,7 @@ impl HoldPolicy for Adaptive {
         let round = fill.nils.max(1).ilog2();
         let spread = self.tuning.unknown_patience / self.tuning.samples * (2 + round);
         let may_be_missing = late.has_overtaken(fill)
-            || is_filler_waiting && round == 0
+            || is_filler_waiting
             || self.missing_rows.get(&fill.shape).is_some_and(|at| now < *at + self.tuning.memory);
         let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
         if is_excused || self.is_database_slow(fill, now) {

@@ -25,7 +25,7 @@ pub trait HoldPolicy {
     /// How long after a nil its fill counts as late.
     fn late_after(&self, fill: &Fill, now: Instant) -> Duration;
 
-    /// What to do about a late fill that reads are waiting for, perhaps on the filler's own connection.
+    /// What to do about a late fill that reads are waiting for. One of them may be the filler itself.
     fn on_late(&mut self, fill: &Fill, is_filler_waiting: bool, now: Instant) -> Lateness;
 
     /// A read has stopped waiting. If that pauses holds, the answer says until when.
