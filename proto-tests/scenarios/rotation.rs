@@ -112,7 +112,9 @@ fn a_changed_password_file_is_used_once_redis_accepts_it() {
         sidecar.client().ok("SNOWSHED DEGRADE pages ON");
     };
     give_order();
-    for (text, logged) in [("", "exactly one line"), ("token-1\r\n", "until Redis accepts")] {
+    for (text, logged) in
+        [("", "password is empty"), ("a\nb\n", "exactly one line"), ("token-1\r\n", "until Redis accepts")]
+    {
         fs::write(&file, text).unwrap();
         sidecar.await_log(logged);
         give_order();
