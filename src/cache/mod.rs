@@ -1,48 +1,31 @@
 //! Carries out what `protect` decides.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | `rules`, `context`, `scripts`, `telemetry`, `sampling` | what all other parts share |
+//! | `expiry` | jitter, envelopes and early refresh |
+//! | `miss` | drives the coordinator, and keeps its leases and permits in Redis |
+//! | `fence`, `guard`, `invalidated_by`, `loader`, `local`, `outage` | one optional feature each |
+//! | `plan` | what is sent for a command, and how its replies are folded |
+//! | `execute` | runs plans, and takes in what came of them |
+//! | `read` | takes a read from Redis's reply to the client's |
 
-mod answer;
-mod budgets;
-mod caller;
-mod capabilities;
-mod commands;
-mod completion;
 mod context;
-mod envelopes;
+mod execute;
 mod expiry;
 pub mod fence;
-mod fold;
-mod group;
 pub mod guard;
-pub mod hashes;
-mod history;
-pub mod invalidation;
+pub mod invalidated_by;
 mod loader;
 mod local;
-mod lookup;
-mod misses;
-mod near_cache;
+mod miss;
 mod outage;
 mod plan;
-mod planner;
-pub mod purge;
-mod queue;
 mod read;
-mod records;
-mod refresh;
-mod reports;
-mod rewrite;
 mod rules;
-mod run;
 mod sampling;
 pub mod scripts;
-mod set;
-mod slow_path;
-mod split;
-mod stamp;
-mod store;
 mod telemetry;
-mod tracker;
-pub mod writes;
 
 use std::{
     cell::{Ref, RefCell},
@@ -50,19 +33,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-pub use caller::Caller;
-pub use completion::Settled;
 pub use context::{Context, TxState};
-pub use fold::{Folded, withheld};
-pub use group::{Group, Part};
-pub use plan::{Plan, Treatment};
-pub use queue::{Queue, Queued};
-pub use read::{Asker, Read};
-pub use refresh::Kind;
+pub use execute::{
+    caller::Caller,
+    completion::Settled,
+    purge,
+    queue::{Queue, Queued},
+    store::PlainStore,
+    writes,
+};
+pub use expiry::refresh::Kind;
+pub use invalidated_by as invalidation;
+pub use plan::{
+    fold::{Folded, withheld},
+    split::{CROSS_SLOT, spans_slots},
+    steps::{Plan, Treatment},
+};
+pub use read::{
+    group::{Group, Part},
+    hashes,
+    missed::{Asker, Read},
+};
 pub use rules::{ActiveRule, ActiveRules, Leftovers, RuleState};
-pub use split::{CROSS_SLOT, spans_slots};
-pub use store::PlainStore;
 
+use self::{expiry::history, miss::driver as misses, read::lookup};
 use crate::{
     config::Settings,
     protect::{coordinator::Event, recent::KeyId},

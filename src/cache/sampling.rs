@@ -13,8 +13,10 @@ use super::{
 use crate::{
     advice::{Exchange, RuleNote, Sample, Sampler},
     command::Command,
-    protect::coordinator::{Coordinator, Library, Reason},
-    protect::recent::KeyId,
+    protect::{
+        coordinator::{Coordinator, Library, Reason},
+        recent::KeyId,
+    },
     stats::Tally,
 };
 

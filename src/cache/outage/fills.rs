@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use smallvec::SmallVec;
 
 use crate::{
-    cache::rewrite::write_value,
+    cache::expiry::rewrite::write_value,
     command::{Class, Command},
     resp::{encode, reply},
     upstream::{Batch, Failure, Identity, Lane, Node, Upstream},

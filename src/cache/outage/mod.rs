@@ -15,8 +15,8 @@ use std::{
 };
 
 use self::{changes::Changes, fills::Fills, replicas::Replicas};
-use super::rules::{ActiveRule, ActiveRules};
 use crate::{
+    cache::rules::{ActiveRule, ActiveRules},
     command::{Class, Command, Expiry, Set},
     protect::{rules::OnOutage, ttl},
     resp::{encode, reply},

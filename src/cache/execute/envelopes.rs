@@ -1,0 +1,120 @@
+//! What is done to a command's keys in a round trip of its own, on a shared connection.
+
+use std::{rc::Rc, time::Instant};
+
+use futures_util::future::join_all;
+
+use crate::{
+    cache::{
+        plan::{
+            capabilities::Prober,
+            fold::{cannot_unwrap, envelope_in},
+            steps::{Treatment, write_peeks, write_void},
+        },
+        scripts::{self, Call},
+    },
+    protect::own_keys::lease_name,
+    resp::{
+        Request,
+        reply::{self, Frames},
+    },
+    upstream::{Batch, Failure, Identity, Lane, Session, Upstream},
+};
+
+/// Of more leases than this, few exist, and it is cheaper to ask first.
+const LEASES_AT_ONCE: usize = 64;
+
+pub struct Envelopes<'c> {
+    pub upstream: &'c Rc<Upstream>,
+    pub session: &'c Session,
+}
+
+impl Envelopes<'_> {
+    /// Unwraps the keys ahead of a `WATCH` or an `EXEC`.
+    /// The error is the reply to give if an envelope remains that `needed` would have removed.
+    pub async fn clear(
+        self,
+        db: u32,
+        keys: &[&[u8]],
+        needed: Treatment,
+    ) -> Result<Result<(), Vec<u8>>, Failure> {
+        let identity = self.upstream.identity(&self.session.identity().account, db, false);
+        if self.finds_envelope(&identity, keys, needed.max(Treatment::Unwrap)).await? {
+            // A purge alone would leave an envelope that may expire before the command runs.
+            let outcome = self.treat(&identity, keys, Treatment::Unwrap).await?;
+            let remains = needed == Treatment::Lift || outcome.is_err();
+            if remains && self.finds_envelope(&identity, keys, needed).await? {
+                return Ok(outcome.and(Err(cannot_unwrap(b"not allowed"))));
+            }
+        }
+        Ok(Ok(()))
+    }
+
+    /// Tells the fleet that a transaction deletes these keys. Like any lease, that is only a hint.
+    pub async fn void_leases(self, db: u32, keys: &[&[u8]]) {
+        let upstream = self.upstream;
+        let (identity, in_cluster) =
+            (upstream.identity(&self.session.identity().account, db, false), upstream.is_cluster());
+        let ask = async |batch| upstream.exchange(&identity, Lane::Main, keys.first().copied(), &batch).await;
+        let void = async |some: &[&[u8]]| {
+            if keys.len() > LEASES_AT_ONCE {
+                let leases: Vec<_> = some.iter().map(|key| lease_name(key, in_cluster)).collect();
+                if ask(Batch::from(&Request::new(b"EXISTS", &leases))).await.is_ok_and(|it| it == b":0\r\n") {
+                    return;
+                }
+            }
+            let mut batch = Batch { frames: some.len() as u32, ..Batch::default() };
+            some.iter().for_each(|key| write_void(&mut batch.bytes, key, in_cluster));
+            drop(ask(batch).await);
+        };
+        join_all(keys.chunks(LEASES_AT_ONCE).map(void)).await;
+    }
+
+    /// Whether any of the keys holds an envelope that the treatment would change.
+    pub async fn finds_envelope(
+        &self,
+        identity: &Identity,
+        keys: &[&[u8]],
+        treatment: Treatment,
+    ) -> Result<bool, Failure> {
+        let Some(&first) = keys.first() else { return Ok(false) };
+        let frames = self.peek_at(identity, keys).await?;
+        let time = self.upstream.time_at(first, Instant::now());
+        Ok(Frames(&frames).filter_map(envelope_in).any(|seen| treatment.would_change(seen, time)))
+    }
+
+    pub async fn finds_string(&self, identity: &Identity, keys: &[&[u8]]) -> Result<bool, Failure> {
+        let frames = self.peek_at(identity, keys).await?;
+        Ok(frames.is_empty() || Frames(&frames).filter_map(reply::bulk).any(|start| !start.is_empty()))
+    }
+
+    /// A frame for each key, or none if the user may not read strings.
+    async fn peek_at(&self, identity: &Identity, keys: &[&[u8]]) -> Result<Vec<u8>, Failure> {
+        let Some(&first) = keys.first() else { return Ok(Vec::new()) };
+        let Some(peek) = Prober(self.session).peek(first).await? else { return Ok(Vec::new()) };
+        let mut batch = Batch { frames: keys.len() as u32, ..Batch::default() };
+        write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
+        self.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await
+    }
+
+    pub async fn treat(
+        &self,
+        identity: &Identity,
+        keys: &[&[u8]],
+        treatment: Treatment,
+    ) -> Result<Result<(), Vec<u8>>, Failure> {
+        let batch = scripts::TREAT.batch(Call::Whole, keys, &[treatment.name()]);
+        let outcome = self.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
+        if !reply::is_error(&outcome) {
+            return Ok(Ok(()));
+        }
+        // The user may have lost its scripts. A refusal of one key, or a replica's, says nothing of the kind.
+        let permissions = &identity.account.permissions;
+        if reply::mentions(&outcome, " run ")
+            && permissions.at(Instant::now()).write.is_some_and(|it| it.scripts)
+        {
+            permissions.forget();
+        }
+        Ok(Err(cannot_unwrap(&outcome)))
+    }
+}

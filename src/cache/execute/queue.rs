@@ -1,0 +1,187 @@
+//! A transaction's commands with their plans: what must be done before its `EXEC`, and what its results mean.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::join_all;
+
+use super::caller::Caller;
+use crate::{
+    cache::{
+        context::Context,
+        invalidated_by,
+        plan::{
+            fold::{Folded, cannot_unwrap},
+            shared_scripts::Run,
+            steps::{Plan, SentScripts, Treatment},
+        },
+    },
+    command::{Class, Command},
+    resp::reply::{self, Frames},
+    upstream::{Batch, Failure, Lane},
+};
+
+/// So many commands may bring scripts of their own, at some 200 bytes each.
+const UNSHARED: usize = 64;
+
+pub struct Queued {
+    pub command: Command,
+    pub plan: Plan,
+    pub db: u32,
+}
+
+#[derive(Default)]
+pub struct Queue {
+    entries: Vec<Queued>,
+    /// The first so many were sent as they came.
+    sent: usize,
+    /// Those of the rest, once it has been written.
+    runs: Vec<Run>,
+    scripts: SentScripts,
+    could_have_shared: usize,
+}
+
+impl Queue {
+    pub fn entries(&self) -> &[Queued] {
+        &self.entries
+    }
+
+    pub fn commands(&self) -> impl Iterator<Item = &Command> {
+        self.entries.iter().map(|it| &it.command)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.commands().flat_map(Command::keys)
+    }
+
+    /// Its later commands are to be kept until `EXEC`, so that they can share their scripts.
+    pub fn is_large(&self) -> bool {
+        self.could_have_shared >= UNSHARED
+    }
+
+    /// Takes a command that is sent at once, and gives the plan to send it with.
+    pub fn send(&mut self, mut queued: Queued) -> Plan {
+        self.scripts.supply(&queued.command, &mut queued.plan);
+        let plan = queued.plan.clone();
+        self.keep(queued);
+        self.sent += 1;
+        plan
+    }
+
+    /// Takes a command that waits for [`Self::write_kept`].
+    pub fn keep(&mut self, queued: Queued) {
+        self.could_have_shared += usize::from(queued.plan.could_share_a_script(&queued.command));
+        self.entries.push(queued);
+    }
+
+    pub fn write_kept(&mut self, mut batch: Batch) -> Batch {
+        let mut rest = &mut self.entries[self.sent..];
+        while !rest.is_empty() {
+            let mut run = Run::gather(rest.iter_mut().map(|it| (&it.command, &mut it.plan)));
+            let members;
+            (members, rest) = rest.split_at_mut(run.length);
+            let members = members.iter_mut().map(|it| (&it.command, &mut it.plan));
+            let [before, after] =
+                [&mut run.before, &mut run.after].map(|it| it.iter_mut().map(|(keys, plan)| (&*keys, plan)));
+            for (command, plan) in before.chain(members).chain(after) {
+                self.scripts.supply(command, plan);
+                batch.frames += plan.write(command, &mut batch.bytes);
+            }
+            self.runs.push(run);
+        }
+        batch
+    }
+
+    /// One outcome for each command, from the elements of `EXEC`'s reply.
+    pub fn fold<'a>(&self, caller: &Caller, mut results: Frames<'a>, context: Context) -> Vec<Folded<'a>> {
+        let runs = self.runs.iter().map(|run| (run.before.len(), run.length, run.after.len()));
+        let (mut entries, mut folded) = (self.entries.iter(), Vec::new());
+        for (before, length, after) in [(0, self.sent, 0)].into_iter().chain(runs) {
+            let failure = Frames(results.take_frames(before as u32)).find(|frame| reply::is_error(frame));
+            for Queued { command, plan, db } in entries.by_ref().take(length) {
+                let frames = results.take_frames(plan.frames());
+                let may_show_an_envelope =
+                    !command.writes && command.looks_into_strings() && !plan.keys.is_empty();
+                folded.push(match failure.filter(|_| may_show_an_envelope) {
+                    Some(why) => Folded::Reply(cannot_unwrap(why).into()),
+                    None => {
+                        match caller.commands().fold(plan, command, frames, &Context { db: *db, ..context }) {
+                            Folded::Retry(_) if reply::is_error(plan.own_frame(frames)) => {
+                                Folded::Reply(plan.own_frame(frames).into())
+                            }
+                            other => other,
+                        }
+                    }
+                });
+            }
+            results.take_frames(after as u32);
+        }
+        folded
+    }
+
+    /// Readies the keys. The inner error is the reply to give instead of running the transaction.
+    pub async fn prepare(&self, caller: &Caller) -> Result<Result<(), Vec<u8>>, Failure> {
+        let (cache, identity) = (&caller.cache, caller.session.identity());
+        for Queued { command, db, .. } in &self.entries {
+            cache.outage.delete_outdated(*db, command).await?;
+        }
+        let rules = cache.rules().clone();
+        let reads = self.commands().filter(|command| rules.has_invalidators() && command.is_read());
+        join_all(reads.map(|read| invalidated_by::learn_changes(&cache.upstream, &identity, &rules, read)))
+            .await;
+        let mut checks = BTreeMap::<_, Vec<_>>::new();
+        for Queued { command, plan, db } in &self.entries {
+            if let Some(treatment) = plan.check() {
+                checks.entry((*db, treatment)).or_default().extend(plan.keys(command));
+            }
+            if let Some((db, key)) = rules.protected_destination(command) {
+                checks.entry((db, Treatment::Purge)).or_default().push(key);
+            }
+        }
+        for ((db, treatment), mut keys) in checks {
+            keys.sort_unstable();
+            keys.dedup();
+            match caller.envelopes().clear(db, &keys, treatment).await {
+                // A database that cannot be selected has no envelopes.
+                Err(Failure::Refused(_)) | Ok(Ok(())) => {}
+                outcome => return outcome,
+            }
+        }
+        self.mark_changes(caller).await;
+        Ok(Ok(()))
+    }
+
+    /// Leaves the marks of the fenced keys that the transaction changes. It must not run before they are there.
+    async fn mark_changes(&self, caller: &Caller) {
+        let mut batches = BTreeMap::<_, Batch>::new();
+        // A fill may begin by deleting its key, and must not be put in doubt by that.
+        let mut filled = foldhash::HashSet::default();
+        for Queued { command, plan, db } in self.entries.iter().rev() {
+            let is_delete = command.class == Class::Delete;
+            let marks = plan.marks_before_exec().iter();
+            for mark in marks
+                .filter(|it| !(is_delete && filled.contains(&(*db, command.request.arg(it.at as usize)))))
+            {
+                let batch = batches.entry(*db).or_default();
+                mark.write(&mut batch.bytes);
+                batch.frames += 1;
+            }
+            filled.extend(command.keys().filter(|_| plan.is_fenced()).map(|key| (*db, key)));
+        }
+        let (upstream, account) = (&caller.cache.upstream, &caller.session.identity().account);
+        for (db, batch) in batches {
+            drop(
+                upstream
+                    .exchange(&upstream.identity(account, db, false), Lane::Main, self.keys().next(), &batch)
+                    .await,
+            );
+        }
+    }
+
+    pub async fn void_leases(&self, caller: &Caller) {
+        let mut deleted = BTreeMap::<_, Vec<_>>::new();
+        for Queued { command, plan, db } in self.entries.iter().filter(|it| it.plan.voids_before_exec()) {
+            deleted.entry(*db).or_default().extend(plan.keys(command));
+        }
+        join_all(deleted.iter().map(|(db, keys)| caller.envelopes().void_leases(*db, keys))).await;
+    }
+}

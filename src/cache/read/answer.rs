@@ -1,0 +1,201 @@
+//! Writes the replies of a group that missed.
+
+use std::time::Instant;
+
+use smallvec::SmallVec;
+
+use super::{
+    group::{Group, Hashes, Part},
+    hashes,
+    lookup::{Found, Item},
+};
+use crate::{
+    cache::{Cache, context::Context, plan::fold::as_if_absent, rules::ActiveRules},
+    command::{Class, HashOp, Inspect},
+    protect::recent::{KeyId, KeyMap},
+    resp::{encode, reply},
+};
+
+/// What a miss gets instead of a nil.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Substitute {
+    Stale,
+    Fallback,
+    /// The application's "not found" marker.
+    Marker,
+    Error(&'static str),
+}
+
+pub struct Answer<'a> {
+    pub cache: &'a Cache,
+    pub rules: &'a ActiveRules,
+    pub hashes: &'a Hashes,
+    pub substitutes: &'a KeyMap<Substitute>,
+    /// The subjects for which the coordinator has decided on nil, sorted.
+    pub nils: &'a [KeyId],
+    pub context: &'a Context,
+}
+
+/// What the reader of a key that missed or was due is given.
+#[derive(Clone, Copy)]
+enum Got {
+    Nil,
+    /// With its length.
+    String(usize),
+    Hash,
+}
+
+type Given = KeyMap<Got>;
+
+impl Answer<'_> {
+    /// One for each part.
+    pub fn replies(&self, group: &Group) -> SmallVec<[Vec<u8>; 1]> {
+        let mut given = (group.parts.len() > 1).then(Given::default);
+        let mut replies: SmallVec<[_; 1]> =
+            group.parts.iter().map(|part| self.reply(part, &mut given)).collect();
+        for (part, reply) in group.parts.iter().zip(&mut replies) {
+            if let Class::Inspect(what) = part.command.class
+                && let Some(given) = given.as_ref().filter(|_| part.command.positions.len() == 1)
+                && let Some(&got) = given.get(&self.id(part.command.key()))
+                && !reply::is_error(reply)
+                && let Some(agreeing) = agree(what, reply, got, self.context.resp3)
+            {
+                *reply = agreeing;
+            }
+        }
+        replies
+    }
+
+    fn id(&self, key: &[u8]) -> KeyId {
+        self.cache.key_id(self.context.db, key)
+    }
+
+    fn reply(&self, part: &Part, given: &mut Option<Given>) -> Vec<u8> {
+        let (&Self { cache, rules, context, .. }, Part { command, reply, .. }) = (self, part);
+        if let Some(error) = self.error(part) {
+            return error;
+        } else if command.class == Class::Hash(HashOp::Lookup) && !reply::is_error(reply) {
+            return self.reply_from_hash(part, given);
+        }
+        let items = match command.is_read().then(|| cache.lookup().look(rules, command, reply, context)) {
+            None => return reply.clone(),
+            Some(Err(refusal)) => return refusal.reply(),
+            Some(Ok(items)) => items,
+        };
+        let mut out = Vec::new();
+        if command.class == Class::MGet {
+            encode::array(&mut out, items.len());
+        }
+        // To an `MGET`, a key of another type is nil too.
+        let mut elements = reply::elements(reply).into_iter().flatten();
+        for item in &items {
+            let may_exist = elements.next().is_some_and(reply::is_nil);
+            // A reader who is to load a row again may have seen its value while waiting for another key.
+            let is_due = match item.found {
+                Found::Plain(_) | Found::Fresh(..) => !self.nils.is_empty() && self.is_nil(self.id(item.key)),
+                found => matches!(found, Found::Due(_)),
+            };
+            let Some(rule) = item.missed_under().or(item.rule.filter(|_| is_due)) else {
+                cache.lookup().write_item(item, context, &mut out);
+                continue;
+            };
+            let (id, mut item) = (self.id(item.key), *item);
+            let substitute = self.substitute(&item);
+            let value = match item.found {
+                // Only the coordinator chooses a reader. A key may have fallen due since it was asked.
+                Found::Due(value) if !self.is_nil(id) => Some(value),
+                _ => substitute,
+            };
+            if let Some(given) = given.as_mut().filter(|_| value.is_some() || !may_exist) {
+                given.insert(id, value.map_or(Got::Nil, |value| Got::String(value.len())));
+            }
+            if let Some(substitute) = substitute {
+                encode::bulk(&mut out, substitute);
+                continue;
+            } else if value.is_none() {
+                rule.counters().fills_awaited.add_one();
+                // A value past its logical expiry is absent to other commands already.
+                if is_due || matches!(item.found, Found::Stale(_, old) if old.ends_at_ttl()) {
+                    cache.misses.refresh.withhold(id, Instant::now());
+                }
+                if is_due {
+                    item.found = Found::Nothing;
+                }
+            }
+            cache.lookup().write_item(&item, context, &mut out);
+        }
+        out
+    }
+
+    fn is_nil(&self, id: KeyId) -> bool {
+        self.nils.binary_search(&id).is_ok()
+    }
+
+    fn reply_from_hash(&self, Part { command, reply, .. }: &Part, given: &mut Option<Given>) -> Vec<u8> {
+        let (&Self { cache, context, .. }, id) = (self, self.id(command.key()));
+        let absent = hashes::as_if_absent(command, context.resp3);
+        let has_value = *reply != absent;
+        let reply = if self.is_nil(id) { absent } else { reply.clone() };
+        if has_value && self.is_nil(id) {
+            cache.misses.refresh.withhold(id, Instant::now());
+        }
+        if let Some(given) = given.as_mut().filter(|_| has_value) {
+            given.insert(id, if self.is_nil(id) { Got::Nil } else { Got::Hash });
+        }
+        hashes::count(cache, command, &reply, context);
+        reply
+    }
+
+    fn error(&self, part: &Part) -> Option<Vec<u8>> {
+        let (&Self { cache, rules, hashes, context, .. }, db) = (self, self.context.db);
+        if !self.substitutes.values().any(|substitute| matches!(substitute, Substitute::Error(_))) {
+            return None;
+        }
+        let (rule, why) = part.lacks(cache, rules, hashes, context).iter().find_map(|lack| {
+            match self.substitutes.get(&lack.id) {
+                Some(Substitute::Error(why)) => Some((lack.rule, why)),
+                _ => None,
+            }
+        })?;
+        part.command.keys().for_each(|key| cache.telemetry.see_failed_read(db, key, rules.find(db, key)));
+        Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", rule.name)))
+    }
+
+    fn substitute<'i>(&self, item: &Item<'i>) -> Option<&'i [u8]> {
+        let (rule, substitute) = (item.rule?, *self.substitutes.get(&self.id(item.key))?);
+        let counters = rule.counters();
+        let (counter, value) = match (substitute, item.found) {
+            (Substitute::Stale, Found::Stale(value, _) | Found::Due(value)) => {
+                (&counters.stale_served, value)
+            }
+            (Substitute::Marker, _) => (&counters.refusals, rule.marker()),
+            (Substitute::Fallback, _) => (&counters.fallbacks_served, rule.fallback.as_deref()?),
+            _ => return None,
+        };
+        counter.add_one();
+        counters.origin_calls_saved.add_one();
+        self.cache.telemetry.see_read(
+            self.context.db,
+            item.key,
+            item.rule,
+            substitute == Substitute::Fallback,
+        );
+        Some(value)
+    }
+}
+
+/// The reply that fits what the key's reader is given, if Redis's does not.
+fn agree(what: Inspect, reply: &[u8], got: Got, resp3: bool) -> Option<Vec<u8>> {
+    Some(match (what, got) {
+        (_, Got::Nil) => as_if_absent(what, resp3),
+        (Inspect::Count, _) => encode::integer_reply(1),
+        (Inspect::Strlen, Got::String(length)) => encode::integer_reply(length as i64),
+        (Inspect::Type, Got::String(_)) => "+string\r\n".into(),
+        (Inspect::Type, Got::Hash) => "+hash\r\n".into(),
+        // The least that says "it is there, and about to go".
+        (Inspect::Ttl | Inspect::Pttl, _) if matches!(reply::integer(reply), Some(-2 | 0)) => {
+            encode::integer_reply(1)
+        }
+        _ => return None,
+    })
+}

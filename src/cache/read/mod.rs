@@ -1,0 +1,10 @@
+//! Turns Redis's reply to a read into the client's: at once for a hit, and after the coordinator's decision
+//! for a miss.
+//!
+//! This part owns each read from its miss until its answer. It may use all of the cache.
+
+pub mod answer;
+pub mod group;
+pub mod hashes;
+pub mod lookup;
+pub mod missed;

@@ -1,0 +1,102 @@
+//! The Lua that runs inside Redis.
+
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::{resp::encode, upstream::Batch};
+
+/// `envelope::MAGIC`, which every script knows by that name.
+const MAGIC: &str = r"local MAGIC = '\245\0shed\193\158'";
+
+/// Its source, and the hash of that.
+pub struct Script(LazyLock<(String, String)>);
+
+/// Puts the envelope's functions in front.
+pub fn with_envelope_functions(source: &str) -> String {
+    compact(&[include_str!("envelope.lua"), source].concat())
+}
+
+/// Puts the functions that ask about permissions in front. Its strings keep their spaces.
+pub fn with_acl_functions(source: &str) -> String {
+    [include_str!("may.lua"), source].concat()
+}
+
+/// Drops what Redis need not read and hash on every call.
+fn compact(source: &str) -> String {
+    static SPACED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r" *([=,()<>~+*/]|\.\.) *").expect("valid"));
+    let lines = source.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
+    SPACED.replace_all(&[MAGIC].into_iter().chain(lines).collect::<Vec<_>>().join("\n"), "$1").into()
+}
+
+macro_rules! script {
+    ($assemble:ident, $file:literal) => {
+        Script(LazyLock::new(|| {
+            let source = $assemble(include_str!($file));
+            let hash = sha1_smol::Sha1::from(&source).digest().to_string();
+            (source, hash)
+        }))
+    };
+}
+
+pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
+pub static VACATE: Script = script!(compact, "vacate.lua");
+pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
+pub static SWAP: Script = script!(compact, "swap.lua");
+pub static FENCE: Script = script!(compact, "fence.lua");
+pub static MARK: Script = script!(compact, "mark.lua");
+pub static BUDGET: Script = script!(compact, "budget.lua");
+pub static REMOVE: Script = script!(compact, "remove.lua");
+pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
+pub static UNWRAP: Script = script!(compact, "unwrap.lua");
+pub static REWRAP: Script = script!(compact, "rewrap.lua");
+pub static STAMP: Script = script!(compact, "stamp.lua");
+pub static RESTART: Script = script!(compact, "restart.lua");
+pub static CAPABILITIES: Script = script!(with_acl_functions, "capabilities.lua");
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// Redis then keeps it. A `NOSCRIPT` would not stop the command that a script goes with.
+    Whole,
+    ByHash,
+}
+
+impl Script {
+    pub fn source(&self) -> &str {
+        &self.0.0
+    }
+
+    pub fn batch(&self, call: Call, keys: &[&[u8]], arguments: &[&[u8]]) -> Batch {
+        let mut batch = Batch { frames: 1, ..Batch::default() };
+        self.write(&mut batch.bytes, call, keys.iter().copied(), arguments);
+        batch
+    }
+
+    /// The start of a command for a control connection, to which the arguments are still to be added.
+    pub fn command(&self, call: Call, keys: &[String]) -> redis::Cmd {
+        let (name, body) = self.opening(call);
+        redis::cmd(name).arg(body).arg(keys.len()).arg(keys).take()
+    }
+
+    fn opening(&self, call: Call) -> (&'static str, &str) {
+        let (source, hash) = &*self.0;
+        if call == Call::Whole { ("EVAL", source) } else { ("EVALSHA", hash) }
+    }
+
+    /// Keys are always declared, as some servers insist.
+    pub fn write<'k>(
+        &self,
+        out: &mut Vec<u8>,
+        call: Call,
+        keys: impl ExactSizeIterator<Item = &'k [u8]>,
+        arguments: &[&[u8]],
+    ) {
+        let (name, body) = self.opening(call);
+        encode::array(out, 3 + keys.len() + arguments.len());
+        encode::bulk(out, name.as_bytes());
+        encode::bulk(out, body.as_bytes());
+        encode::number(out, keys.len() as u64);
+        keys.for_each(|key| encode::bulk(out, key));
+        arguments.iter().for_each(|argument| encode::bulk(out, argument));
+    }
+}
