@@ -10,7 +10,11 @@ use std::{
 
 use bytesize::ByteSize;
 
-use super::{order::Order, replies::Replies, shared::Shared, socket::Socket};
+use super::{
+    replies::{Replies, order::Order},
+    shared::Shared,
+    socket::Socket,
+};
 use crate::{
     cache::{Cache, Caller},
     command::Command,

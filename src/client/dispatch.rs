@@ -7,15 +7,15 @@ use std::{
 };
 
 use super::{
-    cluster,
     connection::{Client, Outcome},
-    login::Login,
-    operator, own_keys,
-    send::{LARGEST_SHARED, Sender},
-    subscriptions::Subscriptions,
-    transaction::{self, Transactions},
-    unknown::{self, Knowledge},
-    wait,
+    pipeline::send::{LARGEST_SHARED, Sender},
+    shared::unknown::{self, Knowledge},
+    special::{cluster, operator, own_keys, wait},
+    state::{
+        login::Login,
+        subscriptions::Subscriptions,
+        transaction::{self, Transactions},
+    },
 };
 use crate::{
     cache::{Treatment, TxState},

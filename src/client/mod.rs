@@ -1,34 +1,20 @@
 //! One client's connection: its commands in, and its replies out, in order.
 //!
-//! `pump` reads commands, and `dispatch` gives each to `send` or to the part that owns the state it is
-//! about. Replies come back through `receive` and `finish`. Every part works on a `connection::Client`.
+//! `read` splits off commands, and `dispatch` gives each to `pipeline`, which sends it to Redis, or to the
+//! part of `state` or `special` that serves it. All of them work on a `connection::Client`, which holds the
+//! socket, the `replies` and what is `shared` among clients. Each may use only those named after it here:
+//! `read`, `dispatch`, `state`, `pipeline`, `special`, `connection`, `shared`, `replies`.
 
-mod cluster;
 mod connection;
-mod cursors;
-mod departure;
 mod dispatch;
-mod finish;
-mod held;
-mod login;
-mod memory;
 mod open_port;
-mod operator;
-mod order;
-mod own_keys;
-mod pending;
-mod pump;
-mod receive;
+mod pipeline;
+mod read;
 mod replies;
-mod send;
 mod shared;
 mod socket;
-mod subscriptions;
-mod transaction;
-mod unknown;
-mod wait;
-mod watch;
-mod window;
+mod special;
+mod state;
 
 use std::{
     cell::{Cell, RefCell},
@@ -81,7 +67,7 @@ impl Service {
     async fn keep_up(self: Rc<Self>) {
         loop {
             tokio::time::sleep(UPKEEP).await;
-            memory::release_free_pages();
+            shared::memory::release_free_pages();
             self.clients.keep_within_memory(&self.shared);
         }
     }
@@ -99,7 +85,7 @@ impl Service {
                 listener,
             )
         });
-        let (client, mut pump) = (dispatcher.client.clone(), pump::Pump::new(dispatcher));
+        let (client, mut pump) = (dispatcher.client.clone(), read::Pump::new(dispatcher));
         open_port::serve(client, move |cx| pump.poll(cx))
     }
 

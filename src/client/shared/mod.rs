@@ -1,4 +1,10 @@
-//! What all clients share.
+//! What all clients share: buffers, the memory gauge, what Redis has said about unknown commands, and the
+//! writes of clients that have hung up. Of the rest of `client`, it may use only `replies`.
+
+mod cursors;
+pub mod departure;
+pub mod memory;
+pub mod unknown;
 
 use std::{
     cell::{Cell, RefCell},
@@ -8,9 +14,8 @@ use std::{
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
-use super::{
-    cursors::Cursors, departure::Departures, memory::Memory, replies::Spares, unknown::UnknownCommands,
-};
+use self::{cursors::Cursors, departure::Departures, memory::Memory, unknown::UnknownCommands};
+use super::replies::Spares;
 use crate::{
     cache::{Cache, Caller},
     resp::Request,

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 
-use super::connection::{Client, Outcome};
 use crate::{
+    client::connection::{Client, Outcome},
     command::Command,
     resp::{self, Request, encode, reply},
     upstream::{Batch, Failure, Link},

@@ -4,17 +4,20 @@ use std::{cell::Cell, rc::Rc, time::Instant};
 
 use bytes::{Bytes, BytesMut};
 
-use super::{
-    cluster,
-    connection::{Client, Outcome},
-    finish::is_only_relayed,
-    operator::{asks_only_for_our_info, info_from_memory},
-    pending::{FastGet, FastSet, Pending},
-    receive::Receiver,
-    replies::Setback,
-};
+use super::{finish::is_only_relayed, receive::Receiver};
 use crate::{
     cache::{Context, PlainStore, Plan, TxState, invalidation, spans_slots, writes},
+    client::{
+        connection::{Client, Outcome},
+        replies::{
+            Setback,
+            pending::{FastGet, FastSet, Pending},
+        },
+        special::{
+            cluster,
+            operator::{asks_only_for_our_info, info_from_memory},
+        },
+    },
     command::{Class, Command},
     config::Topology,
     protect::coordinator::{Cancel, Origin},

@@ -2,9 +2,9 @@
 
 use std::{cell::RefCell, rc::Rc};
 
-use super::connection::{Client, Outcome};
 use crate::{
     cache::{CROSS_SLOT, Treatment, spans_slots},
+    client::connection::{Client, Outcome},
     command::Command,
     resp::{encode, reply},
     upstream::{Batch, Link, slot_of},

@@ -10,11 +10,11 @@ use std::{
 use futures_util::future::{Either, join_all, select};
 use tokio::time::sleep;
 
-use super::{
-    connection::{Client, Outcome},
-    replies::ReplyMode,
-};
 use crate::{
+    client::{
+        connection::{Client, Outcome},
+        replies::ReplyMode,
+    },
     command::{Connection, Hello},
     config::{Credentials, Secret},
     protect::coordinator::Library,

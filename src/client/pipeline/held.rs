@@ -4,9 +4,9 @@ use std::{cell::RefCell, collections::VecDeque, rc::Rc, time::Instant};
 
 use smallvec::SmallVec;
 
-use super::connection::Client;
 use crate::{
     cache::{Asker, Group, Part, Read, TxState},
+    client::connection::Client,
     command::{Class, Command, HashOp},
     protect::{
         coordinator::{Cancel, Origin},

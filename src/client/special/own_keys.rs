@@ -2,11 +2,9 @@
 
 use std::borrow::Cow;
 
-use super::{
-    cluster,
-    connection::{Client, Outcome},
-};
+use super::cluster;
 use crate::{
+    client::connection::{Client, Outcome},
     command::Command,
     protect::own_keys::{MARK, is_own},
     resp::{

@@ -1,4 +1,11 @@
 //! A client's replies, in the order of its commands, whatever order they are ready in.
+//!
+//! This folder owns the queue of replies, what is kept of each command while Redis has it, and the limit on
+//! how much may be in flight. It touches no socket, and uses nothing else in `client`.
+
+pub mod order;
+pub mod pending;
+mod window;
 
 use std::{
     cell::RefCell,
@@ -8,7 +15,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::{
+use self::{
     pending::{FastGet, FastSet, Pending},
     window::Window,
 };

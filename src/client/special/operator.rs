@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use tokio::time::timeout;
 
-use super::connection::{Client, Outcome};
 use crate::{
+    client::connection::{Client, Outcome},
     command::{Class, Command},
     resp::encode,
     upstream::{Batch, Failure},

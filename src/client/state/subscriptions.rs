@@ -5,11 +5,11 @@ use std::{
     rc::Rc,
 };
 
-use super::{
-    connection::{Client, Outcome},
-    own_keys,
-};
 use crate::{
+    client::{
+        connection::{Client, Outcome},
+        special::own_keys,
+    },
     command::{Channels, Class, Command, Connection},
     resp::{Request, encode, reply},
     upstream::{Batch, Failure, Lane, Link, Redirect},

@@ -5,9 +5,9 @@ use std::{rc::Rc, time::Instant};
 use futures_util::future::join_all;
 use rand::seq::IndexedRandom;
 
-use super::connection::{Client, Outcome};
 use crate::{
     cache::TxState,
+    client::connection::{Client, Outcome},
     command::{Class, Command},
     config::Address,
     resp::{Request, encode, reply},

@@ -5,12 +5,15 @@ use std::time::Instant;
 
 use futures_util::future::join;
 
-use super::{cluster, connection::Client, own_keys};
 use crate::{
     cache::{
         Cache, Context, TxState, fence,
         guard::{self, FollowUp},
         hashes, invalidation, purge,
+    },
+    client::{
+        connection::Client,
+        special::{cluster, own_keys},
     },
     command::{Class, Command, HashOp},
     protect::own_keys::is_own,

@@ -4,18 +4,19 @@ use std::{cell::RefCell, rc::Rc, time::Instant};
 
 use futures_util::future::join;
 
-use super::{
-    cluster,
-    connection::{Client, Outcome},
-    finish::{Finished, finish},
-    login::database_in,
-    pending::Pending,
-    send::Sender,
-    watch::Watch,
-};
+use super::{login::database_in, watch::Watch};
 use crate::{
     cache::{
         CROSS_SLOT, Context, Folded, Group, Part, Plan, Queue, Queued, TxState, guard, spans_slots, withheld,
+    },
+    client::{
+        connection::{Client, Outcome},
+        pipeline::{
+            finish::{Finished, finish},
+            send::Sender,
+        },
+        replies::pending::Pending,
+        special::cluster,
     },
     command::{Class, Command, Connection},
     protect::coordinator::Origin,

@@ -10,14 +10,18 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    connection::Client,
     finish::{Finished, finish, is_only_relayed, relay},
     held::HeldReads,
-    pending::{FastGet, FastSet, Pending},
-    replies::Setback,
 };
 use crate::{
     cache::{Context, Folded, Group, Part, Settled, TxState},
+    client::{
+        connection::Client,
+        replies::{
+            Setback,
+            pending::{FastGet, FastSet, Pending},
+        },
+    },
     command::Command,
     protect::coordinator::Origin,
     resp::{LARGE, Output, Sink, reply},

@@ -9,7 +9,7 @@ use std::{
 use bytes::BytesMut;
 use futures_util::future::LocalBoxFuture;
 
-use super::{connection::Client, departure::Departure, dispatch::Dispatcher, open_port};
+use super::{connection::Client, dispatch::Dispatcher, open_port, shared::departure::Departure};
 use crate::{
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
