@@ -4,15 +4,21 @@ use std::{fs, time::Duration};
 
 use tempfile::TempDir;
 
-use crate::support::{
-    machine,
-    server::{Server, free_port, wait_until},
+use crate::{
+    relay,
+    support::{
+        machine,
+        server::{Server, free_port, wait_until},
+    },
 };
 
-const SLOTS: [[&str; 2]; 3] = [["0", "5460"], ["5461", "10922"], ["10923", "16383"]];
+/// The first and last slot of each node of a Cluster.
+const SLOTS: [[u16; 2]; 3] = [[0, 5460], [5461, 10922], [10923, 16383]];
 
 pub struct Backend {
     pub nodes: Vec<Server>,
+    /// The port on which clients reach each node. For a distant Redis, that is a relay's.
+    pub ports: Vec<u16>,
     /// How snowshed reaches it.
     pub url: String,
     pub settings: String,
@@ -21,25 +27,36 @@ pub struct Backend {
 
 impl Backend {
     pub fn single() -> Self {
-        Self::plain("redis", vec![Server::redis()])
+        Self::single_at(None)
+    }
+
+    /// One server, whose replies take `delay` longer if there is one.
+    pub fn single_at(delay: Option<Duration>) -> Self {
+        Self::plain("redis", vec![Server::redis()], delay)
     }
 
     pub fn cluster() -> Self {
+        Self::cluster_at(None)
+    }
+
+    pub fn cluster_at(delay: Option<Duration>) -> Self {
         let bus_ports = SLOTS.map(|_| free_port());
         let nodes =
             bus_ports.map(|bus| Server::redis_with(&format!("cluster-enabled yes\ncluster-port {bus}")));
         let [first, first_bus] = [nodes[0].port(), bus_ports[0]].map(|port| port.to_string());
-        for (epoch, (node, [from, to])) in (1..).zip(nodes.iter().zip(SLOTS)) {
-            let mut client = node.client();
-            client.call(&["CLUSTER", "SET-CONFIG-EPOCH", &epoch.to_string()]);
-            client.call(&["CLUSTER", "ADDSLOTSRANGE", from, to]);
+        let cluster = Self::plain("redis+cluster", nodes.into(), delay);
+        for (index, node) in cluster.nodes.iter().enumerate() {
+            let (mut client, [from, to]) = (node.client(), SLOTS[index].map(|slot| slot.to_string()));
+            client.call(&["CONFIG", "SET", "cluster-announce-port", &cluster.ports[index].to_string()]);
+            client.call(&["CLUSTER", "SET-CONFIG-EPOCH", &(index + 1).to_string()]);
+            client.call(&["CLUSTER", "ADDSLOTSRANGE", &from, &to]);
             client.call(&["CLUSTER", "MEET", "127.0.0.1", &first, &first_bus]);
         }
-        for node in &nodes {
+        for node in &cluster.nodes {
             let info = || node.client().call(&["CLUSTER", "INFO"]).unwrap_or_default();
             wait_until("the Cluster forms", || info().contains("cluster_state:ok"));
         }
-        Self::plain("redis+cluster", nodes.into())
+        cluster
     }
 
     /// It keeps a plain port for the benchmark's own questions.
@@ -54,15 +71,30 @@ impl Backend {
             format!("tls-port {port}\ntls-cert-file {cert:?}\ntls-key-file {key:?}\ntls-auth-clients no");
         Self {
             nodes: vec![Server::redis_with(&tls)],
+            ports: vec![port],
             url: format!("rediss://127.0.0.1:{port}"),
             settings: format!("upstream_ca = {cert:?}\n"),
             _certificates: Some(folder),
         }
     }
 
-    fn plain(scheme: &str, nodes: Vec<Server>) -> Self {
-        let url = format!("{scheme}://{}", nodes[0].address);
-        Self { nodes, url, settings: String::new(), _certificates: None }
+    fn plain(scheme: &str, nodes: Vec<Server>, delay: Option<Duration>) -> Self {
+        let port_of = |node: &Server| delay.map_or(node.port(), |delay| relay::start(node.port(), delay));
+        let ports: Vec<u16> = nodes.iter().map(port_of).collect();
+        let url = format!("{scheme}://127.0.0.1:{}", ports[0]);
+        Self { nodes, ports, url, settings: String::new(), _certificates: None }
+    }
+
+    /// The index of the node that holds `key`.
+    pub fn node_of(&self, key: &str) -> usize {
+        let slot = redis_protocol::redis_keyslot(key.as_bytes());
+        SLOTS.iter().take(self.nodes.len() - 1).filter(|[_, last]| *last < slot).count()
+    }
+
+    pub fn flush(&self) {
+        for node in &self.nodes {
+            node.client().call(&["FLUSHALL"]);
+        }
     }
 
     /// A counter from `INFO`, over all nodes.

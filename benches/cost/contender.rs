@@ -10,7 +10,7 @@ use crate::{
     },
 };
 
-/// Protects every key that the benchmark uses, with envelopes.
+/// Protects every key that the benchmark uses, with the default settings.
 pub const RULE: &str = "[[rule]]\nmatch = 'cache:*'\n";
 
 #[derive(Clone, Copy, PartialEq)]
@@ -117,7 +117,7 @@ pub struct Cpu {
     pub redis: f64,
 }
 
-fn haproxy(listen: Address, upstream: &Address) -> Server {
+pub fn haproxy(listen: Address, upstream: &Address) -> Server {
     let settings = format!(
         "global
            nbthread 1

@@ -53,7 +53,7 @@ pub fn run(method: &Method) {
          1); one operation in {WRITE_EVERY} is a write. A relay delays Redis's replies by {DELAY:?}, which \
          makes a round trip {}. Unpinned. Medians of {} interleaved runs of {length:?}, with no warm-up.",
         count(KEYS),
-        report::time(round_trip(routes[0].port)),
+        report::time(Some(relay::round_trip(routes[0].port))),
         method.repeats,
     ));
 
@@ -105,14 +105,4 @@ impl Route {
         let reads: usize = done.iter().map(|done| done - done / WRITE_EVERY).sum();
         Sample { per_second, share_reaching_redis: (lookups() - lookups_before) / reads as f64 }
     }
-}
-
-fn round_trip(port: u16) -> Option<Duration> {
-    let mut client = Client::connect(port);
-    let pings = (0..200).map(|_| {
-        let sent = Instant::now();
-        client.call(&["PING"]);
-        sent.elapsed()
-    });
-    report::quantile(pings, 0.5)
 }

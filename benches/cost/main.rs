@@ -6,12 +6,16 @@
 //! | `SCALE`      | multiplies the length of every run                         | 1       |
 //! | `CONTENDERS` | some of `direct,haproxy,twemproxy,predixy,snowshed`        | all     |
 //! | `PREDIXY`    | predixy's binary, without which it is left out             |         |
+//! | `SNOWSHED`   | the binary to measure, in place of a new release build     |         |
+//! | `ROWS`       | rows of `commands` and `pipelines`, such as `get,del`      | all     |
+//! | `TOPOLOGIES` | what those two run on: some of `server,cluster`            | both    |
 
 #[path = "../support/mod.rs"]
 pub mod support;
 
 mod backend;
 mod cache_aside;
+mod commands;
 mod contender;
 mod deployments;
 mod features;
@@ -30,7 +34,9 @@ use support::machine;
 
 type Section = fn(&Method);
 
-const SECTIONS: [(&str, Section); 13] = [
+const SECTIONS: [(&str, Section); 15] = [
+    ("commands", |method| method::on_one_core(|| commands::throughput::run(method))),
+    ("pipelines", commands::round_trips::run),
     ("cpu", |method| method::on_one_core(|| hits::pinned(method))),
     ("unpinned", hits::unpinned),
     ("latency", |method| method::on_one_core(|| hits::one_connection(method))),
@@ -52,6 +58,7 @@ const SECTIONS: [(&str, Section); 13] = [
 fn main() {
     let chosen = support::chosen_parts(&SECTIONS.map(|(name, _)| name), &[]);
     let method = Method::from_environment();
+    commands::check_row_names();
     machine::allow_many_sockets();
     machine::print_setting(&method.contenders.iter().filter_map(|kind| kind.version()).collect::<Vec<_>>());
     for (name, section) in SECTIONS.iter().filter(|(name, _)| chosen.contains(name)) {

@@ -15,8 +15,8 @@ pub struct Method {
 
 impl Method {
     pub fn from_environment() -> Self {
-        let contenders = match variable("CONTENDERS") {
-            Some(names) => names.split(',').map(|name| Kind::named(name.trim())).collect(),
+        let contenders = match list("CONTENDERS") {
+            Some(names) => names.iter().map(|name| Kind::named(name)).collect(),
             None => Kind::available(),
         };
         Self { repeats: positive("REPEATS", 7), scale: positive("SCALE", 1.0), contenders }
@@ -69,6 +69,11 @@ pub fn on_one_core(job: impl FnOnce() + Send) {
         job();
     };
     thread::scope(|scope| scope.spawn(pinned).join().expect("the section failed"));
+}
+
+/// The items of an environment variable, which commas separate.
+pub fn list(name: &str) -> Option<Vec<String>> {
+    Some(variable(name)?.split(',').map(|item| item.trim().to_owned()).collect())
 }
 
 fn variable(name: &str) -> Option<String> {

@@ -3,7 +3,7 @@
 use std::{thread, time::Duration};
 
 use crate::{
-    contender::{Contender, Kind},
+    contender::{Contender, Kind, RULE},
     method::{Method, median, paired_ratio},
     support::report::{self, Table, count},
     workload::{self, KEYS, SMALL, TTL},
@@ -15,14 +15,13 @@ const VALUE: &str = "<value>";
 const READ: &str = "return redis.call('get', KEYS[1])";
 
 enum Held {
-    /// A value that was cached through the contender, so that snowshed's has an envelope.
+    /// A value that was cached through the contender, so that it has its rule's jitter or envelope.
     CachedValue,
     Counter,
 }
 
-const OPERATIONS: [(&str, Held, &[&[&str]]); 5] = [
-    ("`EXPIRE` that renews a recent TTL", Held::CachedValue, &[&["EXPIRE", KEY, TTL]]),
-    ("`EXPIRE` that needs a new header", Held::CachedValue, &[&["EXPIRE", KEY, "86400"]]),
+const OPERATIONS: [(&str, Held, &[&[&str]]); 4] = [
+    ("`EXPIRE`", Held::CachedValue, &[&["EXPIRE", KEY, "86400"]]),
     ("`EVAL` that declares a counter", Held::Counter, &[&["EVAL", READ, "1", KEY]]),
     ("`EVAL` that declares a cached value", Held::CachedValue, &[&["EVAL", READ, "1", KEY]]),
     ("`SETEX` inside `MULTI`", Held::CachedValue, &[&["MULTI"], &["SETEX", KEY, TTL, VALUE], &["EXEC"]]),
@@ -37,14 +36,18 @@ pub fn commands(method: &Method) {
     let passes = method.scaled(5);
     report::heading("Redis's CPU");
     report::paragraph(&format!(
-        "One connection pipelines {} operations over {} protected keys of 100 B, all on one core. Redis's CPU \
-         is in µs per operation, and bytes are those that it receives. Medians of {} interleaved runs.",
+        "One connection pipelines {} operations over {} protected keys of 100 B, all on one core. Redis's CPU, \
+         and the bytes that it receives, are given over those of a direct connection. Medians of {} interleaved runs.",
         count(passes * KEYS),
         count(KEYS),
         method.repeats,
     ));
-    let contenders = Contender::start_all(&[Kind::Direct, Kind::Snowshed]);
-    let figures = ["CPU, direct", "CPU, snowshed", "Ratio", "Bytes, direct", "Bytes, snowshed", "Ratio"];
+    let contenders = [
+        Contender::start(Kind::Direct),
+        Contender::start(Kind::Snowshed),
+        Contender::snowshed_with(&format!("{RULE}stale = '60s'")),
+    ];
+    let figures = ["Direct, µs", "Bare rule: CPU", "Bytes", "With `stale`: CPU", "Bytes"];
     let mut table = Table::new(&["Operation"], &figures);
     let (keys, value): (Vec<String>, _) = ((0..KEYS).map(workload::key).collect(), workload::value(SMALL));
     for (title, held, templates) in OPERATIONS {
@@ -60,12 +63,12 @@ pub fn commands(method: &Method) {
             }
             total
         });
-        let columns = |figure: fn(&Sample) -> f64, decimals: usize| {
-            let medians =
-                samples.iter().map(move |samples| format!("{:.decimals$}", median(samples, figure)));
-            medians.chain([format!("{:.1}x", paired_ratio(&samples[1], &samples[0], figure))])
-        };
-        table.row(&[title], columns(|it| it.cpu, 2).chain(columns(|it| it.bytes, 0)));
+        let direct = &samples[0];
+        let ratios = samples[1..].iter().flat_map(|ours| {
+            [paired_ratio(ours, direct, |it| it.cpu), paired_ratio(ours, direct, |it| it.bytes)]
+        });
+        let direct_cpu = format!("{:.2}", median(direct, |it| it.cpu));
+        table.row(&[title], [direct_cpu].into_iter().chain(ratios.map(|ratio| format!("{ratio:.1}x"))));
     }
     table.print();
 }

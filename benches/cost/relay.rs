@@ -8,6 +8,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use crate::support::{client::Client, report};
+
 /// Past this many delayed reads, the relay stops reading, as a full network would.
 const CHUNKS_IN_FLIGHT: usize = 1024;
 
@@ -22,6 +24,17 @@ pub fn start(upstream: u16, delay: Duration) -> u16 {
         }
     });
     port
+}
+
+/// The median time of a `PING` to this port.
+pub fn round_trip(port: u16) -> Duration {
+    let mut client = Client::connect(port);
+    let pings = (0..31).map(|_| {
+        let sent = Instant::now();
+        client.call(&["PING"]);
+        sent.elapsed()
+    });
+    report::quantile(pings, 0.5).expect("at least one ping")
 }
 
 fn relay(client: &TcpStream, upstream: u16, delay: Duration) -> io::Result<()> {

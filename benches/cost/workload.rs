@@ -148,16 +148,13 @@ pub fn value(bytes: usize) -> String {
 /// Writes every key through the contender.
 pub fn fill(contender: &Contender, value_bytes: usize) {
     let keys: Vec<String> = (0..KEYS).map(key).collect();
-    contender.front().client().call_for_each("SET", &keys, &[&value(value_bytes), "EX", TTL]);
-    // In a Cluster, only one node has the key.
-    let mut lengths = contender.redis.nodes.iter().map(|node| node.client().try_call(&["STRLEN", &keys[0]]));
-    let stored_bytes = lengths.find_map(Result::ok).flatten();
-    let in_envelope = stored_bytes != Some(value_bytes.to_string());
-    assert_eq!(
-        in_envelope,
-        contender.kind == Kind::Snowshed,
-        "snowshed, and only snowshed, writes envelopes"
-    );
+    let mut client = contender.front().client();
+    client.call_for_each("SET", &keys, &[&value(value_bytes), "EX", TTL]);
+    // Jitter shows that the keys are protected: it spreads their TTLs over minutes.
+    let ttls = client.call_for_each("TTL", &keys[..100], &[]);
+    let seconds = || ttls.iter().map(|ttl| ttl.as_ref()?.parse::<i64>().ok()).map(|ttl| ttl.expect("a TTL"));
+    let is_spread = seconds().max() > seconds().min().map(|shortest| shortest + 60);
+    assert_eq!(is_spread, contender.kind == Kind::Snowshed, "snowshed, and only snowshed, spreads TTLs");
 }
 
 fn csv_figure(csv: &str, column: &str) -> Option<f64> {

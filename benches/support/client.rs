@@ -101,7 +101,7 @@ impl Client {
     }
 }
 
-fn encode(command: &[&str], request: &mut Vec<u8>) {
+pub fn encode(command: &[&str], request: &mut Vec<u8>) {
     let mut number = itoa::Buffer::new();
     let mut line = |prefix: &str, text: &str| {
         request.extend_from_slice(prefix.as_bytes());
