@@ -39,7 +39,7 @@ lint)
     ;;
 test)
     set_the_stage
-    node --test --test-reporter spec --test-name-pattern "${2:-.}" "$work/dashboard.test.js"
+    node --test --test-concurrency 1 --test-reporter spec --test-name-pattern "${2:-.}" "$work"/*.test.js
     ;;
 screenshot)
     set_the_stage
