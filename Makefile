@@ -45,8 +45,8 @@ lint:
 drill:
 	@scripts/drill.sh $(ONLY)
 
-# CPU, latency and memory beside other proxies. benches/cost/main.rs lists the variables. ONLY picks from:
-# cpu unpinned latency rules admin miss site deployments redis idle local memory missing-keys.
+# Throughput, round trips, CPU, latency and memory beside other proxies. docs/performance.md lists the variables. ONLY picks from:
+# commands pipelines cpu unpinned latency rules admin miss site deployments redis idle local memory missing-keys.
 bench:
 	@scripts/bench.sh $(ONLY)
 

@@ -1,6 +1,7 @@
 //! The workloads, and one run of redis-benchmark.
 
 use std::{
+    collections::BTreeSet,
     process::Command,
     sync::atomic::{AtomicUsize, Ordering},
     thread,
@@ -148,12 +149,14 @@ pub fn value(bytes: usize) -> String {
 /// Writes every key through the contender.
 pub fn fill(contender: &Contender, value_bytes: usize) {
     let keys: Vec<String> = (0..KEYS).map(key).collect();
-    let mut client = contender.front().client();
-    client.call_for_each("SET", &keys, &[&value(value_bytes), "EX", TTL]);
-    // Jitter shows that the keys are protected: it spreads their TTLs over minutes.
-    let ttls = client.call_for_each("TTL", &keys[..100], &[]);
-    let seconds = || ttls.iter().map(|ttl| ttl.as_ref()?.parse::<i64>().ok()).map(|ttl| ttl.expect("a TTL"));
-    let is_spread = seconds().max() > seconds().min().map(|shortest| shortest + 60);
+    contender.front().client().call_for_each("SET", &keys, &[&value(value_bytes), "EX", TTL]);
+    // Jitter shows that the keys are protected. Redis itself is asked, because a sidecar does not jitter a
+    // TTL that it has just reported.
+    let (mut redis, mut seconds) = (contender.redis.nodes[0].client(), BTreeSet::<i64>::new());
+    for key in keys.iter().filter(|key| contender.redis.node_of(key) == 0).take(50) {
+        seconds.extend(redis.call(&["TTL", key]).and_then(|ttl| ttl.parse::<i64>().ok()));
+    }
+    let is_spread = seconds.len() > 10;
     assert_eq!(is_spread, contender.kind == Kind::Snowshed, "snowshed, and only snowshed, spreads TTLs");
 }
 
