@@ -2,33 +2,39 @@
 
 use std::time::{Duration, Instant};
 
+use foldhash::fast::RandomState;
+use quick_cache::{OptionsBuilder, UnitWeighter, unsync::Cache};
+
 /// Stands for a database and a key. Two keys that collide share only hints, never a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct KeyId(pub u64);
 
 pub type KeyMap<V> = foldhash::HashMap<KeyId, V>;
 
-const GENERATION: usize = 14_000;
+const MAX_NOTES: usize = 20_000;
 
-/// Forgets a note after `lifespan`, or early when too many newer ones arrive.
+/// Forgets a note after `lifespan`, or earlier once [`MAX_NOTES`] newer ones have arrived.
 pub struct Recent<V> {
     lifespan: Duration,
-    newer: KeyMap<(Instant, V)>,
-    older: KeyMap<(Instant, V)>,
+    notes: Cache<KeyId, (Instant, V), UnitWeighter, RandomState>,
     last_noted: Option<Instant>,
 }
 
 impl<V: Copy> Recent<V> {
     pub fn new(lifespan: Duration) -> Self {
-        Self { lifespan, newer: KeyMap::default(), older: KeyMap::default(), last_noted: None }
+        // With no room for hot entries the cache drops its oldest. By default it would keep the notes that
+        // were read often, which have mostly lapsed, and drop new ones.
+        let mut options = OptionsBuilder::new();
+        options.shards(1).weight_capacity(MAX_NOTES as u64).hot_allocation(0.0).ghost_allocation(0.0);
+        let options = options.build().expect("valid options");
+        let notes = Cache::with_options(options, UnitWeighter, RandomState::default(), Default::default());
+        Self { lifespan, notes, last_noted: None }
     }
 
     pub fn note(&mut self, key: KeyId, value: V, now: Instant) {
-        if self.newer.len() >= GENERATION {
-            std::mem::swap(&mut self.newer, &mut self.older);
-            self.newer.clear();
-        }
-        self.newer.insert(key, (now, value));
+        // A note that was overwritten in place would keep the old one's turn to be dropped.
+        self.notes.remove(&key);
+        self.notes.insert(key, (now, value));
         self.last_noted = Some(now);
     }
 
@@ -40,15 +46,14 @@ impl<V: Copy> Recent<V> {
     #[inline]
     pub fn get(&self, key: KeyId, now: Instant) -> Option<V> {
         self.last_noted?;
-        let &(noted, value) = self.newer.get(&key).or_else(|| self.older.get(&key))?;
+        let &(noted, value) = self.notes.peek(&key)?;
         (now < noted + self.lifespan).then_some(value)
     }
 
     #[inline]
     pub fn take(&mut self, key: KeyId, now: Instant) -> Option<V> {
         let value = self.get(key, now)?;
-        self.newer.remove(&key);
-        self.older.remove(&key);
+        self.notes.remove(&key);
         Some(value)
     }
 
@@ -77,10 +82,10 @@ mod tests {
 
     #[test]
     fn a_flood_pushes_out_the_oldest_notes() {
-        let (now, flood) = (Instant::now(), GENERATION as u64 * 3);
+        let (now, flood) = (Instant::now(), MAX_NOTES as u64 * 3);
         let mut recent = Recent::new(Duration::from_secs(1));
         (0..=flood).for_each(|key| recent.note(KeyId(key), (), now));
-        assert_eq!([recent.get(KeyId(0), now), recent.get(KeyId(flood - 1000), now)], [None, Some(())]);
-        assert!(recent.newer.len() + recent.older.len() <= 2 * GENERATION);
+        assert_eq!([recent.get(KeyId(1), now), recent.get(KeyId(flood - 19_000), now)], [None, Some(())]);
+        assert!(recent.notes.len() <= MAX_NOTES);
     }
 }
