@@ -2,7 +2,7 @@
 //!
 //! A module uses only those above it.
 
-// No sockets, clock or entropy.
+// The first six modules decide. They have no sockets, clock or entropy.
 pub mod resp;
 
 pub mod command;
@@ -15,7 +15,7 @@ pub mod stats;
 
 pub mod advice;
 
-// These carry out the decisions.
+// The remaining modules carry out the decisions.
 pub mod upstream;
 
 pub mod web;

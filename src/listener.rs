@@ -13,7 +13,7 @@ use crate::{
 };
 
 const BACKLOG: u32 = 4096;
-/// As Redis does, so that a client whose host has vanished is let go.
+/// This is Redis's own keepalive time, after which a client whose host has vanished is let go.
 const KEEPALIVE: Duration = Duration::from_secs(300);
 
 enum Socket {
@@ -22,19 +22,21 @@ enum Socket {
 }
 
 pub struct Listener {
-    /// With the port that was chosen, if 0 was asked for.
+    /// The bound address, with the port that was chosen if 0 was asked for.
     pub address: Rc<Address>,
     socket: Socket,
-    /// Given up when there is no other descriptor, so that a client is refused and not left waiting.
+    /// A spare file descriptor. It is closed when no other is left, so that a client can be accepted and
+    /// refused instead of being left waiting.
     reserve: Cell<Option<File>>,
     warning: Throttle,
 }
 
 pub struct Accepted {
     pub stream: Stream,
+    /// The address to which the client connected.
     pub reached: Rc<Address>,
     pub is_from_this_host: bool,
-    /// It has the last descriptor, and should be let go at once.
+    /// Whether the client has the spare descriptor, and so should be refused at once.
     pub is_surplus: bool,
 }
 
@@ -71,7 +73,7 @@ impl Listener {
                         .await
                         .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
                 {
-                    // Left behind by a process that was killed.
+                    // The socket file was left behind by a process that was killed.
                     std::fs::remove_file(path)?;
                 }
                 Ok((Socket::Unix(UnixListener::bind(path)?, path.clone()), address.clone()))
@@ -79,7 +81,7 @@ impl Listener {
         }
     }
 
-    /// Waits out errors: running out of file descriptors passes.
+    /// Accepts the next client. Errors are waited out, because a lack of file descriptors passes.
     pub async fn accept(&self) -> Accepted {
         loop {
             self.reserve.set(self.reserve.take().or_else(|| File::open("/dev/null").ok()));

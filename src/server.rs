@@ -24,10 +24,11 @@ use crate::{
 };
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// If Redis has not answered after this long, the sidecar reports itself ready anyway.
 const FIRST_CONTACT: Duration = Duration::from_secs(2);
 /// The drain ends early once no client has been connected for this long.
-const DESERTED: Duration = Duration::from_secs(1);
-/// For commands in flight when the drain ends.
+const EARLY_END_OF_DRAIN: Duration = Duration::from_secs(1);
+/// Commands that are in flight when the drain ends get this long to finish.
 const LAST_REPLIES: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(20);
 
@@ -46,6 +47,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     let cache = Cache::start(Upstream::start(&settings.upstream, Rc::default())?, &settings);
     let sidecar = Sidecar::new(cache.clone(), flags, settings);
     sidecar.secrets.acceptor.replace(tls);
+    spawn_local(admin::fleet::announce(sidecar.clone()));
     spawn_local(admin::reload_on_change(sidecar.clone()));
     if let Some(address) = &sidecar.settings().admin {
         admin::web::start(sidecar.clone(), address).await?;
@@ -63,12 +65,12 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
         }
     };
     sidecar.stage.set(Stage::Draining);
-    sidecar.operations.stand_down();
+    sidecar.operations.warmer.stand_down();
     if !is_urgent {
         let drain = sidecar.settings().drain;
         tracing::info!("draining for up to {}", humantime::format_duration(drain));
         tokio::select! {
-            _ = timeout(drain, until_deserted(&sidecar, DESERTED)) => {}
+            _ = timeout(drain, until_no_clients(&sidecar, EARLY_END_OF_DRAIN)) => {}
             _ = interrupt.recv() => {}
         }
     }
@@ -76,7 +78,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     drop(accepting.await);
     service.wind_down();
     tokio::select! {
-        _ = timeout(LAST_REPLIES, until_deserted(&sidecar, TICK)) => {}
+        _ = timeout(LAST_REPLIES, until_no_clients(&sidecar, TICK)) => {}
         _ = interrupt.recv() => {}
     }
     admin::fleet::leave(&sidecar).await;
@@ -87,7 +89,7 @@ pub async fn run(flags: Flags, settings: Settings) -> io::Result<()> {
     Ok(())
 }
 
-async fn until_deserted(sidecar: &Sidecar, for_how_long: Duration) {
+async fn until_no_clients(sidecar: &Sidecar, for_how_long: Duration) {
     let received = || sidecar.cache.upstream.counters.connections_received.get();
     let (mut last_seen, mut seen) = (Instant::now(), received());
     while last_seen.elapsed() < for_how_long {
@@ -151,7 +153,7 @@ async fn accept_clients(listener: Listener, sidecar: Rc<Sidecar>, service: Rc<Se
         let settings = sidecar.settings();
         if is_surplus || sidecar.clients.get() >= sidecar.max_clients() && !service.make_room() {
             counters.connections_rejected.add_one();
-            // One at a time, since each takes a descriptor.
+            // Surplus clients are refused one at a time, since each takes a file descriptor.
             drop(timeout(TICK * 5, stream.write_all(b"-ERR max number of clients reached\r\n")).await);
             continue;
         }

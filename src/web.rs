@@ -12,7 +12,7 @@ use url::{Position, Url};
 const USER_AGENT: &str = concat!("snowshed/", env!("CARGO_PKG_VERSION"));
 
 pub struct Get<'a> {
-    /// Only its host and port are used, and nothing else decides where the request goes.
+    /// The server to ask. Only its host and port are used, and nothing else decides where the request goes.
     pub server: &'a Url,
     /// The `Host` header, if not the server's.
     pub host: Option<&'a str>,
@@ -59,7 +59,8 @@ impl Get<'_> {
         });
         tokio::select! {
             outcome = &mut response => outcome,
-            // What it has read is still to be taken, and any error reaches the response too.
+            // The connection has ended, but what it read is still to be taken. Any error reaches the response
+            // too.
             _ = connection => response.await,
         }
     }

@@ -1,4 +1,4 @@
-//! `history`: a line of figures each minute, read back at the next start.
+//! The `history` file, which gets a line of figures each minute and is read back at the next start.
 
 mod file;
 
@@ -48,7 +48,7 @@ pub struct History {
     path: Arc<Path>,
     last_line: Cell<Instant>,
     written: RefCell<foldhash::HashMap<String, Written>>,
-    /// Whether the last write failed. Locked while the file is in use.
+    /// Whether the last write failed. The lock is also held while the file is in use.
     has_failed: Mutex<bool>,
 }
 
@@ -61,7 +61,7 @@ impl History {
     }
 
     async fn run(self: Rc<Self>) {
-        self.recall().await;
+        self.load_past().await;
         // A path that cannot be written is reported now, while somebody is watching.
         self.append(Vec::new()).await;
         loop {
@@ -70,12 +70,12 @@ impl History {
         }
     }
 
-    /// Keeps the last part of a minute, unless the disk would hold up the exit.
+    /// Writes a line for the last part of a minute, unless the disk would hold up the exit.
     pub async fn finish(&self) {
         drop(timeout(LAST_LINE_TIMEOUT, self.append(self.next_line())).await);
     }
 
-    async fn recall(&self) {
+    async fn load_past(&self) {
         let (_in_use, path, now) = (self.has_failed.lock().await, self.path.clone(), unix_seconds());
         match spawn_blocking(move || file::read(&path).map(|text| Past::from_text(&text, now))).await {
             Ok(Ok(Past { timeline, baselines, unusable_lines })) => {

@@ -21,7 +21,7 @@ pub fn verb(request: &Request) -> Option<Verb> {
 }
 
 pub async fn order(sidecar: &Sidecar, rule: &[u8], verb: Verb) -> Vec<u8> {
-    match sidecar.operations.order(&String::from_utf8_lossy(rule), verb).await {
+    match sidecar.operations.orders.give(&String::from_utf8_lossy(rule), verb).await {
         Ok(Reach::Fleet) => reply::OK.into(),
         Ok(Reach::Here(problem)) | Err(problem) => encode::error_reply(format_args!("ERR {problem}")),
     }
@@ -36,7 +36,7 @@ pub async fn expire(sidecar: &Sidecar, caller: &Caller, request: &Request) -> Ve
     let control = sidecar.cache.upstream.control.acting_as(identity.account.credentials.clone());
     let expiry =
         Expiry { pattern: request.arg(2).into(), window, includes_plain: request.arg_is(5, "plain") };
-    match sidecar.operations.expire(control, expiry).await {
+    match sidecar.operations.expiries.run(control, expiry).await {
         Ok(tally) => {
             let counts = [("changed", tally.changed()), ("skipped", tally.skipped())]
                 .into_iter()

@@ -10,7 +10,7 @@ use crate::{
     stats::{RuleCounters, Trouble},
 };
 
-/// What would end a field for a client that parses `INFO`.
+/// These bytes would end a field for a client that parses `INFO`, so they are percent-encoded.
 const SEPARATORS: &AsciiSet = &CONTROLS.add(b',').add(b'=').add(b'%').add(b' ');
 
 pub fn as_field_value(text: &[u8]) -> impl Display {

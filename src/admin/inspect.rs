@@ -66,6 +66,7 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
     Ok(encode::map_reply(&fields, identity.resp3))
 }
 
+/// Returns the state of a value in an envelope, and its logical TTL in milliseconds.
 fn age(header: Header, real_ms: i64, time: UnixMillis) -> (&'static str, i64) {
     let Some(lifetime) = header.lifetime else { return ("plain", real_ms) };
     match lifetime.freshness(time) {

@@ -1,4 +1,4 @@
-//! `/metrics`. The figures are copied on the data path's thread, and can be encoded on another.
+//! The `/metrics` page. Its figures are copied on the data path's thread, and encoded on another.
 
 use std::{
     fmt,

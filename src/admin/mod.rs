@@ -1,186 +1,27 @@
-//! What operators see and do, kept off the data path.
+//! What operators see and do: `INFO`, the `SNOWSHED` command, the admin port and the fleet's records.
+//!
+//! Nothing here is on the data path.
 
 mod commands;
+mod console;
 pub mod fleet;
 mod history;
 mod incidents;
 mod info;
 mod inspect;
+mod membership;
 mod metrics;
 mod monitor;
 mod sample;
 mod secrets;
+mod sidecar;
 mod survey;
 mod tables;
 mod watch;
 mod wave;
 pub mod web;
 
-use std::{cell::Cell, error::Error, rc::Rc, time::Instant};
-
-use futures_util::future::LocalBoxFuture;
 pub use history::History;
+pub use monitor::unix_seconds;
+pub use sidecar::{Sidecar, Stage, coverage};
 pub use watch::reload_on_change;
-
-use crate::{
-    cache::{Cache, Caller},
-    client::Console,
-    config::{self, Flags, Settings},
-    operations::Operations,
-    protect::rules::Rule,
-    resp::Request,
-};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Stage {
-    /// Redis has not answered yet.
-    Starting,
-    Ready,
-    Draining,
-}
-
-/// The running process.
-pub struct Sidecar {
-    pub cache: Rc<Cache>,
-    pub operations: Rc<Operations>,
-    pub started: Instant,
-    pub stage: Cell<Stage>,
-    pub clients: Cell<usize>,
-    /// How many clients the limit on open files has room for.
-    file_room: usize,
-    pub secrets: secrets::Secrets,
-    membership: fleet::Membership,
-    monitor: Rc<monitor::Monitor>,
-    flags: Flags,
-}
-
-impl Sidecar {
-    pub fn new(cache: Rc<Cache>, flags: Flags, settings: Settings) -> Rc<Self> {
-        warn_of_cautions(&settings);
-        let file_room = room_in_files(&settings);
-        let membership = fleet::Membership::new(&settings);
-        let operations = Operations::start(cache.clone(), settings.into());
-        let sidecar = Rc::new(Self {
-            membership,
-            monitor: monitor::Monitor::start(cache.clone()),
-            cache,
-            operations,
-            started: Instant::now(),
-            stage: Stage::Starting.into(),
-            clients: Cell::new(0),
-            file_room,
-            secrets: Default::default(),
-            flags,
-        });
-        tokio::task::spawn_local(fleet::announce(sidecar.clone()));
-        sidecar
-    }
-
-    pub fn settings(&self) -> Rc<Settings> {
-        self.operations.settings()
-    }
-
-    pub fn max_clients(&self) -> usize {
-        self.settings().max_clients.min(self.file_room)
-    }
-
-    /// "off" unless a rule sets `on_outage`.
-    fn breaker(&self) -> &'static str {
-        match self.cache.upstream.breaker.get() {
-            None => "off",
-            Some(_) if self.cache.upstream.is_any_down() => "open",
-            Some(_) => "closed",
-        }
-    }
-
-    /// Reads the settings again. Bad settings change nothing, and a bad certificate keeps the old one.
-    pub fn reload(&self) -> Result<(), Box<dyn Error>> {
-        self.note_reload(self.apply_new_settings())
-    }
-
-    fn note_reload(&self, outcome: Result<(), Box<dyn Error>>) -> Result<(), Box<dyn Error>> {
-        if outcome.is_err() {
-            self.cache.upstream.counters.reloads_failed.add_one();
-        }
-        self.membership.note_reload(&self.settings(), outcome.as_ref().map_err(ToString::to_string).copied());
-        outcome
-    }
-
-    fn apply_new_settings(&self) -> Result<(), Box<dyn Error>> {
-        let new = config::load(&self.flags)
-            .inspect_err(|error| tracing::error!("keeping the old rules: {error}"))?;
-        let old = self.settings();
-        let fixed = [
-            ("listen", old.listen != new.listen || old.listen_tls.is_some() != new.listen_tls.is_some()),
-            ("upstream", !old.upstream.has_same_servers(&new.upstream)),
-            ("admin", old.admin != new.admin || old.admin_token.is_some() != new.admin_token.is_some()),
-            ("history", old.history != new.history),
-            ("log_format", old.log_format != new.log_format),
-        ];
-        for (name, _) in fixed.iter().filter(|(_, has_changed)| *has_changed) {
-            tracing::warn!("the change to `{name}` takes effect at the next start");
-        }
-        let renewal = self.secrets.renew(&self.cache.upstream, &old, &new);
-        let new = Settings {
-            listen: old.listen.clone(),
-            listen_tls: old.listen_tls.clone(),
-            upstream: old.upstream.clone(),
-            admin: old.admin.clone(),
-            admin_token: old.admin_token.clone(),
-            history: old.history.clone(),
-            log_format: old.log_format,
-            ..new
-        };
-        tracing::info!("reloaded; {}", coverage(&new));
-        warn_of_cautions(&new);
-        self.operations.apply(new);
-        Ok(renewal.inspect_err(|error| tracing::error!("{error}"))?)
-    }
-}
-
-fn warn_of_cautions(settings: &Settings) {
-    config::cautions(settings).for_each(|text| tracing::warn!("{text}"));
-}
-
-/// Raises the limit on open files as far as it goes, and sets some aside for connections to Redis.
-fn room_in_files(settings: &Settings) -> usize {
-    let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
-    let room = files.saturating_sub((files / 8).max(40)).max(1).try_into().unwrap_or(usize::MAX);
-    if room < settings.max_clients {
-        tracing::warn!(
-            "`max_clients` is cut to {room}, since only {files} files may be open; raise `ulimit -n`"
-        );
-    }
-    room
-}
-
-/// What is protected, for the log.
-pub fn coverage(settings: &Settings) -> String {
-    const MAX_NAMED: usize = 8;
-    let name =
-        |rule: &Rc<Rule>| format!("{:?}{}", rule.name, if rule.observe { " (only observing)" } else { "" });
-    let names: Vec<_> = settings.rules.iter().take(MAX_NAMED).map(name).collect();
-    match settings.rules.len() {
-        0 => {
-            "no rule is set, so nothing is protected: add --protect 'cache:*', --preset NAME or --config FILE"
-                .into()
-        }
-        1..=MAX_NAMED => format!("protecting {}", names.join(", ")),
-        count => format!("protecting {} and {} more", names.join(", "), count - MAX_NAMED),
-    }
-}
-
-impl Console for Sidecar {
-    fn info(&self) -> String {
-        info::section(self)
-    }
-
-    fn max_memory(&self) -> Option<u64> {
-        self.settings().max_memory
-    }
-
-    fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>> {
-        Box::pin(async move { commands::run(&self, caller, request).await })
-    }
-}

@@ -67,7 +67,7 @@ impl Monitor {
     }
 }
 
-/// An outage, or else the gravest trouble under any rule.
+/// Names the sidecar's state: an outage, or else the gravest trouble under any rule.
 pub fn diagnosis(cache: &Cache) -> &'static str {
     if cache.upstream.is_any_down() {
         return "redis_down";

@@ -9,7 +9,7 @@ use crate::{
     upstream::{Upstream, tls},
 };
 
-/// Those that clients are shown or asked for. Redis's are the upstream's.
+/// The certificate that clients are shown, and the admin token. `Upstream` keeps the secrets for Redis.
 #[derive(Default)]
 pub struct Secrets {
     pub acceptor: RefCell<Option<TlsAcceptor>>,
@@ -17,7 +17,7 @@ pub struct Secrets {
 }
 
 impl Secrets {
-    /// Each that is bad stays as it was. None is switched on or off.
+    /// Renews every secret. One that is invalid keeps its old value, and none is switched on or off.
     pub(super) fn renew(&self, upstream: &Rc<Upstream>, old: &Settings, new: &Settings) -> io::Result<()> {
         if old.admin_token.is_some() && new.admin_token.is_some() {
             self.admin_token.replace(new.admin_token.clone());

@@ -1,6 +1,6 @@
 //! What Redis holds: its memory, and from a sample of its keys, how many expire in each coming minute.
 //!
-//! Asking Redis, where writes could have been counted, also covers other sidecars, deletes and restarts.
+//! The survey asks Redis instead of counting writes, so it also covers other sidecars, deletes and restarts.
 
 use std::{cell::RefCell, cmp::Reverse, time::Instant};
 
@@ -21,7 +21,7 @@ use crate::{
 const MINUTES: usize = 60;
 const SAMPLE: u64 = 2000;
 const BATCH: u64 = 250;
-/// Redis has 16 unless told otherwise.
+/// Only the largest databases of a node are sampled. Redis has 16 by default.
 const MAX_DATABASES: usize = 16;
 
 #[derive(Clone, Default, Serialize)]
@@ -29,10 +29,11 @@ pub struct Survey {
     nodes: Vec<Memory>,
     keys: u64,
     sampled: u64,
+    /// For each coming minute, the estimated number of protected keys that expire in it.
     protected: Vec<f64>,
     unprotected: Vec<f64>,
     wave: Option<Wave>,
-    /// Why it is incomplete.
+    /// Why the survey is incomplete, if it is.
     problem: Option<String>,
 }
 
@@ -112,7 +113,8 @@ struct Database<'a> {
 }
 
 impl Database<'_> {
-    /// Also says how many keys each stands for. `SCAN` goes by hash, so its first keys are a fair sample.
+    /// Returns a sample of the keys' expiries, and how many keys each stands for. `SCAN` goes in the order of
+    /// hashes, so its first keys are a fair sample.
     async fn sample(&self, wanted: u64) -> RedisResult<(Vec<Option<Expiry>>, f64)> {
         let (mut cursor, mut sample) = (0_u64, Vec::new());
         for _ in 0..2 * wanted.div_ceil(BATCH) {

@@ -30,7 +30,7 @@ enum Field {
     Decimal(f64),
     Text(String),
     Map(Row),
-    /// Redis clients get its bytes, and people its escaped text.
+    /// Redis clients get a key's bytes, and the dashboard gets its escaped text.
     Key(#[serde(serialize_with = "as_text")] Box<Name>),
 }
 
@@ -80,7 +80,7 @@ impl Row {
     }
 }
 
-/// An array of maps, which RESP2 flattens.
+/// Encodes the rows as an array of maps, which RESP2 flattens.
 pub fn reply(rows: &[Row], resp3: bool) -> Vec<u8> {
     encode::array_reply(&rows.iter().map(|row| row.frame(resp3)).collect::<Vec<_>>())
 }
@@ -103,7 +103,7 @@ fn period(period: &Period) -> Field {
     ]))
 }
 
-/// `rule` is as the settings have it.
+/// `rule` is the rule as the settings have it, before any order has switched it.
 fn comparison(rule: &Rule, periods: &Periods) -> [(&'static str, Field); 4] {
     let estimate = |queries: Option<i64>| queries.map_or(Field::Nothing, Field::Signed);
     [
@@ -114,8 +114,8 @@ fn comparison(rule: &Rule, periods: &Periods) -> [(&'static str, Field); 4] {
     ]
 }
 
-/// Each rule's figures while it was on and off, for the whole fleet. Those of a rule that is too quiet to be
-/// in the fleet's records are this sidecar's.
+/// Lists each rule's figures while it was on and off, for the whole fleet. For a rule that is too quiet to be
+/// in the fleet's records, this sidecar's figures are used.
 pub fn comparisons(cache: &Cache, fleet: &View) -> Vec<Row> {
     let rules = cache.rules();
     let row = |(rule, as_set): (&Rc<ActiveRule>, &Rc<Rule>)| {
@@ -179,7 +179,7 @@ pub fn slow_fills(cache: &Cache) -> Vec<Row> {
     rows.collect()
 }
 
-/// The shapes that are being read, the busiest first, and then others that misses have taught about.
+/// Lists the shapes that are being read, with the busiest first, and then those known only from misses.
 pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
     let (rules, read, coordinator) =
         (cache.rules(), cache.telemetry.shapes.borrow(), cache.misses.coordinator());
@@ -219,7 +219,7 @@ pub fn shapes(cache: &Cache, count: usize) -> Vec<Row> {
     rows
 }
 
-/// The shapes whose holds have cost the most time, and then those that have merged the most reads.
+/// Lists the shapes whose holds have wasted the most time, and then those that have merged the most reads.
 pub fn accounts(cache: &Cache, count: usize) -> Vec<Row> {
     let (rules, coordinator) = (cache.rules(), cache.misses.coordinator());
     let of_rule = |rule: &Rc<ActiveRule>| coordinator.rule(rule.state.id.get()).iter();

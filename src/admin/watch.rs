@@ -20,8 +20,8 @@ pub async fn reload_on_change(sidecar: Rc<Sidecar>) {
         if found == applied || !is_settled || !found.can_be_read_again() {
             continue;
         }
-        // A refusal is reported once. It may still end with no change here, when a file that the new
-        // settings name appears.
+        // Settings that were refused are reported only once. They are still tried again, because they may
+        // become valid without changing, when a file that they name appears.
         let emptied = found.emptied_since(&applied);
         if refused.as_ref() == Some(&found) && (emptied.is_some() || config::load(&sidecar.flags).is_err()) {
             continue;

@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::protect::glob;
+
 const SLOT_MS: u64 = 10_000;
 const SLOTS: usize = 360;
 /// A wave is 30 s long, and is compared with the 2 minutes on each side.
@@ -17,7 +19,7 @@ pub struct Expiry {
     pub key: Vec<u8>,
     pub in_ms: u64,
     pub is_protected: bool,
-    /// How many keys it stands for.
+    /// How many of Redis's keys this one stands for.
     pub weight: f64,
 }
 
@@ -26,7 +28,7 @@ pub struct Wave {
     in_seconds: u64,
     keys: f64,
     is_protected: bool,
-    /// A glob that fits most of its keys.
+    /// A glob that matches most of the wave's keys.
     pattern: String,
 }
 
@@ -59,7 +61,7 @@ impl Wave {
     }
 }
 
-/// The longest prefix that over half of the keys share and that ends between two words, and then `*`.
+/// Returns a glob of the longest prefix that over half of the keys share and that ends between two words.
 fn pattern(mut keys: Vec<&[u8]>) -> String {
     keys.sort_unstable();
     let shared = keys.iter().zip(&keys[keys.len() / 2..]).map(|(first, last)| {
@@ -68,8 +70,7 @@ fn pattern(mut keys: Vec<&[u8]>) -> String {
         text.trim_end_matches(char::is_alphanumeric)
     });
     let prefix = shared.max_by_key(|prefix| prefix.len()).unwrap_or_default();
-    let escaped = prefix.chars().flat_map(|it| "*?[]\\".contains(it).then_some('\\').into_iter().chain([it]));
-    escaped.chain(['*']).collect()
+    glob::escape(prefix) + "*"
 }
 
 #[cfg(test)]

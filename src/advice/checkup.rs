@@ -17,13 +17,13 @@ const NOTABLE_WAIT_MS: u64 = 1000;
 const NOTABLE_MISSES: u64 = 10;
 const SMALL_JITTER: f64 = 0.05;
 const LARGE_JITTER: f64 = 0.5;
-/// Spreads a burst of expiries well enough, however long the TTL.
+/// This much jitter spreads a burst of expiries well enough, however long the TTL is.
 const AMPLE_JITTER: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
     Ok,
-    /// It could not be checked.
+    /// The check could not be made.
     Skipped,
     Warning,
     /// Protection or the cache itself does not work.
@@ -70,22 +70,14 @@ impl<'a> Info<'a> {
     pub fn number(&self, name: &str) -> u64 {
         self.text(name).parse().unwrap_or(0)
     }
-
-    /// Those that have keys.
-    pub fn databases(&self) -> Vec<u32> {
-        let mut databases: Vec<_> =
-            self.0.keys().filter_map(|name| name.strip_prefix("db")?.parse().ok()).collect();
-        databases.sort_unstable();
-        databases
-    }
 }
 
 /// Which of two commands a server has. They show what it can do, whatever version it claims: Kvrocks says 4.0.
 #[derive(Clone, Copy)]
 pub struct Commands {
-    /// It came with Redis 6.0.
+    /// `HELLO` came with Redis 6.0.
     pub has_hello: bool,
-    /// It came with Redis 6.2.
+    /// `GETEX` came with Redis 6.2.
     pub has_getex: bool,
 }
 
@@ -181,7 +173,7 @@ pub fn memory(info: &Info) -> Vec<Finding> {
     findings
 }
 
-/// Each entry is a command's name and how long it ran. Its arguments could be secrets.
+/// Each entry is a command's name and how long it ran. Arguments are left out, since they could be secrets.
 pub fn slow_log(entries: &[(String, Duration)]) -> Finding {
     let Some((command, took)) = entries.iter().max_by_key(|(_, took)| *took) else {
         return Level::Ok.of("the slow log has nothing from the last day");
@@ -203,12 +195,13 @@ pub fn slow_log(entries: &[(String, Duration)]) -> Finding {
 #[derive(Clone, Debug, Default)]
 pub struct Matches {
     pub keys: u64,
-    /// Keys that its patterns fit, but that an earlier rule, `except` or a sensitive word takes away.
+    /// Keys that the rule's patterns match, but that an earlier rule, `except` or a sensitive word takes
+    /// away.
     pub taken_away: u64,
     pub longest_ttl: Option<Duration>,
 }
 
-/// `scanned` keys were looked at, which were all that there are if `is_complete`.
+/// Reports whether the rule protects any of the `scanned` keys, which are all of Redis's if `is_complete`.
 pub fn coverage(
     rule: &Rule,
     running: Option<&RuleNote>,
@@ -269,7 +262,7 @@ pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
     }
 }
 
-/// Whether the rule's keys are read in a way that it can protect.
+/// Reports whether the rule's keys are read in a way that it can protect.
 pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding {
     let protected = running.reads;
     let shapes = sample.shapes.iter().filter(|shape| shape.rule.as_ref() == Some(&running.name));
@@ -300,7 +293,7 @@ pub fn reads(running: &RuleNote, sample: &Sample, matches: &Matches) -> Finding 
     }
 }
 
-/// What the rule has saved and cost since the sidecar started, and what keeps it from saving more.
+/// Reports what the rule has saved and cost since the sidecar started, and what keeps it from saving more.
 pub fn account(running: &RuleNote) -> Vec<Finding> {
     let RuleNote { saved, misses, held_in_vain_ms, .. } = *running;
     if saved + misses == 0 {
@@ -341,7 +334,7 @@ fn obstacle(why: Reason) -> &'static str {
     }
 }
 
-/// Whether each library's reads can be held for as long as the rule's fills take.
+/// Reports whether each library's reads can be held for as long as the rule's fills take.
 pub fn fill_time(rule: &Rule, running: &RuleNote) -> Vec<Finding> {
     let Some(took) = running.slowest_fill_ms else {
         return vec![Level::Skipped.of("fill times: the sidecar has seen no fill yet")];
@@ -370,7 +363,7 @@ pub fn fill_time(rule: &Rule, running: &RuleNote) -> Vec<Finding> {
         }
     };
     let mut findings: Vec<_> = running.patience_ms.iter().map(judge).collect();
-    // A fixed `wait` is the same for all.
+    // A fixed `wait` is the same for every library, so one finding is enough.
     findings.truncate(if rule.wait.is_some() { 1 } else { usize::MAX });
     findings
 }

@@ -12,7 +12,7 @@ const MAX_GUESSES: usize = 256;
 
 pub struct Frameworks {
     telltales: Vec<(&'static Preset, Option<Regex>)>,
-    /// Where a prefix would end, for a library whose keys have no form of their own.
+    /// Finds where a prefix would end, for a library whose keys have no form of their own.
     first_part: Regex,
     rules: foldhash::HashMap<Choice, RuleSet>,
 }
@@ -27,11 +27,11 @@ impl Frameworks {
         }
     }
 
-    /// As `--preset` takes it.
+    /// Guesses the preset from the key's name, and returns it as `--preset` takes it.
     pub fn by_name(&mut self, db: u32, key: &[u8]) -> Option<String> {
         let guesses = self.telltales.iter().flat_map(|(preset, telltale)| {
             let told = telltale.as_ref().and_then(|telltale| with_prefix(preset, telltale, db, key));
-            // Laravel's default is a glob, which the prefix that was seen narrows.
+            // Laravel's default prefix is a glob, so the narrower one that was seen is tried first.
             let default = Some(Choice::of(preset));
             if preset.db.is_some() { [told, default] } else { [default, told] }
         });

@@ -24,7 +24,8 @@ pub fn of_shape(shape: &Shape) -> Option<String> {
     })
 }
 
-/// The most queries for one key that were under way together. One caller may have many keys.
+/// Returns the most queries that were under way together for one key. Queries for different keys are not
+/// added up, because one caller may have made them all.
 fn most_at_once(shape: &Shape) -> usize {
     let filled = shape.queries.iter().filter_map(|query| Some((query, query.took?)));
     let mut steps: Vec<_> = filled

@@ -3,6 +3,7 @@
 pub mod checkup;
 mod frameworks;
 mod habits;
+mod key_history;
 mod names;
 mod outlook;
 mod queries;
@@ -11,7 +12,6 @@ mod report;
 mod sample;
 mod sampler;
 mod secrets;
-mod story;
 mod suggest;
 mod verdict;
 

@@ -1,19 +1,21 @@
-//! From keys to the names of their shapes, and from those to patterns.
+//! Turns keys into the names of their shapes, and those names into patterns.
 
-use super::secrets::{doubtful_word, masked};
+use super::secrets::{masked, suspicious_word};
 use crate::protect::shape::{LONGEST_SHAPE, shape_of};
 
 const NUMBER: &[u8] = b"{n}";
 const HASH: &[u8] = b"{h}";
-/// Stands for a part that takes too many forms to be anything but an id: a slug, say.
+/// This stands for a part that takes too many forms to be anything but an id, such as a slug.
 const TEXT: &[u8] = b"{*}";
 const SEPARATORS: &[u8] = b":/._-|=";
+/// A part that has taken more forms than this is taken for an id.
 const MAX_SLUGS: usize = 12;
-/// A part that opens a name, or has an id after it, is more likely a kind of key than a slug.
+/// The limit is higher for a part that opens a name, or has an id after it, as that is probably a kind of
+/// key.
 const MAX_KINDS: usize = 128;
 const MAX_PREFIXES: usize = 8192;
 
-/// The length of the `:1:` that Django puts before every key, or 0.
+/// Returns the length of the `:1:` that Django puts before every key, or 0.
 pub fn django_prefix_len(key: &[u8]) -> usize {
     match key {
         [b':', b'0'..=b'9', b':', ..] => 3,
@@ -45,7 +47,7 @@ impl Namer {
         name
     }
 
-    /// The name that a shape would have had, if its siblings had come first.
+    /// Returns the name that a shape would have had, if its siblings had been seen first.
     pub fn with_hindsight(&self, name: &[u8]) -> Vec<u8> {
         collapse(name, |name, parent_len, _| {
             let parent = &name[..parent_len];
@@ -73,7 +75,7 @@ impl Namer {
     }
 }
 
-/// Copies a shape part by part. From one that `keeps` refuses up to the next colon becomes [`TEXT`].
+/// Copies a shape part by part. A part that `keeps` refuses becomes [`TEXT`], up to the next colon.
 fn collapse(mut rest: &[u8], mut keeps: impl FnMut(&[u8], usize, &[u8]) -> bool) -> Vec<u8> {
     let mut name = Vec::with_capacity(rest.len());
     while let Some(part) = rest.split_inclusive(|byte| SEPARATORS.contains(byte)).next() {
@@ -85,15 +87,15 @@ fn collapse(mut rest: &[u8], mut keeps: impl FnMut(&[u8], usize, &[u8]) -> bool)
         }
         let (id, after) = rest.split_at(memchr::memchr(b':', rest).unwrap_or(rest.len()));
         name.truncate(parent_len);
-        // A login must not hide among slugs.
-        name.extend_from_slice(if id.is_empty() || doubtful_word(id).is_some() { id } else { TEXT });
+        // A word such as `login` is kept, so that such keys are not taken for one more slug.
+        name.extend_from_slice(if id.is_empty() || suspicious_word(id).is_some() { id } else { TEXT });
         name.extend(after.first());
         rest = after.get(1..).unwrap_or_default();
     }
     name
 }
 
-/// Placeholders, and the stretches of text between them.
+/// Splits a name into its placeholders and the stretches of text between them.
 fn pieces(mut name: &[u8]) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let next = name.windows(3).position(is_placeholder).unwrap_or(name.len());
@@ -105,18 +107,18 @@ fn is_placeholder(piece: &[u8]) -> bool {
     [NUMBER, HASH, TEXT].contains(&piece)
 }
 
-/// It has something besides ids and punctuation for a pattern to hold on to.
+/// Whether the name has something besides ids and punctuation that a pattern could select it by.
 pub fn is_named(name: &[u8]) -> bool {
     let mut text = pieces(name).filter(|piece| !is_placeholder(piece)).flatten();
     text.any(|byte| byte.is_ascii_alphabetic() || !byte.is_ascii())
 }
 
-/// Its keys go on past the end of its name.
+/// Whether the shape's keys go on past the end of its name.
 pub fn is_cut_short(name: &[u8]) -> bool {
     name.len() >= LONGEST_SHAPE
 }
 
-/// A glob for the shape's keys, in which their text has no special meaning.
+/// Returns a glob for the shape's keys, in which their own text has no special meaning.
 pub fn pattern_of(name: &[u8]) -> String {
     const UNPRINTABLE: &str = "[^ -~]";
     // The cut may have gone through a placeholder.
@@ -143,7 +145,7 @@ pub fn pattern_of(name: &[u8]) -> String {
     if is_cut_short(name) { pattern + "*" } else { pattern }
 }
 
-/// A key that the shape could have. Its ids all start with a digit, as any of them may.
+/// Returns a key that the shape could have. Its ids all start with a digit, as any id may.
 pub fn specimen(name: &[u8]) -> Vec<u8> {
     pieces(name).flat_map(|piece| if is_placeholder(piece) { b"0" } else { piece }).copied().collect()
 }

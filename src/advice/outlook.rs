@@ -11,15 +11,15 @@ use crate::protect::{
     rules::Rule,
 };
 
-/// A rule is worth having if it saves this share of today's queries,
+/// A rule is worth having if it saves this share of today's queries.
 const LEAST_SHARE_TODAY: f64 = 0.05;
-/// or this many queries when one key expires,
+/// It is also worth having if it saves this many queries when one key expires.
 const LEAST_CROWD: f64 = 2.0;
-/// or both this many queries and this share of them after a flush.
+/// It is also worth having if, after a flush, it saves both this many queries and the share below.
 const LEAST_SAVED_AFTER_FLUSH: f64 = 5.0;
 const LEAST_SHARE_AFTER_FLUSH: f64 = 0.25;
 
-/// The least first.
+/// The gains are ordered from the least to the greatest.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Gain {
     #[default]

@@ -42,7 +42,7 @@ struct Caller {
 /// One sidecar, with a Redis that answers at once. Each caller's query takes as long as it did.
 struct Replay<'a> {
     coordinator: Coordinator,
-    /// In order of arrival. A read's id is its caller's position.
+    /// The callers in order of arrival. A read's id is its caller's position.
     callers: &'a [Caller],
     now: Instant,
     /// When callers who were told nil will write.
@@ -54,7 +54,8 @@ struct Replay<'a> {
     effects: Effects,
 }
 
-/// `began` is any moment, to stand for the start of the sample.
+/// Replays the shapes' misses under the rule. `began` is any moment, which stands for the start of the
+/// sample.
 pub fn replay(rule: &Rule, shapes: &[&Shape], sample: &Sample, began: Instant) -> Effects {
     let mut coordinator = Coordinator::new(0);
     let (id, mut callers) = (coordinator.define(&rule.name, rule.into()), Vec::new());
@@ -197,7 +198,8 @@ impl Replay<'_> {
                 self.effects.saved += 1;
                 held.saturating_sub(took)
             }
-            // It wrote nothing, so it may have been a filler that read twice, and made no second query.
+            // This caller wrote nothing, so it may have been a filler that read twice and made no second
+            // query.
             (false, None) => Duration::ZERO,
         };
         self.answered += 1;

@@ -1,6 +1,6 @@
 //! What `snowshed advise` prints: a TOML file whose comments are the findings.
 //!
-//! It is all printable ASCII, so that no key's name can act on a terminal or end a comment.
+//! The text is all printable ASCII, so that no key's name can act on a terminal or end a comment.
 
 use std::time::{Duration, Instant};
 
@@ -239,7 +239,7 @@ fn rule_toml(rule: &Rule, slowest_ms: u64, library: Library) -> String {
     lines.into_iter().flatten().map(|line| line + "\n").collect()
 }
 
-/// A TOML string. The toml crate would leave characters that reorder or hide text as they are.
+/// Quotes text as a TOML string. The toml crate would not escape characters that reorder or hide text.
 fn quoted(text: &str) -> String {
     let escape = |letter: char| match letter {
         '"' | '\\' => format!("\\{letter}"),

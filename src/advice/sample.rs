@@ -8,18 +8,18 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::stats::Periods;
 
 pub const LONGEST_SAMPLE: Duration = Duration::from_secs(3600);
-/// These send all of a process's commands down one connection.
+/// These libraries send all of a process's commands down one connection.
 const MULTIPLEXING: [&str; 6] = ["ioredis", "node-redis", "lettuce", "se.redis", "rueidis", "glide"];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Sample {
     pub version: u32,
     pub length_ms: u64,
-    /// The busiest first.
+    /// The shapes that were seen, with the busiest first.
     pub shapes: Vec<Shape>,
     /// Commands on shapes that the table had no room for.
     pub unlisted: u64,
-    /// `KEYS`, and `SCAN` with `MATCH`.
+    /// The number of `KEYS` commands, and of `SCAN` commands with `MATCH`.
     pub pattern_searches: u64,
     pub rules: Vec<RuleNote>,
 }
@@ -36,22 +36,22 @@ impl Sample {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RuleNote {
     pub name: String,
-    /// Of late, and not only during the sample.
+    /// The slowest recent fill, which may have come before the sample.
     pub slowest_fill_ms: Option<u64>,
-    /// Those that it could protect, since the sidecar started.
+    /// The reads that the rule could protect, since the sidecar started.
     pub reads: u64,
     /// The longest hold for each library that has missed.
     pub patience_ms: Vec<(String, u64)>,
-    /// Its diagnosis, with the evidence and the cure.
+    /// The rule's diagnosis, with the evidence and the cure.
     pub trouble: Option<String>,
-    /// As `SNOWSHED RULES` names it.
+    /// Whether the rule is on, in the words of `SNOWSHED RULES`.
     pub protection: String,
-    /// The rest is its account since the sidecar started.
+    /// This field and the following ones count from the sidecar's start.
     pub periods: Periods,
     pub saved: u64,
     pub misses: u64,
     pub held_in_vain_ms: u64,
-    /// By the reason's name.
+    /// The misses that were not merged, by the name of the reason.
     pub unmerged: BTreeMap<String, u64>,
 }
 
@@ -68,12 +68,12 @@ pub struct Shape {
     pub rule: Option<String>,
     pub counts: Counts,
     pub slowest_fill_ms: u64,
-    /// The shortest and the longest that were asked for.
+    /// The shortest and the longest TTL that were asked for.
     pub ttl_ms: Option<(u64, u64)>,
     /// The most keys that were given the same second to expire in.
     pub expiring_together: u64,
     pub hottest_key_hits: u64,
-    /// That of the latest reader that missed.
+    /// The library of the latest reader that missed.
     pub library: String,
     pub queries: Vec<Query>,
 }
@@ -82,9 +82,9 @@ pub struct Shape {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(from = "PackedQuery", into = "PackedQuery")]
 pub struct Query {
-    /// Since the start of the sample.
+    /// When the miss came, counted from the start of the sample.
     pub at: Duration,
-    /// Until its caller wrote the key.
+    /// How long it was until the caller wrote the key, if it did.
     pub took: Option<Duration>,
     /// Keys are numbered as they are met.
     pub key: u64,
@@ -93,7 +93,7 @@ pub struct Query {
     pub is_refresh: bool,
 }
 
-/// The same, with times in microseconds.
+/// A [`Query`] as it is sent, with its times in microseconds.
 type PackedQuery = (u64, Option<u64>, u64, u64, bool);
 
 impl From<PackedQuery> for Query {
@@ -119,7 +119,8 @@ impl Shape {
         self.preset.as_ref().is_some_and(|preset| preset.split(':').next() == Some(framework))
     }
 
-    /// A preset selects a key with a sensitive word only by spelling it out, as Drupal's `[session.exists]`.
+    /// Whether a preset selects the shape despite a sensitive word. It does so only by spelling the word out,
+    /// as Drupal's does with `[session.exists]`.
     pub fn has_a_harmless_word(&self) -> bool {
         self.word.is_some() && self.preset.is_some()
     }
@@ -131,7 +132,7 @@ impl Shape {
         duplicate_fills + refills > 0 && unfilled <= fills
     }
 
-    /// A younger miss may yet be filled.
+    /// How old a miss must be to count as unfilled. A younger one may yet be filled.
     pub fn grace(&self) -> Duration {
         Duration::from_millis(self.slowest_fill_ms.saturating_mul(2).max(1000))
     }
@@ -172,9 +173,9 @@ macro_rules! counts {
 
 counts! {
     commands,
-    /// Those whose commands were followed one by one.
+    /// The keys whose commands were followed one by one.
     keys,
-    /// Commands on its other keys, which tell nothing about fills.
+    /// Commands on the shape's other keys, which tell nothing about fills.
     unfollowed,
     reads,
     hits,
@@ -188,11 +189,11 @@ counts! {
     deletes,
     /// Additions to a set that lists cached keys.
     taggings,
-    /// Of strings and hashes, whatever came before them.
+    /// Writes of strings and hashes, whatever came before them.
     writes,
     /// First writes after a miss.
     fills,
-    /// What the fills took together.
+    /// The time that the fills took in all.
     fill_us,
     /// Writes by further callers who had missed too.
     duplicate_fills,

@@ -9,9 +9,9 @@ use regex::bytes::Regex;
 
 use super::{
     frameworks::Frameworks,
+    key_history::{Event, KeyHistory},
     names::Namer,
     sample::{Sample, Shape},
-    story::{Event, Story},
     verdict::Verdict,
 };
 use crate::{
@@ -29,7 +29,7 @@ pub(super) const MAX_SHAPES: usize = 1024;
 pub(super) const MAX_KEYS: usize = 50_000;
 /// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
 const FAIR_SHARE: u64 = 200;
-/// These are shared out in the same way.
+/// The room for queries is shared out among shapes as the room for keys is.
 pub(super) const MAX_QUERIES: usize = 50_000;
 /// The replies to one pipeline come within this long.
 const TOGETHER: Duration = Duration::from_millis(1);
@@ -44,11 +44,12 @@ pub struct Exchange<'a> {
     pub db: u32,
     pub connection: u64,
     pub library: Library,
-    /// If it is a read, a rule could have held it.
+    /// Whether the command is a read that a rule could have held.
     pub may_be_held: bool,
     pub now: Instant,
 }
 
+/// A shape's database and name, and any sensitive word in its keys.
 type Label = (u32, Vec<u8>, Option<&'static str>);
 
 pub struct Sampler {
@@ -57,7 +58,7 @@ pub struct Sampler {
     frameworks: Frameworks,
     positions: foldhash::HashMap<Label, usize>,
     shapes: Vec<Shape>,
-    stories: KeyMap<Story>,
+    histories: KeyMap<KeyHistory>,
     queries: usize,
     unlisted: u64,
     pattern_searches: u64,
@@ -73,7 +74,7 @@ impl Sampler {
             frameworks: Frameworks::new(),
             positions: Default::default(),
             shapes: Vec::new(),
-            stories: KeyMap::default(),
+            histories: KeyMap::default(),
             queries: 0,
             unlisted: 0,
             pattern_searches: 0,
@@ -89,16 +90,16 @@ impl Sampler {
         self.pattern_searches += u64::from(is_pattern_search(command));
         let is_tagging = (command.is("sadd") || command.is("zadd"))
             && (TAG.is_match(command.key())
-                || self.stories.contains_key(&id_of(command.request.arg(command.request.arity() - 1))));
+                || self.histories.contains_key(&id_of(command.request.arg(command.request.arity() - 1))));
         let elements = reply::elements(reply).filter(|_| command.class == Class::MGet);
         let (mut elements, mut values) = (elements.into_iter().flatten(), command.stored_values());
         for key in command.keys() {
             let (frame, value) = (elements.next().unwrap_or(reply), values.next().unwrap_or_default().1);
             let id =
-                entry_of(command).map_or_else(|| id_of(key), |field| id_of(&[key, b" ", field].concat()));
+                id_field(command).map_or_else(|| id_of(key), |field| id_of(&[key, b" ", field].concat()));
             let mut event = event_of(command, value, frame);
-            let known = self.stories.get(&id).map(|story| story.shape);
-            let Some(position) = known.or_else(|| self.meet(db, key, id, rules)) else {
+            let known = self.histories.get(&id).map(|history| history.shape);
+            let Some(position) = known.or_else(|| self.add_key(db, key, id, rules)) else {
                 self.unlisted += 1;
                 continue;
             };
@@ -108,7 +109,7 @@ impl Sampler {
             if let Event::Read { is_hit: false, is_listed, .. } = &mut event {
                 let room =
                     if (shape.queries.len() as u64) < FAIR_SHARE { MAX_QUERIES } else { MAX_QUERIES / 2 };
-                *is_listed = may_be_held && self.queries < room && self.stories.contains_key(&id);
+                *is_listed = may_be_held && self.queries < room && self.histories.contains_key(&id);
                 self.queries += usize::from(*is_listed);
                 shape.counts.unprotected_misses += u64::from(!may_be_held);
                 shape.counts.unlisted_misses += u64::from(may_be_held && !*is_listed);
@@ -117,8 +118,8 @@ impl Sampler {
             if let Some(preset) = self.frameworks.by_command(db, key, command, value) {
                 shape.preset = Some(preset);
             }
-            match self.stories.get_mut(&id) {
-                Some(story) => story.follow(event, connection, now - self.began, shape),
+            match self.histories.get_mut(&id) {
+                Some(history) => history.follow(event, connection, now - self.began, shape),
                 None => shape.counts.unfollowed += 1,
             }
         }
@@ -133,8 +134,8 @@ impl Sampler {
         })
     }
 
-    /// Finds a new key's shape, and starts its story if there is room.
-    fn meet(&mut self, db: u32, key: &[u8], id: KeyId, rules: &RuleSet) -> Option<usize> {
+    /// Finds a new key's shape, and starts its history if there is room.
+    fn add_key(&mut self, db: u32, key: &[u8], id: KeyId, rules: &RuleSet) -> Option<usize> {
         let label = (db, self.namer.name(key), sensitive_word(key));
         let position = match self.positions.get(&label) {
             Some(&position) => position,
@@ -146,8 +147,8 @@ impl Sampler {
             }
         };
         let shape = &mut self.shapes[position];
-        if self.stories.len() < if shape.counts.keys < FAIR_SHARE { MAX_KEYS } else { MAX_KEYS / 2 } {
-            self.stories.insert(id, Story::new(position, self.stories.len() as u64));
+        if self.histories.len() < if shape.counts.keys < FAIR_SHARE { MAX_KEYS } else { MAX_KEYS / 2 } {
+            self.histories.insert(id, KeyHistory::new(position, self.histories.len() as u64));
             shape.counts.keys += 1;
             shape.preset = shape.preset.take().or_else(|| self.frameworks.by_name(db, key));
             shape.rule = shape.rule.take().or_else(|| rules.find(db, key).map(|rule| rule.name.clone()));
@@ -158,11 +159,11 @@ impl Sampler {
     pub fn finish(mut self, now: Instant) -> Sample {
         let (length, homes) = (now - self.began, self.gather_early_slugs());
         let mut expiries = foldhash::HashMap::<_, u64>::default();
-        for story in self.stories.values() {
-            let shape = &mut self.shapes[homes[story.shape]];
-            story.conclude(length, shape);
-            if let Some(second) = story.expiry_second {
-                let together = expiries.entry((homes[story.shape], second)).or_default();
+        for history in self.histories.values() {
+            let shape = &mut self.shapes[homes[history.shape]];
+            history.conclude(length, shape);
+            if let Some(second) = history.expiry_second {
+                let together = expiries.entry((homes[history.shape], second)).or_default();
                 *together += 1;
                 shape.expiring_together = shape.expiring_together.max(*together);
             }
@@ -180,7 +181,8 @@ impl Sampler {
         }
     }
 
-    /// The first few slugs passed for shapes of their own. Returns where each shape's figures now are.
+    /// Merges the first few slugs, which passed for shapes of their own, into their common shape. Returns the
+    /// position that now holds each shape's figures.
     fn gather_early_slugs(&mut self) -> Vec<usize> {
         let mut homes: Vec<_> = (0..self.shapes.len()).collect();
         let family =
@@ -210,8 +212,8 @@ fn is_pattern_search(command: &Command) -> bool {
         || command.is("scan") && (2..command.request.arity()).any(|at| command.request.arg_is(at, "match"))
 }
 
-/// The field, if it is an id and not a name such as `data`: the hash is then a whole cache.
-fn entry_of(command: &Command) -> Option<&[u8]> {
+/// Returns the command's field if it is an id, and not a name such as `data`. Such a hash is a whole cache.
+fn id_field(command: &Command) -> Option<&[u8]> {
     let mut fields = command.fields();
     let is_an_id = |field: &&[u8]| !field.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'_');
     fields.next().filter(|field| is_an_id(field) && fields.next().is_none())
@@ -232,7 +234,7 @@ fn event_of<'a>(command: &'a Command, value: &'a [u8], frame: &[u8]) -> Event<'a
             }
         }
         Class::Hash(op @ (HashOp::Store | HashOp::Add)) => {
-            // The others are likely to be dates and flags.
+            // The longest value is taken for the cached one. The others are likely to be dates and flags.
             let longest = command.request.args_from(3).step_by(2).max_by_key(|value| value.len());
             Event::Write { value: longest.unwrap_or_default(), if_absent: op == HashOp::Add, ttl_ms: None }
         }
@@ -250,7 +252,7 @@ fn event_of<'a>(command: &'a Command, value: &'a [u8], frame: &[u8]) -> Event<'a
     }
 }
 
-/// What a command shows by itself, with no regard to those before it.
+/// Counts what a command shows by itself, with no regard to those before it.
 fn count(shape: &mut Shape, command: &Command, event: Event) {
     let (counts, name) = (&mut shape.counts, command.request.arg(0));
     let is_for_queues = || {
@@ -283,7 +285,8 @@ fn count(shape: &mut Shape, command: &Command, event: Event) {
     }
 }
 
-/// Bare, or as JSON, PHP or a pickle has it: a one-time code is a string of digits.
+/// Whether the value is a number or a boolean, either bare or as JSON, PHP or a pickle encodes it. A string
+/// of digits counts too, since a one-time code is one.
 fn is_number_or_boolean(value: &[u8]) -> bool {
     static FORMS: LazyLock<Regex> = LazyLock::new(|| {
         let number = r#"(\x80.\x95.{8}\x8c.|s:\d+:"|[bid]:|")?[-+]?\d[\d.]*(\x94\.|"?;?)"#;

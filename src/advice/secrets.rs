@@ -6,20 +6,21 @@ use regex::bytes::{Captures, Regex};
 
 use crate::protect::words::end_of_first_word;
 
-/// Too common in cached data for every rule to skip, but reason enough not to suggest one.
-const DOUBTFUL_WORDS: &str = "auth oauth sid secret credential apikey signin logout remember invite \
+/// These words are too common in cached data for every rule to skip, but are reason enough not to suggest a
+/// rule.
+const SUSPICIOUS_WORDS: &str = "auth oauth sid secret credential apikey signin logout remember invite \
     invitation code pin sms magic confirm confirmation ban banned axes counter semaphore lease leader locked \
     redlock queue sidekiq cart";
-/// These count inside a longer word too: `usersession`.
-const DOUBTFUL_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
+/// These stems count inside a longer word too, as in `usersession`.
+const SUSPICIOUS_STEMS: [&str; 7] = ["session", "sessid", "passw", "login", "token", "throttl", "ratelimit"];
 const SHORTEST_TOKEN: usize = 16;
 
-pub fn doubtful_word(name: &[u8]) -> Option<&'static str> {
-    words(name).find_map(doubt_in).map(|(word, _)| word)
+pub fn suspicious_word(name: &[u8]) -> Option<&'static str> {
+    words(name).find_map(suspicious_part).map(|(word, _)| word)
 }
 
-/// The key with `{h}` for each random token, and `{*}` for each e-mail address and for all that follows a
-/// word such as `session`.
+/// Returns the key with `{h}` for each random token, and `{*}` for each e-mail address and for all that
+/// follows a word such as `session`.
 pub fn masked(key: &[u8]) -> Vec<u8> {
     static IDS: LazyLock<Regex> = LazyLock::new(|| {
         let (address, token) = (r"[[:alnum:].+]+@[\w-]+\.[\w.-]+", r"((?:[a-z]{3,}[-_/])*)([\w+/-]+)");
@@ -30,7 +31,7 @@ pub fn masked(key: &[u8]) -> Vec<u8> {
         Some(token) if is_random(token.as_bytes()) => [&found[1], b"{h}"].concat(),
         Some(_) => found[0].to_vec(),
     };
-    let mut end = end_of_first_doubt(key).unwrap_or(key.len());
+    let mut end = end_of_first_suspicious_word(key).unwrap_or(key.len());
     // The word may be inside an id, of which no part must be left.
     let around = IDS.captures_iter(key).find(|found| found.get_match().end() >= end);
     if let Some(found) = around.filter(|found| found.get_match().start() < end) {
@@ -44,7 +45,8 @@ pub fn masked(key: &[u8]) -> Vec<u8> {
     [&IDS.replace_all(&key[..end], mask), rest].concat()
 }
 
-/// Base64 starts a new hump at every other character, and camel case at every fourth or later.
+/// Whether the text looks like Base64. A capital, or a change between letters and digits, starts a new run at
+/// about every other character there, and only at every fourth or later in camel case.
 fn is_random(text: &[u8]) -> bool {
     let goes_on = |a: &u8, b: &u8| !b.is_ascii_uppercase() && a.is_ascii_digit() == b.is_ascii_digit();
     text.len() >= SHORTEST_TOKEN
@@ -52,16 +54,16 @@ fn is_random(text: &[u8]) -> bool {
         && text.chunk_by(goes_on).count() * 7 > text.len() * 2
 }
 
-fn end_of_first_doubt(key: &[u8]) -> Option<usize> {
+fn end_of_first_suspicious_word(key: &[u8]) -> Option<usize> {
     let mut start = 0;
-    let doubtful = words(key).find_map(|word| {
+    let suspicious = words(key).find_map(|word| {
         start += word.len();
-        doubt_in(word).map(|(_, end)| start - word.len() + end)
+        suspicious_part(word).map(|(_, end)| start - word.len() + end)
     });
-    doubtful.into_iter().chain(end_of_first_word(key)).min()
+    suspicious.into_iter().chain(end_of_first_word(key)).min()
 }
 
-/// Also yields each byte between words.
+/// Splits a name into words, and also yields each byte between them.
 fn words(name: &[u8]) -> impl Iterator<Item = &[u8]> {
     name.chunk_by(|a, b| {
         a.is_ascii_alphabetic()
@@ -70,10 +72,11 @@ fn words(name: &[u8]) -> impl Iterator<Item = &[u8]> {
     })
 }
 
-/// What makes a word doubtful, and where in the word that ends.
-fn doubt_in(word: &[u8]) -> Option<(&'static str, usize)> {
+/// Returns the listed word or stem that makes this word suspicious, and where in the word it ends.
+fn suspicious_part(word: &[u8]) -> Option<(&'static str, usize)> {
     let word = str::from_utf8(word).ok().filter(|word| word.len() > 2)?.to_ascii_lowercase();
     let is_it = |known: &&str| matches!(word.strip_prefix(known), Some("" | "s"));
-    let whole = DOUBTFUL_WORDS.split(' ').find(is_it).map(|known| (known, word.len()));
-    whole.or_else(|| DOUBTFUL_STEMS.into_iter().find_map(|stem| Some((stem, word.find(stem)? + stem.len()))))
+    let whole = SUSPICIOUS_WORDS.split(' ').find(is_it).map(|known| (known, word.len()));
+    whole
+        .or_else(|| SUSPICIOUS_STEMS.into_iter().find_map(|stem| Some((stem, word.find(stem)? + stem.len()))))
 }

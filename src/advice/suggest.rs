@@ -19,11 +19,11 @@ use crate::{
     },
 };
 
-/// Leaves room under the limit on rules for those that the file already has.
+/// This leaves room, under the limit on rules, for those that the file already has.
 const MAX_RULES: usize = 200;
 
 pub struct Suggestion<'a> {
-    /// Only a preset has more than one.
+    /// Only a preset has more than one rule.
     pub rules: Vec<Rule>,
     pub kind: Kind,
     pub shapes: Vec<&'a Shape>,
@@ -40,11 +40,11 @@ pub enum Kind {
 #[derive(Default)]
 pub struct Advice<'a> {
     pub suggestions: Vec<Suggestion<'a>>,
-    /// With the reason.
+    /// The shapes that get no rule, each with the reason.
     pub left_out: Vec<(&'a Shape, String)>,
-    /// Unsafe, and yet a rule in force covers them.
+    /// The shapes that are unsafe to protect, and that a rule in force covers all the same.
     pub exposed: Vec<&'a Shape>,
-    /// Of all the shapes that a rule could protect, or does.
+    /// The outlook for all the shapes that a rule could protect, or does.
     pub outlook: Outlook<'a>,
 }
 
@@ -63,7 +63,8 @@ impl Judged<'_> {
         Glob::new(pattern_of(&self.shape.name).as_bytes())
     }
 
-    /// Keys with a sensitive word need no `except`: rules skip them.
+    /// Whether the rule would protect this shape. Rules skip keys with a sensitive word, so those need no
+    /// `except`.
     fn falls_under(&self, rule: &Rule) -> bool {
         let fits = |globs: &[Glob]| globs.iter().any(|glob| glob.matches(&self.specimen));
         let is_selected = fits(&rule.patterns) || self.shape.may_be_from(&rule.name);
@@ -162,7 +163,8 @@ fn jitter_rules<'a>(preset: &Suggestion<'a>, all: &[Judged<'a>]) -> Vec<Suggesti
     all.iter().filter_map(narrower).collect()
 }
 
-/// The part of a shape's name that the application chose. Frameworks' own prefixes end in "cache" or "keyv".
+/// Returns the part of a shape's name that the application chose. Frameworks' prefixes end in "cache" or
+/// "keyv".
 fn after_prefix<'n>(name: &'n [u8], choice: &Choice) -> &'n [u8] {
     let given = Namer::default().name(choice.prefix.as_deref().unwrap_or_default().as_bytes());
     let ends = [&given[..], b"zc:k:", b"cache", b"keyv"].into_iter().filter(|part| !part.is_empty());

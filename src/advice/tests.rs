@@ -226,7 +226,7 @@ fn slug(number: usize) -> String {
 #[test]
 fn slugs_make_one_shape_and_a_login_cannot_hide_among_them() {
     let mut traffic = Traffic::new();
-    (0..100).for_each(|number| _ = traffic.cache(&format!("post:{}-story", slug(number))));
+    (0..100).for_each(|number| _ = traffic.cache(&format!("post:{}-history", slug(number))));
     traffic.cache("post:editor-invite").cache("post:editor-session");
     let (text, rules) = traffic.advice();
     assert!(rules.len() == 1 && rules.find(0, b"post:never-seen").is_some(), "{text}");
@@ -357,7 +357,7 @@ proptest! {
         ),
     ) {
         let (mut traffic, key) = (Traffic::new(), [&b"post:"[..], &tail.concat()].concat());
-        prop_assume!(sensitive_word(&key).or(secrets::doubtful_word(&key)).is_none());
+        prop_assume!(sensitive_word(&key).or(secrets::suspicious_word(&key)).is_none());
         traffic.cache(&key);
         let (text, rules) = traffic.advice();
         prop_assert!(text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n')));

@@ -1,20 +1,22 @@
-//! Whether a shape holds cached copies. In doubt, it does not.
+//! Judges whether a shape holds cached copies. In doubt, the answer is no.
 
 use super::{names, sample::Shape, secrets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Missed, computed, stored and read back.
+    /// The shape's keys are missed, computed, stored and read back.
     Cached,
-    /// It shows a sign that logins, locks, counters or queues have. The text gives the sign, and no guess at its cause.
+    /// The shape shows a sign that logins, locks, counters or queues have. The text gives the sign, and does
+    /// not guess at its cause.
     Unsafe(String),
-    /// Nothing shows what it is.
+    /// Nothing shows what the shape holds. The text says which evidence is lacking.
     Unproven(&'static str),
 }
 
 impl Verdict {
     pub fn of(shape: &Shape) -> Self {
-        // Django names these itself. It writes a page with its header, whichever of the two has missed.
+        // Django names these keys itself, so only the name is judged. Their use would mislead, because Django
+        // writes a page and its header together, whichever of the two has missed.
         if shape.may_be_from("django") && shape.counts.reads > 0 {
             return danger_in_name(shape).map_or(Self::Cached, Self::Unsafe);
         }
@@ -27,7 +29,7 @@ fn danger_in_name(shape: &Shape) -> Option<String> {
     if shape.has_a_harmless_word() {
         return None;
     }
-    let word = shape.word.as_deref().or_else(|| secrets::doubtful_word(&shape.name))?;
+    let word = shape.word.as_deref().or_else(|| secrets::suspicious_word(&shape.name))?;
     Some(format!("has the word '{}' in its name", word.escape_default()))
 }
 

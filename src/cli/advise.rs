@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Outcome, remote::Remote};
+use super::{remote::Remote, runtime::Outcome};
 use crate::{
     advice::{self, LONGEST_SAMPLE},
     config::{Flags, Settings},

@@ -6,27 +6,24 @@ mod doctor;
 mod ping;
 mod progress;
 mod remote;
+mod runtime;
 mod unwrap;
 mod warm;
 
 use std::{
-    error::Error,
-    io::{self, IsTerminal, Write},
+    io::{self, Write},
     process::ExitCode,
 };
 
 use clap::{CommandFactory, Parser, Subcommand};
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
 
+use self::runtime::{Outcome, with_settings};
 use crate::{
-    admin::web::LINK_LOG_TARGET,
-    config::{self, Flags, LogFormat, Settings},
+    config::{self, Flags},
     server,
 };
 
 const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (", env!("COMMIT"), ")");
-
-pub type Outcome = Result<(), Box<dyn Error>>;
 
 /// A Redis sidecar that shields your database from cache breakdown, avalanche and penetration.
 ///
@@ -104,34 +101,5 @@ fn run(flags: Flags, command: Option<Command>) -> Outcome {
             clap_complete::generate(shell, &mut Arguments::command(), "snowshed", &mut script);
             Ok(io::stdout().write_all(&script)?)
         }
-    }
-}
-
-/// Runs `work` on the one thread that everything runs on.
-fn with_settings(flags: &Flags, work: impl AsyncFnOnce(Settings) -> Outcome) -> Outcome {
-    let settings = config::load(flags)?;
-    start_logging(settings.log_format);
-    // A turn should serve every ready client, so that their commands leave in one write.
-    let runtime = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .event_interval(1024)
-        .build_local(Default::default())?;
-    let outcome = runtime.block_on(work(settings));
-    runtime.shutdown_background();
-    outcome
-}
-
-fn start_logging(format: LogFormat) {
-    let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
-    let link = format!("{LINK_LOG_TARGET}=info").parse();
-    let filter = link.into_iter().fold(filter, EnvFilter::add_directive);
-    let logger = tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    match format {
-        LogFormat::Text => logger.with_ansi(io::stderr().is_terminal()).init(),
-        LogFormat::Json => logger.json().flatten_event(true).init(),
     }
 }

@@ -7,11 +7,11 @@ use std::{
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::Outcome;
+use super::runtime::Outcome;
 use crate::{config::Settings, upstream::Dialer};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-/// Answered by the sidecar alone, with no password: a Redis outage must not get it restarted.
+/// The sidecar answers `QUIT` by itself, with no password, so an outage of Redis does not get it restarted.
 const QUESTION: &[u8] = b"*1\r\n$4\r\nQUIT\r\n";
 
 pub async fn run(settings: Settings) -> Outcome {
@@ -19,7 +19,8 @@ pub async fn run(settings: Settings) -> Outcome {
     let probe = async {
         let (mut stream, mut answer) = (Dialer::default().dial(&address).await?, Vec::with_capacity(64));
         stream.write_all(QUESTION).await?;
-        // One read: a sidecar that is full says so and hangs up, which may reset the connection.
+        // There is only one read, because a full sidecar says so and hangs up, which may reset the
+        // connection.
         stream.take(64).read_buf(&mut answer).await?;
         io::Result::Ok(answer)
     };

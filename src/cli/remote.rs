@@ -46,7 +46,7 @@ impl Remote {
         Ok(remote)
     }
 
-    /// The sample ends early if `interrupt` does.
+    /// Asks the sidecar for a sample of its traffic, which ends early when `interrupt` completes.
     pub async fn sample(&mut self, length: Duration, interrupt: impl Future) -> io::Result<Sample> {
         self.send(&[b"SNOWSHED", b"SAMPLE", length.as_millis().to_string().as_bytes()]).await?;
         let frame = tokio::select! {
@@ -69,7 +69,7 @@ impl Remote {
         self.stream.flush().await
     }
 
-    /// The next reply, which is not due before `delay`. An error reply is an error.
+    /// Waits for the next reply, which is not due before `delay`. An error reply becomes an error.
     async fn receive(&mut self, delay: Duration) -> io::Result<BytesMut> {
         let read = async {
             let mut scanner = ReplyScanner::default();

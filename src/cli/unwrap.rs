@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::{Outcome, progress};
+use super::{progress, runtime::Outcome};
 use crate::{
     config::Settings,
     operations::unwrap::{Unwrapped, unwrap},

@@ -5,7 +5,7 @@ use std::{
     ops::ControlFlow,
 };
 
-use super::{Outcome, progress};
+use super::{progress, runtime::Outcome};
 use crate::{
     config::Settings,
     operations::warm::{self, Warmed},

@@ -5,20 +5,21 @@ use crate::resp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyEffect {
-    /// Reads the value, and may miss.
+    /// The command reads the value, and may miss.
     Lookup,
-    /// Writes a value, whatever the key held.
+    /// The command writes a value, whatever the key held.
     Store,
-    /// Writes a value if there is none.
+    /// The command writes a value if there is none.
     Add,
-    /// Removes the key, or would if it were there.
+    /// The command removes the key, or would if it were there.
     Delete,
-    /// Only Redis knows whether it leaves a value.
+    /// Only Redis knows whether the command leaves a value.
     Unknown,
 }
 
 impl Command {
-    /// What it does to each of its keys and fields; `None` if it only describes them or moves their expiry.
+    /// Returns what the command does to each of its keys and fields, or `None` if it only describes them or
+    /// moves their expiry.
     ///
     /// `unix_ms` gives the time on Redis's clock, and is called only to judge a deadline.
     #[inline]
@@ -40,7 +41,7 @@ impl Command {
             }
             Class::Expire(_) if time()? > 0 => return None,
             Class::ExpireAt(unit) if time()?.saturating_mul(unit.into()) > unix_ms() as i64 => return None,
-            // With a condition, the time may be up and the key stay.
+            // A fourth argument is a condition, under which the key may stay although its time is up.
             Class::Expire(_) | Class::ExpireAt(_) if self.request.arity() == 3 => KeyEffect::Delete,
             _ if self.writes && !self.positions.is_empty() && !self.is("persist") => KeyEffect::Unknown,
             _ => return None,

@@ -16,7 +16,7 @@ impl<'a> Hello<'a> {
     pub const BAD_NAME: &'static str =
         "ERR Client names cannot contain spaces, newlines or special characters.";
 
-    /// `None` for anything that Redis will refuse.
+    /// Returns `None` for anything that Redis will refuse.
     pub fn parse(request: &'a Request) -> Option<Self> {
         let (mut arguments, mut hello) = (request.args_from(1), Self::default());
         hello.resp3 = match arguments.next() {

@@ -10,7 +10,7 @@ pub type KeyPositions = SmallVec<[u32; 4]>;
 pub enum Keys {
     None,
     At(u8),
-    /// As in `COMMAND`: a negative `last` counts from the end.
+    /// A range of arguments. As in the reply to `COMMAND`, a negative `last` counts from the end.
     Range {
         first: u8,
         last: i8,
@@ -30,7 +30,7 @@ pub enum Keys {
 }
 
 impl Keys {
-    /// Only positions that exist: Redis refuses a command that lacks the rest.
+    /// Returns only the positions that the request has. Redis refuses a command that lacks the rest.
     #[inline(always)]
     pub fn positions(self, request: &Request) -> KeyPositions {
         match self {

@@ -8,7 +8,7 @@ const OTHER_TYPES: [&[u8]; 6] = [b"@hash", b"@list", b"@set", b"@sortedset", b"@
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Learned {
     pub spec: Spec,
-    /// Only `COMMAND GETKEYS` can find its keys.
+    /// Whether only `COMMAND GETKEYS` can find the command's keys.
     pub movable_keys: bool,
 }
 
@@ -17,7 +17,7 @@ impl Learned {
     pub const ABSENT: Self =
         Self { spec: Spec { class: Class::Plain, keys: Keys::None, writes: false }, movable_keys: false };
 
-    /// It is not in the table, since a server that lacks it would quote the envelopes in its error.
+    /// `MSETEX` is not in the table, since a server that lacks it would quote the envelopes in its error.
     pub(super) const MSETEX: Self = Self {
         spec: Spec { class: Class::MSetEx, keys: Keys::CountedPairs, writes: true },
         movable_keys: false,
@@ -49,7 +49,7 @@ impl Learned {
         let class = if has(flags, b"blocking") || has(categories, b"@blocking") {
             Class::Blocking
         } else if first == 0 && !movable_keys {
-            // With no key to act on, it may well act on the connection.
+            // A command with no key to act on may well act on the connection.
             Class::Connection(Connection::Pin)
         } else if OTHER_TYPES.iter().any(|category| has(categories, category)) {
             Class::Typed

@@ -1,5 +1,6 @@
 //! What each command is: where its keys are, and what it takes to serve it.
 
+mod class;
 mod effect;
 mod hello;
 mod keys;
@@ -7,6 +8,7 @@ mod learned;
 mod set;
 mod table;
 
+pub use class::{Channels, Class, Connection, HashOp, Inspect, SetForm, Spec};
 pub use effect::KeyEffect;
 pub use hello::Hello;
 pub use keys::{KeyPositions, Keys};
@@ -15,150 +17,18 @@ pub use set::{Condition, Expiry, LONGEST_TTL_MS, Set};
 
 use crate::resp::{self, Request};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spec {
-    pub class: Class,
-    pub keys: Keys,
-    /// Redis may replicate it, and so pauses it during a failover.
-    pub writes: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    Get,
-    MGet,
-    /// A read that also sets the TTL.
-    GetEx,
-    /// Writes of one string; [`Set`] tells the forms apart.
-    Set(SetForm),
-    MSet,
-    MSetNx,
-    MSetEx,
-    /// Also an `EXPIRE` whose time is up at once.
-    Delete,
-    GetDel,
-    /// Compares the value first.
-    DeleteIf,
-    /// `EXPIRE` or `PEXPIRE`, with the milliseconds in its unit.
-    Expire(u16),
-    ExpireAt(u16),
-    /// Answered from an envelope's header.
-    Inspect(Inspect),
-    GetRange,
-    /// Handles a value without looking into it.
-    Whole,
-    /// Looks into strings, or might.
-    Bytes,
-    Script,
-    /// Fails harmlessly on an envelope, but might work on the value inside.
-    Numeric,
-    /// The hash commands that caches use. They fail on any string.
-    Hash(HashOp),
-    /// For lists and the other types, and the rest of the hash commands: fails on any string.
-    Typed,
-    Blocking,
-    /// Touches neither a value nor the connection.
-    Plain,
-    Flush,
-    Keys,
-    Scan,
-    RandomKey,
-    Info,
-    Bloom,
-    Snowshed,
-    Connection(Connection),
-    /// Not in the table: ask Redis.
-    Unknown,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HashOp {
-    Lookup,
-    Store,
-    Add,
-    Delete,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum SetForm {
-    Set,
-    SetEx,
-    PSetEx,
-    SetNx,
-    GetSet,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Inspect {
-    Count,
-    Ttl,
-    Pttl,
-    ExpireTime,
-    PExpireTime,
-    Strlen,
-    Type,
-    /// Describes storage, not the value: nil once the key has expired.
-    Storage,
-}
-
-/// Commands that read or change the connection itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Connection {
-    Auth,
-    Hello,
-    Select,
-    Reset,
-    Quit,
-    SetName,
-    GetName,
-    SetInfo,
-    Reply,
-    Tracking,
-    /// Turns a flag of the connection on or off.
-    Switch,
-    /// Valkey's `CLIENT CAPA`, with which a client offers to follow `-REDIRECT`.
-    Capabilities,
-    /// Needs a connection of its own from here on.
-    Pin,
-    /// Asks to be told when the server will move, which is the sidecar's concern and not its client's.
-    MaintenanceNotices,
-    Multi,
-    Exec,
-    Discard,
-    Watch,
-    Unwatch,
-    Wait,
-    Subscribe(Channels),
-    Unsubscribe(Channels),
-    Monitor,
-    Sync,
-    /// Gets no reply.
-    ReplicaAck,
-    /// Must get past the script or the pause that it ends.
-    Interrupt,
-    /// An HTTP request, which a web page may have aimed at this port.
-    Http,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Channels {
-    Named,
-    Patterns,
-    Sharded,
-}
-
 /// Commands that, sent one after another to a string that they cannot use, all fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
     Integer,
     Float,
-    /// With the same TTL, so that their order makes no difference.
+    /// Expiries with the same TTL, whose order makes no difference.
     Expire(u64),
-    /// By the letter that the names of the type's commands start with.
+    /// The commands of one type, named by the letter that they start with.
     Type(u8),
 }
 
-/// A request, classified.
+/// A request, with its class and the positions of its keys.
 #[derive(Clone)]
 pub struct Command {
     pub request: Request,
@@ -199,63 +69,78 @@ impl Command {
         (first.unwrap_or(usize::MAX)..self.request.arity()).step_by(step).map(|at| self.request.arg(at))
     }
 
-    /// A read that can miss.
+    /// Whether the command is a read that can miss.
     #[inline]
     pub fn is_lookup(&self) -> bool {
         self.is_read() || self.class == Class::Hash(HashOp::Lookup)
     }
 
-    /// Much code asks whether a key exists before it reads or fills it.
+    /// Whether this is an `EXISTS` of one key, which much code sends before it reads or fills that key.
     #[inline]
     pub fn is_single_exists(&self) -> bool {
         self.class == Class::Inspect(Inspect::Count) && self.positions.len() == 1 && self.is("exists")
     }
 
-    /// Its reply may be held back while another caller fills its key.
+    /// Whether the reply may be held back while another caller fills the key.
     #[inline]
     pub fn may_be_held(&self) -> bool {
         self.is_lookup() || self.is_single_exists()
     }
 
-    /// It reads keys and does nothing else, so it may be run again with a lookup that has missed.
+    /// Whether the command only reads keys, so that it may be run again with a lookup that has missed.
     pub fn is_plain_read(&self) -> bool {
         !self.writes && (self.is_lookup() || matches!(self.class, Class::Inspect(_) | Class::Typed))
     }
 
-    /// It tells of one key's TTL, existence or the like.
+    /// Whether the command tells of one key's TTL, existence or the like.
     #[inline]
     pub fn describes_key(&self) -> bool {
         matches!(self.class, Class::Inspect(_)) && self.positions.len() == 1
     }
 
-    /// It leaves its key's value as it is, so an earlier read of that key may still wait for a fill.
+    /// Whether the command leaves its key's value as it is, so that an earlier read may still wait for a
+    /// fill.
     #[inline]
     pub fn can_follow_a_miss(&self) -> bool {
         self.describes_key() || matches!(self.class, Class::Expire(_)) && self.sliding_ttl_ms().is_some()
     }
 
-    /// A lookup of strings.
+    /// Whether the command is a lookup of strings.
     #[inline]
     pub fn is_read(&self) -> bool {
         matches!(self.class, Class::Get | Class::MGet | Class::GetEx)
     }
 
-    /// Its reply could show the bytes of an envelope, in a form that cannot be opened.
+    /// Whether the reply could show the bytes of an envelope, in a form that cannot be opened.
     pub fn looks_into_strings(&self) -> bool {
         matches!(self.class, Class::Bytes | Class::Script) || self.class == Class::Whole && !self.writes
     }
 
-    /// Sending it twice does no harm. Keyless commands such as `CONFIG SET` are not writes, yet have effects.
+    /// Whether sending the command twice does no harm. A command with no key, such as `CONFIG SET`, may have
+    /// an effect without being a write.
     #[inline]
     pub fn is_repeatable(&self) -> bool {
         !self.writes && (self.class != Class::Plain || self.is("ping"))
+    }
+
+    /// The TTL that an `EXPIRE`, `PEXPIRE` or `GETEX` sets, if it has no condition and deletes nothing.
+    pub fn sliding_ttl_ms(&self) -> Option<u64> {
+        let request = &self.request;
+        let expiry = match (self.class, request.arity()) {
+            (Class::Expire(unit), 3) => set::expiry(request.arg(2), unit),
+            (Class::GetEx, 4) if request.arg_is(2, "ex") => set::expiry(request.arg(3), 1000),
+            (Class::GetEx, 4) if request.arg_is(2, "px") => set::expiry(request.arg(3), 1),
+            _ => return None,
+        };
+        if let Expiry::AfterMs(ms) = expiry { Some(ms) } else { None }
     }
 
     pub fn is(&self, name: &str) -> bool {
         self.request.arg_is(0, name)
     }
 
-    /// A command with several keys has none: it may fail because of one and leave the others to the next.
+    /// A command with several keys has no family, since it may fail because of one key and leave the others
+    /// untried.
     pub fn family(&self) -> Option<Family> {
         let initial = self.request.arg(0).first()?.to_ascii_lowercase();
         match (self.class, initial) {
@@ -281,7 +166,7 @@ impl Command {
         Some((resp::integer(request.arg(db))?.try_into().ok()?, request.arg(key)))
     }
 
-    /// The keys and values that it stores, if it stores strings as given.
+    /// The keys and values that the command stores, if it stores strings as they are given.
     pub fn stored_values(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
         self.keys().zip(self.value_positions().map(|at| self.request.arg(at)))
     }

@@ -1,6 +1,6 @@
 //! The arguments of commands that write a string or its TTL.
 
-use super::{Class, Command, SetForm};
+use super::SetForm;
 use crate::resp::{Request, integer};
 
 /// A longer TTL is left alone: it is no cache entry, and it nears Redis's own overflow check.
@@ -21,7 +21,7 @@ pub enum Expiry {
     AfterMs(u64),
     /// A deadline, in Unix time.
     AtMs(u64),
-    /// A time that is not ours to touch.
+    /// A time that is invalid or too long, and is passed to Redis as it is.
     Verbatim,
     Keep,
 }
@@ -34,7 +34,7 @@ pub enum Condition {
 }
 
 impl<'a> Set<'a> {
-    /// `None` for anything unusual, which Redis then judges on the plain value.
+    /// Returns `None` for anything unusual, which Redis then judges on the plain value.
     #[inline(always)]
     pub fn parse(form: SetForm, request: &'a Request) -> Option<Self> {
         let (key, value) = (request.arg(1), request.arg(2));
@@ -92,7 +92,7 @@ impl<'a> Set<'a> {
         Some(self)
     }
 
-    /// Nothing about it depends on what the key held.
+    /// Whether nothing about the write depends on what the key held.
     pub fn is_plain_overwrite(&self) -> bool {
         self.condition == Condition::Always && !self.depends_on_old_value()
     }
@@ -108,20 +108,6 @@ fn millis(time: &[u8], unit: u16) -> Option<u64> {
 }
 
 #[inline(always)]
-fn expiry(ttl: &[u8], unit: u16) -> Expiry {
+pub(super) fn expiry(ttl: &[u8], unit: u16) -> Expiry {
     millis(ttl, unit).filter(|ms| (1..=LONGEST_TTL_MS).contains(ms)).map_or(Expiry::Verbatim, Expiry::AfterMs)
-}
-
-impl Command {
-    /// The TTL that an `EXPIRE`, `PEXPIRE` or `GETEX` sets, if it has no condition and deletes nothing.
-    pub fn sliding_ttl_ms(&self) -> Option<u64> {
-        let request = &self.request;
-        let expiry = match (self.class, request.arity()) {
-            (Class::Expire(unit), 3) => expiry(request.arg(2), unit),
-            (Class::GetEx, 4) if request.arg_is(2, "ex") => expiry(request.arg(3), 1000),
-            (Class::GetEx, 4) if request.arg_is(2, "px") => expiry(request.arg(3), 1),
-            _ => return None,
-        };
-        if let Expiry::AfterMs(ms) = expiry { Some(ms) } else { None }
-    }
 }

@@ -235,7 +235,7 @@ fn declares_no_writes(script: &[u8]) -> bool {
     lists.flat_map(|list| list.split(|&byte| byte == b',')).any(|flag| flag == b"no-writes")
 }
 
-/// It acts and replies as a `DEL` of its key does.
+/// Whether the command acts and replies as a `DEL` of its key does.
 fn is_a_plain_delete(class: Class, request: &Request) -> bool {
     match (class, request.arity()) {
         (Class::Expire(_) | Class::ExpireAt(_), 3) => {

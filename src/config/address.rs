@@ -28,11 +28,11 @@ pub(super) fn listener(text: &str) -> Result<Address, String> {
     address.ok_or_else(|| "expected host:port, such as 127.0.0.1:6380 or [::1]:6380, or unix:///path".into())
 }
 
-// Taken apart here because a list of hosts is not a URL to the url crate.
+// The URL is taken apart here, because the url crate does not accept a list of hosts.
 pub(super) fn upstream_url(text: &str) -> Result<UpstreamUrl, String> {
     let (scheme, rest) = text.split_once("://").ok_or(URL_FORMS)?;
     let scheme = scheme.to_ascii_lowercase();
-    // The last @, so that no part of a password that was not encoded can pass for a host.
+    // The login ends at the last @, so that no part of a password that was not encoded can pass for a host.
     let (login, place) = match rest.rsplit_once('@') {
         Some(_) if scheme == "unix" && rest.starts_with('/') => ("", rest),
         Some(parts) => parts,

@@ -2,7 +2,7 @@
 
 use std::{fmt, path::Path, sync::Arc};
 
-/// Never quotes a value: a password may have been typed in any setting.
+/// The message never quotes a value, because a password may have been typed in any setting.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
     place: String,

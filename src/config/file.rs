@@ -41,9 +41,10 @@ pub(super) fn read_table(path: &Path) -> Result<Table> {
     Ok(lines.table(root.get_ref(), root.span()))
 }
 
-/// The one line of the file that a setting names. Its spaces may be part of a password.
+/// Reads the one line of the file that a setting names. Its spaces are kept, as they may be part of a
+/// password.
 pub(super) fn read_secret(entry: &Entry) -> Result<Secret> {
-    // Without the path, in case it is the secret itself.
+    // The error leaves out the path, in case the user typed the secret itself there.
     let bytes = read_bounded(&entry.path()?)
         .map_err(|error| entry.error(format!("cannot read the file: {error}")))?;
     let mut lines =

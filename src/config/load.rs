@@ -1,4 +1,4 @@
-//! From flags, variables and the file to checked settings.
+//! Combines the flags, the variables and the file into checked settings.
 
 use std::{collections::HashSet, rc::Rc, time::Duration};
 
@@ -87,7 +87,7 @@ fn same_socket(a: &Address, b: &Address) -> bool {
     }
 }
 
-/// In the order that they are tried: `--protect`, the file's rules, presets.
+/// Returns the rules in the order that they are tried: those of `--protect`, of the file, and of presets.
 fn rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
     let (mut rules, presets) = (protect_rules(table)?, preset_rules(table, presets)?);
     if rules.is_empty() && presets.is_empty() {
@@ -130,7 +130,7 @@ fn protect_rules(table: &Table) -> Result<Vec<Rule>> {
     distinct.map(|pattern| rule::with_flagged(table, Rule::with_defaults(&pattern))).collect()
 }
 
-/// A preset that serves a second application numbers its rules.
+/// If one preset is used for several applications, the rules of the later ones get numbered names.
 fn preset_rules(table: &Table, presets: &[Choice]) -> Result<Vec<Rule>> {
     let mut rules = Vec::new();
     for uses in presets.chunk_by(|a, b| a.preset.name == b.preset.name) {

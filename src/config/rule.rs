@@ -23,7 +23,7 @@ pub(super) const OUTAGES: &[(&str, OnOutage)] = &[("error", OnOutage::Error), ("
 /// Whether the guard only counts.
 pub(super) const GUARDS: &[(&str, bool)] = &[("enforce", false), ("shadow", true)];
 
-/// Each costs every read of the rule's keys a command.
+/// Each key of `invalidated_by` adds a command to every read under the rule.
 const MAX_INVALIDATORS: usize = 8;
 
 pub(super) fn parse(table: &Table) -> Result<Rule> {

@@ -10,19 +10,19 @@ pub struct Settings {
     pub upstream: Upstream,
     pub protected_mode: bool,
     pub max_clients: usize,
-    /// In bytes. `None` goes by the container's limit.
+    /// The memory limit in bytes. `None` follows the container's limit.
     pub max_memory: Option<u64>,
     pub drain: Duration,
     pub rules: Rc<RuleSet>,
     /// What the user should know about the rules, though nothing is wrong.
     pub notes: Vec<String>,
-    /// Shared by all rules.
+    /// The caps that all rules share.
     pub caps: Caps,
-    /// `max_fills = "auto"`.
+    /// Whether `max_fills` is "auto".
     pub has_automatic_cap: bool,
     pub slow_fill: Option<Duration>,
     pub outage_timeout: Duration,
-    /// In bytes.
+    /// The memory of the local tier, in bytes.
     pub local_memory: u64,
     pub warm: Option<Warm>,
     pub admin: Option<Address>,
@@ -83,13 +83,13 @@ impl fmt::Display for Address {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Upstream {
     pub topology: Topology,
-    /// For snowshed's own work. Never lent to a client.
+    /// The credentials for snowshed's own work. They are never lent to a client.
     pub credentials: Option<Credentials>,
     pub tls: Option<UpstreamTls>,
 }
 
 impl Upstream {
-    /// Only secrets differ, if anything.
+    /// Whether the two differ in nothing but their secrets.
     pub fn has_same_servers(&self, other: &Self) -> bool {
         let servers = |it: &Self| match it.topology.clone() {
             Topology::Sentinel { sentinels, name, .. } => {
@@ -144,7 +144,7 @@ pub struct UpstreamTls {
     pub client: Option<KeyPair>,
 }
 
-/// PEM files.
+/// The PEM files of a certificate and its private key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KeyPair {
     pub cert: PathBuf,

@@ -29,7 +29,7 @@ impl SourceFiles {
         pairs.find(|((_, now), (_, then))| is_empty(now) && !is_empty(then)).map(|((path, _), _)| &**path)
     }
 
-    /// A pipe, as in `--config <(...)`, would be empty the second time.
+    /// Whether every file is a regular one. A pipe, as in `--config <(...)`, would be empty the second time.
     pub fn can_be_read_again(&self) -> bool {
         self.0.iter().all(|(path, _)| !path.metadata().is_ok_and(|file| !file.is_file()))
     }

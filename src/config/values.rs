@@ -20,7 +20,7 @@ const MAX_PATTERN_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 1024;
 
 fn whole_millis(text: &str) -> Option<Duration> {
-    // Lower case first: to humantime, "5M" is five months.
+    // The text is put in lower case first, because humantime reads "5M" as five months.
     humantime::parse_duration(&text.to_lowercase())
         .ok()
         .filter(|length| length.subsec_nanos() % 1_000_000 == 0)
@@ -106,7 +106,7 @@ pub(super) fn max_fills(text: &str) -> Result<Option<usize>, String> {
     }
 }
 
-/// Per second.
+/// Parses a rate, and returns it per second.
 pub(super) fn rate(text: &str) -> Result<f64, String> {
     let per_second = || {
         let (count, unit) = text.split_once('/')?;

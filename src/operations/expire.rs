@@ -1,6 +1,7 @@
-//! A flush that does not hurt: keys expire one by one, and hot ones are refreshed without a wait.
+//! Soft expiry, which replaces a flush: keys expire one by one, and hot ones are refreshed without a wait.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     fmt,
     rc::Rc,
@@ -10,24 +11,21 @@ use std::{
 use redis::{Cmd, RedisResult};
 use tokio::{task::spawn_local, time::sleep};
 
-use super::{
-    Operations,
-    sweep::{self, Sweep},
-};
+use super::sweep::{self, Sweep};
 use crate::{
-    cache::{ActiveRule, Kind, scripts::with_envelope_functions},
+    cache::{ActiveRule, Cache, Kind, scripts::with_envelope_functions},
     protect::{envelope::NO_TTL_MS, ttl},
     upstream::ControlClient,
 };
 
 const MAX_CONCURRENT: usize = 4;
 /// Redis is left alone for this many times as long as each step took.
-const REST: u32 = 2;
+const REST_FACTOR: u32 = 2;
 const LONGEST_REST: Duration = Duration::from_millis(50);
-/// For a rule whose stale window depends on the TTL.
+/// The TTL that is assumed where a rule's stale window depends on the TTL.
 const ASSUMED_TTL_MS: u64 = 60_000;
 
-/// Why a key is left as it is: the word that clients get, and what people are told.
+/// The reasons for leaving a key as it is. Each has a word for clients, and a phrase for people.
 const REASONS: [(&str, &str); 6] = [
     (PLAIN_WITH_TTL, "plain strings with a TTL, which might be locks"),
     ("due_sooner", "due sooner anyway"),
@@ -40,14 +38,15 @@ const PLAIN_WITH_TTL: &str = "plain_with_ttl";
 const UNPROTECTED: &str = "unprotected";
 const INACCESSIBLE: &str = "inaccessible";
 
+/// A request to let the keys that match a pattern expire within a window.
 pub struct Expiry {
     pub pattern: Vec<u8>,
     pub window: Duration,
-    /// Strings with a TTL that might be locks are changed too.
+    /// Whether plain strings with a TTL are changed too, though they might be locks.
     pub includes_plain: bool,
 }
 
-/// What became of the keys that matched the pattern, by the word for it.
+/// Counts the keys that matched the pattern, by the word for what became of them.
 #[derive(Debug, Default)]
 pub struct Expired(BTreeMap<String, u64>);
 
@@ -86,19 +85,29 @@ impl fmt::Display for Expired {
     }
 }
 
-impl Operations {
+/// Runs soft expiries, but only a few at once.
+pub struct SoftExpiries {
+    cache: Rc<Cache>,
+    running: Cell<usize>,
+}
+
+impl SoftExpiries {
+    pub fn new(cache: Rc<Cache>) -> Self {
+        Self { cache, running: Cell::new(0) }
+    }
+
     /// Brings the expiry of matching protected keys, in every database, forward to within the window.
     /// It runs to its end even if the caller stops waiting.
-    pub async fn expire(self: &Rc<Self>, control: ControlClient, expiry: Expiry) -> Result<Expired, String> {
-        if self.expiries_running.get() >= MAX_CONCURRENT {
+    pub async fn run(self: &Rc<Self>, control: ControlClient, expiry: Expiry) -> Result<Expired, String> {
+        if self.running.get() >= MAX_CONCURRENT {
             return Err(format!("{MAX_CONCURRENT} soft expiries are already running on this sidecar"));
         }
-        self.expiries_running.update(|count| count + 1);
-        let operations = self.clone();
+        self.running.update(|count| count + 1);
+        let expiries = self.clone();
         let work = spawn_local(async move {
             let mut tally = Expired::default();
-            let outcome = operations.sweep_and_expire(&control, &expiry, &mut tally).await;
-            operations.expiries_running.update(|count| count - 1);
+            let outcome = expiries.sweep_and_expire(&control, &expiry, &mut tally).await;
+            expiries.running.update(|count| count - 1);
             if let Err(error) = outcome {
                 let problem =
                     format!("the soft expiry stopped after changing {} keys: {error}", tally.changed());
@@ -132,7 +141,7 @@ impl Operations {
                 expiry.includes_plain || !rule.wraps() && kind == Kind::Copy
             };
             let calls: Vec<_> = protected
-                .map(|(key, rule)| (key, call(&script, key, rule, left, includes_plain(key, rule))))
+                .map(|(key, rule)| (key, expire_call(&script, key, rule, left, includes_plain(key, rule))))
                 .collect();
             tally.add(UNPROTECTED, step.keys.len() - calls.len());
             for outcome in sweep.run::<String>(&step, &calls).await? {
@@ -143,17 +152,17 @@ impl Operations {
                     Err(error) => return Err(error),
                 }
             }
-            sleep(LONGEST_REST.min(step_began.elapsed() * REST)).await;
+            sleep(LONGEST_REST.min(step_began.elapsed() * REST_FACTOR)).await;
         }
     }
 }
 
-fn call(script: &str, key: &[u8], rule: &ActiveRule, window: Duration, includes_plain: bool) -> Cmd {
-    let mut call = sweep::eval(script, key);
-    call.arg(rand::random_range(0..=window.as_millis() as u64));
+fn expire_call(script: &str, key: &[u8], rule: &ActiveRule, window: Duration, includes_plain: bool) -> Cmd {
+    let mut expire_call = sweep::eval(script, key);
+    expire_call.arg(rand::random_range(0..=window.as_millis() as u64));
     let stale_ms = if rule.wraps() { ttl::stale_window(rule, ASSUMED_TTL_MS) } else { 0 };
-    call.arg(stale_ms).arg(NO_TTL_MS).arg(includes_plain);
-    call
+    expire_call.arg(stale_ms).arg(NO_TTL_MS).arg(includes_plain);
+    expire_call
 }
 
 fn is_about_one_key(error: &redis::RedisError) -> bool {

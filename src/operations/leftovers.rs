@@ -24,7 +24,7 @@ const SAMPLED_STEPS: usize = 10;
 const REST: Duration = Duration::from_millis(100);
 /// A whole pass waits for an envelope to go, and looks at it again this often.
 const RETRY: Duration = Duration::from_secs(2);
-/// Each refusal lands in Redis's `ACL LOG`.
+/// Each refusal lands in Redis's `ACL LOG`, so a user who was refused is not tried again for this long.
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(600);
 
 pub async fn watch(cache: Rc<Cache>) {

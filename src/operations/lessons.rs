@@ -1,7 +1,6 @@
 //! Shares each rule's fill times through a hash in Redis, so that a new sidecar starts with them.
 
 use std::{
-    cell::Cell,
     collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
@@ -10,6 +9,7 @@ use std::{
 use redis::{Cmd, RedisResult};
 use tokio::time::{sleep, timeout};
 
+use super::losses::Losses;
 use crate::{
     cache::{ActiveRule, Cache},
     protect::{
@@ -30,23 +30,23 @@ const FIELD_PREFIX: &[u8] = b"shape:";
 /// No time from another sidecar is believed beyond this.
 const LONGEST: Duration = Duration::from_secs(3600);
 const MAX_FIELDS: usize = 1024;
-/// The hash is then built anew, without the shapes that nobody uses any more.
+/// The hash expires after this long, and is built anew without the shapes that nobody uses any more.
 const LIFESPAN_SECONDS: i64 = 24 * 3600;
 
 type Stored = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// One rule's dealings with its hash.
+/// What one rule has read from its hash and written to it.
 #[derive(Default)]
 struct Exchange {
     /// This sidecar's times for each field when it last agreed with Redis.
     agreed: BTreeMap<Vec<u8>, SharedTimes>,
     stored: Stored,
-    /// When the hash was read, and the rule's activity and Redis's losses until then.
+    /// When the hash was last read, with the rule's activity and the count of Redis's losses at that time.
     read: Option<(Instant, u64, u64)>,
 }
 
-pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Cell<u64>>) {
-    let losses = || noticed.get() + cache.upstream.counters.flushes.get();
+pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Losses>) {
+    let losses = || noticed.count() + cache.upstream.counters.flushes.get();
     let (mut exchanges, mut activity) = (BTreeMap::<String, Exchange>::new(), Activity::of(&cache.upstream));
     let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
     loop {
@@ -127,14 +127,14 @@ impl Exchange {
             }
         };
         if !fields.is_empty() {
-            // It is only a hint, so a full Redis or a replica is not asked again until there is more news.
+            // Fill times are only hints, so a failed write is not repeated until there is more news.
             drop(writer.run(upstream, write).await);
         }
         Ok(())
     }
 }
 
-/// The rule's fill times on this sidecar, by their fields in the hash.
+/// Returns the rule's fill times on this sidecar, by their fields in the hash.
 fn own_lessons(cache: &Cache, rule: &ActiveRule) -> BTreeMap<Vec<u8>, SharedTimes> {
     let coordinator = cache.misses.coordinator();
     let shapes = coordinator.shared_times(rule.state.id.get());
@@ -156,7 +156,7 @@ fn decode(value: &[u8]) -> Option<SharedTimes> {
     Some(SharedTimes { typical: time()?, slow: time()?, usual: time()? })
 }
 
-/// Changes whenever the rule may have learned something.
+/// Returns a number that changes whenever the rule may have learned something.
 fn activity_of(rule: &ActiveRule) -> u64 {
     let counters = rule.counters();
     [

@@ -1,6 +1,7 @@
 //! Notices that Redis has lost keys or refused them, whoever caused it, and starts the refilling.
 
 use std::{
+    cell::Cell,
     collections::BTreeMap,
     io,
     rc::Rc,
@@ -10,16 +11,17 @@ use std::{
 use redis::{InfoDict, RedisResult};
 use tokio::{task::spawn_local, time::sleep};
 
-use super::Operations;
+use super::warm::Warmer;
 use crate::{
+    cache::Cache,
     protect::own_keys,
     stats::{Tally, Throttle, Upset},
     upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
-/// With nothing to refill, only the diagnosis needs to know, and only when reads miss.
-/// After so long with no traffic, refilling is in no hurry either.
+/// Redis is asked only this often when there is nothing to refill and few reads miss, or when there has been
+/// no traffic for this long.
 const POLL_WHEN_CALM: Duration = Duration::from_secs(10);
 const MANY_MISSES: u64 = 10;
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
@@ -27,19 +29,20 @@ const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// How long a sidecar that notices late can still see that another has warmed.
 const CLAIM_SECONDS: u64 = 600;
 
+/// The figures in a primary's `INFO` that change when it loses or refuses keys.
 #[derive(Clone, Debug, Default)]
-struct History {
+struct ServerState {
     run_id: String,
     flushes: u64,
     evictions: u64,
     refused_writes: u64,
 }
 
-/// By the primary's address.
-type Histories = BTreeMap<String, History>;
+/// Each primary's state, by its address.
+type ServerStates = BTreeMap<String, ServerState>;
 
-/// A primary that is new has taken over its keys from another, and lost none.
-fn upsets_between(before: &Histories, after: &Histories) -> Vec<Upset> {
+/// Lists what has happened between two looks. A new primary has taken over another's keys, and lost none.
+fn upsets_between(before: &ServerStates, after: &ServerStates) -> Vec<Upset> {
     let pairs = after.iter().filter_map(|(node, after)| Some((before.get(node)?, after)));
     let signs = pairs.flat_map(|(before, after)| {
         [
@@ -52,16 +55,40 @@ fn upsets_between(before: &Histories, after: &Histories) -> Vec<Upset> {
     signs.filter_map(|(has_happened, upset)| has_happened.then_some(upset)).collect()
 }
 
-impl Operations {
-    pub(super) async fn watch_for_losses(self: Rc<Self>) {
+/// Watches Redis for flushes, restarts, evictions and refused writes.
+pub struct Losses {
+    cache: Rc<Cache>,
+    warmer: Rc<Warmer>,
+    reader: BorrowedCredentials,
+    writer: BorrowedCredentials,
+    is_suspected: Cell<bool>,
+    count: Cell<u64>,
+}
+
+impl Losses {
+    pub(super) fn new(cache: Rc<Cache>, warmer: Rc<Warmer>) -> Self {
         let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
-        let (mut known, mut pending, warning) = (Histories::new(), None, Throttle::default());
+        Self { cache, warmer, reader, writer, is_suspected: Cell::new(false), count: Cell::new(0) }
+    }
+
+    /// Has Redis asked what has happened, because one of snowshed's own keys has vanished.
+    pub fn suspect(&self) {
+        self.is_suspected.set(true);
+    }
+
+    /// How many flushes and restarts have been noticed.
+    pub(super) fn count(&self) -> u64 {
+        self.count.get()
+    }
+
+    pub(super) async fn watch(self: Rc<Self>) {
+        let (mut known, mut pending, warning) = (ServerStates::new(), None, Throttle::default());
         let (mut asked, mut total) = (Instant::now(), Tally::default());
         let (mut activity, mut last_active) = (Activity::of(&self.cache.upstream), Instant::now());
         let mut outcome: RedisResult<()> = Err(io::Error::other("Redis has not been asked").into());
         loop {
             let rules = self.cache.rules().clone();
-            let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.settings().warm.is_some();
+            let refills = rules.iter().any(|rule| rule.loader.is_some()) || self.warmer.is_set_up();
             let before =
                 std::mem::replace(&mut total, rules.iter().map(|rule| Tally::of(rule.counters())).sum());
             let lately = total.since(before);
@@ -73,7 +100,7 @@ impl Operations {
                 Err(error) if is_refusal(error) => last_active.elapsed() < POLL,
                 Err(error) if refills || error.is_io_error() => !self.cache.upstream.is_any_down(),
                 _ if refills && (pending.is_some() || last_active.elapsed() < POLL_WHEN_CALM) => true,
-                _ if self.suspects_loss.take() || lately.misses >= MANY_MISSES && lately.misses_often() => {
+                _ if self.is_suspected.take() || lately.misses >= MANY_MISSES && lately.misses_often() => {
                     true
                 }
                 // An idle sidecar learns of a loss from its record in the fleet, which goes with the keys.
@@ -81,7 +108,7 @@ impl Operations {
             };
             if is_due && (refills || !rules.set.is_empty()) {
                 asked = Instant::now();
-                outcome = self.follow_histories(&reader, &writer, &mut known, &mut pending).await;
+                outcome = self.compare_states(&mut known, &mut pending).await;
             }
             if let Some(error) = outcome.as_ref().err().filter(|error| error.code() == Some("NOPERM"))
                 && refills
@@ -96,15 +123,9 @@ impl Operations {
         }
     }
 
-    async fn follow_histories(
-        self: &Rc<Self>,
-        reader: &BorrowedCredentials,
-        writer: &BorrowedCredentials,
-        known: &mut Histories,
-        pending: &mut Option<Upset>,
-    ) -> RedisResult<()> {
+    async fn compare_states(&self, known: &mut ServerStates, pending: &mut Option<Upset>) -> RedisResult<()> {
         let upstream = &self.cache.upstream;
-        let latest = reader.run(upstream, async |control| self.read_histories(control).await).await?;
+        let latest = self.reader.run(upstream, async |control| self.read_states(control).await).await?;
         if known.is_empty() {
             tracing::info!("watching Redis for restarts and flushes");
         }
@@ -114,34 +135,33 @@ impl Operations {
         (*known, *pending) = (latest, news.max(*pending));
         if let Some(news) = news {
             tracing::warn!("Redis {}", if news == Upset::Flush { "was flushed" } else { "has restarted" });
-            self.stop_warming(false);
-            self.losses.update(|count| count + 1);
+            self.warmer.stop(false);
+            self.count.update(|count| count + 1);
         }
-        // A Cluster is flushed node by node. Once that is over, every sidecar sees the same histories.
+        // A Cluster is flushed node by node. Once that is over, every sidecar sees the same states.
         if pending.is_none() || news.is_some() || !self.is_redis_serving().await {
             return Ok(());
         }
         if *pending == Some(Upset::Restart) {
-            // Only once, however often the claim below has to be tried.
+            // Hot keys are reloaded only once, however often the claim below has to be tried.
             *pending = Some(Upset::Flush);
             spawn_local(self.cache.loader.clone().reload_hot_keys());
         }
-        let warm = self.settings().warm.clone().filter(|_| !self.is_leaving.get());
-        if let Some(warm) = warm {
+        if let Some(warm) = self.warmer.offer() {
             let is_first =
-                writer.run(upstream, async |it| claim(it, warm.host.as_deref(), known).await).await?;
+                self.writer.run(upstream, async |it| claim(it, warm.host.as_deref(), known).await).await?;
             let who = if is_first { "this" } else { "another" };
             tracing::info!("Redis has restarted or been flushed, and {who} sidecar warms it");
             if is_first {
-                // It fails only if a reload has just removed `[warm]`.
-                self.warm(true).ok();
+                // This fails only if a reload has just removed `[warm]`.
+                self.warmer.start(true).ok();
             }
         }
         *pending = None;
         Ok(())
     }
 
-    /// A Cluster node refuses keys for its first seconds.
+    /// Whether every primary serves keys. A Cluster node refuses them for its first seconds.
     async fn is_redis_serving(&self) -> bool {
         let upstream = &self.cache.upstream;
         let (control, mut question) = (upstream.control.hurried(), redis::cmd("CLUSTER"));
@@ -155,8 +175,8 @@ impl Operations {
         !upstream.is_any_down()
     }
 
-    async fn read_histories(&self, control: ControlClient) -> RedisResult<Histories> {
-        let (routes, mut histories) = (self.cache.upstream.routes(), Histories::new());
+    async fn read_states(&self, control: ControlClient) -> RedisResult<ServerStates> {
+        let (routes, mut states) = (self.cache.upstream.routes(), ServerStates::new());
         if !routes.is_complete {
             return Err(io::Error::other("the primaries are not known yet").into());
         }
@@ -169,28 +189,28 @@ impl Operations {
             if info.get("loading") == Some(1) {
                 return Err(io::Error::other("Redis is loading").into());
             }
-            // Such as `calls=3,usec=20` or `count=3`.
+            // Takes the first number from a value such as `calls=3,usec=20` or `count=3`.
             let calls = |field| {
                 let figures: String = info.get(field)?;
                 figures.split_once('=')?.1.split(',').next()?.parse::<u64>().ok()
             };
             let flushes = ["cmdstat_flushall", "cmdstat_flushdb"].into_iter().filter_map(calls).sum();
-            let history = History {
+            let history = ServerState {
                 run_id: info.get("run_id").unwrap_or_default(),
                 flushes,
                 evictions: info.get("evicted_keys").unwrap_or_default(),
                 refused_writes: calls("errorstat_OOM").unwrap_or_default(),
             };
-            histories.insert(node.address.to_string(), history);
+            states.insert(node.address.to_string(), history);
         }
-        Ok(histories)
+        Ok(states)
     }
 }
 
-/// Whether this sidecar is the first to tell Redis of the loss that left these histories.
-async fn claim(control: ControlClient, site: Option<&str>, histories: &Histories) -> RedisResult<bool> {
+/// Whether this sidecar is the first to tell Redis of the loss that left these states.
+async fn claim(control: ControlClient, site: Option<&str>, states: &ServerStates) -> RedisResult<bool> {
     // Sidecars may know one server by different addresses.
-    let mut parts: Vec<_> = histories.values().map(|it| format!("{}/{}", it.run_id, it.flushes)).collect();
+    let mut parts: Vec<_> = states.values().map(|it| format!("{}/{}", it.run_id, it.flushes)).collect();
     parts.sort();
     let loss = format!("1:{}", parts.join(","));
     let key = own_keys::fleet_name(&format!("warmed:{}", site.unwrap_or_default()));
@@ -204,8 +224,8 @@ async fn claim(control: ControlClient, site: Option<&str>, histories: &Histories
 mod tests {
     use super::*;
 
-    fn one(node: &str, run_id: &str, flushes: u64) -> Histories {
-        [(node.into(), History { run_id: run_id.into(), flushes, ..History::default() })].into()
+    fn one(node: &str, run_id: &str, flushes: u64) -> ServerStates {
+        [(node.into(), ServerState { run_id: run_id.into(), flushes, ..ServerState::default() })].into()
     }
 
     #[test]

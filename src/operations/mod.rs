@@ -1,76 +1,59 @@
 //! Work on the whole cache or the whole fleet, for commands, buttons and subcommands alike.
+//!
+//! None of it is on the data path. Errors are sentences for the operator.
 
 mod expire;
 mod leftovers;
 mod lessons;
 mod losses;
 mod orders;
+mod settings;
 pub mod sweep;
 pub mod unwrap;
 pub mod warm;
 
-use std::{
-    cell::{Cell, RefCell},
-    rc::Rc,
-};
+use std::rc::Rc;
 
-pub use expire::Expiry;
-pub use orders::{Reach, Verb};
 use tokio::task::spawn_local;
 
+pub use self::{
+    expire::Expiry,
+    orders::{Reach, Verb},
+};
+use self::{expire::SoftExpiries, losses::Losses, orders::Orders, settings::CurrentSettings, warm::Warmer};
 use crate::{cache::Cache, config::Settings};
 
-/// A sidecar's part in them. Errors are sentences for the operator.
+/// A running sidecar's part in that work.
 pub struct Operations {
+    pub orders: Rc<Orders>,
+    pub expiries: Rc<SoftExpiries>,
+    pub warmer: Rc<Warmer>,
+    pub losses: Rc<Losses>,
     cache: Rc<Cache>,
-    orders: orders::Orders,
-    expiries_running: Cell<usize>,
-    settings: RefCell<Rc<Settings>>,
-    /// The latest that this sidecar began.
-    warm_up: RefCell<Option<Rc<RefCell<warm::WarmUp>>>>,
-    is_leaving: Cell<bool>,
-    suspects_loss: Cell<bool>,
-    /// How many flushes and restarts have been noticed.
-    losses: Rc<Cell<u64>>,
+    settings: CurrentSettings,
 }
 
 impl Operations {
-    pub fn start(cache: Rc<Cache>, settings: Rc<Settings>) -> Rc<Self> {
-        let operations = Rc::new(Self {
-            cache,
-            orders: Default::default(),
-            expiries_running: Cell::new(0),
-            settings: settings.into(),
-            warm_up: RefCell::default(),
-            is_leaving: Cell::new(false),
-            suspects_loss: Cell::new(false),
-            losses: Rc::default(),
-        });
-        spawn_local(operations.clone().follow_orders());
-        spawn_local(operations.clone().watch_for_losses());
-        spawn_local(leftovers::watch(operations.cache.clone()));
-        spawn_local(lessons::share(operations.cache.clone(), operations.losses.clone()));
-        operations
+    pub fn start(cache: Rc<Cache>, settings: Settings) -> Self {
+        let settings = CurrentSettings::new(settings);
+        let orders = Rc::new(Orders::new(cache.clone(), settings.clone()));
+        let warmer = Rc::new(Warmer::new(cache.upstream.counters.clone(), settings.clone()));
+        let losses = Rc::new(Losses::new(cache.clone(), warmer.clone()));
+        spawn_local(orders.clone().follow());
+        spawn_local(losses.clone().watch());
+        spawn_local(leftovers::watch(cache.clone()));
+        spawn_local(lessons::share(cache.clone(), losses.clone()));
+        Self { orders, expiries: Rc::new(SoftExpiries::new(cache.clone())), warmer, losses, cache, settings }
     }
 
     pub fn settings(&self) -> Rc<Settings> {
-        self.settings.borrow().clone()
+        self.settings.get()
     }
 
     /// Puts new settings in force, under the orders that stand.
     pub fn apply(&self, settings: Settings) {
         self.cache.apply(&settings);
-        self.settings.replace(settings.into());
-        self.obey_orders();
-    }
-
-    /// One of snowshed's own keys has vanished, so Redis is asked what has happened.
-    pub fn suspect_loss(&self) {
-        self.suspects_loss.set(true);
-    }
-
-    /// A sidecar that is about to stop leaves warming to the others.
-    pub fn stand_down(&self) {
-        self.is_leaving.set(true);
+        self.settings.replace(settings);
+        self.orders.obey();
     }
 }

@@ -11,8 +11,9 @@ use std::{
 use redis::{Cmd, RedisError, RedisResult};
 use tokio::time::sleep;
 
-use super::Operations;
+use super::settings::CurrentSettings;
 use crate::{
+    cache::Cache,
     protect::{envelope::UnixMillis, own_keys},
     upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
 };
@@ -21,15 +22,17 @@ const POLL: Duration = Duration::from_millis(400);
 /// While no known user may read the orders, the next to log in is tried this soon.
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
 const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
-/// By then every sidecar has heard that a rule is restored, so that order need not be put back.
+/// After this long every sidecar has heard that a rule is restored, so that order need not be put back.
 const RESTORING_IS_NEWS_FOR_MS: u64 = 3_600_000;
 /// A sidecar that missed the end of an order may take this long to put the order back.
 const END_IS_WATCHED_FOR_MS: u64 = 60_000;
-/// Keeps a rule's switch apart from its degrade order, whose field is the bare name.
+/// This prefix keeps the field of a rule's switch apart from that of its degrade order, which is the bare
+/// name.
 const SWITCH_PREFIX: &str = "~snowshed~protect:";
 const EVERY_RULE: &str = "*";
 const MAX_ORDERS: usize = 4096;
-/// An incident may well have filled Redis, which allows a `PERSIST`, and after it any other write.
+/// An incident may well have filled Redis. A full Redis lets a script run `PERSIST`, and once a script has
+/// written, it may run any other write.
 const WRITE_WHEN_FULL: &str =
     "redis.call('persist', KEYS[1]) return redis.call(ARGV[1], KEYS[1], ARGV[2], ARGV[3])";
 
@@ -59,7 +62,7 @@ impl Verb {
     }
 }
 
-/// Of two orders on one matter, the greater stands.
+/// Of two orders for one field, the greater stands, which is the later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Order {
     given: UnixMillis,
@@ -77,10 +80,10 @@ impl Order {
         Some(Self { given: UnixMillis(given.parse().ok()?), verb })
     }
 
-    /// The command that brings Redis up to date with this order, if it is behind.
+    /// Returns the command that brings Redis up to date with this order, if Redis is behind.
     fn repair(self, stored: Option<&[u8]>, now: UnixMillis) -> Option<&'static str> {
         match stored.map(Self::decode) {
-            // Putting it back must not overwrite an order that has just been given elsewhere.
+            // Putting a lost order back must not overwrite one that has just been given elsewhere.
             None => (self.verb != Verb::Restore || now.since(self.given) < RESTORING_IS_NEWS_FOR_MS)
                 .then_some("HSETNX"),
             Some(stored) => stored.is_some_and(|stored| stored < self).then_some("HSET"),
@@ -88,10 +91,21 @@ impl Order {
     }
 }
 
-/// By field.
+/// The contents of the hash, by field.
 type Stored = BTreeMap<Vec<u8>, Vec<u8>>;
 
-pub(super) struct Orders {
+/// Where an order is in force.
+pub enum Reach {
+    Fleet,
+    /// The order holds only on this sidecar so far. The sentence says why.
+    Here(String),
+}
+
+/// The orders that this sidecar knows of, which it applies to the rules and keeps in step with Redis.
+pub struct Orders {
+    cache: Rc<Cache>,
+    settings: CurrentSettings,
+    /// The name of the hash that the fleet shares.
     key: String,
     known: RefCell<BTreeMap<Vec<u8>, Order>>,
     reader: BorrowedCredentials,
@@ -99,9 +113,11 @@ pub(super) struct Orders {
     is_refused: Cell<bool>,
 }
 
-impl Default for Orders {
-    fn default() -> Self {
+impl Orders {
+    pub(super) fn new(cache: Rc<Cache>, settings: CurrentSettings) -> Self {
         Self {
+            cache,
+            settings,
             key: own_keys::fleet_name("degraded"),
             known: RefCell::default(),
             is_refused: Cell::new(false),
@@ -109,31 +125,20 @@ impl Default for Orders {
             writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
         }
     }
-}
 
-impl Orders {
     fn degradation(&self, rule: &str) -> Option<Order> {
         self.known.borrow().get(rule.as_bytes()).copied()
     }
 
-    /// The later of the rule's own switch and the one for every rule.
+    /// Returns the later of the rule's own switch and the one for every rule.
     fn switch(&self, rule: &str) -> Option<Order> {
         let order = |name| self.known.borrow().get(format!("{SWITCH_PREFIX}{name}").as_bytes()).copied();
         order(rule).max(order(EVERY_RULE))
     }
-}
 
-/// Where an order is in force.
-pub enum Reach {
-    Fleet,
-    /// With a sentence on why it has gone no further yet.
-    Here(String),
-}
-
-impl Operations {
     /// Gives every sidecar an order about a rule. A switch may name `*` for every rule.
     /// If Redis cannot be told, the order still holds here, and is passed on when it can be.
-    pub async fn order(&self, rule: &str, verb: Verb) -> Result<Reach, String> {
+    pub async fn give(&self, rule: &str, verb: Verb) -> Result<Reach, String> {
         let rules = self.cache.rules().clone();
         match rules.named(rule) {
             _ if verb.is_a_switch() && rule == EVERY_RULE => {}
@@ -143,44 +148,44 @@ impl Operations {
             }
             Some(_) => {}
         }
-        let orders = &self.orders;
-        orders.reader.forget_refusals();
-        orders.writer.forget_refusals();
+        self.reader.forget_refusals();
+        self.writer.forget_refusals();
         // This order must outrank the latest, even if that came from a sidecar whose clock is ahead.
-        drop(self.read_orders().await);
-        let latest = orders.known.borrow().values().map(|order| order.given).max();
+        drop(self.read().await);
+        let latest = self.known.borrow().values().map(|order| order.given).max();
         let order = Order { given: self.fleet_time().max(latest.unwrap_or_default().plus(1)), verb };
         let field = format!("{}{rule}", if verb.is_a_switch() { SWITCH_PREFIX } else { "" }).into_bytes();
-        orders.known.borrow_mut().insert(field.clone(), order);
-        self.obey_orders();
-        Ok(match self.write_order("HSET", &field, order).await {
+        self.known.borrow_mut().insert(field.clone(), order);
+        self.obey();
+        Ok(match self.write("HSET", &field, order).await {
             Ok(()) => Reach::Fleet,
             Err(error) => Reach::Here(format!(
                 "the order holds on this sidecar only, until Redis takes {}: {error}",
-                orders.key
+                self.key
             )),
         })
     }
 
     /// Whether Redis has let none of the known users read the orders, and so most likely no key of snowshed's.
     pub fn is_shut_out(&self) -> bool {
-        self.orders.is_refused.get()
+        self.is_refused.get()
     }
 
-    pub(super) async fn follow_orders(self: Rc<Self>) {
+    /// Polls the fleet's hash while the sidecar is in use or an order stands.
+    pub(super) async fn follow(self: Rc<Self>) {
         let upstream = &self.cache.upstream;
         let (mut has_warned, mut activity) = (false, Activity::of(upstream));
         loop {
             let has_rules = !self.cache.rules().set.is_empty();
-            let is_down = upstream.node_for(Some(self.orders.key.as_bytes())).is_some_and(|it| it.is_down());
-            let outcome = if has_rules && !is_down { self.share_orders().await } else { Ok(()) };
+            let is_down = upstream.node_for(Some(self.key.as_bytes())).is_some_and(|it| it.is_down());
+            let outcome = if has_rules && !is_down { self.synchronise().await } else { Ok(()) };
             let is_owed = is_down || outcome.as_ref().is_err_and(RedisError::is_io_error);
             let refusal = outcome.err().filter(is_refusal);
-            self.orders.is_refused.set(refusal.is_some());
+            self.is_refused.set(refusal.is_some());
             if let Some(error) = refusal.as_ref().filter(|error| error.code() == Some("NOPERM"))
                 && !std::mem::replace(&mut has_warned, true)
             {
-                let key = &self.orders.key;
+                let key = &self.key;
                 tracing::info!(
                     "`SNOWSHED DEGRADE` and `PROTECT` reach this sidecar once one of its users may read {key}: {error}"
                 );
@@ -194,31 +199,32 @@ impl Operations {
         }
     }
 
-    /// Even an idle sidecar keeps such an order in Redis, and hears of its end.
+    /// Whether an order stands or has just ended. Even an idle sidecar keeps such an order in Redis, and must
+    /// hear of its end.
     fn has_live_order(&self) -> bool {
         let is_live = |order: &Order| {
             !matches!(order.verb, Verb::Restore | Verb::Reset)
                 || self.fleet_time().since(order.given) < END_IS_WATCHED_FOR_MS
         };
         let rules = self.cache.rules();
-        let orders =
-            rules.iter().flat_map(|it| [self.orders.degradation(&it.name), self.orders.switch(&it.name)]);
+        let orders = rules.iter().flat_map(|it| [self.degradation(&it.name), self.switch(&it.name)]);
         orders.flatten().any(|order| is_live(&order))
     }
 
-    async fn share_orders(&self) -> RedisResult<()> {
-        let (stored, known) = (self.read_orders().await?, self.orders.known.borrow().clone());
+    /// Reads the fleet's orders, and puts back those that Redis lacks.
+    async fn synchronise(&self) -> RedisResult<()> {
+        let (stored, known) = (self.read().await?, self.known.borrow().clone());
         for (field, order) in known {
             if let Some(command) = order.repair(stored.get(&field).map(Vec::as_slice), self.fleet_time()) {
-                // Another sidecar may have the permission or the luck that this one lacks.
-                drop(self.write_order(command, &field, order).await);
+                // A failure is ignored, since another sidecar may succeed in writing the same order.
+                drop(self.write(command, &field, order).await);
             }
         }
         Ok(())
     }
 
-    async fn read_orders(&self) -> RedisResult<Stored> {
-        let Orders { key, known, reader, .. } = &self.orders;
+    async fn read(&self) -> RedisResult<Stored> {
+        let Self { key, known, reader, .. } = self;
         let read = async |control: ControlClient| {
             control.hurried().query(0, key.as_bytes(), &Cmd::hgetall(key)).await
         };
@@ -231,13 +237,13 @@ impl Operations {
             }
         }
         if has_news {
-            self.obey_orders();
+            self.obey();
         }
         Ok(stored)
     }
 
-    async fn write_order(&self, command: &str, rule: &[u8], order: Order) -> RedisResult<()> {
-        let Orders { key, writer, .. } = &self.orders;
+    async fn write(&self, command: &str, rule: &[u8], order: Order) -> RedisResult<()> {
+        let Self { key, writer, .. } = self;
         let write = async |control: ControlClient| {
             let mut plain = redis::cmd(command);
             match control.query(0, key.as_bytes(), plain.arg(key).arg(rule).arg(order.encode())).await {
@@ -251,16 +257,17 @@ impl Operations {
         writer.run(&self.cache.upstream, write).await
     }
 
-    pub(super) fn obey_orders(&self) {
+    /// Applies the known orders to the rules in force.
+    pub(super) fn obey(&self) {
         let mut has_switched = false;
         for rule in self.cache.rules().iter() {
-            let is_degraded = self.orders.degradation(&rule.name).is_some_and(|it| it.verb == Verb::Degrade);
+            let is_degraded = self.degradation(&rule.name).is_some_and(|it| it.verb == Verb::Degrade);
             match (rule.state.is_degraded.replace(is_degraded), is_degraded) {
                 (false, true) => tracing::warn!("rule {:?} is degraded by order", rule.name),
                 (true, false) => tracing::info!("rule {:?} is no longer degraded by order", rule.name),
                 _ => {}
             }
-            let switch = self.orders.switch(&rule.name).filter(|order| order.verb != Verb::Reset);
+            let switch = self.switch(&rule.name).filter(|order| order.verb != Verb::Reset);
             let switched = switch.map(|order| order.verb == Verb::Protect);
             if rule.state.switched.replace(switched) != switched {
                 has_switched = true;
@@ -272,12 +279,12 @@ impl Operations {
             }
         }
         if has_switched {
-            self.cache.apply(&self.settings());
+            self.cache.apply(&self.settings.get());
         }
     }
 
     fn fleet_time(&self) -> UnixMillis {
-        self.cache.upstream.time_at(self.orders.key.as_bytes(), Instant::now())
+        self.cache.upstream.time_at(self.key.as_bytes(), Instant::now())
     }
 }
 

@@ -16,7 +16,7 @@ pub const STEP: u64 = 100;
 pub struct Sweep<'a> {
     control: &'a ControlClient,
     pattern: &'a [u8],
-    /// Those that are not finished, the current one last.
+    /// The databases that are not finished yet, with the current one last.
     databases: Vec<(Address, u32)>,
     cursor: u64,
     /// How many steps have been taken in the current database, and how many may be.
@@ -48,7 +48,7 @@ impl<'a> Sweep<'a> {
         question.arg("keyspace");
         for node in control.layout().await?.primaries {
             let info: String = past_a_dead_connection(|| control.query_on(&node, 0, &question)).await?;
-            for (db, keys) in sizes(&info).into_iter().rev() {
+            for (db, keys) in database_sizes(&info).into_iter().rev() {
                 sweep.databases.push((node.clone(), db));
                 sweep.size += keys;
             }
@@ -56,7 +56,7 @@ impl<'a> Sweep<'a> {
         Ok(sweep)
     }
 
-    /// Makes it a sample, which leaves each database after so many steps.
+    /// Turns the sweep into a sample, which leaves each database after this many steps.
     pub fn at_most(self, steps: usize) -> Self {
         Self { most_steps: steps, ..self }
     }
@@ -92,7 +92,7 @@ impl<'a> Sweep<'a> {
         let mut outcomes: Vec<RedisResult<T>> =
             self.control.pipeline_on(&step.node, step.db, pipeline.ignore_errors()).await?;
         for (outcome, (key, call)) in outcomes.iter_mut().zip(calls) {
-            // Its slot is on the move.
+            // The key's slot is moving, so this command follows the redirect by itself.
             if outcome.as_ref().is_err_and(|error| error.redirect_node().is_some()) {
                 *outcome = self.control.query(step.db, key, call).await;
             }
@@ -107,8 +107,8 @@ pub fn eval(script: &str, key: &[u8]) -> Cmd {
     call
 }
 
-/// The number of keys in each database, from lines such as `db3:keys=12,expires=0`.
-fn sizes(keyspace: &str) -> BTreeMap<u32, u64> {
+/// Returns the number of keys in each database, from lines such as `db3:keys=12,expires=0`.
+pub fn database_sizes(keyspace: &str) -> BTreeMap<u32, u64> {
     let size = |line: &str| {
         let (db, figures) = line.strip_prefix("db")?.split_once(":keys=")?;
         Some((db.parse().ok()?, figures.split(',').next()?.parse().ok()?))

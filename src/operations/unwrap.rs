@@ -10,9 +10,9 @@ use crate::{cache::scripts::with_envelope_functions, upstream::ControlClient};
 #[derive(Default)]
 pub struct Unwrapped {
     pub unwrapped: u64,
-    /// Of those, the ones that a sidecar wrote after the sweep began.
+    /// How many of the unwrapped values a sidecar wrote after the sweep began.
     pub recent: u64,
-    /// Past their logical expiry, and so deleted.
+    /// Values that were past their logical expiry, and so were deleted.
     pub expired: u64,
     /// Values that start like an envelope, and must stay in one.
     pub magic: u64,

@@ -100,7 +100,7 @@ impl Snapshot {
         self.0.as_slice()
     }
 
-    /// From the share of bits that are set.
+    /// Estimates the rate from the share of bits that are set.
     pub fn false_positive_rate(&self) -> f64 {
         let bits = self.bytes().iter().rev().take(self.0.len() as usize / 8);
         let ones: u64 = bits.map(|byte| u64::from(byte.count_ones())).sum();
@@ -111,11 +111,11 @@ impl Snapshot {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
-    /// Names one load.
+    /// A name that is unique to one load.
     pub generation: String,
     /// The `run_id` of the server that took the load. Any other may lack the last additions.
     pub server: String,
-    /// In Unix seconds.
+    /// When the filter was loaded, in Unix seconds.
     pub loaded_at: u64,
     pub ids: usize,
     pub bytes: usize,
@@ -174,7 +174,7 @@ impl Doubt {
         }
     }
 
-    /// Only a load ends it.
+    /// Whether only a new load can make the filter active again.
     pub fn is_lasting(self) -> bool {
         !matches!(self, Self::Checking | Self::Unreachable)
     }
@@ -185,7 +185,7 @@ pub struct Survey<'a> {
     pub manifest: Option<&'a [u8]>,
     pub trusted: Option<&'a [u8]>,
     pub snapshot_bytes: usize,
-    /// Its `run_id`, if it is a primary.
+    /// The server's `run_id`, if it is a primary.
     pub server: Option<&'a str>,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! `cache/scripts/envelope.lua` reads and writes the same layout inside Redis.
 
-/// Not valid UTF-8, and not how any common serialiser or compressor begins.
+/// These bytes are not valid UTF-8, and no common serialiser or compressor begins with them.
 pub const MAGIC: &[u8; 8] = b"\xf5\x00shed\xc1\x9e";
 const VERSION: u8 = 1;
 pub const HEADER_LEN: usize = 38;
@@ -10,7 +10,7 @@ const LARGEST_FIELD: u64 = (1 << 48) - 1;
 /// The `ttl_ms` of a value that was written with no TTL, and wrapped by a soft expiry.
 pub const NO_TTL_MS: u64 = (1 << 48) - 1;
 
-/// The `ttl_ms` of one that has no TTL, and is wrapped only to say when it was written.
+/// The `ttl_ms` of a value that has no TTL, and is wrapped only to say when it was written.
 pub const FOR_EVER_MS: u64 = 1 << 47;
 
 /// A moment on Redis's clock.
@@ -22,11 +22,7 @@ impl UnixMillis {
         Self(self.0.saturating_add(millis))
     }
 
-    pub fn minus(self, millis: u64) -> Self {
-        Self(self.0.saturating_sub(millis))
-    }
-
-    /// Zero if `earlier` is not earlier.
+    /// Returns the milliseconds since `earlier`, or zero if that is not earlier.
     pub fn since(self, earlier: Self) -> u64 {
         self.0.saturating_sub(earlier.0)
     }
@@ -43,7 +39,7 @@ pub struct Header {
 pub struct Lifetime {
     pub expire_at: UnixMillis,
     pub written_at: UnixMillis,
-    /// What the application asked for.
+    /// The TTL that the application asked for.
     pub ttl_ms: u64,
     /// How long after `expire_at` the value may stand in while it is refilled.
     pub stale_ms: u64,
@@ -73,8 +69,8 @@ impl Lifetime {
         }
     }
 
-    /// Redis has the very TTL that was asked for, so the value is valid for as long as Redis has it.
-    /// `expire_at` then only says when to refresh it.
+    /// Whether Redis has the very TTL that was asked for. The value is then valid for as long as Redis has
+    /// it, and `expire_at` only says when to refresh it.
     #[inline]
     pub fn ends_at_ttl(&self) -> bool {
         self.expire_at.plus(self.stale_ms) == self.written_at.plus(self.ttl_ms)
@@ -111,13 +107,13 @@ impl Header {
         Self { lifetime, value_len: value.len() as u32 }
     }
 
-    /// It is time to refresh the value.
+    /// Whether it is time to refresh the value.
     #[inline]
     pub fn is_due(&self, now: UnixMillis) -> bool {
         self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at)
     }
 
-    /// The key counts as absent, except to a read that may be given the old value.
+    /// Whether the key counts as absent, except to a read that may be given the old value.
     #[inline]
     pub fn has_expired(&self, now: UnixMillis) -> bool {
         self.lifetime.is_some_and(|lifetime| now > lifetime.expire_at && !lifetime.ends_at_ttl())
@@ -131,7 +127,7 @@ impl Header {
         bytes[8] = VERSION;
         bytes[9] = self.lifetime.is_some().into();
         for (at, millis) in [(10, expire_at.0), (16, written_at.0), (22, ttl_ms), (28, stale_ms)] {
-            // The two bytes too many are overwritten by the next field.
+            // A field has six bytes. The two that are written past it are overwritten by the next field.
             bytes[at..at + 8].copy_from_slice(&(millis.min(LARGEST_FIELD) << 16).to_be_bytes());
         }
         bytes[34..].copy_from_slice(&self.value_len.to_be_bytes());

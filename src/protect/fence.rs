@@ -14,11 +14,12 @@ const MEMORY: Duration = Duration::from_secs(300);
 /// What is to be done about a write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Check {
-    /// It answers no nil, so it is stored, and it puts every fill under way in doubt.
+    /// The write answers no nil, so it is stored, and it puts every fill under way in doubt.
     Change,
-    /// It answers a nil, and is in doubt if the key has a mark other than this. Zero is no mark.
+    /// The write answers a nil, and is in doubt if the key has a mark other than this. Zero is no mark.
     Fill { mark: u64 },
-    /// It is one more than there were nils. Either it or an earlier write is an update, and the other a fill.
+    /// There are more writes than there were nils. Either this or an earlier one is an update, and the other
+    /// a fill.
     Surplus,
 }
 

@@ -9,13 +9,13 @@ use memchr::memmem;
 pub struct Glob {
     source: Box<[u8]>,
     literal_prefix: Box<[u8]>,
-    /// Every matching key has at least these.
+    /// Every matching key has at least these pairs of bytes.
     pairs: Pairs,
-    /// Before the first star.
+    /// The piece before the first star.
     head: Piece,
-    /// Between stars.
+    /// The pieces between stars.
     middle: Box<[Piece]>,
-    /// After the last star. `None` if there is no star.
+    /// The piece after the last star, or `None` if there is no star.
     tail: Option<Piece>,
 }
 
@@ -76,7 +76,7 @@ impl Glob {
         }
     }
 
-    /// False if a key with these pairs surely does not match.
+    /// Returns false if a key with these pairs surely does not match.
     #[inline]
     pub fn might_match(&self, key: Pairs) -> bool {
         self.pairs.0 & !key.0 == 0
@@ -98,7 +98,7 @@ impl Glob {
         self.middle.iter().try_fold(between, |text, piece| Some(&text[piece.find(text)? + piece.len()..]))
     }
 
-    /// Starting with the literal prefix is all that it asks of a key.
+    /// Whether the pattern matches every key that starts with its literal prefix, and no other.
     pub fn is_just_a_prefix(&self) -> bool {
         self.source.strip_suffix(b"*") == Some(&self.literal_prefix) && self.has_star()
     }
@@ -107,7 +107,8 @@ impl Glob {
         self.tail.is_some()
     }
 
-    /// A `?` or a class beside the last `*` can take a letter or a digit that belongs with the star's text.
+    /// Whether a `?` or a class beside the last `*` can take a letter or a digit that belongs with the star's
+    /// text.
     pub fn clips_last_star(&self) -> bool {
         let before = self.middle.last().unwrap_or(&self.head).sets().last();
         let after = self.tail.as_ref().and_then(|tail| tail.sets().first());
@@ -125,6 +126,13 @@ impl Glob {
     pub fn as_bytes(&self) -> &[u8] {
         &self.source
     }
+}
+
+/// Returns a pattern that matches only this text.
+pub fn escape(text: &str) -> String {
+    let escaped =
+        |letter: char| if "*?[]\\".contains(letter) { format!("\\{letter}") } else { letter.to_string() };
+    text.chars().map(escaped).collect()
 }
 
 impl PartialEq for Glob {
@@ -162,7 +170,7 @@ impl Piece {
         }
     }
 
-    /// Empty for plain text.
+    /// Returns no sets for plain text.
     fn sets(&self) -> &[ByteSet] {
         match self {
             Self::Literal(_) => &[],
@@ -180,7 +188,7 @@ impl Piece {
     #[inline]
     fn fits(&self, text: &[u8]) -> bool {
         match self {
-            // The tail of `prefix*`: not worth a call to memcmp.
+            // The tail of `prefix*` is empty, and not worth a call to memcmp.
             Self::Literal(bytes) if bytes.is_empty() => text.is_empty(),
             Self::Literal(bytes) => **bytes == *text,
             Self::Sets(sets) => {

@@ -13,10 +13,10 @@ use crate::{
 
 const SECOND: Duration = Duration::from_secs(1);
 const LIFTED_PER_SECOND: usize = 10;
-/// As many as a table of 2^17 places holds, in about a megabyte.
+/// This is as many ids as a hash table of 2^17 places holds, in about a megabyte.
 const GENERATION: usize = 114_688;
 
-/// The key fails its rule's `valid` or `range`.
+/// Whether the key fails its rule's `valid` or `range`.
 pub fn is_malformed(rule: &Rule, key: &[u8]) -> bool {
     let number = || str::from_utf8(rule.id_of(key)?).ok()?.parse::<i64>().ok();
     rule.absence.as_ref().is_some_and(|absence| {
@@ -25,7 +25,7 @@ pub fn is_malformed(rule: &Rule, key: &[u8]) -> bool {
     })
 }
 
-/// The command can change a TTL, but neither stores nor deletes.
+/// Whether the command can change a TTL, but neither stores nor deletes.
 pub fn only_moves_expiry(command: &Command) -> bool {
     match command.class {
         Class::Expire(_) => resp::integer(command.request.arg(2)).is_some_and(|ttl| ttl > 0),
@@ -35,7 +35,7 @@ pub fn only_moves_expiry(command: &Command) -> bool {
     }
 }
 
-/// The command has a place for a relative TTL, so a marker's can be shortened before it is sent.
+/// Whether the command has a place for a relative TTL, so that a marker's can be shortened before it is sent.
 pub fn can_carry_ttl(command: &Command) -> bool {
     let Class::Set(form @ (SetForm::Set | SetForm::SetEx | SetForm::PSetEx)) = command.class else {
         return false;

@@ -33,7 +33,7 @@ struct Held<R> {
 
 /// The held reads that keep finished replies waiting.
 pub struct Blockers<R> {
-    /// The reads that have just begun to, each with the time since which a reply has waited.
+    /// The reads that have just begun to stall a reply, each with the time since which that reply has waited.
     pub stalling: Vec<(R, Instant)>,
     /// The reads to answer now, because they delay more replies than they can save queries.
     pub in_the_way: Vec<R>,

@@ -7,11 +7,11 @@ use super::recent::KeyId;
 const BUCKETS: usize = 1 << 14;
 const BATCH: usize = 64;
 
-/// About the last 50,000 different hits, in 256 KiB.
+/// Remembers about the last 50,000 different hits, in 256 KiB.
 pub struct Hits {
-    /// Each has its newest first.
+    /// Each bucket holds four tags, with the newest first.
     buckets: Box<[Cell<[u32; 4]>]>,
-    /// A bucket is rarely in the CPU's cache, and the CPU can fetch many at once.
+    /// Hits are filed in batches. A bucket is rarely in the CPU's cache, and the CPU can fetch many at once.
     unfiled: [Cell<u64>; BATCH],
     unfiled_len: Cell<usize>,
 }

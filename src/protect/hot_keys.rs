@@ -10,9 +10,9 @@ use super::{
     recent::{KeyId, KeyMap},
 };
 
-/// A key is hot once it has had this many reads within [`SPELL`].
+/// A key is hot once it has had this many reads within [`WINDOW`].
 const READS: u32 = 5;
-const SPELL: Duration = Duration::from_secs(10);
+const WINDOW: Duration = Duration::from_secs(10);
 /// Nothing is a hit while Redis is down, and the names must outlast that.
 const REMEMBERED: Duration = Duration::from_secs(600);
 const MAX_KEYS: usize = 10_000;
@@ -23,13 +23,14 @@ pub struct HotKey {
     pub id: KeyId,
     pub db: u32,
     pub key: Rc<[u8]>,
-    /// Of the value that was read last.
+    /// The lifetime of the value that was read last.
     pub lifetime: Lifetime,
 }
 
 struct Entry {
     key: HotKey,
-    spell: (Instant, u32),
+    /// When the current window began, and how many reads it has had.
+    window: (Instant, u32),
     last_hot: Option<Instant>,
     is_refreshed: bool,
 }
@@ -50,16 +51,16 @@ impl HotKeys {
         }
         let entry = self.0.entry(id).or_insert_with(|| Entry {
             key: HotKey { id, db, key: key.into(), lifetime },
-            spell: (now, 0),
+            window: (now, 0),
             last_hot: None,
             is_refreshed: false,
         });
         if entry.key.lifetime != lifetime {
             (entry.key.lifetime, entry.is_refreshed) = (lifetime, false);
         }
-        let (began, reads) = entry.spell;
-        entry.spell = if now < began + SPELL { (began, reads.saturating_add(1)) } else { (now, 1) };
-        if entry.spell.1 >= READS {
+        let (began, reads) = entry.window;
+        entry.window = if now < began + WINDOW { (began, reads.saturating_add(1)) } else { (now, 1) };
+        if entry.window.1 >= READS {
             entry.last_hot = Some(now);
         }
     }
@@ -71,7 +72,7 @@ impl HotKeys {
         time_at: impl Fn(&[u8]) -> UnixMillis,
         mut refresh: impl FnMut(&HotKey) -> bool,
     ) {
-        for entry in self.0.values_mut().filter(|it| !it.is_refreshed && it.was_hot_within(SPELL, now)) {
+        for entry in self.0.values_mut().filter(|it| !it.is_refreshed && it.was_hot_within(WINDOW, now)) {
             entry.is_refreshed = is_due(entry.key.lifetime, time_at(&entry.key.key)) && refresh(&entry.key);
         }
     }
@@ -79,20 +80,20 @@ impl HotKeys {
     /// Every key that has been hot lately, the most read first.
     pub fn remembered(&self) -> Vec<HotKey> {
         let mut hot: Vec<_> = self.0.values().filter(|entry| entry.last_hot.is_some()).collect();
-        hot.sort_by_key(|entry| std::cmp::Reverse(entry.spell.1));
+        hot.sort_by_key(|entry| std::cmp::Reverse(entry.window.1));
         hot.iter().map(|entry| entry.key.clone()).collect()
     }
 
     pub fn sweep(&mut self, now: Instant) {
-        // Yesterday's news must not keep today's out.
+        // When the table is full, keys that have cooled must make room for those that are being read now.
         let is_full = self.0.len() >= MAX_KEYS;
-        let is_still_read = is_full && self.0.values().any(|entry| now < entry.spell.0 + SPELL / 10);
-        let memory = if is_still_read { SPELL } else { REMEMBERED };
-        self.0.retain(|_, entry| now < entry.spell.0 + SPELL || entry.was_hot_within(memory, now));
+        let is_still_read = is_full && self.0.values().any(|entry| now < entry.window.0 + WINDOW / 10);
+        let memory = if is_still_read { WINDOW } else { REMEMBERED };
+        self.0.retain(|_, entry| now < entry.window.0 + WINDOW || entry.was_hot_within(memory, now));
     }
 }
 
-/// The last tenth of the TTL, from 0.7 to 5 s, but never its first half.
+/// A value is due in the last tenth of its TTL, which counts as 0.7 to 5 s, but never in the first half.
 fn is_due(lifetime: Lifetime, time: UnixMillis) -> bool {
     let lead_ms = (lifetime.ttl_ms / 10).clamp(700, 5000).min(lifetime.ttl_ms / 2);
     time.plus(lead_ms) >= lifetime.expire_at
@@ -127,12 +128,12 @@ mod tests {
     fn a_key_that_has_cooled_is_left_to_expire_but_remembered_for_a_while() {
         let (mut keys, now) = (HotKeys::default(), Instant::now());
         read(&mut keys, 1, READS, now);
-        assert!(due(&mut keys, now + SPELL, 19_000).is_empty());
+        assert!(due(&mut keys, now + WINDOW, 19_000).is_empty());
         let remembered_after = |span| {
             keys.sweep(now + span);
             keys.remembered().len()
         };
-        assert_eq!([SPELL, REMEMBERED].map(remembered_after), [1, 0]);
+        assert_eq!([WINDOW, REMEMBERED].map(remembered_after), [1, 0]);
     }
 
     #[test]
@@ -140,7 +141,7 @@ mod tests {
         let (mut keys, now) = (HotKeys::default(), Instant::now());
         (0..MAX_KEYS as u64 * 2).for_each(|id| read(&mut keys, id, 1, now));
         assert_eq!(keys.0.len(), MAX_KEYS);
-        keys.sweep(now + SPELL);
+        keys.sweep(now + WINDOW);
         assert!(keys.0.is_empty());
     }
 }

@@ -1,4 +1,4 @@
-//! One id per line, as psql, mysql and spreadsheets write them.
+//! Reads a list with one id per line, as psql, mysql and spreadsheets write them.
 //!
 //! A line too many costs a filter nothing, and a line too few is a false refusal. So headings and borders
 //! go into the filter with the rest; they are only told apart so that a list with no id is seen to be empty.
@@ -9,7 +9,7 @@ const SEPARATORS: [char; 3] = [',', ';', '\t'];
 
 pub struct IdList {
     text: String,
-    /// Without headings and borders.
+    /// The number of ids, not counting headings and borders.
     pub count: usize,
 }
 
@@ -41,7 +41,7 @@ impl IdList {
         }
     }
 
-    /// Where a line can be read in two ways, it gives both.
+    /// Passes on every id. Where a line can be read in two ways, both readings are passed on.
     pub fn for_each(&self, mut take: impl FnMut(&str)) {
         for cell in lines(&self.text).map(cell) {
             if is_digits(cell) {
@@ -89,13 +89,13 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
     text.split(['\n', '\r']).map(move |line| line.trim_matches(is_padding)).filter(|line| !line.is_empty())
 }
 
-/// `line` is a part of `text`.
+/// Returns the number of `line`, which must be a slice of `text`.
 fn line_number(text: &str, line: &str) -> usize {
     let before = &text[..line.as_ptr().addr() - text.as_ptr().addr()];
     1 + before.matches('\n').count().max(before.matches('\r').count())
 }
 
-/// These escape their text, so an id cannot be picked out of them.
+/// Says if the line is in a format that escapes its text, so that an id cannot be picked out of it.
 fn other_format(cell: &str) -> Option<&'static str> {
     let is_json = cell == "{" || cell.starts_with(['{', '[', '"']) && cell.contains("\":");
     if is_json && unquoted(cell).is_none() {
@@ -177,7 +177,7 @@ fn is_digits(text: &str) -> bool {
     !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-/// Such as `1.23457E+11`.
+/// Whether the id looks like `1.23457E+11`.
 fn is_rounded(id: &str) -> bool {
     id.split_once('+').is_some_and(|(start, exponent)| {
         let digits = start.strip_suffix(['E', 'e']).unwrap_or_default();
@@ -185,7 +185,7 @@ fn is_rounded(id: &str) -> bool {
     })
 }
 
-/// `1234` for `1,234` or `1234.0`.
+/// Returns `1234` for `1,234` or `1234.0`.
 fn bare_number(id: &str) -> Option<String> {
     let whole = id.trim_end_matches('0').strip_suffix('.').unwrap_or(id);
     (!is_digits(id) && whole.split(',').all(is_digits)).then(|| whole.replace(',', ""))

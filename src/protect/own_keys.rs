@@ -31,17 +31,19 @@ static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
     table
 });
 
-/// Starts with the key, to match its ACL pattern. In a Cluster it also shares the key's slot.
+/// Names a key's lease. The name starts with the key, to match its ACL pattern, and in a Cluster shares its
+/// slot.
 pub fn lease_name(key: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, b"", cluster)
 }
 
-/// A field's own bytes could make a hash tag. Two fields that share a checksum only share a hint.
+/// Names the lease of a hash's field by a checksum, since the field's own bytes could make a hash tag. Two
+/// fields that share a checksum only share a lease, never a value.
 pub fn field_lease_name(key: &[u8], field: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, format!("~{:08x}", crc32fast::hash(field)).as_bytes(), cluster)
 }
 
-/// Holds the number of a fenced key's last change.
+/// Names the key that holds the number of a fenced key's last change.
 pub fn mark_name(key: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, FENCE_INFIX, cluster)
 }
@@ -66,12 +68,12 @@ fn name_beside(key: &[u8], infix: &[u8], cluster: bool) -> Vec<u8> {
     name
 }
 
-/// Says when a key in a rule's `invalidated_by` last changed.
+/// Names the key that says when a key in a rule's `invalidated_by` last changed.
 pub fn change_name(key: &[u8]) -> Vec<u8> {
     [key, MARK.as_bytes(), b"time"].concat()
 }
 
-/// A key that the whole fleet shares.
+/// Names a key that the whole fleet shares.
 pub fn fleet_name(purpose: &str) -> String {
     format!("snowshed:{purpose}{MARK}meta")
 }

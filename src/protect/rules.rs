@@ -13,9 +13,9 @@ pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
 
 #[derive(Clone, Debug)]
 pub struct Rule {
-    /// Position in its [`RuleSet`].
+    /// The rule's position in its [`RuleSet`].
     pub index: usize,
-    /// Unique in its set.
+    /// The name is unique in the rule's set.
     pub name: String,
     pub patterns: Vec<Glob>,
     pub except: Vec<Glob>,
@@ -24,7 +24,7 @@ pub struct Rule {
     pub observe: bool,
     pub jitter: Jitter,
     pub stale: Stale,
-    /// `None` follows the client's timeout.
+    /// The longest that a read is held. `None` follows the client's timeout.
     pub wait: Option<Duration>,
     /// The default read timeout of a preset's library.
     pub client_timeout: Option<Duration>,
@@ -36,7 +36,7 @@ pub struct Rule {
     pub reload: bool,
     /// A value that was written before one of these keys last changed is a miss.
     pub invalidated_by: Vec<String>,
-    /// `None` follows the shape's fill times.
+    /// How long a lease lasts. `None` follows the shape's fill times.
     pub lease: Option<Duration>,
     pub max_held: Option<usize>,
     pub fill_nx: bool,
@@ -48,7 +48,7 @@ pub struct Rule {
     pub on_outage: OnOutage,
     /// The longest that a sidecar keeps a fill which Redis is not there to take.
     pub outage_ttl: Duration,
-    /// A URL with `{key}` in it.
+    /// The URL from which values are loaded, with `{key}` in it.
     pub loader: Option<String>,
     pub absence: Option<Absence>,
 }
@@ -112,7 +112,7 @@ impl Rule {
         }
     }
 
-    /// A span lets values outlive their TTL, and then the default jitter lengthens it too.
+    /// Sets `stale`. A span lets values outlive their TTL, so the default jitter then lengthens the TTL too.
     pub fn with_stale(self, stale: Stale) -> Self {
         let early = if self.jitter.chosen { self.jitter.early } else { !matches!(stale, Stale::Window(_)) };
         Self { stale, jitter: Jitter { early, ..self.jitter }, ..self }
@@ -136,7 +136,7 @@ impl Rule {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Span {
-    /// Of the TTL: 0.15 is 15%.
+    /// A share of the TTL, where 0.15 is 15%.
     Share(f64),
     Fixed(Duration),
     /// The whole TTL, but no more than this.
@@ -159,9 +159,9 @@ impl Span {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Jitter {
     pub span: Span,
-    /// Negative jitter: expiry moves earlier.
+    /// Whether the jitter is negative, and so moves the expiry earlier.
     pub early: bool,
-    /// The user or a preset set it, so it is taken literally.
+    /// Whether the user or a preset set the jitter, so that it is taken literally.
     pub chosen: bool,
 }
 
@@ -211,7 +211,7 @@ pub struct Absence {
     pub valid: Option<regex::bytes::Regex>,
     pub range: Option<RangeInclusive<i64>>,
     pub bloom: Option<String>,
-    /// Count refusals without making them.
+    /// Whether refusals are only counted, and not made.
     pub shadow: bool,
 }
 

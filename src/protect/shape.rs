@@ -59,7 +59,7 @@ fn first_word(text: &[u8]) -> (usize, u8) {
     kinds.fold((0, 0), |(length, all), kind| (length + 1, all | kind))
 }
 
-/// What follows the UUID, if `word` begins one.
+/// Returns what follows the UUID, if `word` begins one.
 #[inline]
 fn after_uuid<'k>(word: &[u8], kinds: u8, rest: &'k [u8]) -> Option<&'k [u8]> {
     let (tail, after) = rest.split_at_checked(28).filter(|_| word.len() == 8 && kinds & OTHER_LETTER == 0)?;

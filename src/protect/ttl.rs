@@ -7,7 +7,7 @@ use super::{
     rules::{AUTO_WINDOW, Rule, Span, Stale},
 };
 
-/// Keeps a huge share of a huge TTL within what Redis and the header can hold.
+/// This limit keeps a huge share of a huge TTL within what Redis and the header can hold.
 const LONGEST_EXTRA_MS: u64 = 1 << 42;
 
 /// A throw of the dice, in `0.0..1.0`.
@@ -17,7 +17,7 @@ pub struct Roll(pub f64);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timing {
     pub asked_ms: u64,
-    /// Until the logical expiry.
+    /// The time until the logical expiry.
     pub fresh_ms: u64,
     pub stale_ms: u64,
 }
@@ -80,14 +80,15 @@ fn millis(span: Span, ttl_ms: u64) -> u64 {
     millis.min(LONGEST_EXTRA_MS)
 }
 
-/// Counters and rate limits stay exact, and `INCR` must be able to read them.
+/// Whether the value is an integer. Counters and rate limits stay exact, and `INCR` must be able to read
+/// them.
 #[inline]
 pub fn is_counter(value: &[u8]) -> bool {
     let digits = if let [b'+' | b'-', digits @ ..] = value { digits } else { value };
     !digits.is_empty() && digits.iter().all(u8::is_ascii_digit)
 }
 
-/// Jitter would compound on a TTL that is read and written back again and again.
+/// Whether a TTL seems to have been read and written back. Jitter would compound each time that happens.
 pub fn is_written_back(asked_ms: u64, reported_ms: u64) -> bool {
     asked_ms + 1000 >= reported_ms
 }

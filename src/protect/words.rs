@@ -41,7 +41,7 @@ pub const SENSITIVE_WORDS: [&str; 40] = [
     "cooldown",
     "attempt",
     "idempotency",
-    // Its results are polled for, and nobody who misses one will fill it.
+    // Celery's results are polled for, and nobody who misses one will fill it.
     "celery",
 ];
 
@@ -105,10 +105,10 @@ fn candidates(state: u64) -> u64 {
     !state >> ((PLACES - 1) * GROUPS)
 }
 
-/// Lets the shortest word, at the very end, fill its places.
+/// These bytes follow the text, so that the shortest word can fill all its places at the very end.
 const PADDING: [u8; 2] = [0; 2];
 
-/// False for nearly every text that has none of the words, and never for one that has.
+/// Returns false for nearly every text that has none of the words, and never for one that has.
 #[inline]
 fn may_have_a_word(text: &[u8]) -> bool {
     let step = |(state, all): (u64, u64), byte: &u8| (advance(state, *byte), all & advance(state, *byte));
@@ -194,7 +194,7 @@ fn breaks_at(text: &[u8], at: usize) -> bool {
     let (Some(before), Some(after)) = (at.checked_sub(1).and_then(letter), letter(at)) else {
         return true;
     };
-    // accessToken, or CSRFToken.
+    // A capital starts a word in `accessToken`, and in `CSRFToken`.
     after.is_ascii_uppercase()
         && (before.is_ascii_lowercase() || letter(at + 1).is_some_and(u8::is_ascii_lowercase))
 }

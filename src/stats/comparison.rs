@@ -1,4 +1,4 @@
-//! What was counted while a rule was on, beside what was counted while it only observed.
+//! Compares a rule's figures while it was on with those while it only observed.
 
 use std::{
     collections::BTreeMap,
@@ -12,12 +12,12 @@ use crate::protect::rules::{Rule, Span};
 
 /// Fills in flight are counted at moments this far apart.
 const SLOT: Duration = Duration::from_millis(2);
-/// How far back a fill that ends now can still raise the peak.
+/// A fill that ends now can raise the peak of at most this many earlier slots.
 const KEPT_SLOTS: u64 = 15_000;
 /// Two rates are not compared until each rests on this many reads.
 const LEAST_READS: u64 = 100;
 
-/// All the time that a rule has spent in one state.
+/// The figures for all the time that a rule has spent on, or for all the time that it has spent off.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Period {
@@ -39,7 +39,7 @@ pub struct Period {
 }
 
 impl Period {
-    /// Adds another sidecar's. Their peaks need not have coincided, so the sum is an upper bound.
+    /// Adds another sidecar's period. The two peaks need not have coincided, so their sum is an upper bound.
     pub fn plus(self, other: Self) -> Self {
         let add = |field: fn(&Self) -> u64| field(&self).saturating_add(field(&other));
         Self {
@@ -66,9 +66,9 @@ impl Period {
     }
 
     /// The share of reads that the cache did not answer. A read that is turned away is no saving.
-    fn unserved(&self) -> Option<f64> {
-        let unserved = self.misses.saturating_add(self.turned_away);
-        (self.reads >= LEAST_READS).then(|| unserved as f64 / self.reads as f64)
+    fn unserved_share(&self) -> Option<f64> {
+        let unserved_share = self.misses.saturating_add(self.turned_away);
+        (self.reads >= LEAST_READS).then(|| unserved_share as f64 / self.reads as f64)
     }
 }
 
@@ -84,18 +84,18 @@ impl Periods {
         Self { on: self.on.plus(other.on), off: self.off.plus(other.off) }
     }
 
-    /// Queries saved while the rule was on, if its traffic was like that of the time when it was off.
-    /// Extra refreshes are misses too, so this is net of them.
+    /// Estimates the queries that the rule saved while it was on, assuming that its traffic was the same as
+    /// while it was off. Early refreshes count as misses, so their cost is already subtracted.
     pub fn estimated_saved(&self) -> Option<i64> {
         let Self { on, off } = self;
-        let fall = (off.unserved()? - on.unserved()?) * on.reads as f64;
+        let fall = (off.unserved_share()? - on.unserved_share()?) * on.reads as f64;
         // Misses also fall because a cache has warmed up, so no more is claimed than protection can explain.
         let duplicates = off.duplicate_fills as f64 / off.reads as f64 * on.reads as f64;
         Some(fall.min(duplicates.max(on.spared as f64)).round() as i64)
     }
 
-    /// Queries that the rule would have saved while it was off: the duplicates, less the refreshes
-    /// that its jitter would add if every key were read again as soon as it expired.
+    /// Estimates the queries that the rule would have saved while it was off. These are the duplicate fills,
+    /// less the refreshes that its jitter would add if every key were read again as soon as it expired.
     pub fn estimated_avoidable(&self, rule: &Rule) -> Option<i64> {
         let mean_cut = match rule.jitter.span {
             Span::Share(share) if rule.jitter.early => share / 2.0,
@@ -106,9 +106,11 @@ impl Periods {
     }
 }
 
+/// Keeps one rule's [`Periods`] up to date as the rule is switched on and off.
 #[derive(Default)]
 pub struct Comparison {
-    /// Up to the start of the current stretch, but with its waits and its peak.
+    /// The counts reach only to the start of the current stretch. The waits and the peak include that
+    /// stretch.
     periods: Periods,
     stretch: Option<Stretch>,
 }
@@ -125,7 +127,7 @@ struct Stretch {
 }
 
 impl Comparison {
-    /// `total` is what the rule has counted since the start.
+    /// Starts a new stretch if the rule's state has changed. `total` is what the rule has counted so far.
     pub fn switch(&mut self, is_on: bool, total: Tally, now: Instant) {
         if self.stretch.as_ref().is_none_or(|stretch| stretch.is_on != is_on) {
             self.periods = self.periods(total, now);
@@ -152,12 +154,12 @@ impl Comparison {
         periods
     }
 
-    /// A read has been answered, after so long in the sidecar.
+    /// Notes how long a read waited in the sidecar before it was answered.
     pub fn note_wait(&mut self, wait: Duration) {
         self.update(|period| period.wait_us += wait.as_micros() as u64);
     }
 
-    /// A read has got its value from another caller's fill.
+    /// Notes that a read got its value from another caller's fill.
     pub fn note_merged(&mut self) {
         self.update(|period| period.resolved += 1);
     }
@@ -175,7 +177,8 @@ impl Comparison {
         *has_new_fills = true;
     }
 
-    /// To be called each second, which also bounds the memory that fills take.
+    /// Updates the peak of fills in flight, and drops old slots. Calling this each second bounds their
+    /// memory.
     pub fn find_peak(&mut self) {
         let Some(Stretch { changes, has_new_fills: is_due @ true, .. }) = &mut self.stretch else { return };
         *is_due = false;

@@ -24,7 +24,7 @@ const MANY_WAITERS: usize = 20;
 const MANY_OVERWRITERS: usize = 10;
 const LONGEST_GRACE: Duration = Duration::from_secs(5);
 
-/// The most callers that did the same to one key at once.
+/// The largest number of callers that waited for one key, or overwrote it, at once, and that key.
 #[derive(Clone, Copy, Debug, Default)]
 struct Crowd(Option<(usize, Name)>);
 
@@ -36,14 +36,15 @@ impl Crowd {
     }
 }
 
+/// A diagnosis, with the evidence for it and the advice that goes with it.
 #[derive(Clone, Debug)]
 pub struct Finding {
     pub trouble: Trouble,
-    /// It may name a key.
+    /// The evidence may name a key, so it is shown only to those who may see keys.
     pub evidence: String,
     pub remedy: &'static str,
     pub is_logged: bool,
-    /// In its first second, Redis may not have been asked for the cause yet.
+    /// A finding is new in its first second, when Redis may not have been asked for the cause yet.
     pub is_new: bool,
     seconds_left: u32,
 }
@@ -54,7 +55,7 @@ impl fmt::Display for Finding {
     }
 }
 
-/// Misses a second: the plain mean at first, and later a moving one.
+/// A rule's usual misses a second. This is the plain mean at first, and a moving average later.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Baseline {
     rate: f64,
@@ -76,20 +77,21 @@ impl Baseline {
     }
 }
 
+/// One rule's recent history, from which its trouble is diagnosed each second.
 #[derive(Default)]
 pub struct Trend {
     pub baseline: Baseline,
     pub finding: Option<Finding>,
     total: Tally,
-    /// The latest first.
+    /// What each of the last seconds added, with the shortest_window first.
     seconds: VecDeque<Tally>,
     waiters: Crowd,
     overwriters: Crowd,
-    /// Seconds that reads were held before a nil, and seconds of queries that were spared. Both fade as
-    /// the baseline does.
+    /// The seconds that reads were held before a nil, and the seconds of queries that were spared. Both fade
+    /// at the same pace as the baseline.
     wasted: f64,
     spared: f64,
-    /// A moving average, which stands for the time of each query that is spared.
+    /// The moving average of fill times, which is taken for the time of each query that is spared.
     fill_time: Duration,
 }
 
@@ -114,7 +116,7 @@ impl Trend {
         self.fill_time = if self.fill_time.is_zero() { took } else { (self.fill_time * 7 + took) / 8 };
     }
 
-    /// Takes the rule's counts since the start. Returns what the second added.
+    /// Diagnoses the rule from `total`, its counts since the start, and returns what this second added.
     pub fn end_second(&mut self, total: Tally, rule: &Rule, upsets: &Upsets) -> Tally {
         let second = total.since(std::mem::replace(&mut self.total, total));
         self.seconds.truncate(KEPT_SECONDS - 1);
@@ -155,7 +157,7 @@ impl Trend {
         self.finding.as_ref().map(|finding| finding.trouble)
     }
 
-    /// The last ten seconds, or as many as there have been.
+    /// Returns the sum of the last ten seconds, or of as many as there have been, and their number.
     pub fn recent(&self) -> (Tally, usize) {
         (self.last(RECENT_SECONDS), self.seconds.len().min(RECENT_SECONDS))
     }
@@ -164,14 +166,14 @@ impl Trend {
         self.seconds.iter().take(seconds).copied().sum()
     }
 
-    /// As few seconds as have that many reads: the hits before them would hide a sudden change.
-    fn latest(&self, reads: u64) -> Option<(Tally, usize)> {
+    /// Returns the fewest recent seconds that have this many reads. Earlier hits would hide a sudden change.
+    fn shortest_window(&self, reads: u64) -> Option<(Tally, usize)> {
         let mut windows = (1..=RECENT_SECONDS).map(|seconds| (self.last(seconds), seconds));
         windows.find(|(tally, _)| tally.reads() >= reads)
     }
 
     fn writes_refused(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
-        let (tally, _) = self.latest(LEAST_READS).unwrap_or_else(|| self.recent());
+        let (tally, _) = self.shortest_window(LEAST_READS).unwrap_or_else(|| self.recent());
         let causes = [
             (Upset::Full, Trouble::RedisFull, "is full and "),
             (Upset::Refusing, Trouble::WritesRefused, ""),
@@ -200,7 +202,7 @@ impl Trend {
     fn emptied(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
         let (trouble, _) = upsets.latest_loss()?;
         let what = if trouble == Trouble::Flush { "was flushed" } else { "has restarted" };
-        let (tally, _) = self.latest(LEAST_READS_AFTER_A_LOSS).unwrap_or_else(|| self.recent());
+        let (tally, _) = self.shortest_window(LEAST_READS_AFTER_A_LOSS).unwrap_or_else(|| self.recent());
         let rate = tally.hit_rate().filter(|_| tally.misses_often())?;
         Some((trouble, format!("Redis {what}, and the hit rate is {}%", percent(rate))))
     }
@@ -216,7 +218,7 @@ impl Trend {
     }
 
     fn avalanche(&self) -> Option<(Trouble, String)> {
-        let (tally, seconds) = self.latest(LEAST_READS)?;
+        let (tally, seconds) = self.shortest_window(LEAST_READS)?;
         let (hit_rate, usual) = (tally.hit_rate()?, self.baseline.get()?);
         let rate = tally.misses as f64 / seconds as f64;
         // A scanner makes as many misses, but nothing is written after them.
@@ -261,7 +263,7 @@ impl Trend {
     }
 }
 
-/// Rounded down, so that a rate under a limit is never shown as the limit.
+/// Rounds down, so that a rate under a limit is never shown as the limit.
 fn percent(share: f64) -> u64 {
     (share * 100.0 + 1e-9) as u64
 }

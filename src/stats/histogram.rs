@@ -18,7 +18,7 @@ pub struct Histogram {
 }
 
 impl Default for Histogram {
-    /// For fills and holds, which take as long as a query.
+    /// The default buckets suit fills and holds, which take as long as a query.
     fn default() -> Self {
         Self {
             bounds: QUERY_BOUNDS_MS.map(Duration::from_millis),
@@ -38,7 +38,7 @@ impl Histogram {
         self.sum.update(|sum| sum.saturating_add(took));
     }
 
-    /// Each upper bound in seconds, with the count between it and the one before.
+    /// Returns each bucket's upper bound in seconds, with its own count, which is not cumulative.
     pub fn buckets(&self) -> Vec<(f64, u64)> {
         let bounds = self.bounds.iter().map(Duration::as_secs_f64).chain([f64::INFINITY]);
         bounds.zip(self.counts.iter().map(Counter::get)).collect()

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 
 const LONGEST: usize = 200;
-const CUT: &[u8] = b"...";
+const ELLIPSIS: &[u8] = b"...";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Name {
@@ -16,7 +16,7 @@ impl Name {
         let (mut bytes, length) = ([0; LONGEST], key.len().min(LONGEST));
         bytes[..length].copy_from_slice(&key[..length]);
         if key.len() > LONGEST {
-            bytes[LONGEST - CUT.len()..].copy_from_slice(CUT);
+            bytes[LONGEST - ELLIPSIS.len()..].copy_from_slice(ELLIPSIS);
         }
         Self { bytes, length: length as u8 }
     }

@@ -9,7 +9,7 @@ use crate::protect::{
     ttl::Roll,
 };
 
-/// Past this, the less read half is forgotten.
+/// When there are this many entries, the half with the fewest reads is forgotten.
 const MAX_ENTRIES: usize = 400;
 const SAMPLES_A_SECOND: u64 = 512;
 const GENERATION_SECONDS: u64 = 30;
@@ -24,13 +24,14 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// After a `true`, [`Self::take`] must be called.
+    /// Whether the current read is sampled. If it is, [`Self::take`] must be called.
     #[inline]
     pub fn is_due(&self) -> bool {
         self.to_skip.replace(self.to_skip.get().wrapping_sub(1)) == 0
     }
 
-    /// How many reads this one stands for. The gaps are random, or a loop over keys could hide one.
+    /// Returns how many reads this sample stands for, and picks the next one. The gaps are random, because an
+    /// application that loops over its keys could otherwise keep one from ever being sampled.
     pub fn take(&self, roll: Roll) -> u64 {
         let weight = self.skipped.get() + 1;
         self.this_second.update(|reads| reads + weight);
@@ -50,6 +51,7 @@ impl Sampler {
     }
 }
 
+/// The key or shape that a figure is about.
 #[derive(Clone)]
 pub struct Subject {
     pub name: Name,
@@ -59,7 +61,7 @@ pub struct Subject {
 
 pub struct Entry {
     pub subject: Subject,
-    /// In this generation and the one before.
+    /// The reads in the current generation, and in the one before it.
     reads: [u64; 2],
     misses: [u64; 2],
 }
@@ -74,7 +76,7 @@ impl Entry {
     }
 }
 
-/// Covers the last 30 to 60 seconds.
+/// The most read keys or shapes of the last 30 to 60 seconds.
 #[derive(Default)]
 pub struct Popular {
     entries: KeyMap<Entry>,
@@ -115,7 +117,7 @@ impl Popular {
         entry.reads() as f64 / covered.max(1) as f64
     }
 
-    /// The most read first.
+    /// Returns the entries with the most read first.
     pub fn ranked(&self) -> Vec<&Entry> {
         let mut entries: Vec<_> = self.entries.values().collect();
         entries.sort_unstable_by_key(|entry| (Reverse(entry.reads()), entry.subject.name.as_bytes()));

@@ -13,7 +13,7 @@ pub struct SlowFill {
     pub ended: Instant,
 }
 
-/// The slowest first, and each key once.
+/// The fills are sorted with the slowest first, and each key appears only once.
 #[derive(Default)]
 pub struct SlowFills(Vec<SlowFill>);
 

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! tally {
     ($($name:ident),*) => {
-        /// Fields are named after their counters, so that one can be read from a line of history.
+        /// The fields are named after their counters, so that a tally can be read from a line of history.
         #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         #[serde(default)]
         pub struct Tally {
@@ -58,7 +58,7 @@ impl Tally {
         self.served().saturating_add(self.misses).saturating_add(self.turned_away())
     }
 
-    /// Reads that got neither the value nor leave to fetch it.
+    /// Counts the reads that got an error or a fallback, and so neither a value nor a nil.
     pub fn turned_away(&self) -> u64 {
         self.fallbacks_served.saturating_add(self.reads_failed)
     }
@@ -72,11 +72,12 @@ impl Tally {
         (self.reads() > 0).then(|| self.served() as f64 / self.reads() as f64)
     }
 
-    /// More than a fifth of the reads missed.
+    /// Whether more than a fifth of the reads missed.
     pub fn misses_often(&self) -> bool {
         self.misses > self.reads() / 5
     }
 
+    /// Counts the writes that answered a miss, including duplicates.
     pub fn answers(&self) -> u64 {
         self.fills.saturating_add(self.duplicate_fills)
     }

@@ -11,7 +11,7 @@ const PAUSE: Duration = Duration::from_secs(60);
 pub struct Throttle(Cell<Option<Instant>>);
 
 impl Throttle {
-    /// True at most once a minute.
+    /// Returns true at most once a minute.
     pub fn allows(&self, now: Instant) -> bool {
         let is_due = self.0.get().is_none_or(|last| now >= last + PAUSE);
         if is_due {

@@ -12,9 +12,9 @@ const SCALES: [(u64, u64); 3] = [(300, 5), (3600, 60), (DAY, 600)];
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Point {
-    /// When it began, in Unix seconds.
+    /// When the point's period began, in Unix seconds.
     pub at: u64,
-    /// How long the sidecar was counting.
+    /// For how much of the period the sidecar was running.
     pub seconds: f64,
     #[serde(flatten)]
     pub tally: Tally,
@@ -53,7 +53,7 @@ impl Timeline {
         }
     }
 
-    /// The finest scale that covers `wanted` seconds, or else the longest.
+    /// Returns the finest scale that covers `wanted` seconds, or else the longest.
     pub fn series(&self, wanted: u64) -> Series {
         let scale = SCALES.partition_point(|(span, _)| *span < wanted).min(SCALES.len() - 1);
         let (span, step) = SCALES[scale];

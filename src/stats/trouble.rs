@@ -8,7 +8,7 @@ use crate::protect::rules::{Rule, Stale};
 /// How long a flush or a restart is taken for the cause of misses.
 const LOSS_SECONDS: u32 = 120;
 
-/// The mildest first.
+/// The troubles are ordered from the mildest to the gravest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Trouble {
     LowHitRate,
@@ -121,9 +121,9 @@ impl Trouble {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Upset {
     Evictions,
-    /// It has refused a fill for some other reason than memory.
+    /// Redis has refused a fill for some other reason than memory.
     Refusing,
-    /// It has refused a write for want of memory.
+    /// Redis has refused a write for want of memory.
     Full,
     Flush,
     Restart,

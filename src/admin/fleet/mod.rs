@@ -4,7 +4,6 @@ mod record;
 mod view;
 
 use std::{
-    cell::{Cell, RefCell},
     cmp::Reverse,
     collections::BTreeMap,
     io,
@@ -17,71 +16,21 @@ use tokio::time::{sleep, timeout};
 
 use self::record::{GENERATION_SECONDS, Record};
 pub use self::view::{Member, View, Witness};
-use super::{Sidecar, Stage, monitor};
-use crate::{
-    config::{self, Address, Settings},
-    upstream::{BorrowedCredentials, ControlClient},
-};
+use super::{Sidecar, Stage, membership::Membership, monitor};
+use crate::upstream::{BorrowedCredentials, ControlClient};
 
-/// Under the upstream's own heartbeat, so that an idle sidecar needs only this one.
+/// The record is written more often than Redis is pinged, so an idle sidecar needs no separate heartbeat.
 const PERIOD: Duration = Duration::from_secs(10);
-/// A sidecar that crashes as it starts, over and over, leaves no records.
+/// The first record waits this long, so that a sidecar which crashes at every start leaves none.
 const FIRST_AFTER: Duration = Duration::from_secs(8);
 /// A new diagnosis or a reload is announced this soon.
-const LOOK: Duration = Duration::from_secs(1);
-/// Each refusal lands in Redis's `ACL LOG`.
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
-const FAREWELL_TIMEOUT: Duration = Duration::from_secs(1);
-/// These keep a record within a few kilobytes.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(1);
+/// These two limits keep a record within a few kilobytes.
 const MAX_RULES: usize = 16;
 const LONGEST_RELOAD_ERROR: usize = 300;
 
-pub struct Membership {
-    pub name: String,
-    pub config: RefCell<String>,
-    /// `None` before the first reload.
-    pub last_reload: RefCell<Option<Result<(), String>>>,
-    writer: BorrowedCredentials,
-    /// The hash that has this sidecar's record, and whose expiry it has set.
-    written_to: RefCell<Option<String>>,
-    last_failure: Cell<u64>,
-    /// Why the record could not be written the last time.
-    pub problem: RefCell<Option<String>>,
-}
-
-impl Membership {
-    pub fn new(settings: &Settings) -> Self {
-        let host = gethostname::gethostname().to_string_lossy().into_owned();
-        Self {
-            name: match &settings.listen {
-                Address::Tcp { port, .. } => format!("{host}:{port}"),
-                Address::Unix(path) => format!("{host}:{}", path.display()),
-            },
-            config: hash_of_rules(settings).into(),
-            last_reload: RefCell::default(),
-            writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
-            written_to: RefCell::default(),
-            last_failure: Cell::new(0),
-            problem: RefCell::default(),
-        }
-    }
-
-    pub fn has_failed_to_reload(&self) -> bool {
-        matches!(*self.last_reload.borrow(), Some(Err(_)))
-    }
-
-    pub fn note_reload(&self, in_force: &Settings, outcome: Result<(), String>) {
-        self.config.replace(hash_of_rules(in_force));
-        self.last_reload.replace(Some(outcome));
-    }
-}
-
-pub fn hash_of_rules(settings: &Settings) -> String {
-    let text: String = settings.rules.iter().map(|rule| config::describe_rule(rule)).collect();
-    hex::encode(&sha1_smol::Sha1::from(text).digest().bytes()[..6])
-}
-
-/// Redis's clock, which all sidecars share, or else this host's.
+/// Returns the Unix time in seconds on Redis's clock, which all sidecars share, or else on this host's.
 fn time(sidecar: &Sidecar) -> u64 {
     let on_redis = sidecar.cache.upstream.time_at(b"", Instant::now()).0 / 1000;
     if on_redis > 0 { on_redis } else { monitor::unix_seconds() }
@@ -116,13 +65,13 @@ fn own_record(sidecar: &Sidecar) -> Record {
     }
 }
 
-/// The fleet, with this sidecar as it is now.
+/// Reads the fleet's records, and puts in a fresh one for this sidecar.
 pub async fn view(sidecar: &Sidecar) -> RedisResult<View> {
     let read = async |control| View::read(&control, time(sidecar), witness(sidecar)).await;
     BorrowedCredentials::default().run(&sidecar.cache.upstream, read).await
 }
 
-/// For when Redis cannot be asked.
+/// Returns a view of this sidecar alone, for when Redis cannot be asked.
 pub fn view_of_itself(sidecar: &Sidecar) -> View {
     View::of([], time(sidecar), witness(sidecar))
 }
@@ -132,6 +81,7 @@ fn witness(sidecar: &Sidecar) -> Witness {
     Witness { own, last_failure: sidecar.membership.last_failure.get() }
 }
 
+/// Writes this sidecar's record every period, and as soon as its diagnosis or its rules change.
 pub async fn announce(sidecar: Rc<Sidecar>) {
     let (membership, cache) = (&sidecar.membership, &sidecar.cache);
     let (mut due, mut announced) = (Instant::now(), None);
@@ -142,14 +92,14 @@ pub async fn announce(sidecar: Rc<Sidecar>) {
         if cache.rules().set.is_empty() {
             leave(&sidecar).await;
         } else if Instant::now() >= due || news != announced {
-            (due, announced) = (Instant::now() + PERIOD - LOOK / 2, news);
+            (due, announced) = (Instant::now() + PERIOD - CHECK_INTERVAL / 2, news);
             let problem = write(&sidecar).await.err().map(|error| error.to_string());
             if problem.is_some() {
                 membership.last_failure.set(time(&sidecar));
             }
             membership.problem.replace(problem);
         }
-        sleep(LOOK).await;
+        sleep(CHECK_INTERVAL).await;
     }
 }
 
@@ -160,7 +110,7 @@ async fn write(sidecar: &Sidecar) -> RedisResult<()> {
     let ([key, _], value) = (record::keys(record.time), record.encode());
     let node = upstream.node_for(Some(key.as_bytes())).filter(|node| !node.is_down());
     let node = node.ok_or_else(|| io::Error::other("Redis is down"))?;
-    if sidecar.operations.is_shut_out() {
+    if sidecar.operations.orders.is_shut_out() {
         return Err(io::Error::other("no user of this sidecar may use the keys snowshed:*").into());
     }
     let was_there = written_to.borrow().as_ref() == Some(&key);
@@ -168,7 +118,7 @@ async fn write(sidecar: &Sidecar) -> RedisResult<()> {
         let control = control.hurried();
         let is_new: bool = control.query(0, key.as_bytes(), &Cmd::hset(&key, name, &value)).await?;
         if is_new && was_there {
-            sidecar.operations.suspect_loss();
+            sidecar.operations.losses.suspect();
         }
         if is_new || !was_there {
             written_to.take();
@@ -194,5 +144,5 @@ pub async fn leave(sidecar: &Sidecar) {
         }
         Ok(())
     };
-    drop(timeout(FAREWELL_TIMEOUT, writer.run(&sidecar.cache.upstream, remove)).await);
+    drop(timeout(LEAVE_TIMEOUT, writer.run(&sidecar.cache.upstream, remove)).await);
 }

@@ -16,7 +16,7 @@ const VERSION: &[u8] = b"1:";
 #[serde(default)]
 pub struct Record {
     pub name: String,
-    /// When it was written, in Unix seconds on Redis's clock.
+    /// When the record was written, in Unix seconds on Redis's clock.
     pub time: u64,
     pub version: String,
     /// A hash of the rules.
@@ -28,9 +28,9 @@ pub struct Record {
     pub troubled_rule: Option<String>,
     pub uptime_seconds: u64,
     pub clients: u64,
-    /// Summed over the rules. Those that are zero are left out.
+    /// The counters, summed over the rules. Those that are zero are left out.
     pub counters: BTreeMap<String, u64>,
-    /// Of the busiest rules, by name.
+    /// The on and off figures of the busiest rules, by name.
     pub periods: BTreeMap<String, Periods>,
 }
 
@@ -52,7 +52,8 @@ impl Record {
     }
 }
 
-/// The hash that is written at that time, and the one before it. Each field is a sidecar's name.
+/// Returns the names of the hash that is written at that time, and of the one before it. Each field of a hash
+/// is a sidecar's name.
 pub fn keys(time: u64) -> [String; 2] {
     let generation = time / GENERATION_SECONDS;
     [generation, generation.saturating_sub(1)].map(|it| own_keys::fleet_name(&format!("fleet:{it}")))

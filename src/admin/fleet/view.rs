@@ -32,15 +32,16 @@ impl Member {
     }
 }
 
-/// The sidecars that need attention come first.
+/// The fleet's members, with those that need attention first.
 #[derive(Clone, Default)]
 pub struct View(pub Vec<Member>);
 
 /// The sidecar that reads the records.
 pub struct Witness {
-    /// It is fresher than the one in Redis.
+    /// The reader's own record, which is fresher than the one in Redis.
     pub own: Option<Record>,
-    /// When it last could not write its own record. Until then, the others' silence says nothing about them.
+    /// When the reader last failed to write its record. The others may have failed too, so their silence
+    /// before that time does not mean that they have gone.
     pub last_failure: u64,
 }
 
@@ -92,7 +93,8 @@ impl View {
         self.running().map(|record| record.counter(counter)).fold(0, u64::saturating_add)
     }
 
-    /// One rule's, summed over the running sidecars. `None` if it is among the busiest on none of them.
+    /// Sums one rule's figures over the running sidecars. Returns `None` if the rule is in none of their
+    /// records.
     pub fn periods(&self, rule: &str) -> Option<Periods> {
         self.running().filter_map(|record| record.periods.get(rule).copied()).reduce(Periods::plus)
     }

@@ -14,7 +14,7 @@ fn older(path: &Path) -> PathBuf {
     path.with_added_extension("1")
 }
 
-/// Both files, the older first, and of each no more than it should hold.
+/// Reads both files, the older first. Of a file that is larger than it should be, only the end is read.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut text = Vec::new();
     for path in [&older(path), path].into_iter().filter(|path| path.is_file()) {
@@ -35,7 +35,7 @@ pub fn append(path: &Path, line: &[u8]) -> io::Result<()> {
     if let Some(end) = file.metadata()?.len().checked_sub(1) {
         file.read_exact_at(&mut last, end)?;
     }
-    // A torn line must not take the next one with it.
+    // A crash may have left half a line, which must not be joined to this one.
     file.write_all(&[if last == *b"\n" { &b""[..] } else { b"\n" }, line].concat())
 }
 

@@ -1,7 +1,7 @@
 //! Who may see key names and press buttons.
 //!
-//! The token travels only in a header that a browser never adds by itself, and that it lets no
-//! other site's page send here. So there is no cookie to ride on.
+//! The token travels only in the `Authorization` header. A browser never adds that by itself, and does not
+//! let another site's page send it here, so a forged request cannot use the operator's login.
 
 use std::{cell::RefCell, hint::black_box, rc::Rc};
 
@@ -10,13 +10,13 @@ use hyper::{
     header::{self, HeaderValue},
 };
 
-use super::{Request, Response, refuse};
+use super::http::{Request, Response, refuse};
 use crate::config::{Address, Secret};
 
-/// Logged whatever `RUST_LOG` says, since there is no other way to learn a random token.
+/// This target is logged whatever `RUST_LOG` says, since there is no other way to learn a random token.
 pub const LINK_LOG_TARGET: &str = "snowshed::link";
 
-/// Shared with whoever renews it.
+/// The admin token. Its cell is shared with `Secrets`, which renews it at a reload.
 pub struct Token(Rc<RefCell<Option<Secret>>>);
 
 impl Token {
@@ -50,7 +50,7 @@ impl Token {
                     .0
                     .borrow()
                     .as_ref()
-                    .is_some_and(|token| is_same_in_even_time(given.trim().as_bytes(), &token.0))
+                    .is_some_and(|token| constant_time_eq(given.trim().as_bytes(), &token.0))
         })
     }
 
@@ -67,6 +67,6 @@ impl Token {
     }
 }
 
-fn is_same_in_even_time(a: &[u8], b: &[u8]) -> bool {
+fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
     a.len() == b.len() && a.iter().zip(b).fold(0, |differences, (a, b)| black_box(differences | (a ^ b))) == 0
 }

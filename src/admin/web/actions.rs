@@ -7,7 +7,10 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use tokio::{task::spawn_local, time::timeout};
 
-use super::{Api, REQUEST_TIMEOUT, Request, Response, TEXT, refuse, respond};
+use super::{
+    api::Api,
+    http::{REQUEST_TIMEOUT, Request, Response, TEXT, refuse, respond},
+};
 use crate::operations::{Expiry, Reach, Verb};
 
 const LARGEST_ORDER: usize = 16 * 1024;
@@ -57,7 +60,7 @@ pub async fn perform(api: &Rc<Api>, request: Request) -> Response {
         Ok(order) => order,
         Err(why) => return refuse(StatusCode::BAD_REQUEST, why),
     };
-    // A task of its own, so that closing the page does not leave it half done.
+    // The order runs in a task of its own, so that closing the page does not leave it half done.
     match spawn_local(order.carry_out(api.clone())).await {
         Ok(Ok((status, report))) => respond(status, TEXT, report + "\n"),
         Ok(Err(why)) => refuse(StatusCode::CONFLICT, why),
@@ -96,7 +99,7 @@ impl Order {
                     Verb::Observe => "Protection is switched off",
                     Verb::Reset => "The settings decide again",
                 };
-                match operations.order(&rule, verb).await? {
+                match operations.orders.give(&rule, verb).await? {
                     Reach::Fleet => (StatusCode::OK, format!("{state} on every sidecar.")),
                     Reach::Here(problem) => {
                         tracing::warn!("{problem}");
@@ -110,7 +113,8 @@ impl Order {
             Self::Expire(Expire { pattern, seconds, plain }) => {
                 let window = Duration::from_secs(seconds.get().into());
                 let expiry = Expiry { pattern: pattern.into(), window, includes_plain: plain };
-                let tally = operations.expire(api.sidecar.cache.upstream.control.clone(), expiry).await?;
+                let tally =
+                    operations.expiries.run(api.sidecar.cache.upstream.control.clone(), expiry).await?;
                 api.survey.forget().await;
                 let is_whole = tally.changed() > 0 && !tally.has_left_plain_keys();
                 (
@@ -118,12 +122,12 @@ impl Order {
                     format!("Matching keys: {tally}."),
                 )
             }
-            Self::StopWarming if operations.stop_warming(true) => {
+            Self::StopWarming if operations.warmer.stop(true) => {
                 (StatusCode::OK, "The warm-up is stopped.".into())
             }
             Self::StopWarming => return Err("this sidecar has no warm-up under way".into()),
             Self::Warm => {
-                operations.warm(false)?;
+                operations.warmer.start(false)?;
                 (StatusCode::OK, "The warm-up has begun. Its progress is at the top of the page.".into())
             }
         })

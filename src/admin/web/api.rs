@@ -10,7 +10,10 @@ use hyper::StatusCode;
 use serde::Serialize;
 use tokio::{sync::Mutex, task::spawn_blocking};
 
-use super::{Request, Response, Token, refuse, respond};
+use super::{
+    access::Token,
+    http::{Request, Response, refuse, respond},
+};
 use crate::{
     admin::{
         Sidecar, Stage,
@@ -32,15 +35,15 @@ const ANSWER_LIFE: Duration = Duration::from_secs(5);
 pub struct Api {
     pub sidecar: Rc<Sidecar>,
     pub token: Token,
-    pub survey: Recent<Survey>,
-    pub fleet: Recent<Fleet>,
+    pub survey: Cached<Survey>,
+    pub fleet: Cached<Fleet>,
 }
 
-/// An answer that took work in Redis, kept for the next to ask.
+/// An answer that took work in Redis, which is kept for the next dashboard that asks.
 #[derive(Default)]
-pub struct Recent<T>(Mutex<Option<(Instant, Arc<T>)>>);
+pub struct Cached<T>(Mutex<Option<(Instant, Arc<T>)>>);
 
-impl<T> Recent<T> {
+impl<T> Cached<T> {
     async fn get(&self, fetch: impl AsyncFnOnce() -> T) -> Arc<T> {
         let mut last = self.0.lock().await;
         match &*last {
@@ -57,7 +60,7 @@ impl<T> Recent<T> {
     }
 }
 
-/// Of a size that does not grow with the fleet.
+/// A summary of the fleet, whose size does not grow with the number of sidecars.
 #[derive(Default, Serialize)]
 pub struct Fleet {
     running: usize,
@@ -66,7 +69,7 @@ pub struct Fleet {
     gone: usize,
     with_other_rules: usize,
     totals: Tally,
-    /// Those that need attention first.
+    /// The first few members, with those that need attention first.
     members: Vec<Row>,
     comparisons: Vec<Row>,
     /// Why the view may be incomplete.
@@ -89,7 +92,7 @@ impl Fleet {
     }
 }
 
-/// Without the token, it tells no more than `/metrics` does.
+/// The dashboard's main figures. Without the token, they tell no more than `/metrics` does.
 #[derive(Serialize)]
 struct State {
     version: &'static str,
@@ -133,8 +136,8 @@ impl Api {
             slow_fill_ms: sidecar.settings().slow_fill.map(|limit| limit.as_millis()),
             breaker: sidecar.breaker(),
             is_unlocked,
-            can_warm: sidecar.settings().warm.is_some(),
-            warm_up: sidecar.operations.warm_up().filter(|_| is_unlocked),
+            can_warm: sidecar.operations.warmer.is_set_up(),
+            warm_up: sidecar.operations.warmer.progress().filter(|_| is_unlocked),
             listen: is_unlocked.then(|| sidecar.settings().listen.as_seen_from_here().to_string()),
             name: is_unlocked.then(|| sidecar.membership.name.clone()),
             has_failed_to_reload: sidecar.membership.has_failed_to_reload(),

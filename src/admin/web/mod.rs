@@ -3,33 +3,28 @@
 mod access;
 mod actions;
 mod api;
+mod http;
 
-use std::{collections::VecDeque, convert::Infallible, io, rc::Rc, time::Duration};
+use std::{collections::VecDeque, convert::Infallible, io, rc::Rc};
 
-use bytes::Bytes;
-use http_body_util::Full;
-use hyper::{
-    Method, StatusCode,
-    body::Incoming,
-    header::{self, HeaderName, HeaderValue},
-    server::conn::http1,
-    service::service_fn,
-};
+use hyper::{Method, StatusCode, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use prometheus_client::encoding::prometheus_text;
 use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
 pub use self::access::LINK_LOG_TARGET;
-use self::{access::Token, api::Api};
+use self::{
+    access::Token,
+    api::Api,
+    http::{REQUEST_TIMEOUT, Request, Response, TEXT, allow_only, refuse, respond},
+};
 use super::{Sidecar, Stage, metrics::Snapshot};
 use crate::{config::Address, listener::Listener};
 
-/// Past this, the oldest is closed: idle connections must not shut a probe out.
+/// Past this many connections the oldest is closed, so that idle ones cannot shut a probe out.
 const MAX_CONNECTIONS: usize = 128;
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 const LARGEST_HEAD: usize = 32 * 1024;
 
-const TEXT: &str = "text/plain; charset=utf-8";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
@@ -47,20 +42,6 @@ const FILES: &[(&str, &str, &str)] = &[
     ("/text.js", SCRIPT, include_str!("page/text.js")),
     ("/traffic.js", SCRIPT, include_str!("page/traffic.js")),
 ];
-
-const HEADERS: [(HeaderName, &str); 4] = [
-    // Another page could otherwise frame this one and steer a click onto a button.
-    (
-        header::CONTENT_SECURITY_POLICY,
-        "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
-    ),
-    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    (header::REFERRER_POLICY, "no-referrer"),
-    (header::CACHE_CONTROL, "no-store"),
-];
-
-type Request = hyper::Request<Incoming>;
-type Response = hyper::Response<Full<Bytes>>;
 
 /// Binds the port, and serves it for as long as the process runs.
 pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
@@ -105,10 +86,10 @@ async fn route(api: &Rc<Api>, request: Request) -> Response {
         return if request.method() == Method::POST {
             actions::perform(api, request).await
         } else {
-            only("POST")
+            allow_only("POST")
         };
     } else if !matches!(*request.method(), Method::GET | Method::HEAD) {
-        return only("GET, HEAD");
+        return allow_only("GET, HEAD");
     }
     match (path, api.sidecar.stage.get()) {
         ("/healthz", _) | ("/readyz", Stage::Ready) => respond(StatusCode::OK, TEXT, "ok\n"),
@@ -129,22 +110,4 @@ async fn route(api: &Rc<Api>, request: Request) -> Response {
             None => refuse(StatusCode::NOT_FOUND, "not found; try /, /metrics, /healthz or /readyz"),
         },
     }
-}
-
-fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Response {
-    let mut response = Response::new(Full::new(body.into()));
-    *response.status_mut() = status;
-    let headers = HEADERS.into_iter().chain([(header::CONTENT_TYPE, kind)]);
-    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
-    response
-}
-
-fn refuse(status: StatusCode, why: impl std::fmt::Display) -> Response {
-    respond(status, TEXT, format!("{why}\n"))
-}
-
-fn only(methods: &'static str) -> Response {
-    let mut response = refuse(StatusCode::METHOD_NOT_ALLOWED, format_args!("use {methods}"));
-    response.headers_mut().insert(header::ALLOW, HeaderValue::from_static(methods));
-    response
 }

@@ -7,15 +7,19 @@ use std::{
     fs::File,
     io::{self, Read, Write},
     path::{Path, PathBuf},
-    time::{Duration, SystemTime},
+    time::Duration,
 };
 
 use bytesize::ByteSize;
 use clap::{Subcommand, builder::NonEmptyStringValueParser};
 use indicatif::{HumanCount, ProgressBar, ProgressFinish};
 
-use super::{Outcome, progress, with_settings};
+use super::{
+    progress,
+    runtime::{Outcome, with_settings},
+};
 use crate::{
+    admin::unix_seconds,
     cache::guard::store::{self, Load, Report},
     config::{Flags, Settings},
     protect::{
@@ -92,7 +96,8 @@ async fn load(control: &ControlClient, name: &str, list: &IdList) -> Outcome {
     )?)
 }
 
-/// Also says how many of the ids that were added are not in the list. Most are, and need no room of their own.
+/// Builds the filter from the list and from the ids added since the last load. Also returns how many of those
+/// are not in the list. Most are, and so need no room of their own.
 fn build(list: &IdList, mut added: foldhash::HashSet<&[u8]>) -> Result<(Snapshot, usize), &'static str> {
     let mut entries = 0;
     list.for_each(|id| {
@@ -179,8 +184,4 @@ fn describe(
 
 fn rate(snapshot: &Snapshot) -> String {
     format!("{:.2}%", snapshot.false_positive_rate() * 100.0)
-}
-
-fn unix_seconds() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
 }

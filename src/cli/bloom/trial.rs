@@ -1,4 +1,4 @@
-//! Tries a list of ids on the rows that are cached. One that lacks most of them is the wrong list.
+//! Tries a list of ids on the rows that are cached. A list that lacks most of them is the wrong list.
 
 use std::collections::BTreeSet;
 
@@ -14,10 +14,11 @@ use crate::{
     upstream::ControlClient,
 };
 
-/// So few may all be rows that are newer than the export.
+/// A smaller sample proves nothing, since its rows may all be newer than the export.
 const MIN_IDS: usize = 5;
 const MAX_IDS: usize = 100;
-/// For each pattern. Its keys may be rare in a large Redis, or nearly all markers.
+/// The most commands that are spent on one pattern, whose keys may be rare in a large Redis, or nearly all
+/// markers.
 const MAX_COMMANDS: usize = 1000;
 
 type Ids = BTreeSet<Vec<u8>>;

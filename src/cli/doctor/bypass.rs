@@ -1,4 +1,5 @@
-//! Finds clients that read protected keys straight from Redis, and so get no protection, or envelopes for values.
+//! Finds clients that read protected keys straight from Redis. They get no protection, and may get an
+//! envelope in place of a value.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,11 +29,11 @@ const MAX_BYTES: u64 = 64 << 20;
 const READS: [&str; 5] = ["get", "mget", "getex", "getdel", "getset"];
 const MAX_NAMED: usize = 5;
 
-/// What a direct reader has to fear.
+/// Whether a client that reads Redis directly may meet envelopes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Envelopes {
     None,
-    /// A rule writes them, but Redis holds none yet.
+    /// A rule writes envelopes, but Redis holds none yet.
     Expected,
     Stored,
 }
@@ -44,7 +45,7 @@ struct Connection {
     last_command: String,
 }
 
-/// By a connection's address: whether any key that it read is protected.
+/// For each connection's address, whether any key that it read is protected.
 type Readers = BTreeMap<String, bool>;
 
 pub async fn check(
@@ -53,7 +54,7 @@ pub async fn check(
     rules: &RuleSet,
     envelopes: Envelopes,
 ) -> Finding {
-    let finding = look(control, node, rules, envelopes).await;
+    let finding = find_direct_readers(control, node, rules, envelopes).await;
     finding.unwrap_or_else(|error| Level::Skipped.of(format!("clients that bypass the sidecar: {error}")))
 }
 
@@ -67,7 +68,7 @@ pub async fn check_replicas(
     const HARM: &str = "a client that reads this replica directly gets envelopes for values";
     let info: String = control.query_on(primary, 0, cmd("INFO").arg("replication")).await.unwrap_or_default();
     let check = async |replica: Address| {
-        let finding = match look(control, &replica, rules, envelopes).await {
+        let finding = match find_direct_readers(control, &replica, rules, envelopes).await {
             Ok(Finding { level: Level::Ok, text }) => Level::Ok.of(format!("{text}; {HARM}")),
             Ok(finding) => finding,
             Err(error) => Level::Warning.of(format!(
@@ -86,7 +87,7 @@ fn replica_in(line: &str) -> Option<Address> {
     Some(Address::Tcp { host: field("ip=")?.into(), port: field("port=")?.parse().ok()? })
 }
 
-async fn look(
+async fn find_direct_readers(
     control: &ControlClient,
     node: &Address,
     rules: &RuleSet,
@@ -121,7 +122,7 @@ async fn watch(control: &ControlClient, node: &Address, rules: &RuleSet) -> io::
     Ok(readers)
 }
 
-/// The database, client and keys in a line such as `1700000000.1 [0 10.0.0.7:4312] "GET" "post:1"`.
+/// Returns the database, client and keys in a line such as `1700000000.1 [0 10.0.0.7:4312] "GET" "post:1"`.
 fn read_in(line: &str) -> Option<(u32, &str, Vec<Vec<u8>>)> {
     let (origin, command) = line.split_once(" [")?.1.split_once("] \"")?;
     // Scripts and Unix sockets have no address of their own.

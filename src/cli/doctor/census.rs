@@ -15,7 +15,7 @@ use crate::{
     upstream::ControlClient,
 };
 
-/// Both are shared out among the primaries and their databases.
+/// These two limits are shared out among the primaries and their databases.
 const MAX_KEYS: usize = 200_000;
 const LONGEST_SCAN: Duration = Duration::from_secs(20);
 const PAGE: usize = 1000;
@@ -24,7 +24,7 @@ const TTLS_PER_RULE: u64 = 500;
 pub struct Census<'a> {
     rules: &'a RuleSet,
     primaries: usize,
-    /// By the rule's index, each with one of its keys.
+    /// For each rule, by its index, what it matches and one of its keys.
     found: Vec<(Matches, Option<Vec<u8>>)>,
     pub scanned: u64,
     pub is_complete: bool,
@@ -47,7 +47,8 @@ impl<'a> Census<'a> {
         &self.found[rule.index].0
     }
 
-    /// For each rule, its name and a key that it protects or, lacking any, one that starts as they do.
+    /// Returns each rule's name with a key that it protects. If none was found, the key is made up from its
+    /// pattern.
     pub fn specimens(&self) -> Vec<(&'a str, Vec<u8>)> {
         let made_up = |rule: &Rule| match &rule.patterns[0] {
             glob if glob.has_star() => [glob.literal_prefix(), b"0"].concat(),

@@ -13,7 +13,7 @@ use std::{
 use futures_util::future::{join_all, pending};
 
 use self::{bypass::Envelopes, census::Census};
-use super::{Outcome, remote::Remote};
+use super::{remote::Remote, runtime::Outcome};
 use crate::{
     advice::{
         RuleNote, Sample,
@@ -27,13 +27,14 @@ use crate::{
 const SLOTS: usize = 1 << 14;
 const SAMPLE: Duration = Duration::from_secs(2);
 
+/// Prints the findings section by section, and counts the faults and warnings among them.
 #[derive(Default)]
-struct Chart {
+struct Report {
     faults: usize,
     warnings: usize,
 }
 
-impl Chart {
+impl Report {
     fn print(&mut self, heading: &str, findings: &[Finding]) -> io::Result<()> {
         let count = |level| findings.iter().filter(|finding| finding.level == level).count();
         self.faults += count(Level::Fault);
@@ -44,25 +45,25 @@ impl Chart {
 }
 
 pub async fn run(settings: Settings) -> Outcome {
-    let (control, mut chart) = (ControlClient::new(&settings.upstream)?, Chart::default());
+    let (control, mut report) = (ControlClient::new(&settings.upstream)?, Report::default());
     match control.layout().await {
-        Ok(layout) => examine(&settings, &control, &layout, &mut chart).await?,
-        Err(error) => chart.print("Redis", &[server::unreachable(&error)])?,
+        Ok(layout) => examine(&settings, &control, &layout, &mut report).await?,
+        Err(error) => report.print("Redis", &[server::unreachable(&error)])?,
     }
-    writeln!(io::stdout(), "Faults: {}. Warnings: {}.", chart.faults, chart.warnings)?;
-    if chart.faults == 0 { Ok(()) } else { Err("doctor found a fault".into()) }
+    writeln!(io::stdout(), "Faults: {}. Warnings: {}.", report.faults, report.warnings)?;
+    if report.faults == 0 { Ok(()) } else { Err("doctor found a fault".into()) }
 }
 
 async fn examine(
     settings: &Settings,
     control: &ControlClient,
     layout: &Layout,
-    chart: &mut Chart,
+    report: &mut Report,
 ) -> io::Result<()> {
     let served: usize = layout.slots.iter().map(|(slots, _)| slots.len()).sum();
     if matches!(settings.upstream.topology, Topology::Cluster(_)) && served < SLOTS {
         let text = format!("only {served} of {SLOTS} slots have a primary: run `redis-cli --cluster check`");
-        chart.print("Cluster", &[Level::Fault.of(text)])?;
+        report.print("Cluster", &[Level::Fault.of(text)])?;
     }
     let visits = join_all(layout.primaries.iter().map(|node| server::visit(settings, control, node))).await;
     let mut census = Census::new(&settings.rules, visits.len());
@@ -75,13 +76,13 @@ async fn examine(
             }
             None => census.is_complete = false,
         }
-        chart.print(&format!("Redis at {node}"), &visit.findings)?;
+        report.print(&format!("Redis at {node}"), &visit.findings)?;
     }
     if !is_any_usable {
         return Ok(());
     } else if settings.rules.is_empty() {
         let text = "no rule is set, so nothing is protected: `snowshed advise` suggests some";
-        return chart.print("Rules", &[Level::Warning.of(text)]);
+        return report.print("Rules", &[Level::Warning.of(text)]);
     }
     let envelopes = match census.has_envelopes {
         true => Envelopes::Stored,
@@ -89,33 +90,33 @@ async fn examine(
         false => Envelopes::None,
     };
     let sidecar = Remote::connect(settings).await;
-    // With neither, snowshed is not in use yet, and every client is direct.
+    // With neither envelopes nor a sidecar, snowshed is not in use yet, and every client is direct.
     if census.has_envelopes || sidecar.is_ok() {
         let check = |node| bypass::check(control, node, &settings.rules, envelopes);
         let findings = join_all(layout.primaries.iter().map(check)).await;
         for (node, finding) in layout.primaries.iter().zip(findings) {
-            chart.print(&format!("Clients of {node}"), &[finding])?;
+            report.print(&format!("Clients of {node}"), &[finding])?;
         }
     }
     if envelopes != Envelopes::None {
         let check = |node| bypass::check_replicas(control, node, &settings.rules, envelopes);
         for (replica, finding) in join_all(layout.primaries.iter().map(check)).await.concat() {
-            chart.print(&format!("Clients of the replica {replica}"), &[finding])?;
+            report.print(&format!("Clients of the replica {replica}"), &[finding])?;
         }
     }
     for name in settings.rules.filter_names() {
-        chart.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
+        report.print(&format!("Filter {name:?}"), &[server::filter(control, name).await])?;
     }
     let fleet = fleet::read(control, &layout.primaries[0]).await;
     match &fleet {
-        Ok(view) => chart.print("Fleet", &fleet::findings(view))?,
+        Ok(view) => report.print("Fleet", &fleet::findings(view))?,
         Err(error) => {
-            chart.print("Fleet", &[Level::Skipped.of(format!("the sidecars' records: {error}"))])?
+            report.print("Fleet", &[Level::Skipped.of(format!("the sidecars' records: {error}"))])?
         }
     }
     let sample = async { sidecar?.sample(SAMPLE, pending::<()>()).await }.await;
     if let Err(error) = &sample {
-        chart.print("Sidecar", &[Level::Skipped.of(format!("reads and fill times: {error}"))])?;
+        report.print("Sidecar", &[Level::Skipped.of(format!("reads and fill times: {error}"))])?;
     }
     for rule in settings.rules.iter() {
         let matches = census.matches(rule);
@@ -132,7 +133,7 @@ async fn examine(
         let periods =
             of_fleet.filter_map(|view| view.periods(&rule.name)).next().or(note.map(|it| it.periods));
         let running = running.chain(periods.iter().flat_map(|periods| fleet::comparison(rule, periods)));
-        chart.print(
+        report.print(
             &format!("Rule {:?}", rule.name),
             &findings.into_iter().flatten().chain(running).collect::<Vec<_>>(),
         )?;

@@ -9,6 +9,7 @@ use crate::{
     cache::guard::store,
     cache::scripts::with_acl_functions,
     config::{Address, Settings, Topology},
+    operations::sweep::database_sizes,
     protect::{bloom::Names, own_keys},
     upstream::ControlClient,
 };
@@ -17,7 +18,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Visit {
     pub findings: Vec<Finding>,
-    /// Those with keys. `None` if the server is of no use as it is.
+    /// The databases that have keys, or `None` if the server is of no use as it is.
     pub databases: Option<Vec<u32>>,
 }
 
@@ -43,7 +44,7 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
     let (is_cluster, is_single) =
         (matches!(topology, Topology::Cluster(_)), matches!(topology, Topology::Single(_)));
     let features = control.features_of(node).await.unwrap_or_default();
-    // A Cluster of one node, as some services pose as, redirects nothing.
+    // Some services pose as a Cluster of one node, which redirects nothing and so works with a plain URL.
     findings.extend(checkup::role(&info, is_cluster || !features.has_other_nodes, !is_single));
     findings.extend(features.losses().map(|loss| Level::Warning.of(loss)));
     findings.extend(features.workarounds().map(|text| Level::Ok.of(text)));
@@ -57,10 +58,11 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
         findings.push(checkup::eviction_policy(&info));
     }
     findings.push(slow_log(control, node).await);
-    Visit { findings, databases: Some(info.databases()) }
+    Visit { findings, databases: Some(database_sizes(&text).into_keys().collect()) }
 }
 
-/// `invalid` is a form of the command that any server refuses, so that asking changes nothing.
+/// Whether the server has a command. `invalid` is a form of it that any server refuses, so asking changes
+/// nothing.
 async fn has(control: &ControlClient, node: &Address, invalid: &Cmd) -> bool {
     let answer = control.query_on::<Value>(node, 0, invalid).await;
     !answer.is_err_and(|error| is_unknown_command(&error))
@@ -70,7 +72,7 @@ fn is_unknown_command(error: &RedisError) -> bool {
     error.detail().is_some_and(|text| text.starts_with("unknown command"))
 }
 
-/// By an ACL, or because the command was renamed away.
+/// Whether an ACL refused the command, or it has been renamed away.
 fn is_refusal(error: &RedisError) -> bool {
     error.code() == Some("NOPERM") || is_unknown_command(error)
 }
@@ -134,12 +136,12 @@ pub async fn permissions(control: &ControlClient, keys: &[(&str, Vec<u8>)]) -> V
     findings
 }
 
-/// A script's key needs both reading and writing.
+/// Whether an ACL refused a script's key, for which Redis asks both reading and writing.
 fn refuses_the_key(error: &redis::RedisError) -> bool {
     error.code() == Some("NOPERM") && error.to_string().contains("to access")
 }
 
-/// Whether sidecars can read the filter and add to it, and whether they believe it.
+/// Reports whether sidecars can read the filter and add to it, and whether they trust it.
 pub async fn filter(control: &ControlClient, name: &str) -> Finding {
     const MAY_ADD: &str = "local may = redis.acl_check_cmd \
         return not may or may('hsetnx', KEYS[1], 'f', '') and may('hdel', KEYS[1], 'f')";

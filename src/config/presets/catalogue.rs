@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::{Expiry, Holds, Part, Prefix, Preset};
+use super::preset::{Expiry, Holds, Part, Prefix, Preset};
 
 const PLAIN: Preset = Preset {
     name: "",
@@ -24,11 +24,11 @@ const PART: Part = Part {
 /// PHP's `default_socket_timeout`, which applies to each of its Redis clients unless a read timeout is set.
 const PHP_TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 
-/// From the most distinctive key names to the least, which is the order that their rules take.
+/// The presets go from the most distinctive key names to the least, which is the order that their rules take.
 pub static PRESETS: [Preset; 12] =
     [DJANGO, FLASK, FASTAPI, KEYV, MAGENTO, DRUPAL, RAILS, WORDPRESS, LARAVEL, SYMFONY, ASPNET, SPRING];
 
-/// Pages and template fragments. Other names may be one-time codes or lockouts.
+/// This selects pages and template fragments. Django's other keys may be one-time codes or lockouts.
 const DJANGO: Preset = Preset {
     name: "django",
     prefix: Prefix { setting: "KEY_PREFIX", separator: ":", ..PLAIN.prefix },
@@ -54,7 +54,7 @@ const FLASK: Preset = Preset {
     ..PLAIN
 };
 
-/// fastapi-cache2. The default prefix is the one in its own examples.
+/// This is for fastapi-cache2. The default prefix is the one in its own examples.
 const FASTAPI: Preset = Preset {
     name: "fastapi",
     prefix: Prefix {
@@ -64,7 +64,8 @@ const FASTAPI: Preset = Preset {
         telltale: Some(r"([\w.-]+)::[0-9a-f]{32}$"),
         note: None,
     },
-    // Only its own names, `namespace:md5`: the backend can also be given any key.
+    // Only the library's own names, `namespace:md5`, are selected, since its backend can also be given any
+    // key.
     parts: &[Part { patterns: &["{}*:????????????????????????????????"], holds: Holds::Copies, ..PART }],
     ..PLAIN
 };
@@ -86,7 +87,7 @@ const KEYV: Preset = Preset {
     ..PLAIN
 };
 
-/// The entries, without the sets that index their tags. Any module may save anything among them.
+/// This selects the entries, but not the sets that index their tags. Any module may save anything among them.
 const MAGENTO: Preset = Preset {
     name: "magento",
     prefix: Prefix {
@@ -103,7 +104,8 @@ const MAGENTO: Preset = Preset {
     ..PLAIN
 };
 
-/// The bins of core. Modules keep anything in `default`, and locks, floods and tags share the prefix.
+/// This selects the bins of Drupal's core. Modules keep anything in `default`, and locks, flood counters and
+/// tags share the prefix.
 const DRUPAL: Preset = Preset {
     name: "drupal",
     prefix: Prefix {
@@ -139,7 +141,7 @@ const DRUPAL: Preset = Preset {
     ..PLAIN
 };
 
-/// Fragments. Other entries have bare names, like Sidekiq's queues and Rack::Attack's bans.
+/// This selects fragments. Other entries have bare names, like Sidekiq's queues and Rack::Attack's bans.
 const RAILS: Preset = Preset {
     name: "rails",
     prefix: Prefix {
@@ -154,7 +156,7 @@ const RAILS: Preset = Preset {
     ..PLAIN
 };
 
-/// Content only. Users, their metadata, options and transients hold logins and locks.
+/// This selects only content. Users, their metadata, options and transients hold logins and locks.
 const WORDPRESS: Preset = Preset {
     name: "wordpress",
     prefix: Prefix {
@@ -210,7 +212,7 @@ const WORDPRESS: Preset = Preset {
     ],
     ..PLAIN
 };
-/// Core fills most of them with `wp_cache_add`.
+/// WordPress fills most of its keys with `wp_cache_add`, which is a `SET NX`.
 const WORDPRESS_COPIES: Part = Part { fill_nx: true, holds: Holds::Copies, ..PART };
 
 /// By default the cache has database 1 to itself. In database 0 it lies among sessions, locks and queues.
@@ -235,7 +237,7 @@ const LARAVEL: Preset = Preset {
             // Login throttles, and the password resets of Laravel 11.
             "*[|@]*",
             "*:timer",
-            // All but `illuminate:cache:`, where `Cache::flexible` keeps each value's age.
+            // This leaves `illuminate:cache:` protected, where `Cache::flexible` keeps each value's age.
             "*illuminate:[^c]*",
             "*tag:*:entries",
             "*framework/schedule*",
@@ -263,7 +265,8 @@ const SYMFONY: Preset = Preset {
     },
     expiry: Expiry::InValue,
     client_timeout: PHP_TIMEOUT,
-    // The rate limiter's SHA-1 names, used login links (which end in `~` since 5.4.19), and remember-me tokens.
+    // The exceptions are the rate limiter's SHA-1 names, used login links (which end in `~` since 5.4.19),
+    // and remember-me tokens.
     parts: &[Part {
         patterns: &["{}*"],
         except: &["{}????????????????????????????????????????", "*%3D", "*~", "*:rememberme-*"],
@@ -272,7 +275,7 @@ const SYMFONY: Preset = Preset {
     ..PLAIN
 };
 
-/// `IDistributedCache` and `HybridCache`.
+/// This is for `IDistributedCache` and `HybridCache`.
 const ASPNET: Preset = Preset {
     name: "aspnet",
     prefix: Prefix { defaults: &[], setting: "InstanceName", ..PLAIN.prefix },
@@ -286,7 +289,7 @@ const ASPNET: Preset = Preset {
     ..PLAIN
 };
 
-/// `name::key`. A colon before the pair means something else, such as an IPv6 address.
+/// Spring's keys are `name::key`. A colon before the pair means something else, such as an IPv6 address.
 const SPRING: Preset = Preset {
     name: "spring",
     prefix: Prefix { setting: "spring.cache.redis.key-prefix", ..PLAIN.prefix },

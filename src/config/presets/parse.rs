@@ -1,4 +1,4 @@
-//! `--preset django,laravel:prefix=shop_,db=0`, and the same as tables in the file.
+//! Parses `--preset django,laravel:prefix=shop_,db=0`, and the same as tables in the file.
 
 use std::str::FromStr;
 
@@ -12,7 +12,7 @@ use crate::config::{
 
 const MAX_PREFIX_BYTES: usize = 256;
 
-/// Each once, in the order that their rules are tried.
+/// Returns each choice once, in the order that their rules are tried.
 pub fn choices(entry: &Entry) -> Result<Vec<Choice>> {
     let items = match &entry.value {
         Value::List(items) => items,

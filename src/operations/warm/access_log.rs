@@ -6,14 +6,14 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use super::target_of;
+use super::target::target_of;
 use crate::protect::words::sensitive_word;
 
 const RECENT: Duration = Duration::from_secs(3600);
 /// Only this much of the end of the log is read.
 const MAX_BYTES: u64 = 256 << 20;
 const LONGEST_LINE: u64 = 16 << 10;
-/// For the counts. Past it, the less requested half of the paths is forgotten.
+/// When the counts take this much memory, the less requested half of the paths is forgotten.
 const MAX_MEMORY: usize = 32 << 20;
 const ENTRY_OVERHEAD: usize = 64;
 const MONTHS: [&str; 12] =
@@ -28,7 +28,7 @@ struct Entry<'a> {
     status: u16,
 }
 
-/// The `top` paths of the last hour's successful `GET`s, the most requested first.
+/// Returns the `top` paths of the last hour's successful `GET`s, with the most requested first.
 pub fn read(mut log: impl Read + Seek, top: usize, now: SystemTime) -> io::Result<Vec<String>> {
     let size = log.seek(SeekFrom::End(0))?;
     log.seek(SeekFrom::Start(size.saturating_sub(MAX_BYTES)))?;
@@ -49,7 +49,7 @@ pub fn read(mut log: impl Read + Seek, top: usize, now: SystemTime) -> io::Resul
 }
 
 impl<'a> Entry<'a> {
-    /// `host - user [10/Oct/2000:13:55:36 -0700] "GET /a HTTP/1.1" 200 ...`
+    /// Parses a line such as `host - user [10/Oct/2000:13:55:36 -0700] "GET /a HTTP/1.1" 200 ...`.
     fn parse(line: &'a str) -> Option<Self> {
         let (start, rest) = line.split_once('"')?;
         let time = parse_time(start.trim_end().strip_suffix(']')?.rsplit_once('[')?.1)?;

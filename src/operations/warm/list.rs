@@ -2,9 +2,9 @@
 
 use std::io::{self, Read};
 
-use super::{sitemap, target_of};
+use super::{sitemap, target::target_of};
 
-/// As large as a sitemap may be.
+/// This is the largest size that the sitemap format allows.
 const MAX_BYTES: u64 = 50 << 20;
 const SEPARATORS: [char; 3] = [',', ';', '|'];
 
@@ -55,7 +55,7 @@ fn pages_by_line(text: &str) -> Result<Vec<String>, String> {
     }
 }
 
-/// A query may well have commas of its own.
+/// Whether the line looks like a row of a table. A query may have commas of its own, so those do not count.
 fn has_columns(line: &str) -> bool {
     let path = line.split_once('?').map_or(line, |(path, _)| path);
     path.contains(SEPARATORS) || line.contains(|letter: char| letter.is_whitespace() || letter == '"')

@@ -3,9 +3,10 @@
 mod access_log;
 mod list;
 mod sitemap;
+mod target;
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     fs::File,
     ops::ControlFlow,
     rc::Rc,
@@ -14,11 +15,12 @@ use std::{
 
 use serde::{Serialize, Serializer};
 use tokio::task::spawn_local;
-use url::{Position, Url};
+use url::Url;
 
-use super::Operations;
+use super::settings::CurrentSettings;
 use crate::{
     config::{Warm, WarmSource},
+    stats::SidecarCounters,
     web::Get,
 };
 
@@ -44,7 +46,7 @@ impl Warmed {
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct WarmUp {
     is_automatic: bool,
-    /// Whether an operator ended it.
+    /// Whether an operator ended the warm-up.
     was_stopped: bool,
     pages: usize,
     #[serde(flatten)]
@@ -59,16 +61,43 @@ fn as_age<S: Serializer>(moment: &Option<Instant>, serializer: S) -> Result<S::O
     moment.map(|moment| moment.elapsed().as_secs()).serialize(serializer)
 }
 
-impl Operations {
+/// Runs this sidecar's warm-ups, one at a time.
+pub struct Warmer {
+    counters: Rc<SidecarCounters>,
+    settings: CurrentSettings,
+    /// The latest warm-up that this sidecar began.
+    latest: RefCell<Option<Rc<RefCell<WarmUp>>>>,
+    is_shutting_down: Cell<bool>,
+}
+
+impl Warmer {
+    pub(super) fn new(counters: Rc<SidecarCounters>, settings: CurrentSettings) -> Self {
+        Self { counters, settings, latest: RefCell::default(), is_shutting_down: Cell::new(false) }
+    }
+
+    pub fn is_set_up(&self) -> bool {
+        self.settings.get().warm.is_some()
+    }
+
+    /// Makes this sidecar, which is about to stop, leave automatic warm-ups to the others.
+    pub fn stand_down(&self) {
+        self.is_shutting_down.set(true);
+    }
+
+    /// Returns the `[warm]` section, if this sidecar should offer to warm the cache after a loss.
+    pub(super) fn offer(&self) -> Option<Warm> {
+        self.settings.get().warm.clone().filter(|_| !self.is_shutting_down.get())
+    }
+
     /// Begins to warm from this sidecar, in place of any warm-up that it has under way.
-    pub fn warm(self: &Rc<Self>, is_automatic: bool) -> Result<(), &'static str> {
-        let warm = self.settings().warm.clone().ok_or(NOT_SET_UP)?;
-        self.stop_warming(false);
-        let (operations, progress) =
+    pub fn start(self: &Rc<Self>, is_automatic: bool) -> Result<(), &'static str> {
+        let warm = self.settings.get().warm.clone().ok_or(NOT_SET_UP)?;
+        self.stop(false);
+        let (warmer, progress) =
             (self.clone(), Rc::new(RefCell::new(WarmUp { is_automatic, ..WarmUp::default() })));
-        self.warm_up.replace(Some(progress.clone()));
+        self.latest.replace(Some(progress.clone()));
         spawn_local(async move {
-            if let Err(problem) = operations.run_warm_up(&warm, &progress).await {
+            if let Err(problem) = warmer.run(&warm, &progress).await {
                 tracing::error!("cannot warm: {problem}");
                 progress.borrow_mut().problem = Some(problem);
             }
@@ -77,11 +106,11 @@ impl Operations {
         Ok(())
     }
 
-    async fn run_warm_up(&self, warm: &Warm, progress: &RefCell<WarmUp>) -> Result<(), String> {
+    async fn run(&self, warm: &Warm, progress: &RefCell<WarmUp>) -> Result<(), String> {
         let targets = targets(warm).await?;
         progress.borrow_mut().pages = targets.len();
         let report = |_: &str, failure: Option<String>| {
-            self.cache.upstream.counters.warm_requests.add_one();
+            self.counters.warm_requests.add_one();
             let WarmUp { warmed, problem, ended, .. } = &mut *progress.borrow_mut();
             warmed.add(failure.is_some());
             *problem = problem.take().or(failure);
@@ -100,13 +129,13 @@ impl Operations {
         Ok(())
     }
 
-    pub fn warm_up(&self) -> Option<WarmUp> {
-        self.warm_up.borrow().as_ref().map(|progress| progress.borrow().clone())
+    pub fn progress(&self) -> Option<WarmUp> {
+        self.latest.borrow().as_ref().map(|progress| progress.borrow().clone())
     }
 
     /// Requests no further page. Returns false if no warm-up was under way.
-    pub fn stop_warming(&self, is_by_order: bool) -> bool {
-        let latest = self.warm_up.borrow();
+    pub fn stop(&self, is_by_order: bool) -> bool {
+        let latest = self.latest.borrow();
         let Some(progress) = latest.as_ref().filter(|it| it.borrow().ended.is_none()) else { return false };
         let WarmUp { ended, was_stopped, .. } = &mut *progress.borrow_mut();
         (*ended, *was_stopped) = (Some(Instant::now()), is_by_order);
@@ -114,7 +143,7 @@ impl Operations {
     }
 }
 
-/// The paths to request, each with its query, as the file has them now.
+/// Reads the paths to request, each with its query, from the file as it is now.
 pub async fn targets(warm: &Warm) -> Result<Vec<String>, String> {
     let source = warm.source.clone();
     let read = move || {
@@ -160,7 +189,7 @@ pub async fn request_all(
     warmed
 }
 
-/// Puts the base's path in front, unless it is there already.
+/// Puts the base's path in front of the target, unless it is there already.
 fn under(base: &Url, target: &str) -> String {
     let prefix = base.path().trim_end_matches('/');
     match target.strip_prefix(prefix) {
@@ -169,33 +198,9 @@ fn under(base: &Url, target: &str) -> String {
     }
 }
 
-/// The encoded path and query of a web address or a path. Any host in it is dropped.
-fn target_of(text: &str) -> Option<String> {
-    let is_whole = text.split_once("://").is_some_and(|(scheme, _)| !scheme.contains(['/', '?']));
-    let url = match is_whole {
-        true => Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"))?,
-        false => Url::parse(&format!("http://base/{}", text.strip_prefix('/').unwrap_or(text))).ok()?,
-    };
-    Some(url[Position::BeforePath..Position::AfterQuery].into())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_target_is_always_a_path() {
-        for (text, target) in [
-            ("HTTPS://user@other.example:8443/a?b=c#d", Some("/a?b=c")),
-            ("//other.example/a", Some("//other.example/a")),
-            ("@other.example/a", Some("/@other.example/a")),
-            ("/go?to=http://other.example/", Some("/go?to=http://other.example/")),
-            ("/../caf\u{e9} noir", Some("/caf%C3%A9%20noir")),
-            ("ftp://other.example/a", None),
-        ] {
-            assert_eq!(target_of(text).as_deref(), target);
-        }
-    }
 
     #[test]
     fn every_target_is_under_the_base() {

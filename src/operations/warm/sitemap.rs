@@ -3,7 +3,7 @@
 use quick_xml::de::from_str;
 use serde::Deserialize;
 
-use super::target_of;
+use super::target::target_of;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "lowercase")]

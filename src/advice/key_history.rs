@@ -1,4 +1,4 @@
-//! What one key's commands mean, given those that came before.
+//! Works out what each command on one key means, given those that came before it.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ const HOT_MS: u32 = 1000;
 pub enum Event<'a> {
     Read {
         is_hit: bool,
-        /// A miss is to be listed among its shape's queries.
+        /// Whether a miss is to be listed among its shape's queries.
         is_listed: bool,
         /// Only a string can be refreshed while its old value is served.
         is_of_a_string: bool,
@@ -28,7 +28,7 @@ pub enum Event<'a> {
     },
     Expire(Option<u64>),
     Delete,
-    /// Only to be counted.
+    /// Any other command, which is only counted.
     Other,
 }
 
@@ -38,7 +38,7 @@ enum Last {
     Nothing,
     Hit,
     Write,
-    /// An `EXPIRE` may be its second half.
+    /// An `EXPIRE` that follows such a write may be its second half.
     WriteWithoutTtl,
 }
 
@@ -47,31 +47,32 @@ enum Miss {
     #[default]
     Open,
     /// A read has had a value since: a stale one, or a fill through another sidecar.
-    Eased,
+    ServedSince,
     Filled,
 }
 
 /// What has happened to one key. Moments count from the start of the sample.
 #[derive(Default)]
-pub struct Story {
+pub struct KeyHistory {
     pub shape: usize,
     key: u64,
     unanswered: Unanswered,
     is_refresh: bool,
     missed_at: Duration,
-    /// Callers who were told nil then or since, and have not written.
-    owed: u32,
+    /// How many callers were told nil at `missed_at` or since, and have not written.
+    open_nils: u32,
     miss: Miss,
     was_read_back: bool,
     hits: u32,
     last: Last,
     last_at_ms: u32,
-    /// When it was last written, and on which connection. `None` for a claim, which any may release.
+    /// When the key was last written, and on which connection. The connection is `None` for a `SET NX`, which
+    /// may be a lock that any connection releases.
     written: Option<(u32, Option<u64>)>,
     pub expiry_second: Option<u32>,
 }
 
-impl Story {
+impl KeyHistory {
     pub fn new(shape: usize, key: u64) -> Self {
         Self { shape, key, ..Self::default() }
     }
@@ -79,7 +80,7 @@ impl Story {
     pub fn conclude(&self, at: Duration, shape: &mut Shape) {
         shape.hottest_key_hits = shape.hottest_key_hits.max(self.hits.into());
         if self.miss == Miss::Open && at >= self.missed_at + shape.grace() {
-            shape.counts.unfilled += u64::from(self.owed);
+            shape.counts.unfilled += u64::from(self.open_nils);
         }
     }
 
@@ -87,22 +88,22 @@ impl Story {
         let at_ms = at.as_millis() as u32;
         let is_recent = |then_ms: u32| at_ms.saturating_sub(then_ms) < RELATED_MS;
         if !is_recent(self.missed_at.as_millis() as u32) {
-            shape.counts.unfilled += if self.miss == Miss::Open { self.owed.into() } else { 0 };
-            self.owed = 0;
+            shape.counts.unfilled += if self.miss == Miss::Open { self.open_nils.into() } else { 0 };
+            self.open_nils = 0;
             self.unanswered.forget();
         }
         match event {
             Event::Read { is_hit: true, .. } => {
                 if self.miss == Miss::Open {
-                    self.miss = Miss::Eased;
+                    self.miss = Miss::ServedSince;
                 }
                 self.hits = self.hits.saturating_add(1);
                 self.was_read_back |= self.written.is_some();
                 (self.last, self.last_at_ms) = (Last::Hit, at_ms);
             }
             Event::Read { is_hit: false, is_listed, is_of_a_string } => {
-                if self.owed == 0 || self.miss != Miss::Open {
-                    (self.missed_at, self.owed, self.miss) = (at, 0, Miss::Open);
+                if self.open_nils == 0 || self.miss != Miss::Open {
+                    (self.missed_at, self.open_nils, self.miss) = (at, 0, Miss::Open);
                     let has_expired = self.expiry_second.is_some_and(|second| second <= at_ms / 1000);
                     self.is_refresh = has_expired
                         && is_of_a_string
@@ -115,7 +116,7 @@ impl Story {
                         Query { at, took: None, key: self.key, connection, is_refresh: self.is_refresh };
                     self.unanswered.add(query, shape);
                 }
-                self.owed = self.owed.saturating_add(1);
+                self.open_nils = self.open_nils.saturating_add(1);
             }
             Event::Write { if_absent, ttl_ms, .. } => {
                 let follows_hit = self.last == Last::Hit && is_recent(self.last_at_ms);
@@ -144,7 +145,7 @@ impl Story {
 
     fn judge_write(&mut self, if_absent: bool, follows_hit: bool, at: Duration, shape: &mut Shape) {
         let counts = &mut shape.counts;
-        match self.owed {
+        match self.open_nils {
             0 if if_absent => counts.claims += 1,
             0 if follows_hit => counts.rewrites += 1,
             0 => counts.unasked_writes += 1,
@@ -158,7 +159,7 @@ impl Story {
                 shape.slowest_fill_ms = shape.slowest_fill_ms.max(took.as_millis() as u64);
             }
         }
-        (self.owed, self.miss) = (self.owed.saturating_sub(1), Miss::Filled);
+        (self.open_nils, self.miss) = (self.open_nils.saturating_sub(1), Miss::Filled);
     }
 
     fn expire_after(&mut self, ttl_ms: Option<u64>, at_ms: u32) {
