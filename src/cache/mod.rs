@@ -47,7 +47,8 @@ pub use invalidated_by as invalidation;
 pub use plan::{
     fold::{Folded, withheld},
     split::{CROSS_SLOT, spans_slots},
-    steps::{Plan, Treatment},
+    steps::Plan,
+    treatment::Treatment,
 };
 pub use read::{
     group::{Group, Part},
@@ -69,7 +70,7 @@ const UPKEEP: Duration = Duration::from_millis(200);
 pub struct Cache {
     pub upstream: Rc<Upstream>,
     pub telemetry: Rc<telemetry::Telemetry>,
-    pub misses: Rc<misses::Misses>,
+    pub misses: Rc<misses::MissDriver>,
     pub loader: Rc<loader::Loader>,
     pub samplers: sampling::Samplers,
     pub guard: guard::Guard,
@@ -84,7 +85,7 @@ pub struct Cache {
 impl Cache {
     pub fn start(upstream: Rc<Upstream>, settings: &Settings) -> Rc<Self> {
         let telemetry = Rc::<telemetry::Telemetry>::default();
-        let misses = misses::Misses::start(upstream.clone(), telemetry.clone());
+        let misses = misses::MissDriver::start(upstream.clone(), telemetry.clone());
         let cache = Rc::new(Self {
             loader: loader::Loader::new(upstream.clone(), misses.clone()),
             misses,

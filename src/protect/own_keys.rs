@@ -37,6 +37,12 @@ pub fn lease_name(key: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, b"", cluster)
 }
 
+/// Replaces `name` with the [`lease_name`], for callers that need many.
+#[inline]
+pub fn write_lease_name(name: &mut Vec<u8>, key: &[u8], cluster: bool) {
+    write_name_beside(name, key, b"", cluster);
+}
+
 /// Names the lease of a hash's field by a checksum, since the field's own bytes could make a hash tag. Two
 /// fields that share a checksum only share a lease, never a value.
 pub fn field_lease_name(key: &[u8], field: &[u8], cluster: bool) -> Vec<u8> {
@@ -57,15 +63,23 @@ pub fn leased_key(name: &[u8]) -> Option<&[u8]> {
 }
 
 fn name_beside(key: &[u8], infix: &[u8], cluster: bool) -> Vec<u8> {
+    let mut name = Vec::with_capacity(key.len() + infix.len() + MARK.len() + 4);
+    write_name_beside(&mut name, key, infix, cluster);
+    name
+}
+
+#[inline]
+fn write_name_beside(name: &mut Vec<u8>, key: &[u8], infix: &[u8], cluster: bool) {
+    name.clear();
+    [key, infix, MARK.as_bytes()].iter().for_each(|part| name.extend_from_slice(part));
     if !cluster {
-        return [key, infix, MARK.as_bytes(), b"fill"].concat();
+        return name.extend_from_slice(b"fill");
     }
     // CRC16 is linear, so the letters that hash to the difference cancel it.
-    let mut name = [key, infix, MARK.as_bytes(), &[0; 4]].concat();
-    let difference = redis_keyslot(&name) ^ redis_keyslot(key);
+    name.extend_from_slice(&[0; 4]);
+    let difference = redis_keyslot(name) ^ redis_keyslot(key);
     name.truncate(name.len() - 4);
     name.extend_from_slice(&STEERING[usize::from(difference)]);
-    name
 }
 
 /// Names the key that says when a key in a rule's `invalidated_by` last changed.

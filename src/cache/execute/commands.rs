@@ -2,6 +2,8 @@
 
 use std::time::Instant;
 
+use futures_util::future::LocalBoxFuture;
+
 use crate::{
     cache::{
         Cache,
@@ -10,6 +12,7 @@ use crate::{
             policy::ExpiryPolicy,
             rewrite::{Rewrite, Ttl},
         },
+        miss::voids,
         plan::{
             capabilities::Prober,
             fold::{self, Folded},
@@ -43,7 +46,7 @@ impl Commands<'_> {
         if matches!(command.class, Class::Get | Class::MGet) || spans_slots(&cache.upstream, command) {
             return Ok(());
         } else if command.class == Class::Bloom {
-            plan.steps.extend(cache.guard.addressed_by(command).map(|_| Step::Command(Form::AsksPermission)));
+            plan.steps.extend(cache.guard.stand_in_for(command).map(|it| Step::Command(Form::Replaced(it))));
             return Ok(());
         }
         let (rules, identity) = (cache.rules(), self.session.current());
@@ -55,7 +58,8 @@ impl Commands<'_> {
             permissions: &identity.account.permissions,
             expiry: ExpiryPolicy {
                 history: &cache.history,
-                misses: &cache.misses,
+                refresh: &cache.misses.refresh,
+                coordinator: cache.misses.shared_coordinator(),
                 telemetry: &cache.telemetry,
                 context,
             },
@@ -111,6 +115,18 @@ impl Commands<'_> {
         self.fold_steps(plan, command, frames, time, context)
     }
 
+    /// Voids the leases that a delete of many keys has found. Its client's reply must wait for this.
+    #[inline]
+    pub fn void_found_leases(
+        &self,
+        plan: &Plan,
+        command: &Command,
+        frames: &[u8],
+    ) -> Option<LocalBoxFuture<'static, ()>> {
+        let Some(Step::FindLeases { .. }) = plan.steps.first() else { return None };
+        voids::void_found(&self.cache.upstream, self.session.identity(), plan.keys(command), frames)
+    }
+
     fn fold_steps<'a>(
         &self,
         plan: &Plan,
@@ -121,7 +137,10 @@ impl Commands<'_> {
     ) -> Folded<'a> {
         let cache = self.cache;
         // The guard will not replace the permission check's 0, which would pass for an answer.
-        if matches!(plan.form(), Form::AsksPermission) && cache.guard.addressed_by(command).is_none() {
+        if command.class == Class::Bloom
+            && !plan.steps.is_empty()
+            && cache.guard.stand_in_for(command).is_none()
+        {
             let error = "ERR snowshed: a reload removed this filter before the command ran";
             return Folded::Reply(encode::error_reply(error).into());
         }
@@ -134,7 +153,7 @@ impl Commands<'_> {
             return Folded::Reply(masked.into());
         }
         match (command.class, reply::integer(answer)) {
-            (Class::Inspect(Inspect::Count), Some(1..)) => plan
+            (Class::Inspect(Inspect::Count), Some(1..)) if cache.misses.refresh.is_in_use() => plan
                 .keys(command)
                 .for_each(|key| cache.misses.refresh.promise(cache.key_id(context.db, key), context.now)),
             (Class::Inspect(what @ (Inspect::Ttl | Inspect::Pttl)), Some(ttl @ 0..))

@@ -2,27 +2,22 @@
 
 use std::{rc::Rc, time::Instant};
 
-use futures_util::future::join_all;
+use futures_util::future::OptionFuture;
 
 use crate::{
     cache::{
+        miss::voids,
         plan::{
             capabilities::Prober,
             fold::{cannot_unwrap, envelope_in},
-            steps::{Treatment, write_peeks, write_void},
+            steps::write_peeks,
+            treatment::Treatment,
         },
         scripts::{self, Call},
     },
-    protect::own_keys::lease_name,
-    resp::{
-        Request,
-        reply::{self, Frames},
-    },
+    resp::reply::{self, Frames},
     upstream::{Batch, Failure, Identity, Lane, Session, Upstream},
 };
-
-/// Of more leases than this, few exist, and it is cheaper to ask first.
-const LEASES_AT_ONCE: usize = 64;
 
 pub struct Envelopes<'c> {
     pub upstream: &'c Rc<Upstream>,
@@ -42,7 +37,7 @@ impl Envelopes<'_> {
         if self.finds_envelope(&identity, keys, needed.max(Treatment::Unwrap)).await? {
             // A purge alone would leave an envelope that may expire before the command runs.
             let outcome = self.treat(&identity, keys, Treatment::Unwrap).await?;
-            let remains = needed == Treatment::Lift || outcome.is_err();
+            let remains = needed == Treatment::UnwrapAll || outcome.is_err();
             if remains && self.finds_envelope(&identity, keys, needed).await? {
                 return Ok(outcome.and(Err(cannot_unwrap(b"not allowed"))));
             }
@@ -50,24 +45,18 @@ impl Envelopes<'_> {
         Ok(Ok(()))
     }
 
-    /// Tells the fleet that a transaction deletes these keys. Like any lease, that is only a hint.
+    /// Tells the fleet that a transaction deletes these keys, which in a Cluster share a slot.
     pub async fn void_leases(self, db: u32, keys: &[&[u8]]) {
-        let upstream = self.upstream;
-        let (identity, in_cluster) =
-            (upstream.identity(&self.session.identity().account, db, false), upstream.is_cluster());
-        let ask = async |batch| upstream.exchange(&identity, Lane::Main, keys.first().copied(), &batch).await;
-        let void = async |some: &[&[u8]]| {
-            if keys.len() > LEASES_AT_ONCE {
-                let leases: Vec<_> = some.iter().map(|key| lease_name(key, in_cluster)).collect();
-                if ask(Batch::from(&Request::new(b"EXISTS", &leases))).await.is_ok_and(|it| it == b":0\r\n") {
-                    return;
-                }
-            }
-            let mut batch = Batch { frames: some.len() as u32, ..Batch::default() };
-            some.iter().for_each(|key| write_void(&mut batch.bytes, key, in_cluster));
-            drop(ask(batch).await);
-        };
-        join_all(keys.chunks(LEASES_AT_ONCE).map(void)).await;
+        let (upstream, in_cluster) = (self.upstream, self.upstream.is_cluster());
+        let identity = upstream.identity(&self.session.identity().account, db, false);
+        let mut found = Vec::new();
+        if keys.len() >= voids::WORTH_A_SEARCH {
+            let mut search = Batch { frames: 1, ..Batch::default() };
+            voids::write_search(&mut search.bytes, keys.iter().copied(), in_cluster);
+            found =
+                upstream.exchange(&identity, Lane::Main, Some(keys[0]), &search).await.unwrap_or_default();
+        }
+        OptionFuture::from(voids::void_found(upstream, identity, keys.iter().copied(), &found)).await;
     }
 
     /// Whether any of the keys holds an envelope that the treatment would change.
@@ -103,7 +92,7 @@ impl Envelopes<'_> {
         keys: &[&[u8]],
         treatment: Treatment,
     ) -> Result<Result<(), Vec<u8>>, Failure> {
-        let batch = scripts::TREAT.batch(Call::Whole, keys, &[treatment.name()]);
+        let batch = scripts::TREAT.batch(Call::Whole, keys, treatment.arguments_of_treat());
         let outcome = self.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
         if !reply::is_error(&outcome) {
             return Ok(Ok(()));

@@ -5,7 +5,7 @@
 
 use super::caller::Caller;
 use crate::{
-    cache::plan::steps,
+    cache::miss::voids,
     command::{Class, Command},
     protect::own_keys,
     resp::reply,
@@ -29,10 +29,9 @@ pub fn void_listed_leases(caller: &Caller, command: &Command, reply: &[u8], db: 
         let Some((rule, node)) = rules.find(db, key).zip(cache.upstream.node_for(Some(name))) else {
             continue;
         };
-        let mut batch = Batch { frames: 1, ..Batch::default() };
-        steps::void(&mut batch.bytes, name);
+        let mut batch = voids::and_void(Batch::default(), name);
         if rule.fence {
-            cache.fencer().write_mark(&mut batch, rule, key);
+            batch = cache.fencer().and_mark(batch, rule, key);
         }
         identity.link(&node, Lane::Main).post(&batch);
     }

@@ -11,8 +11,9 @@ use crate::{
         invalidated_by,
         plan::{
             fold::{Folded, cannot_unwrap},
-            shared_scripts::Run,
-            steps::{Plan, SentScripts, Treatment},
+            shared_scripts::{Run, SentScripts},
+            steps::Plan,
+            treatment::Treatment,
         },
     },
     command::{Class, Command},
@@ -152,20 +153,23 @@ impl Queue {
 
     /// Leaves the marks of the fenced keys that the transaction changes. It must not run before they are there.
     async fn mark_changes(&self, caller: &Caller) {
+        if self.entries.iter().all(|queued| queued.plan.fencing.is_none()) {
+            return;
+        }
         let mut batches = BTreeMap::<_, Batch>::new();
         // A fill may begin by deleting its key, and must not be put in doubt by that.
         let mut filled = foldhash::HashSet::default();
         for Queued { command, plan, db } in self.entries.iter().rev() {
             let is_delete = command.class == Class::Delete;
-            let marks = plan.marks_before_exec().iter();
+            let marks = plan.fencing.iter().flat_map(|fencing| &fencing.marks);
             for mark in marks
                 .filter(|it| !(is_delete && filled.contains(&(*db, command.request.arg(it.at as usize)))))
             {
                 let batch = batches.entry(*db).or_default();
-                mark.write(&mut batch.bytes);
-                batch.frames += 1;
+                *batch = mark.add_to(std::mem::take(batch));
             }
-            filled.extend(command.keys().filter(|_| plan.is_fenced()).map(|key| (*db, key)));
+            let is_checked = plan.fencing.as_ref().is_some_and(|fencing| fencing.checks.is_some());
+            filled.extend(command.keys().filter(|_| is_checked).map(|key| (*db, key)));
         }
         let (upstream, account) = (&caller.cache.upstream, &caller.session.identity().account);
         for (db, batch) in batches {
@@ -179,7 +183,7 @@ impl Queue {
 
     pub async fn void_leases(&self, caller: &Caller) {
         let mut deleted = BTreeMap::<_, Vec<_>>::new();
-        for Queued { command, plan, db } in self.entries.iter().filter(|it| it.plan.voids_before_exec()) {
+        for Queued { command, plan, db } in self.entries.iter().filter(|it| it.plan.voids_before_exec) {
             deleted.entry(*db).or_default().extend(plan.keys(command));
         }
         join_all(deleted.iter().map(|(db, keys)| caller.envelopes().void_leases(*db, keys))).await;

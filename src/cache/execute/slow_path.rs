@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use futures_util::future::{join, join_all};
+use futures_util::future::{OptionFuture, join, join_all};
 
 use super::{commands::Commands, completion::Completion, envelopes::Envelopes};
 use crate::{
@@ -14,7 +14,8 @@ use crate::{
             capabilities::Prober,
             fold::{Folded, withheld},
             split::Split,
-            steps::{Form, Plan, Step, Treatment},
+            steps::{Form, Plan, Step},
+            treatment::Treatment,
         },
         scripts::Call,
     },
@@ -136,9 +137,9 @@ impl SlowPath<'_> {
             return Ok(Err(encode::error_reply(WRONG_TYPE)));
         }
         match (is_in_the_way, may_script) {
-            (false, _) if treatment <= Treatment::Purge || may_script != Some(true) => {}
+            (false, _) if treatment.only_purges() || may_script != Some(true) => {}
             // Purging ahead of a fill would leave its readers without the stale value for a moment.
-            (true, Some(true)) if treatment <= Treatment::Purge && matches!(command.class, Class::Set(_)) => {
+            (true, Some(true)) if treatment.only_purges() && matches!(command.class, Class::Set(_)) => {
                 return Ok(Ok(atomic_first()));
             }
             _ => match envelopes.treat(&identity, &keys, treatment).await? {
@@ -163,7 +164,7 @@ impl SlowPath<'_> {
         command: &Command,
         tx_state: TxState,
     ) -> Result<Result<Vec<u8>, Treatment>, Failure> {
-        let writes = command.writes || plan.steps.iter().any(|step| matches!(step, Step::Treat(..)));
+        let writes = command.writes || plan.treatment().is_some();
         let (key, sent) = (command.keys().next(), Instant::now());
         let mut frames = self.session.exchange(key, &plan.batch(command), writes).await?;
         if let &Form::Stamped(stamp, Call::ByHash) = plan.form()
@@ -173,6 +174,7 @@ impl SlowPath<'_> {
             whole.replace_form(Form::Stamped(stamp, Call::Whole));
             frames = self.session.exchange(key, &whole.batch(command), writes).await?;
         }
+        OptionFuture::from(self.commands().void_found_leases(plan, command, &frames)).await;
         Ok(match self.commands().fold(plan, command, &frames, &Context { sent, ..self.context(tx_state) }) {
             Folded::Reply(reply) => Ok(reply.into_owned()),
             Folded::Retry(treatment) => Err(treatment),

@@ -1,4 +1,4 @@
-//! The commonest write, and nearly every fill: one value with a changed TTL or an envelope, and no other step.
+//! The commonest write, and nearly every fill: one value is overwritten, and its plan has no other step.
 
 use std::{
     rc::Rc,
@@ -9,7 +9,7 @@ use super::commands::PROMPT_MS;
 use crate::{
     cache::{
         Cache,
-        expiry::rewrite::Rewrite,
+        expiry::rewrite::{Rewrite, Ttl},
         plan::steps::{Form, Plan, Step},
         rules::RuleState,
     },
@@ -17,26 +17,31 @@ use crate::{
     protect::{coordinator::Effect, envelope::Lifetime},
 };
 
-/// Its plan, in little space.
+/// All that is needed of such a write's plan while Redis has it.
 pub struct PlainStore {
     lifetime: Option<Lifetime>,
-    rule: Rc<RuleState>,
+    /// The rule that counts the jitter, unless the write was sent as it came.
+    rule: Option<Rc<RuleState>>,
 }
 
 impl PlainStore {
-    /// The plan is spent if it was such a one.
+    /// Takes the place of the plan, if that is a plain store's. The plan must not be used after that.
     #[inline(always)]
     pub fn take_from(plan: &mut Plan) -> Option<Self> {
-        let [Step::Command(Form::Set(rewrite))] = &plan.steps[..] else { return None };
-        let rule = plan.rule.take_if(|_| rewrite.is_plain_store())?;
-        Some(Self { lifetime: rewrite.lifetime, rule })
+        let lifetime = match &plan.steps[..] {
+            _ if !plan.is_plain_store => return None,
+            [Step::Command(Form::AsItCame)] => None,
+            [Step::Command(Form::Set(Rewrite { ttl: Ttl::Millis(_), lifetime, .. }))] => *lifetime,
+            _ => return None,
+        };
+        Some(Self { lifetime, rule: plan.rule.take() })
     }
 
     pub fn into_plan(self) -> Plan {
         // The write has been sent, so its form only matters if there is a header to move on.
-        let step =
-            Step::Command(self.lifetime.map_or(Form::AsItCame, |it| Form::Set(Rewrite::for_plain_store(it))));
-        Plan { steps: [step].into(), keys: KeyPositions::from_slice(&[1]), rule: Some(self.rule) }
+        let form = self.lifetime.map_or(Form::AsItCame, |it| Form::Set(Rewrite::for_plain_store(it)));
+        let (steps, keys) = ([Step::Command(form)].into(), KeyPositions::from_slice(&[1]));
+        Plan { steps, keys, rule: self.rule, ..Plan::default() }
     }
 
     /// Takes in Redis's `OK`, unless more may follow from it than the end of a lease.
@@ -56,7 +61,7 @@ impl PlainStore {
         {
             return false;
         }
-        self.rule.counters.ttls_jittered.add_one();
+        self.rule.iter().for_each(|rule| rule.counters.ttls_jittered.add_one());
         if cache.misses.refresh.is_in_use() {
             cache.misses.refresh.note_write(cache.key_id(db, key), now);
         }

@@ -1,14 +1,17 @@
 //! Decides which writes get jitter and an envelope, and which stay exact.
 
+use std::cell::RefCell;
+
 use super::{
     history::KeyHistory,
-    refresh::Kind,
+    refresh::{EarlyRefresh, Kind},
     stamp::{Adopt, Stamp},
 };
 use crate::{
-    cache::{context::Context, miss::driver::Misses, rules::ActiveRule, telemetry::Telemetry},
+    cache::{context::Context, rules::ActiveRule, telemetry::Telemetry},
     command::{Class, Command},
     protect::{
+        coordinator::Coordinator,
         recent::KeyId,
         ttl::{self, Timing},
     },
@@ -18,7 +21,8 @@ use crate::{
 #[derive(Clone, Copy)]
 pub struct ExpiryPolicy<'a> {
     pub history: &'a KeyHistory,
-    pub misses: &'a Misses,
+    pub refresh: &'a EarlyRefresh,
+    pub coordinator: &'a RefCell<Coordinator>,
     pub telemetry: &'a Telemetry,
     pub context: &'a Context,
 }
@@ -32,7 +36,7 @@ impl ExpiryPolicy<'_> {
     /// Whether the caller is expected to fill this key.
     #[inline]
     pub fn is_fill(&self, id: KeyId) -> bool {
-        self.misses.coordinator().expects_fill(id, self.context.connection, self.context.now)
+        self.coordinator.borrow().expects_fill(id, self.context.connection, self.context.now)
     }
 
     /// What is read, changed and written back must not be forgotten early.
@@ -60,11 +64,11 @@ impl ExpiryPolicy<'_> {
     fn note_value(&self, id: KeyId, is_copy: bool, value: &[u8]) {
         // A counter needs no note, since it is known by its value whenever it is read.
         let kind = if is_copy || ttl::is_counter(value) { Kind::Copy } else { Kind::State };
-        self.misses.refresh.note_kind(id, kind, self.context.now);
+        self.refresh.note_kind(id, kind, self.context.now);
     }
 
     pub fn note_kind(&self, key: &[u8], kind: Kind) {
-        self.misses.refresh.note_kind(self.id(key), kind, self.context.now);
+        self.refresh.note_kind(self.id(key), kind, self.context.now);
     }
 
     #[inline(always)]

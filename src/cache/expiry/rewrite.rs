@@ -32,11 +32,6 @@ impl Rewrite {
         Self { ttl, lifetime, condition: set.condition, returns_old: set.returns_old }
     }
 
-    #[inline]
-    pub fn is_plain_store(&self) -> bool {
-        matches!(self.ttl, Ttl::Millis(_)) && self.condition == Condition::Always && !self.returns_old
-    }
-
     pub fn for_plain_store(lifetime: Lifetime) -> Self {
         let ttl = Ttl::Millis(lifetime.expire_at.since(lifetime.written_at) + lifetime.stale_ms);
         Self { ttl, lifetime: Some(lifetime), condition: Condition::Always, returns_old: false }

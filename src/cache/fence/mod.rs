@@ -15,7 +15,7 @@ use crate::{
     cache::{
         context::Context,
         expiry::history::KeyHistory,
-        miss::driver::Misses,
+        miss::driver::MissDriver,
         rules::{ActiveRule, ActiveRules},
         scripts::{self, Call},
     },
@@ -55,10 +55,11 @@ pub struct Fencer<'c> {
     pub(super) state: &'c FenceState,
     pub(super) upstream: &'c Rc<Upstream>,
     pub(super) history: &'c KeyHistory,
-    pub(super) misses: &'c Misses,
+    pub(super) misses: &'c MissDriver,
 }
 
 /// What a write needs under its keys' rules.
+#[derive(Clone)]
 pub struct Fencing {
     pub marks: Vec<Mark>,
     pub checks: Option<Checks>,
@@ -73,12 +74,15 @@ pub struct Mark {
     number: u64,
     lease: Duration,
     /// A fill may follow in the same batch, and will have to see past this mark. That takes a script.
-    pub keeps_last: bool,
+    keeps_last: bool,
 }
 
 /// The arguments of `fence.lua` that come before the command.
 #[derive(Clone)]
-pub struct Checks(Rc<[Vec<u8>]>);
+pub struct Checks {
+    arguments: Vec<Vec<u8>>,
+    pub call: Call,
+}
 
 impl Fencer<'_> {
     pub fn plan(self, command: &Command, rules: &ActiveRules, context: &Context) -> Fencing {
@@ -107,7 +111,7 @@ impl Fencer<'_> {
         }
         let checks = (!checks.is_empty()).then(|| {
             let start = [number, checks.len() as u64 / 3].map(|it| it.to_string().into_bytes());
-            Checks(start.into_iter().chain(checks).collect())
+            Checks { arguments: start.into_iter().chain(checks).collect(), call: Call::Whole }
         });
         Fencing { marks, checks }
     }
@@ -118,9 +122,8 @@ impl Fencer<'_> {
     }
 
     /// Appends a mark for a change that is none of this client's commands.
-    pub fn write_mark(self, batch: &mut Batch, rule: &ActiveRule, key: &[u8]) {
-        self.mark(rule, key, rand::random::<u64>() | 1, Instant::now()).write(&mut batch.bytes);
-        batch.frames += 1;
+    pub fn and_mark(self, batch: Batch, rule: &ActiveRule, key: &[u8]) -> Batch {
+        self.mark(rule, key, rand::random::<u64>() | 1, Instant::now()).add_to(batch)
     }
 
     /// Reads the marks of keys whose reader is about to be told nil. A mark that cannot be read counts as
@@ -158,8 +161,7 @@ impl Fencer<'_> {
                 rule.counters().fills_fenced.add_one();
             }
             if is_surplus && let Some(node) = self.upstream.node_for(Some(key)) {
-                let mut batch = Batch::default();
-                self.write_mark(&mut batch, rule, key);
+                let batch = self.and_mark(Batch::default(), rule, key);
                 let identity = self.upstream.identity(&by.account, context.db, by.resp3);
                 identity.link(&node, Lane::Main).post(&batch.and(&[b"DEL", key]));
             }
@@ -203,9 +205,26 @@ fn number_in(mark: &[u8]) -> Option<u64> {
     str::from_utf8(reply::bulk(mark)?).ok()?.strip_prefix("1:")?.split(':').next()?.parse().ok()
 }
 
+impl Fencing {
+    /// Whether the command stores a value that is no fill, and so puts the fill under way in doubt.
+    pub fn is_overwrite(&self, command: &Command) -> bool {
+        self.checks.is_none() && !self.marks.is_empty() && command.effect(|| 0) == Some(KeyEffect::Store)
+    }
+
+    pub fn needs_scripts(&self) -> bool {
+        self.checks.is_some() || self.marks.iter().any(|mark| mark.keeps_last)
+    }
+
+    /// Says how the user may call scripts, if at all. Without them a write leaves marks, but is not checked.
+    pub fn use_scripts(&mut self, call: Option<Call>) {
+        self.marks.iter_mut().for_each(|mark| mark.keeps_last &= call.is_some());
+        self.checks = self.checks.take().zip(call).map(|(checks, call)| Checks { call, ..checks });
+    }
+}
+
 impl Mark {
-    /// Appends one command.
-    pub fn write(&self, out: &mut Vec<u8>) {
+    pub fn add_to(&self, mut batch: Batch) -> Batch {
+        let out = &mut batch.bytes;
         let (number, lease) = (self.number.to_string(), self.lease.as_millis().max(1).to_string());
         if self.keeps_last {
             let arguments = [number.as_bytes(), lease.as_bytes()];
@@ -214,15 +233,17 @@ impl Mark {
             let mark = format!("1:{number}:{number}");
             encode::command(out, &[b"SET", &self.name, mark.as_bytes(), b"PX", lease.as_bytes()]);
         }
+        batch.frames += 1;
+        batch
     }
 }
 
 impl Checks {
     /// `written` is the command as it would be sent without a fence.
-    pub fn write(&self, out: &mut Vec<u8>, call: Call, command: &Command, written: &[u8]) {
+    pub fn write(&self, out: &mut Vec<u8>, command: &Command, written: &[u8]) {
         let inner = reply::elements(written).into_iter().flatten().filter_map(reply::bulk);
-        let arguments: Vec<_> = self.0.iter().map(Vec::as_slice).chain(inner).collect();
-        scripts::FENCE.write(out, call, command.keys(), &arguments);
+        let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).chain(inner).collect();
+        scripts::FENCE.write(out, self.call, command.keys(), &arguments);
     }
 }
 

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use crate::{
     cache::{
         rules::{ActiveRule, ActiveRules},
-        scripts::{self, Call},
+        scripts::{self, Call, Invocation},
     },
     command::{Class, Command},
     protect::guard,
@@ -49,10 +49,9 @@ impl Cap {
         self.rule.absence.as_ref().map_or(0, |absence| absence.ttl.as_millis())
     }
 
-    /// Appends one command.
-    pub fn write(&self, out: &mut Vec<u8>, call: Call) {
-        let longest = self.longest_ms().to_string();
-        scripts::CAP.write(out, call, [&self.key[..]].into_iter(), &[self.rule.marker(), longest.as_bytes()]);
+    pub fn script(&self) -> Invocation {
+        let arguments = vec![self.rule.marker().into(), self.longest_ms().to_string().into()];
+        Invocation { script: &scripts::CAP, key: self.key.clone(), arguments }
     }
 
     /// Where the script cannot go with the command.
@@ -61,7 +60,7 @@ impl Cap {
             upstream.exchange(identity, Lane::Main, Some(&self.key), &batch).await
         };
         let mut script = Batch { frames: 1, ..Batch::default() };
-        self.write(&mut script.bytes, Call::Whole);
+        self.script().write(&mut script.bytes, Call::Whole);
         if ask(&upstream.own_identity(writer.db), script).await.is_ok_and(|answer| !reply::is_error(&answer))
         {
             return Ok(());

@@ -21,10 +21,11 @@ pub(super) use screen::screen;
 use crate::{
     command::{Class, Command},
     protect::{
+        own_keys,
         recent::{KeyId, Recent},
         rules::{Rule, RuleSet},
     },
-    upstream::Upstream,
+    upstream::{Batch, Upstream},
 };
 
 /// A fill that comes later than this is not taken as the answer to a miss.
@@ -81,8 +82,16 @@ impl Guard {
         self.has_markers.get() && (command.writes || command.class == Class::Bloom)
     }
 
+    /// The guard answers a `BF.*` command on one of its filters. In place of that, Redis gets this command,
+    /// which only shows whether the caller may read or write that name.
+    pub(super) fn stand_in_for(&self, command: &Command) -> Option<Batch> {
+        // No set has this member, and a full Redis allows either command.
+        let name: &[u8] = if command.writes { b"SREM" } else { b"SISMEMBER" };
+        self.addressed_by(command).map(|_| Batch::of(&[name, command.key(), own_keys::MARK.as_bytes()]))
+    }
+
     /// The filter that a `BF.*` command names, if it is one of snowshed's.
-    pub(super) fn addressed_by(&self, command: &Command) -> Option<Rc<Filter>> {
+    fn addressed_by(&self, command: &Command) -> Option<Rc<Filter>> {
         self.named(command.key())
     }
 

@@ -15,7 +15,7 @@ use url::Url;
 
 use crate::{
     cache::{
-        miss::{driver::Misses, records::Target},
+        miss::{driver::MissDriver, subject::Target},
         rules::{ActiveRule, ActiveRules},
         scripts,
     },
@@ -48,7 +48,7 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'
 
 pub struct Loader {
     upstream: Rc<Upstream>,
-    misses: Rc<Misses>,
+    misses: Rc<MissDriver>,
     rules: RefCell<Rc<ActiveRules>>,
     running: RefCell<foldhash::HashSet<KeyId>>,
     /// When the value that could not be refreshed was written.
@@ -79,7 +79,7 @@ struct Load {
 }
 
 impl Loader {
-    pub(super) fn new(upstream: Rc<Upstream>, misses: Rc<Misses>) -> Rc<Self> {
+    pub(super) fn new(upstream: Rc<Upstream>, misses: Rc<MissDriver>) -> Rc<Self> {
         Rc::new(Self {
             upstream,
             misses,
@@ -166,7 +166,7 @@ impl Load {
             || loader.upstream.is_out(Some(&key.key));
         let rule = loader.loading_rule(key, now).filter(|_| !is_untimely)?;
         let (id, miss) =
-            (misses.next_read(), misses.describe(key.id, key.db, &key.key, Target::String, &rule, now));
+            (misses.waiters.next_id(), misses.describe(key.id, key.db, &key.key, Target::String, &rule, now));
         let record = misses
             .handle(Event::LoadWanted { load: id, miss, length: patience(&rule) + TIME_TO_STORE }, now)?;
         running.insert(key.id);

@@ -65,7 +65,8 @@ impl Budgets {
         let run = async |control: ControlClient| {
             let command = |call| with_arguments(scripts::BUDGET.command(call, keys), time().0, sync);
             match control.hurried().query(0, key, &command(Call::ByHash)).await {
-                Err(error) if !error.is_io_error() => {
+                // An ACL may allow `EVAL` and deny `EVALSHA`.
+                Err(error) if error.code() == Some("NOSCRIPT") || error.to_string().contains("'evalsha'") => {
                     control.hurried().query(0, key, &command(Call::Whole)).await
                 }
                 outcome => outcome,

@@ -2,12 +2,11 @@
 
 use std::{
     cell::{Cell, Ref, RefCell},
-    collections::VecDeque,
+    collections::BTreeMap,
     rc::Rc,
     time::{Duration, Instant},
 };
 
-use futures_util::future::join_all;
 use tokio::{
     sync::{Notify, Semaphore},
     task::spawn_local,
@@ -16,62 +15,46 @@ use tokio::{
 
 use super::{
     budgets::Budgets,
-    records::{Records, Subject, Target, field_name},
+    records::{Attempt, Observation, Records, may_run_scripts},
     reports::Reports,
+    subject::{Subject, Target, field_name},
+    waiters::Waiters,
+    write_queue::{Claim, Write, WriteQueue},
 };
 use crate::{
     cache::{expiry::refresh::EarlyRefresh, rules::ActiveRule, telemetry::Telemetry},
     protect::{
         coordinator::{
-            Action, BudgetCall, Coordinator, Effect, Event, Miss, MissKind, Outcomes, Presence, ReadId,
-            Record, Report, Scope, Seen,
+            Action, BudgetCall, Coordinator, Effect, Event, Miss, MissKind, Presence, Record, Report, Scope,
+            Seen,
         },
         recent::{KeyId, KeyMap},
         rules::{Caps, Priority},
     },
-    upstream::{Identity, Upstream},
+    upstream::{Identity, Upstream, slot_of},
 };
 
-/// A claim under way takes a few kilobytes, and an `MGET` may have any number of keys.
-const CLAIMS_AT_ONCE: usize = 512;
-/// So does a waiter's second look, and one fill may wake any number of waiters.
+/// A waiter's second look takes a few kilobytes, and one fill may wake any number of waiters.
 const REREADS_AT_ONCE: usize = 256;
-const POLLS_IN_A_COMMAND: usize = 256;
+const SUBJECTS_IN_A_COMMAND: usize = 256;
 /// Missing keys past these numbers get their nil without a lease, so that no `MGET` can exhaust memory.
 const MAX_SUBJECTS_IN_A_READ: usize = 1000;
 const MAX_SUBJECTS_CLAIMED: usize = 16_000;
+/// The tables keep this much room after a storm.
+const USUAL_CAPACITY: usize = 512;
 
-/// A read that the coordinator has been told of. It is never called from within an event.
-pub trait Waiter {
-    fn reread(self: Rc<Self>);
-    fn answer(self: Rc<Self>, outcomes: Outcomes);
-}
-
-enum Step {
-    Write { version: u64, replacing: Seen, record: Record, may_be_absent: bool },
-    Release(Record),
-}
-
-/// A subject's writes to its record, which must not overtake each other.
-type Steps = Rc<RefCell<VecDeque<Step>>>;
-
-/// With its outcomes, or with none if it is to read again.
-type Ready = (Rc<dyn Waiter>, Option<Outcomes>);
-
-pub struct Misses {
+pub struct MissDriver {
+    pub refresh: Rc<EarlyRefresh>,
+    pub waiters: Waiters,
+    pub rereads: Semaphore,
     coordinator: RefCell<Coordinator>,
     upstream: Rc<Upstream>,
     records: Records,
     budgets: Budgets,
     reports: Reports,
-    pub refresh: Rc<EarlyRefresh>,
     subjects: RefCell<KeyMap<Rc<Subject>>>,
-    steps: RefCell<KeyMap<Steps>>,
-    claims: Semaphore,
-    pub rereads: Semaphore,
-    waiters: RefCell<foldhash::HashMap<ReadId, Rc<dyn Waiter>>>,
-    last_read: Cell<u64>,
-    ready: RefCell<VecDeque<Ready>>,
+    writes: RefCell<WriteQueue>,
+    /// This buffer is used again for each event.
     actions: Cell<Vec<Action>>,
     has_work: Notify,
     has_held: Notify,
@@ -79,30 +62,27 @@ pub struct Misses {
     slow_fill: Cell<Option<Duration>>,
 }
 
-impl Misses {
+impl MissDriver {
     pub fn start(upstream: Rc<Upstream>, telemetry: Rc<Telemetry>) -> Rc<Self> {
-        let misses = Rc::new(Self {
+        let driver = Rc::new(Self {
+            refresh: EarlyRefresh::new(upstream.clone()),
+            waiters: Waiters::default(),
+            rereads: Semaphore::new(REREADS_AT_ONCE),
             coordinator: Coordinator::new(rand::random()).into(),
             records: Records::new(upstream.clone()),
             budgets: Budgets::new(upstream.clone()),
             reports: Reports::new(upstream.counters.clone(), telemetry),
-            refresh: EarlyRefresh::new(upstream.clone()),
             upstream,
             subjects: RefCell::default(),
-            steps: RefCell::default(),
-            claims: Semaphore::new(CLAIMS_AT_ONCE),
-            rereads: Semaphore::new(REREADS_AT_ONCE),
-            waiters: RefCell::default(),
-            last_read: Cell::new(0),
-            ready: RefCell::default(),
+            writes: RefCell::default(),
             actions: Cell::default(),
             has_work: Notify::new(),
             has_held: Notify::new(),
             timer: Cell::new(None),
             slow_fill: Cell::new(None),
         });
-        spawn_local(misses.clone().run());
-        misses
+        spawn_local(driver.clone().run());
+        driver
     }
 
     pub fn set_limits(&self, caps: Caps, is_automatic: bool, slow_fill: Option<Duration>) {
@@ -115,13 +95,19 @@ impl Misses {
         self.reports.define(rule);
     }
 
-    /// Not to be kept across an event.
+    /// The result must not be kept across an event.
     #[inline]
     pub fn coordinator(&self) -> Ref<'_, Coordinator> {
         self.coordinator.borrow()
     }
 
-    /// By an operator's order, or because the database is slow.
+    /// For the planner, which borrows the coordinator only now and then.
+    #[inline]
+    pub fn shared_coordinator(&self) -> &RefCell<Coordinator> {
+        &self.coordinator
+    }
+
+    /// Whether the rule is degraded, by an operator's order or because the database is slow.
     pub fn is_degraded(&self, rule: &ActiveRule, now: Instant) -> bool {
         let is_slow = |limit| self.coordinator().are_fills_slower_than(limit, now);
         rule.state.is_degraded.get() && !rule.observe
@@ -146,6 +132,7 @@ impl Misses {
         coordinator.lease_length(shape)
     }
 
+    /// Counts a miss that could not be leased, such as a script's.
     pub fn note_unprotected(&self, rule: &ActiveRule, key: &[u8], now: Instant) {
         let mut coordinator = self.coordinator.borrow_mut();
         let shape = coordinator.shape_of(rule.state.id.get(), key, now);
@@ -159,16 +146,7 @@ impl Misses {
 
     /// How many of one read's missing keys may be given to the coordinator now.
     pub fn room_for_subjects(&self) -> usize {
-        MAX_SUBJECTS_CLAIMED.saturating_sub(self.steps.borrow().len()).clamp(1, MAX_SUBJECTS_IN_A_READ)
-    }
-
-    pub fn next_read(&self) -> ReadId {
-        ReadId(self.last_read.replace(self.last_read.get() + 1))
-    }
-
-    /// The waiter is kept until it is answered.
-    pub fn enrol(&self, read: ReadId, waiter: Rc<dyn Waiter>) {
-        self.waiters.borrow_mut().insert(read, waiter);
+        MAX_SUBJECTS_CLAIMED.saturating_sub(self.writes.borrow().backlog()).clamp(1, MAX_SUBJECTS_IN_A_READ)
     }
 
     /// Says how to ask Redis about a subject that the next event names.
@@ -182,24 +160,18 @@ impl Misses {
     ) {
         let mut subjects = self.subjects.borrow_mut();
         let is_current = |known: &Rc<Subject>| {
-            matches!(known.target, Target::String) == matches!(target, Target::String)
+            known.is_string() == matches!(target, Target::String)
                 && Rc::ptr_eq(&known.rule, rule)
                 && Rc::ptr_eq(&known.identity, by)
                 || self.coordinator().flight(id).is_some_and(|flight| flight.is_leased)
         };
         if !subjects.get(&id).is_some_and(is_current) {
-            let target = match target {
-                Target::String => Target::String,
-                Target::Hash => Target::Hash,
-                Target::Field(field) => Target::Field(field.into()),
-            };
-            subjects.insert(
-                id,
-                Rc::new(Subject { id, key: key.into(), target, rule: rule.clone(), identity: by.clone() }),
-            );
+            let subject = Subject::new(id, key, target, rule.clone(), by.clone(), self.upstream.is_cluster());
+            subjects.insert(id, subject.into());
         }
     }
 
+    /// What the coordinator is told about a subject that is absent.
     pub fn describe(
         &self,
         subject: KeyId,
@@ -221,31 +193,32 @@ impl Misses {
         }
     }
 
-    /// Gives the record to load under, if the event was a wish for one that is granted.
+    /// Tells the coordinator of an event, and carries out its actions. If the event asks for a load and that
+    /// is granted, the result is the record to load under.
     pub fn handle(self: &Rc<Self>, event: Event, now: Instant) -> Option<Record> {
         let (mut actions, mut polls, mut load) = (self.actions.take(), Vec::new(), None);
         self.coordinator.borrow_mut().handle(event, now, &mut actions);
         let named = |id| self.subjects.borrow().get(&id).cloned();
+        let write = |id, record, claim| {
+            named(id)
+                .into_iter()
+                .for_each(|subject| self.writes.borrow_mut().push(Write { subject, record, claim }))
+        };
         for action in actions.drain(..) {
             match action {
                 Action::Claim { subject, version, replacing, record } => {
-                    self.step(named(subject), Step::Write { version, replacing, record, may_be_absent: true })
+                    write(subject, record, Some(Claim { version, replacing, may_be_absent: true }))
                 }
                 Action::TakeOver { subject, version, replacing, record } => {
                     let replacing = Seen::Taken(replacing);
-                    self.step(
-                        named(subject),
-                        Step::Write { version, replacing, record, may_be_absent: false },
-                    )
+                    write(subject, record, Some(Claim { version, replacing, may_be_absent: false }))
                 }
-                Action::Release { subject, record } => self.step(named(subject), Step::Release(record)),
+                Action::Release { subject, record } => write(subject, record, None),
                 Action::Poll { subject, version } => polls.extend(named(subject).map(|it| (it, version))),
                 Action::Budget { scope, call } => self.ask_for_budget(scope, call),
                 Action::Load { record, .. } => load = Some(record),
-                Action::Reread { read } => self.make_ready(self.waiters.borrow().get(&read).cloned(), None),
-                Action::Answer { read, outcomes } => {
-                    self.make_ready(self.waiters.borrow_mut().remove(&read), Some(outcomes))
-                }
+                Action::Reread { read } => self.waiters.schedule_reread(read),
+                Action::Answer { read, outcomes } => self.waiters.schedule_answer(read, outcomes),
                 Action::Forget { subject } => drop(self.subjects.borrow_mut().remove(&subject)),
                 Action::Report(report) => {
                     if matches!(report, Report::Held { .. }) {
@@ -255,44 +228,38 @@ impl Misses {
                 }
             }
         }
-        actions.shrink_to(CLAIMS_AT_ONCE);
+        actions.shrink_to(USUAL_CAPACITY);
         self.actions.set(actions);
-        self.poll(polls);
+        if !polls.is_empty() {
+            self.poll(polls);
+        }
         let next = self.coordinator().next_timeout();
-        if next.is_some_and(|next| self.timer.get().is_none_or(|set| next < set)) {
-            self.timer.set(next);
+        let sooner = next.filter(|next| self.timer.get().is_none_or(|set| *next < set));
+        self.timer.update(|set| sooner.or(set));
+        if sooner.is_some() || self.waiters.has_scheduled() || self.writes.borrow().has_waiting() {
             self.has_work.notify_one();
         }
         load
     }
 
     fn ask_for_budget(self: &Rc<Self>, scope: Scope, call: BudgetCall) {
-        let misses = self.clone();
+        let driver = self.clone();
         let rule = if let Scope::Rule(rule) = scope {
             Some(self.coordinator().rule(rule).name.clone())
         } else {
             None
         };
         spawn_local(async move {
-            let reply = misses.budgets.call(rule.as_deref(), call).await;
-            misses.handle(Event::Budget { scope, reply }, Instant::now());
+            let reply = driver.budgets.call(rule.as_deref(), call).await;
+            driver.handle(Event::Budget { scope, reply }, Instant::now());
         });
-    }
-
-    fn make_ready(&self, waiter: Option<Rc<dyn Waiter>>, outcomes: Option<Outcomes>) {
-        self.ready.borrow_mut().extend(waiter.map(|waiter| (waiter, outcomes)));
-        self.has_work.notify_one();
     }
 
     async fn run(self: Rc<Self>) {
         let mut timer = Box::pin(sleep_until(Instant::now().into()));
         loop {
-            while let Some((waiter, outcomes)) = { self.ready.borrow_mut().pop_front() } {
-                match outcomes {
-                    Some(outcomes) => waiter.answer(outcomes),
-                    None => waiter.reread(),
-                }
-            }
+            self.waiters.wake_scheduled();
+            self.send_writes(Instant::now());
             if let Some(due) = self.timer.get().map(Into::into).filter(|due| *due != timer.deadline()) {
                 timer.as_mut().reset(due);
             }
@@ -307,54 +274,81 @@ impl Misses {
         }
     }
 
-    fn step(self: &Rc<Self>, subject: Option<Rc<Subject>>, step: Step) {
-        let (Some(subject), mut all) = (subject, self.steps.borrow_mut()) else { return };
-        if let Some(steps) = all.get(&subject.id) {
-            return steps.borrow_mut().push_back(step);
-        } else if matches!(step, Step::Release(record) if self.records.try_release(&subject, record)) {
-            return;
+    /// Sends the queued writes of records, together wherever one command can serve several.
+    fn send_writes(self: &Rc<Self>, now: Instant) {
+        let is_awaited = |it: &Write| it.claim.is_some() || !may_run_scripts(&it.subject.identity, now);
+        let route = |subject: &Subject| {
+            (Rc::as_ptr(&subject.identity), self.upstream.is_cluster().then(|| slot_of(subject.key())))
+        };
+        let (mut releases, mut new_claims) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
+        let writes = self.writes.borrow_mut().take(is_awaited);
+        for write in writes {
+            let groups = match write.claim.map(|claim| claim.replacing) {
+                None if !is_awaited(&write) => &mut releases,
+                Some(Seen::Absent | Seen::Unknown) => &mut new_claims,
+                _ => {
+                    spawn_local(self.clone().write_alone(write));
+                    continue;
+                }
+            };
+            groups.entry(route(&write.subject)).or_default().push(write);
         }
-        let steps = Steps::new(VecDeque::from([step]).into());
-        all.insert(subject.id, steps.clone());
-        let misses = self.clone();
-        spawn_local(async move {
-            let _turn = misses.claims.acquire().await;
-            while let Some(step) = { steps.borrow_mut().pop_front() } {
-                Box::pin(misses.take_step(&subject, step)).await;
-            }
-            misses.steps.borrow_mut().remove(&subject.id);
-        });
+        // A record's release may be followed by its next claim, and these go out in that order.
+        releases.into_values().for_each(|writes| self.records.release(writes, now));
+        new_claims.into_values().for_each(|writes| drop(spawn_local(self.clone().claim_together(writes))));
     }
 
-    async fn take_step(self: &Rc<Self>, subject: &Subject, step: Step) {
-        match step {
-            Step::Write { version, replacing, record, may_be_absent } => {
-                let (record, value) = self.records.write(subject, replacing, record, may_be_absent).await;
-                let value = self.unless_due(subject, value).await;
-                self.handle(Event::Observed { subject: subject.id, version, record, value }, Instant::now());
+    async fn claim_together(self: Rc<Self>, writes: Vec<Write>) {
+        let (attempts, now) = (self.records.claim_new(&writes).await, Instant::now());
+        for (write, attempt) in writes.into_iter().zip(attempts) {
+            match attempt {
+                (Some(seen), Some(Presence::Absent)) => {
+                    self.end_write(&write, Some((seen, Presence::Absent)), now)
+                }
+                // The other claims need not wait for this one's second look.
+                _ => drop(spawn_local(self.clone().complete_claim(write, attempt))),
             }
-            Step::Release(record) if self.records.try_release(subject, record) => {}
-            Step::Release(record) => self.records.release_in_steps(subject, record).await,
+        }
+    }
+
+    async fn write_alone(self: Rc<Self>, write: Write) {
+        if let Some(claim) = write.claim {
+            let attempt = self.records.replace(&write, claim).await;
+            self.complete_claim(write, attempt).await;
+        } else {
+            self.records.release_in_steps(&write).await;
+            self.end_write(&write, None, Instant::now());
+        }
+    }
+
+    async fn complete_claim(self: Rc<Self>, write: Write, attempt: Attempt) {
+        let (record, value) = self.records.complete(&write.subject, attempt).await;
+        let value = self.unless_due(&write.subject, value).await;
+        self.end_write(&write, Some((record, value)), Instant::now());
+    }
+
+    fn end_write(self: &Rc<Self>, write: &Write, observation: Option<Observation>, now: Instant) {
+        let subject = write.subject.id;
+        self.writes.borrow_mut().finish(subject);
+        match write.claim.zip(observation) {
+            Some((Claim { version, .. }, (record, value))) => {
+                self.handle(Event::Observed { subject, version, record, value }, now);
+            }
+            None => self.has_work.notify_one(),
         }
     }
 
     fn poll(self: &Rc<Self>, mut polls: Vec<(Rc<Subject>, u64)>) {
         polls.sort_by_key(|(subject, _)| Rc::as_ptr(&subject.identity));
         let by_reader = polls.chunk_by(|a, b| Rc::ptr_eq(&a.0.identity, &b.0.identity));
-        for polls in by_reader.flat_map(|polls| polls.chunks(POLLS_IN_A_COMMAND)) {
-            let (misses, (subjects, versions)): (_, (Vec<_>, Vec<_>)) =
+        for polls in by_reader.flat_map(|polls| polls.chunks(SUBJECTS_IN_A_COMMAND)) {
+            let (driver, (subjects, versions)): (_, (Vec<_>, Vec<_>)) =
                 (self.clone(), polls.iter().cloned().unzip());
             spawn_local(async move {
-                let observations = match misses.records.look_together(&subjects).await {
-                    Some(observations) => observations,
-                    None => join_all(subjects.iter().map(|subject| misses.records.look(subject))).await,
-                };
+                let observations = driver.records.poll(&subjects).await;
                 for ((subject, version), (record, value)) in subjects.iter().zip(versions).zip(observations) {
-                    let value = misses.unless_due(subject, value).await;
-                    misses.handle(
-                        Event::Observed { subject: subject.id, version, record, value },
-                        Instant::now(),
-                    );
+                    let (subject, value) = (subject.id, driver.unless_due(subject, value).await);
+                    driver.handle(Event::Observed { subject, version, record, value }, Instant::now());
                 }
             });
         }
@@ -362,7 +356,7 @@ impl Misses {
 
     /// A value that is due counts as absent. Its TTL is looked up again, since it may be a new value by now.
     async fn unless_due(&self, subject: &Subject, value: Presence) -> Presence {
-        let Subject { id, key, rule, identity, .. } = subject;
+        let (Subject { id, rule, identity, .. }, key) = (subject, subject.key());
         if value != Presence::Present || !self.refresh.is_due(*id, Instant::now()) {
             return value;
         }
@@ -375,7 +369,7 @@ impl Misses {
         self.refresh.is_withheld(id, sent) && self.coordinator().flight(id).is_some_and(|it| it.is_leased)
     }
 
-    /// A read has found a fresh value.
+    /// Takes in a read that has found a fresh value.
     #[inline]
     pub fn note_hit(self: &Rc<Self>, subject: impl FnOnce() -> KeyId, now: Instant) {
         if !self.coordinator().is_idle() {
@@ -410,11 +404,11 @@ impl Misses {
         otherwise: Option<Effect>,
     ) {
         let Some(subject) = self.subjects.borrow().get(&id).cloned() else { return };
-        let misses = self.clone();
+        let driver = self.clone();
         spawn_local(async move {
-            let is_present = misses.records.presence(&subject).await != Presence::Absent;
+            let is_present = driver.records.presence(&subject).await != Presence::Absent;
             if let Some(effect) = if is_present { Some(Effect::Stored) } else { otherwise } {
-                misses.note_write(id, connection, sent, effect, Instant::now());
+                driver.note_write(id, connection, sent, effect, Instant::now());
             }
         });
     }
@@ -423,13 +417,10 @@ impl Misses {
     pub fn sweep(&self, now: Instant) {
         self.coordinator.borrow_mut().sweep(now);
         self.refresh.sweep(now);
-        if self.waiters.borrow().is_empty() {
-            self.waiters.borrow_mut().shrink_to(CLAIMS_AT_ONCE);
-            self.ready.borrow_mut().shrink_to(CLAIMS_AT_ONCE);
-            self.steps.borrow_mut().shrink_to(CLAIMS_AT_ONCE);
-        }
+        self.waiters.sweep();
+        self.writes.borrow_mut().sweep();
         if self.subjects.borrow().is_empty() {
-            self.subjects.borrow_mut().shrink_to(CLAIMS_AT_ONCE);
+            self.subjects.borrow_mut().shrink_to(USUAL_CAPACITY);
         }
     }
 }

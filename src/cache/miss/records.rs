@@ -1,4 +1,6 @@
-//! Reads and writes the lease records in Redis, and looks at the values that they guard.
+//! Reads and writes the lease records in Redis.
+//!
+//! The subjects that are given to one call share an identity and, in a Cluster, a slot.
 
 use std::{
     cell::Cell,
@@ -6,55 +8,37 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures_util::future::join_all;
 use tokio::time::sleep;
 
+use super::{
+    subject::{Subject, Target},
+    write_queue::{Claim, Write},
+};
 use crate::{
-    cache::{
-        rules::ActiveRule,
-        scripts::{self, Call},
-    },
-    protect::{
-        coordinator::{Presence, Record, Seen, VOID},
-        envelope::{self, Lifetime, Stored},
-        own_keys,
-        recent::KeyId,
-    },
+    cache::scripts::{self, Call},
+    protect::coordinator::{Presence, Seen, VOID},
     resp::{
-        Sink,
+        Request, Sink,
         reply::{self, Frames},
     },
     upstream::{Batch, Failure, Identity, Lane, Link, Recipient, Upstream},
 };
 
-/// Twice this, with Redis answering other things in between, and the lease is not coming.
+/// If Redis answers other commands for twice this long, but not a claim, its writes are taken to be paused.
 const CLAIM_TIMEOUT: Duration = Duration::from_millis(40);
 /// The first miss opens the connection for leases, which over TLS takes several round trips.
 const CONNECT_TIMEOUT: Duration = Duration::from_millis(300);
+/// From this many subjects on, one command for all of them is cheaper than one for each.
+const MANY: usize = 4;
+/// Lua can pass on about 8,000 arguments, and a long script holds up Redis's other clients.
+const KEYS_IN_A_SCRIPT: usize = 1000;
 
+/// What Redis has of a subject's record, and of the subject itself.
 pub type Observation = (Seen, Presence);
 
-#[derive(Clone, Copy)]
-pub enum Target<F> {
-    String,
-    Hash,
-    /// Of a hash that exists.
-    Field(F),
-}
-
-/// What a field's shape is taken from.
-pub fn field_name(key: &[u8], field: &[u8]) -> Vec<u8> {
-    [key, b" ", field].concat()
-}
-
-/// What a flight is about.
-pub struct Subject {
-    pub id: KeyId,
-    pub key: Box<[u8]>,
-    pub target: Target<Box<[u8]>>,
-    pub rule: Rc<ActiveRule>,
-    /// A reader's. Only the record and the key's presence are read with it.
-    pub identity: Rc<Identity>,
-}
+/// The first reply to a claim. A part that is `None` takes another look at Redis.
+pub type Attempt = (Option<Seen>, Option<Presence>);
 
 pub struct Records {
     upstream: Rc<Upstream>,
@@ -66,221 +50,251 @@ impl Records {
         Self { upstream, seems_paused: Cell::new(false) }
     }
 
-    fn name(&self, subject: &Subject) -> Vec<u8> {
-        let in_cluster = self.upstream.is_cluster();
-        match &subject.target {
-            Target::Field(field) => own_keys::field_lease_name(&subject.key, field, in_cluster),
-            Target::String | Target::Hash => own_keys::lease_name(&subject.key, in_cluster),
-        }
-    }
-
-    fn lifespan_ms(&self, subject: &Subject, record: Record) -> u64 {
-        let age_ms = self.upstream.time_at(&subject.key, Instant::now()).since(record.started);
+    fn lifespan_ms(&self, Write { subject, record, .. }: &Write, now: Instant) -> u64 {
+        let age_ms = self.upstream.time_at(subject.key(), now).since(record.started);
         record.length_ms.saturating_sub(age_ms).max(1)
     }
 
-    /// Writes `record` if Redis has what it is `replacing`, or has none and that `may_be_absent`.
-    pub async fn write(
-        &self,
-        subject: &Subject,
-        replacing: Seen,
-        record: Record,
-        may_be_absent: bool,
-    ) -> Observation {
-        let (name, new) = (self.name(subject), record.encode());
-        let lifespan = self.lifespan_ms(subject, record).to_string().into_bytes();
-        let old = match replacing {
-            Seen::Taken(old) => old.encode(),
-            Seen::Void => VOID.to_vec(),
-            Seen::Absent | Seen::Unknown => {
-                let take = Batch::of(&[b"SET", &name, &new, b"NX", b"PX", &lifespan]);
-                return self.write_unchecked(subject, take, record).await;
-            }
+    /// Writes each record where Redis has none.
+    pub async fn claim_new(&self, writes: &[Write]) -> Vec<Attempt> {
+        self.set(writes, true).await
+    }
+
+    async fn set(&self, writes: &[Write], only_if_absent: bool) -> Vec<Attempt> {
+        let (mut sets, mut digits, now) = (Batch::default(), itoa::Buffer::new(), Instant::now());
+        for write in writes {
+            let lifespan = digits.format(self.lifespan_ms(write, now)).as_bytes();
+            let set = [b"SET", &write.subject.lease[..], &write.record.encode(), b"PX", lifespan, b"NX"];
+            sets = sets.and(&set[..set.len() - usize::from(!only_if_absent)]);
+        }
+        let (replies, values) = self.ask_promptly(writes, sets).await;
+        let mut replies = Frames(&replies);
+        let seen = |write: &Write| match replies.next().unwrap_or_default() {
+            reply::OK => Some(Seen::Taken(write.record)),
+            lost if reply::is_nil(lost) => None,
+            _ => Some(Seen::Unknown),
         };
-        if may_run_scripts(&subject.identity) {
-            let arguments = [&old[..], &new, &lifespan, b"1"];
-            let swap =
-                scripts::SWAP.batch(Call::Whole, &[&name], &arguments[..3 + usize::from(may_be_absent)]);
-            let (written, value) = self.ask_promptly(subject, swap).await;
+        writes.iter().map(seen).zip(values).collect()
+    }
+
+    /// Writes a record in place of another. A user without scripts compares and writes in two steps.
+    pub async fn replace(&self, write: &Write, claim: Claim) -> Attempt {
+        let (subject, alone) = (&write.subject, std::slice::from_ref(write));
+        if may_run_scripts(&subject.identity, Instant::now()) {
+            let old = if let Seen::Taken(old) = claim.replacing { old.encode() } else { VOID.to_vec() };
+            let lifespan = self.lifespan_ms(write, Instant::now()).to_string();
+            let arguments = [&old[..], &write.record.encode(), lifespan.as_bytes(), b"1"];
+            let arguments = &arguments[..3 + usize::from(claim.may_be_absent)];
+            let swap = scripts::SWAP.batch(Call::Whole, &[&subject.lease], arguments);
+            let (written, values) = self.ask_promptly(alone, swap).await;
             if !reply::is_error(&written) {
-                return (seen_in(&written), value);
+                return (Some(seen_in(&written)), values[0]);
             }
         }
         match self.look(subject).await {
-            (seen, _) if seen == replacing || seen == Seen::Absent && may_be_absent => {
-                self.write_unchecked(subject, Batch::of(&[b"SET", &name, &new, b"PX", &lifespan]), record)
-                    .await
+            (seen, _) if seen == claim.replacing || seen == Seen::Absent && claim.may_be_absent => {
+                self.set(alone, false).await[0]
             }
-            observation => observation,
+            (seen, value) => (Some(seen), Some(value)),
         }
     }
 
-    async fn write_unchecked(&self, subject: &Subject, set: Batch, record: Record) -> Observation {
-        match self.ask_promptly(subject, set).await {
-            (written, value) if written == reply::OK => (Seen::Taken(record), value),
-            (written, _) if reply::is_nil(&written) => self.look(subject).await,
-            (_, value) => (Seen::Unknown, value),
+    /// Asks Redis for whatever the attempt has left open.
+    pub async fn complete(&self, subject: &Subject, attempt: Attempt) -> Observation {
+        match attempt {
+            (Some(seen), Some(value)) => (seen, value),
+            (Some(seen), None) => (seen, self.presence(subject).await),
+            (None, _) => self.look(subject).await,
         }
     }
 
-    /// The reply to a write of the record, which is empty if it does not come in time, and what the key has.
-    async fn ask_promptly(&self, subject: &Subject, write: Batch) -> (Vec<u8>, Presence) {
-        let (upstream, key) = (&self.upstream, Some(&subject.key[..]));
-        let is_stalled = |node| subject.identity.link(&node, Lane::Leases).is_stalled(Instant::now());
-        if upstream.is_out(key) || self.seems_paused.get() && upstream.node_for(key).is_some_and(is_stalled) {
-            return (Vec::new(), Presence::Absent);
+    /// Sends the commands, and then looks at the subjects. Returns the replies to the commands, of which
+    /// there are none if they do not come in time, and each subject's presence.
+    async fn ask_promptly(&self, writes: &[Write], commands: Batch) -> (Vec<u8>, Vec<Option<Presence>>) {
+        let (upstream, first, count) = (&self.upstream, &writes[0].subject, commands.frames);
+        let (key, probes) = (Some(first.key()), Probes::of(writes));
+        let link = || upstream.node_for(key).map(|node| first.identity.link(&node, Lane::Leases));
+        let is_stalled = |link: Rc<Link>| link.is_stalled(Instant::now());
+        if upstream.is_out(key) || self.seems_paused.get() && link().is_some_and(is_stalled) {
+            return (Vec::new(), vec![Some(Presence::Absent); writes.len()]);
         }
-        let batch = Batch { decisive: Some(0), ..probe(write, subject) };
+        let batch = Batch { decisive: Some(0), ..probes.add_to(commands) };
         let give_up = async {
-            let link = upstream.node_for(key).map(|node| subject.identity.link(&node, Lane::Leases));
-            let start = Instant::now();
+            let (link, start) = (link(), Instant::now());
             while link.as_ref().is_some_and(|link| link.is_connecting()) && start.elapsed() < CONNECT_TIMEOUT
             {
                 sleep(CLAIM_TIMEOUT / 4).await;
             }
             sleep(CLAIM_TIMEOUT).await;
-            let value = self.presence(subject).await;
+            let answers = self.read(first, &probes.add_to(Batch::default())).await;
             sleep(CLAIM_TIMEOUT).await;
-            value
+            answers
         };
         tokio::select! {
             biased;
-            frames = upstream.exchange(&subject.identity, Lane::Leases, key, &batch) => {
+            replies = upstream.exchange(&first.identity, Lane::Leases, key, &batch) => {
                 self.seems_paused.set(false);
-                let frames = frames.unwrap_or_default();
-                let mut frames = Frames(&frames);
-                (frames.take_frames(1).to_vec(), self.presence_in(subject, frames.0))
+                let mut replies = replies.unwrap_or_default();
+                let end = Frames(&replies).take_frames(count).len();
+                let values = probes.presences(&replies[end..], upstream);
+                replies.truncate(end);
+                (replies, values)
             }
-            value = Box::pin(give_up) => {
+            answers = Box::pin(give_up) => {
                 self.seems_paused.set(true);
-                (Vec::new(), value)
+                (Vec::new(), probes.presences(&answers, upstream))
             }
         }
     }
 
-    /// Deletes exactly this record without waiting, or says that it takes [`Self::release_in_steps`].
-    pub fn try_release(&self, subject: &Subject, record: Record) -> bool {
-        let may_run_scripts = may_run_scripts(&subject.identity);
-        if let Some(link) = self.link(subject).filter(|_| may_run_scripts) {
-            let (name, record, now) = (self.name(subject), record.encode(), Instant::now());
-            let release = Rc::new(Release { link: Rc::downgrade(&link), name, record });
-            match subject.identity.account.permissions.at(now).write {
-                Some(known) if known.evalsha => release.send(Call::ByHash, now),
-                _ => release.send(Call::Whole, now),
-            }
+    /// Deletes exactly these records by a script, and does not wait for that.
+    pub fn release(&self, mut writes: Vec<Write>, now: Instant) {
+        while writes.len() > KEYS_IN_A_SCRIPT {
+            self.release(writes.split_off(writes.len() - KEYS_IN_A_SCRIPT), now);
         }
-        may_run_scripts
+        let Some(link) = self.link(&writes[0].subject) else { return };
+        let known = writes[0].subject.identity.account.permissions.at(now).write;
+        let call = if known.is_some_and(|it| it.evalsha) { Call::ByHash } else { Call::Whole };
+        let release = Rc::new(Release { link: Rc::downgrade(&link), writes });
+        match release.writes.len() {
+            MANY.. => release.send_together(now),
+            _ => release.send_each(call, now),
+        }
     }
 
-    pub async fn release_in_steps(&self, subject: &Subject, record: Record) {
-        let (name, key) = (self.name(subject), Some(&subject.key[..]));
-        let seen =
-            self.upstream.exchange(&subject.identity, Lane::Leases, key, &Batch::of(&[b"GET", &name])).await;
-        if seen.is_ok_and(|frame| seen_in(&frame) == Seen::Taken(record))
+    /// Does the same for one record of a user who may not run scripts.
+    pub async fn release_in_steps(&self, Write { subject, record, .. }: &Write) {
+        let get = Batch::of(&[b"GET", &subject.lease]);
+        let seen = self.upstream.exchange(&subject.identity, Lane::Leases, Some(subject.key()), &get).await;
+        if seen.is_ok_and(|frame| seen_in(&frame) == Seen::Taken(*record))
             && let Some(link) = self.link(subject)
         {
-            link.post(&Batch::of(&[b"DEL", &name]));
+            link.post(&Batch::of(&[b"DEL", &subject.lease]));
         }
     }
 
     fn link(&self, subject: &Subject) -> Option<Rc<Link>> {
-        let node = self.upstream.node_for(Some(&subject.key)).filter(|node| !node.is_down())?;
+        let node = self.upstream.node_for(Some(subject.key())).filter(|node| !node.is_down())?;
         Some(subject.identity.link(&node, Lane::Leases))
     }
 
     async fn read(&self, subject: &Subject, batch: &Batch) -> Vec<u8> {
-        let replies = self.upstream.exchange(&subject.identity, Lane::Reads, Some(&subject.key), batch);
+        let replies = self.upstream.exchange(&subject.identity, Lane::Reads, Some(subject.key()), batch);
         replies.await.unwrap_or_default()
     }
 
     pub async fn presence(&self, subject: &Subject) -> Presence {
-        self.presence_in(subject, &self.read(subject, &probe(Batch::default(), subject)).await)
+        let answer = self.read(subject, &subject.and_probe(Batch::default())).await;
+        subject.presence_in(&mut Frames(&answer), &self.upstream)
     }
 
-    pub async fn look(&self, subject: &Subject) -> Observation {
+    async fn look(&self, subject: &Subject) -> Observation {
         // In this order, a record that a fill has removed is seen together with the fill.
-        let batch = probe(Batch::of(&[b"GET", &self.name(subject)]), subject);
+        let batch = subject.and_probe(Batch::of(&[b"GET", &subject.lease]));
         let replies = self.read(subject, &Batch { decisive: Some(1), ..batch }).await;
         let mut frames = Frames(&replies);
-        (seen_in(frames.take_frames(1)), self.presence_in(subject, frames.0))
+        (seen_in(frames.take_frames(1)), subject.presence_in(&mut frames, &self.upstream))
     }
 
-    /// The same for subjects of one reader, in one command. `None` if they have to be looked at singly.
-    pub async fn look_together(&self, subjects: &[Rc<Subject>]) -> Option<Vec<Observation>> {
-        let first = subjects.first().filter(|_| subjects.len() > 1 && !self.upstream.is_cluster())?;
-        let is_string = |subject: &Subject| matches!(subject.target, Target::String);
-        let names: Vec<_> = subjects.iter().map(|subject| self.name(subject)).collect();
-        let keys = subjects.iter().filter(|subject| is_string(subject)).map(|subject| &subject.key[..]);
-        let mget: Vec<_> =
-            [&b"MGET"[..]].into_iter().chain(names.iter().map(Vec::as_slice)).chain(keys).collect();
-        let hashes = subjects.iter().filter(|subject| !is_string(subject));
-        let replies =
-            self.read(first, &hashes.fold(Batch::of(&mget), |batch, subject| probe(batch, subject))).await;
-        let mut probes = Frames(&replies);
-        let mut records = reply::elements(probes.take_frames(1))?;
-        let mut values = Frames(records.0);
-        values.take_frames(subjects.len() as u32);
-        let observe = |subject: &Rc<Subject>| {
-            let value = match subject.target {
-                Target::String => values.take_frames(1),
-                Target::Hash => probes.take_frames(1),
-                Target::Field(_) => probes.take_frames(2),
-            };
-            (seen_in(records.take_frames(1)), self.presence_in(subject, value))
-        };
-        Some(subjects.iter().map(observe).collect())
-    }
-
-    fn presence_in(&self, subject: &Subject, frame: &[u8]) -> Presence {
-        let is_outdated = |it: Lifetime| subject.rule.is_outdated(subject.identity.db, &subject.key, &it);
-        let is_due =
-            |header: envelope::Header| header.is_due(self.upstream.time_at(&subject.key, Instant::now()));
-        match reply::bulk(frame).map(envelope::open) {
-            None if frame.starts_with(b":1\r\n") => Presence::Present,
-            // The field's whole hash has gone, so the fill under way may carry an old row.
-            None if frame == b":0\r\n:0\r\n" => Presence::OtherType,
-            Some(Stored::Wrapped(header, _))
-                if is_due(header) || header.lifetime.is_some_and(is_outdated) =>
-            {
-                Presence::Absent
-            }
-            Some(_) => Presence::Present,
-            None if reply::has_code(frame, "WRONGTYPE") => Presence::OtherType,
-            None => Presence::Absent,
+    /// Looks at each subject's record, and then at the subject. These subjects need not share a slot.
+    pub async fn poll(&self, subjects: &[Rc<Subject>]) -> Vec<Observation> {
+        match self.look_together(subjects).await {
+            Some(observations) => observations,
+            None => join_all(subjects.iter().map(|subject| self.look(subject))).await,
         }
+    }
+
+    /// Reads all records and strings with one `MGET`, where that is possible.
+    async fn look_together(&self, subjects: &[Rc<Subject>]) -> Option<Vec<Observation>> {
+        let first = subjects.first().filter(|_| subjects.len() > 1 && !self.upstream.is_cluster())?;
+        let strings = subjects.iter().filter(|subject| subject.is_string()).map(|subject| subject.key());
+        let names: Vec<_> = subjects.iter().map(|subject| &subject.lease[..]).chain(strings).collect();
+        let hashes = subjects.iter().filter(|subject| !subject.is_string());
+        let batch = hashes.fold(Batch::from(&Request::new(b"MGET", names)), |batch, it| it.and_probe(batch));
+        let replies = self.read(first, &batch).await;
+        let mut probes = Frames(&replies);
+        let mut values = reply::elements(probes.take_frames(1))?;
+        let records = Frames(values.take_frames(subjects.len() as u32));
+        let observe = |(subject, record): (&Rc<Subject>, &[u8])| {
+            let answers = if subject.is_string() { &mut values } else { &mut probes };
+            (seen_in(record), subject.presence_in(answers, &self.upstream))
+        };
+        Some(subjects.iter().zip(records).map(observe).collect())
     }
 }
 
-/// Every fill has one, so it goes by hash, and again whole if Redis lacks the script.
+/// The commands that follow claims, to see whether a fill has come since their reads missed.
+struct Probes<'a> {
+    writes: &'a [Write],
+    /// The keys are most likely all absent, which one `EXISTS` can confirm.
+    is_shared: bool,
+}
+
+impl<'a> Probes<'a> {
+    fn of(writes: &'a [Write]) -> Self {
+        let is_likely_absent =
+            |it: &Write| !matches!(it.subject.target, Target::Field(_)) && !it.subject.rule.wraps();
+        Self { writes, is_shared: writes.len() >= MANY && writes.iter().all(is_likely_absent) }
+    }
+
+    fn add_to(&self, batch: Batch) -> Batch {
+        let subjects = self.writes.iter().map(|write| &write.subject);
+        if !self.is_shared {
+            return subjects.fold(batch, |batch, subject| subject.and_probe(batch));
+        }
+        batch.and(&[&b"EXISTS"[..]].into_iter().chain(subjects.map(|it| it.key())).collect::<Vec<_>>())
+    }
+
+    fn presences(&self, answers: &[u8], upstream: &Upstream) -> Vec<Option<Presence>> {
+        if self.is_shared {
+            return vec![(answers == b":0\r\n").then_some(Presence::Absent); self.writes.len()];
+        }
+        let mut answers = Frames(answers);
+        self.writes.iter().map(|write| Some(write.subject.presence_in(&mut answers, upstream))).collect()
+    }
+}
+
+/// Releases that are on their way. If Redis refuses one, it is sent once more in the plainest form.
 struct Release {
     link: Weak<Link>,
-    name: Vec<u8>,
-    record: Vec<u8>,
+    writes: Vec<Write>,
 }
 
 impl Release {
-    fn send(self: Rc<Self>, call: Call, now: Instant) {
+    /// The tag of the command that releases all records. Any other tag is the index of one record.
+    const TOGETHER: u64 = u64::MAX;
+
+    fn send_together(self: &Rc<Self>, now: Instant) {
         let Some(link) = self.link.upgrade().filter(|link| link.is_open()) else { return };
-        link.send((call == Call::ByHash).then(|| self.clone() as _), 0, now, |out| {
-            scripts::SWAP.write(out.buffer(), call, [&self.name[..]].into_iter(), &[&self.record]);
+        let records: Vec<_> = self.writes.iter().map(|write| write.record.encode()).collect();
+        link.send(Some(self.clone()), Self::TOGETHER, now, |out| {
+            let leases = self.writes.iter().map(|write| &write.subject.lease[..]);
+            scripts::RELEASE.write(out.buffer(), Call::Whole, leases, &[&records.join(&b' ')]);
+            1
+        });
+    }
+
+    fn send_each(self: &Rc<Self>, call: Call, now: Instant) {
+        (0..self.writes.len()).for_each(|index| self.send_one(index, call, now));
+    }
+
+    fn send_one(self: &Rc<Self>, index: usize, call: Call, now: Instant) {
+        let Some(link) = self.link.upgrade().filter(|link| link.is_open()) else { return };
+        let Write { subject, record, .. } = &self.writes[index];
+        link.send((call == Call::ByHash).then(|| self.clone() as _), index as u64, now, |out| {
+            scripts::SWAP.write(out.buffer(), call, [&subject.lease[..]].into_iter(), &[&record.encode()]);
             1
         });
     }
 }
 
 impl Recipient for Release {
-    fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, now: Instant) {
-        if frames.is_ok_and(reply::is_error) {
-            self.send(Call::Whole, now);
+    fn receive(self: Rc<Self>, tag: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+        match tag {
+            _ if !frames.is_ok_and(reply::is_error) => {}
+            Self::TOGETHER => self.send_each(Call::Whole, now),
+            index => self.send_one(index as usize, Call::Whole, now),
         }
-    }
-}
-
-fn probe(batch: Batch, subject: &Subject) -> Batch {
-    match &subject.target {
-        Target::String => batch.and(&[b"GET", &subject.key]),
-        Target::Hash => batch.and(&[b"EXISTS", &subject.key]),
-        Target::Field(field) => batch.and(&[b"HEXISTS", &subject.key, field]).and(&[b"EXISTS", &subject.key]),
     }
 }
 
@@ -292,6 +306,6 @@ fn seen_in(frame: &[u8]) -> Seen {
     }
 }
 
-fn may_run_scripts(identity: &Identity) -> bool {
-    identity.account.permissions.at(Instant::now()).write.is_none_or(|known| known.scripts)
+pub fn may_run_scripts(identity: &Identity, now: Instant) -> bool {
+    identity.account.permissions.at(now).write.is_none_or(|known| known.scripts)
 }

@@ -2,7 +2,7 @@
 
 use std::{cell::RefCell, collections::BTreeMap, rc::Rc, time::Instant};
 
-use super::records::Subject;
+use super::subject::Subject;
 use crate::{
     cache::{
         rules::{ActiveRule, RuleState},
@@ -44,7 +44,7 @@ impl Reports {
             Report::Held { subject, rule, waiters } => {
                 state(rule).counters.reads_held.add_one();
                 if let Some(subject) = named(subject) {
-                    state(rule).trend.borrow_mut().note_waiters(waiters, &subject.key);
+                    state(rule).trend.borrow_mut().note_waiters(waiters, subject.key());
                 }
             }
             Report::HoldEnded { rule, after, has_saved } => {
@@ -82,7 +82,7 @@ impl Reports {
                 state(rule).trend.borrow_mut().note_fill(took);
                 state(rule).comparison.borrow_mut().note_fill(took, now);
                 if let Some(subject) = named(subject) {
-                    self.telemetry.see_fill(subject.identity.db, &subject.key, &subject.rule, took, now);
+                    self.telemetry.see_fill(subject.identity.db, subject.key(), &subject.rule, took, now);
                 }
             }
             Report::FilledAfterError { rule } => {

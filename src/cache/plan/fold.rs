@@ -4,7 +4,10 @@ use std::borrow::Cow;
 
 use smallvec::SmallVec;
 
-use super::steps::{Form, Plan, Step, Treatment};
+use super::{
+    steps::{Form, Plan, Step},
+    treatment::Treatment,
+};
 use crate::{
     cache::expiry::stamp::Outcome,
     command::{Class, Command, Inspect},
@@ -55,14 +58,13 @@ struct Replies<'a> {
     peek: Option<Peek>,
     /// For each of the plan's keys, an envelope that it held just before or just after the command.
     seen: SmallVec<[Option<Stored<'a>>; 1]>,
-    retry: Option<Treatment>,
 }
 
 impl<'a> Replies<'a> {
     /// `None` if Redis discarded the plan's transaction.
     fn sort(plan: &Plan, frames: &'a [u8]) -> Option<Self> {
         let (mut replies, mut frames) = (Self { own: frames, ..Self::default() }, Frames(frames));
-        for step in &plan.steps {
+        for step in plan.steps.iter().filter(|_| plan.steps.len() > 1) {
             let part = frames.take_frames(step.frames(plan.keys.len()));
             match step {
                 // For a user who may not open a transaction, the steps have run one by one.
@@ -76,7 +78,6 @@ impl<'a> Replies<'a> {
                 }
                 Step::Treat(..) => replies.treatment = part,
                 Step::Command(_) => replies.own = part,
-                Step::Retry(treatment) => replies.retry = Some(*treatment),
                 _ => {}
             }
         }
@@ -110,19 +111,18 @@ pub fn fold<'a>(
     resp3: bool,
 ) -> Folded<'a> {
     let Some(replies) = Replies::sort(plan, frames) else {
-        let is_lift = plan.steps.iter().any(|step| matches!(step, Step::Rewrap { .. }));
-        return Folded::Retry(if is_lift { Treatment::Lift } else { Treatment::Unwrap });
+        return Folded::Retry(plan.treatment().unwrap_or(Treatment::Unwrap).max(Treatment::Unwrap));
     };
     let (own, first) = (replies.own, replies.seen.first().copied().flatten());
     if reply::is_error(replies.treatment) && !command.writes {
         return Folded::Reply(cannot_unwrap(replies.treatment).into());
     }
-    match (plan.form(), replies.retry) {
+    match (plan.form(), plan.retry) {
         (Form::Stamped(..), _) => return fold_stamped(plan, own),
         (_, Some(treatment)) if replies.is_in_doubt(command, treatment, time) => {
             return Folded::Retry(treatment);
         }
-        (Form::Set(_) | Form::SetMany(_) | Form::Expire(_), _) if matches!(own, reply::OK | b":1\r\n") => {
+        (Form::Set(_) | Form::SetMany(_) | Form::Replaced(_), _) if matches!(own, reply::OK | b":1\r\n") => {
             count_jitter(plan)
         }
         _ => {}

@@ -9,3 +9,4 @@ pub mod planner;
 pub mod shared_scripts;
 pub mod split;
 pub mod steps;
+pub mod treatment;

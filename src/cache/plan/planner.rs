@@ -2,19 +2,23 @@
 
 use std::rc::Rc;
 
-use super::steps::{Form, Plan, Step, Treatment};
+use super::{
+    steps::{Form, Plan, Step},
+    treatment::Treatment,
+};
 use crate::{
     cache::{
         context::{Context, Planned, Question, TxState},
         expiry::{policy::ExpiryPolicy, refresh::Kind, set::SetPolicy},
-        fence::{Fencer, Fencing},
+        fence::Fencer,
         guard::marker,
+        miss::voids,
         rules::{ActiveRule, ActiveRules},
-        scripts::Call,
+        scripts::{self, Call, Invocation},
     },
     command::{self, Class, Command, Condition, Expiry, HashOp, Inspect, KeyEffect, Set, SetForm},
-    protect::{envelope, rules::Stale},
-    upstream::{Access, Peek, Permissions, Upstream},
+    protect::{envelope, own_keys, rules::Stale},
+    upstream::{Access, Batch, Peek, Permissions, Upstream},
 };
 
 /// The script that makes way for a fill allows this much for the error in a value's deadline.
@@ -61,7 +65,8 @@ impl Planner<'_> {
         self.choose_by_class()?;
         let is_costly = context.shares_scripts && self.plan.could_share_a_script(command);
         if is_costly && self.plan.treatment().is_none() && self.may_script()? {
-            self.plan.steps.retain(|step| !matches!(step, Step::Peek(_) | Step::Check(_)));
+            self.plan.check = None;
+            self.plan.steps.retain(|step| !matches!(step, Step::Peek(_)));
             self.plan.treat(Treatment::Purge, false, false, self.call()?);
         }
         Ok(())
@@ -90,12 +95,14 @@ impl Planner<'_> {
     fn make_way_for_fill(&mut self) -> Planned {
         let Self { command, context, expiry, .. } = *self;
         for at in self.plan.keys.clone() {
-            let id = expiry.id(command.request.arg(at as usize));
-            if let Some(left) = expiry.misses.refresh.withheld_for(id, context.now)
+            let key = command.request.arg(at as usize);
+            if let Some(left) = expiry.refresh.withheld_for(expiry.id(key), context.now)
                 && self.may_script()?
             {
                 let within_ms = left.as_millis() as u64 + DEADLINE_MARGIN_MS;
-                self.add(Step::Vacate { at, within_ms, call: self.call()? });
+                let arguments = vec![within_ms.to_string().into()];
+                let vacate = Invocation { script: &scripts::VACATE, key: key.into(), arguments };
+                self.add(Step::Script(vacate, self.call()?));
             }
         }
         Ok(())
@@ -137,9 +144,11 @@ impl Planner<'_> {
             Class::Inspect(Inspect::Storage) if command.is("object") => Ok(()),
             Class::Inspect(_) => self.peek(Form::AsItCame, Peek::Header),
             Class::GetRange if is_queued => self.peek(Form::AsItCame, Peek::Range),
-            Class::GetRange => self.peek_or_retry(Form::AsItCame, Treatment::Lift),
+            Class::GetRange => self.peek_or_retry(Form::AsItCame, Treatment::UnwrapAll),
             Class::ExpireAt(_) | Class::Whole => self.treat(Form::AsItCame, Treatment::Unwrap),
-            Class::Bytes | Class::Script | Class::DeleteIf => self.treat(Form::AsItCame, Treatment::Lift),
+            Class::Bytes | Class::Script | Class::DeleteIf => {
+                self.treat(Form::AsItCame, Treatment::UnwrapAll)
+            }
             // Digits are never wrapped, so only an envelope that has expired could change its reply.
             Class::Numeric if is_queued && command.family() == Some(command::Family::Integer) => {
                 self.check_if(self.may_have_expired(), Form::AsItCame)
@@ -187,7 +196,7 @@ impl Planner<'_> {
         })
     }
 
-    /// Only in a transaction is a script sure to be there when its hash comes; see [`super::plan::SentScripts`].
+    /// Only in a transaction is a script sure to be there when its hash comes; see [`super::shared_scripts::SentScripts`].
     fn call(&self) -> Planned<Call> {
         Ok(if self.is_queued() && self.context.write_capabilities()?.evalsha {
             Call::ByHash
@@ -212,33 +221,32 @@ impl Planner<'_> {
     fn void_leases(&mut self) {
         let (command, in_cluster) = (self.command, self.upstream.is_cluster());
         if self.is_queued() {
-            return self.add(Step::VoidBeforeExec);
-        }
-        self.add(Step::Void { in_cluster });
-        if matches!(command.class, Class::Hash(_)) {
-            self.add(Step::VoidFields { count: command.fields().count() as u32, in_cluster });
+            self.plan.voids_before_exec = true;
+        } else if self.plan.keys.len() >= voids::WORTH_A_SEARCH && !self.rules.has_fence() {
+            self.add(Step::FindLeases { in_cluster });
+        } else {
+            let of_fields =
+                command.fields().map(|field| own_keys::field_lease_name(command.key(), field, in_cluster));
+            let of_keys = voids::void_all(self.plan.keys(command), in_cluster);
+            self.add(Step::Void(of_fields.fold(of_keys, |batch, lease| voids::and_void(batch, &lease))));
         }
     }
 
     fn fence(&mut self) -> Planned {
-        let Fencing { mut marks, checks } = self.fencer.plan(self.command, self.rules, self.context);
-        let may_script =
-            (checks.is_some() || marks.iter().any(|mark| mark.keeps_last)) && self.may_script()?;
-        marks.iter_mut().for_each(|mark| mark.keeps_last &= may_script);
-        if checks.is_none() && !marks.is_empty() && self.command.effect(|| 0) == Some(KeyEffect::Store) {
+        let mut fencing = self.fencer.plan(self.command, self.rules, self.context);
+        if fencing.is_overwrite(self.command) {
             // The fill under way will be deleted, so nobody should wait for it.
             self.void_leases();
         }
-        if !marks.is_empty() {
-            self.add(if self.is_queued() {
-                Step::MarkBeforeExec(marks.into())
-            } else {
-                Step::Mark(marks.into())
-            });
+        if fencing.needs_scripts() {
+            fencing.use_scripts(if self.may_script()? { Some(self.call()?) } else { None });
         }
-        if let Some(checks) = checks.filter(|_| may_script) {
-            self.add(Step::Fence(checks, self.call()?));
+        if !fencing.marks.is_empty() && !self.is_queued() {
+            self.add(Step::Mark(
+                fencing.marks.drain(..).fold(Batch::default(), |batch, it| it.add_to(batch)),
+            ));
         }
+        self.plan.fencing = (!fencing.marks.is_empty() || fencing.checks.is_some()).then(|| fencing.into());
         Ok(())
     }
 
@@ -253,7 +261,7 @@ impl Planner<'_> {
             let caps = marker::caps(self.rules, self.context.db, self.command);
             if !caps.is_empty() && self.may_script()? {
                 let call = self.call()?;
-                self.plan.steps.extend(caps.into_iter().map(|cap| Step::Cap(cap, call)));
+                self.plan.steps.extend(caps.into_iter().map(|cap| Step::Script(cap.script(), call)));
             }
         }
         Ok(())
@@ -261,7 +269,7 @@ impl Planner<'_> {
 
     fn check_if(&mut self, may_have_expired: bool, form: Form) -> Planned {
         if may_have_expired && self.is_careful {
-            self.add(Step::Check(Treatment::Purge));
+            self.plan.check = Some(Treatment::Purge);
         }
         self.send(form)
     }
@@ -273,7 +281,7 @@ impl Planner<'_> {
         } else if self.context.avoids_retries && self.command.writes && self.may_script()? {
             self.add(Step::Treat(Treatment::Unwrap, Call::Whole));
         } else {
-            self.add(Step::Retry(treatment));
+            self.plan.retry = Some(treatment);
         }
         self.send(Form::AsItCame)
     }
@@ -295,7 +303,7 @@ impl Planner<'_> {
         let Some(peek) = self.may_peek(wanted)? else {
             // What is known of the ACL may be too strict, and then the check finds the envelope.
             if self.is_queued() && !self.command.writes {
-                self.add(Step::Check(Treatment::Unwrap));
+                self.plan.check = Some(Treatment::Unwrap);
             }
             return self.send(form);
         };
@@ -309,7 +317,7 @@ impl Planner<'_> {
 
     fn peek_or_retry(&mut self, form: Form, treatment: Treatment) -> Planned {
         if self.is_careful {
-            self.add(Step::Retry(treatment));
+            self.plan.retry = Some(treatment);
         }
         self.peek(form, Peek::Header)
     }
@@ -333,7 +341,7 @@ impl Planner<'_> {
             self.plan.treat(treatment, !is_queued, self.upstream.is_cluster(), call);
             return Ok(());
         }
-        self.add(Step::Check(treatment));
+        self.plan.check = Some(treatment);
         if is_queued
             && self.command.looks_into_strings()
             && let Some(peek) = self.may_peek(Peek::Header)?
@@ -348,7 +356,7 @@ impl Planner<'_> {
         let Some(set) = set else {
             // Only `SET` has options that we may not know. Anything else has the wrong number of arguments.
             let may_run = self.command.class == Class::Set(SetForm::Set) && self.command.request.arity() > 3;
-            return if may_run { self.treat(Form::AsItCame, Treatment::Lift) } else { Ok(()) };
+            return if may_run { self.treat(Form::AsItCame, Treatment::UnwrapAll) } else { Ok(()) };
         };
         self.note_lookalike(set.key, set.value);
         let is_nx_fill = set.condition == Condition::IfAbsent
@@ -370,6 +378,7 @@ impl Planner<'_> {
                 None
             }
         };
+        self.plan.is_plain_store = set.is_plain_overwrite();
         if set.is_plain_overwrite() && set.expiry == Expiry::Never {
             self.expiry.note_string(rule.map(Rc::as_ref), set.key, set.value);
         } else {
@@ -380,7 +389,7 @@ impl Planner<'_> {
             _ if set.depends_on_old_value() => self.treat(form, Treatment::Unwrap),
             Condition::IfAbsent if is_nx_fill => {
                 self.make_way_for_fill()?;
-                self.unless_expired(form, Treatment::Vacate)
+                self.unless_expired(form, Treatment::PurgeDue)
             }
             Condition::IfAbsent => self.unless_expired(form, Treatment::Purge),
             _ => self.send(form),
@@ -415,7 +424,10 @@ impl Planner<'_> {
         let rule = rules.find(context.db, command.key());
         let jittered = rule.and_then(|rule| self.expiry.jittered(rule, command));
         self.plan.rule = jittered.and(rule).map(|rule| rule.state.clone());
-        let plain = jittered.map_or(Form::AsItCame, Form::Expire);
+        let with_number = |number: u64| {
+            Form::Replaced(Batch::of(&[command.request.arg(0), command.key(), number.to_string().as_bytes()]))
+        };
+        let plain = jittered.map_or(Form::AsItCame, with_number);
         if !self.is_careful {
             return self.send(plain);
         }
@@ -435,7 +447,7 @@ impl Planner<'_> {
         } else if context.avoids_retries {
             return self.send(Form::Stamped(stamp, Call::Whole));
         }
-        self.add(Step::Retry(Treatment::Unwrap));
+        self.plan.retry = Some(Treatment::Unwrap);
         self.send(stamped)
     }
 }

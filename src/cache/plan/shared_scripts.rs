@@ -1,16 +1,49 @@
-//! Consecutive commands of a transaction that need the same of each key, and so can share their scripts.
+//! Keeps a transaction small: each script is sent whole only once, and consecutive commands share a call.
 
 use std::collections::BTreeMap;
 
-use super::steps::{Form, Plan, Step, Treatment};
+use smallvec::SmallVec;
+
+use super::{
+    steps::{Form, Plan, Step},
+    treatment::Treatment,
+};
 use crate::{
+    cache::scripts::{Call, Script},
     command::{Class, Command},
     resp::Request,
 };
 
-/// The plan is one script. Its command only lists the keys, and is not sent.
+/// The scripts that a transaction has sent whole, which Redis still has when it comes to the later commands.
+#[derive(Default)]
+pub struct SentScripts {
+    sent: SmallVec<[&'static Script; 4]>,
+    of_the_client: usize,
+}
+
+impl SentScripts {
+    /// Redis 7.4 forgets the oldest of 500 scripts that came by `EVAL`.
+    const SURELY_KEPT: usize = 256;
+
+    /// Takes each command of the transaction in turn, and has the first use of a script carry its source.
+    pub fn supply(&mut self, command: &Command, plan: &mut Plan) {
+        self.of_the_client += usize::from(command.class == Class::Script);
+        if command.is("script") || self.of_the_client > Self::SURELY_KEPT {
+            *self = Self::default();
+        }
+        for (script, call) in plan.scripts() {
+            if !self.sent.iter().any(|sent| std::ptr::eq(*sent, script)) {
+                self.sent.push(script);
+                *call = Call::Whole;
+            }
+        }
+    }
+}
+
+/// A plan that consists of one script. Its command only lists the keys, and is not sent.
 type Shared = (Command, Plan);
 
+/// Consecutive commands that need the same of each key, with the scripts that go before and after them all.
 pub struct Run {
     pub length: usize,
     pub before: Vec<Shared>,
@@ -27,7 +60,7 @@ impl Run {
         for (command, plan) in commands {
             let treatment = plan.treatment();
             // A purge suits every later command, and a delete does not mind what was done before it.
-            let need = treatment.filter(|&it| it > Treatment::Purge);
+            let need = treatment.filter(|it| !it.only_purges());
             let mut minds = command.class != Class::Delete || plan.peeks();
             if matches!((command.class, plan.form()), (Class::Expire(_), Form::Stamped(..)))
                 && matches!(needs.get(command.key()), Some(Some(_)))
@@ -65,7 +98,7 @@ impl Run {
                 let side = if matches!(step, Step::Rewrap { .. }) { &mut run.after } else { &mut run.before };
                 side.push((
                     list.clone(),
-                    Plan { steps: [step].into(), keys: list.positions.clone(), rule: None },
+                    Plan { steps: [step].into(), keys: list.positions.clone(), ..Plan::default() },
                 ));
             }
         }

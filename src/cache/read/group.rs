@@ -18,7 +18,7 @@ use crate::{
             caller::Caller,
             queue::{Queue, Queued},
         },
-        miss::records::{Target, field_name},
+        miss::subject::{Target, field_name},
         rules::{ActiveRule, ActiveRules},
     },
     command::{Class, Command, HashOp},

@@ -19,7 +19,7 @@ use crate::{
         context::{Context, TxState},
         execute::caller::Caller,
         guard,
-        miss::{driver::Waiter, records::Target},
+        miss::{subject::Target, waiters::Waiter},
         rules::{ActiveRule, ActiveRules},
     },
     protect::{
@@ -72,7 +72,7 @@ impl Read {
         let rules = caller.cache.rules().clone();
         Rc::new(Self {
             origin,
-            id: caller.cache.misses.next_read(),
+            id: caller.cache.misses.waiters.next_id(),
             caller,
             asker,
             arrived,
@@ -209,7 +209,7 @@ impl Read {
         }
         let (library, cancelled) = (self.caller.library.get(), self.cancelled.get());
         let reader = Reader { origin: self.origin, arrived: self.arrived, library, cancelled };
-        misses.enrol(self.id, self.clone());
+        misses.waiters.enrol(self.id, self.clone());
         misses.handle(Event::Missed { read: self.id, reader, misses: missing }, now);
         if let Some(since) = self.stalled_since.get() {
             self.tell(Event::Stalled { read: self.id, since });

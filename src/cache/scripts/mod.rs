@@ -43,6 +43,7 @@ pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
 pub static VACATE: Script = script!(compact, "vacate.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
+pub static RELEASE: Script = script!(compact, "release.lua");
 pub static FENCE: Script = script!(compact, "fence.lua");
 pub static MARK: Script = script!(compact, "mark.lua");
 pub static BUDGET: Script = script!(compact, "budget.lua");
@@ -59,6 +60,21 @@ pub enum Call {
     /// Redis then keeps it. A `NOSCRIPT` would not stop the command that a script goes with.
     Whole,
     ByHash,
+}
+
+/// A script with its one key and its arguments.
+#[derive(Clone)]
+pub struct Invocation {
+    pub script: &'static Script,
+    pub key: Vec<u8>,
+    pub arguments: Vec<Vec<u8>>,
+}
+
+impl Invocation {
+    pub fn write(&self, out: &mut Vec<u8>, call: Call) {
+        let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).collect();
+        self.script.write(out, call, [&self.key[..]].into_iter(), &arguments);
+    }
 }
 
 impl Script {

@@ -125,7 +125,7 @@ impl Receiver {
     }
 
     #[inline(never)]
-    fn receive_in_full(&self, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
+    fn receive_in_full(self: &Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         let client = &self.client;
         client.holdings.arriving.set(0);
         let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
@@ -150,7 +150,7 @@ impl Receiver {
         Some(pending)
     }
 
-    fn take_reply(&self, pending: Box<Pending>, frames: &[u8], now: Instant) {
+    fn take_reply(self: &Rc<Self>, pending: Box<Pending>, frames: &[u8], now: Instant) {
         let (client, cache, command) = (&self.client, self.client.cache(), &pending.command);
         let context = Context { sent: pending.sent, ..client.caller.context(pending.tx_state, now) };
         let is_redirected = client.upstream().is_cluster()
@@ -183,6 +183,14 @@ impl Receiver {
             && !client.session().is_dedicated()
         {
             local.keep(&client.session().current(), command, &reply, pending.sent);
+        }
+        if let Some(voids) = client.caller.commands().void_found_leases(&pending.plan, command, frames) {
+            let (receiver, reply) = (self.clone(), reply.into_owned());
+            return drop(tokio::task::spawn_local(async move {
+                voids.await;
+                receiver.conclude(&pending.command, pending.origin, pending.sent, &reply, &context);
+                receiver.client.write_or_wake();
+            }));
         }
         self.conclude(command, pending.origin, pending.sent, &reply, &context);
     }

@@ -1,0 +1,78 @@
+//! Gathers the writes of lease records, so that those of one turn of the event loop travel together.
+//!
+//! A write may take several round trips, and the next write of the same record must not overtake it.
+
+use std::{collections::VecDeque, rc::Rc};
+
+use super::subject::Subject;
+use crate::protect::{
+    coordinator::{Record, Seen},
+    recent::{KeyId, KeyMap},
+};
+
+/// A write under way may take a few kilobytes, and any number of reads may miss at once.
+const MAX_UNDER_WAY: usize = 1024;
+
+pub struct Write {
+    pub subject: Rc<Subject>,
+    pub record: Record,
+    /// `None` for a release, which deletes exactly this record.
+    pub claim: Option<Claim>,
+}
+
+/// The record is written if Redis has what it is `replacing`, or has none and that `may_be_absent`.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    /// The coordinator wants this back with the outcome.
+    pub version: u64,
+    pub replacing: Seen,
+    pub may_be_absent: bool,
+}
+
+#[derive(Default)]
+pub struct WriteQueue {
+    waiting: VecDeque<Write>,
+    /// Each subject whose record is being written, with the writes that wait for that.
+    under_way: KeyMap<Vec<Write>>,
+}
+
+impl WriteQueue {
+    pub fn push(&mut self, write: Write) {
+        self.waiting.push_back(write);
+    }
+
+    pub fn backlog(&self) -> usize {
+        self.waiting.len() + self.under_way.len()
+    }
+
+    pub fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Takes the writes that may be sent now. Each that `is_awaited` must be ended with [`Self::finish`].
+    pub fn take(&mut self, is_awaited: impl Fn(&Write) -> bool) -> Vec<Write> {
+        let mut taken = Vec::with_capacity(self.waiting.len().min(MAX_UNDER_WAY));
+        while let Some(write) = self.waiting.pop_front_if(|_| self.under_way.len() < MAX_UNDER_WAY) {
+            if let Some(behind) = self.under_way.get_mut(&write.subject.id) {
+                behind.push(write);
+                continue;
+            } else if is_awaited(&write) {
+                self.under_way.insert(write.subject.id, Vec::new());
+            }
+            taken.push(write);
+        }
+        taken
+    }
+
+    pub fn finish(&mut self, subject: KeyId) {
+        let behind = self.under_way.remove(&subject).unwrap_or_default();
+        behind.into_iter().rev().for_each(|write| self.waiting.push_front(write));
+    }
+
+    /// Gives back the memory that a storm has taken.
+    pub fn sweep(&mut self) {
+        if self.backlog() == 0 {
+            *self = Self::default();
+        }
+    }
+}
