@@ -51,6 +51,8 @@ pub fn idle_clients(method: &Method) {
 
 pub fn missing_keys(method: &Method) {
     const BATCH: usize = 1000;
+    /// A batch takes milliseconds. If the sidecar queues the scan's reads, the run would take days.
+    const SLOWEST_BATCH: Duration = Duration::from_secs(5);
     let total = method.scaled(10_000_000);
     report::heading("Keys that are never filled");
     report::paragraph(
@@ -62,11 +64,13 @@ pub fn missing_keys(method: &Method) {
     let (start, mut read) = (Instant::now(), 0);
     for checkpoint in [0, total / 100, total / 10, total / 2, total] {
         while read < checkpoint {
+            let sent = Instant::now();
             let keys: Vec<String> = (read..checkpoint.min(read + BATCH)).map(workload::key).collect();
             assert!(
                 client.call_for_each("GET", &keys, &[]).iter().all(Option::is_none),
                 "every read must miss"
             );
+            assert!(sent.elapsed() < SLOWEST_BATCH, "after {read} keys, the sidecar makes the scan wait");
             read += keys.len();
         }
         let figures = [
