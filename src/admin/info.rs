@@ -6,7 +6,7 @@ use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::{Sidecar, monitor};
 use crate::{
-    protect::bloom::Doubt,
+    protect::bloom::Inactive,
     stats::{RuleCounters, Trouble},
 };
 
@@ -61,7 +61,7 @@ pub fn section(sidecar: &Sidecar) -> String {
     field("filters_inactive", &cache.guard.inactive_filters());
     for (index, filter) in filters.iter().enumerate() {
         let (name, state) =
-            (as_field_value(filter.name().as_bytes()), filter.doubt().map_or("active", Doubt::name));
+            (as_field_value(filter.name().as_bytes()), filter.inactive().map_or("active", Inactive::name));
         let (ids, bytes) = filter.manifest().map_or((0, 0), |manifest| (manifest.ids, manifest.bytes));
         field(&format!("bloom{index}"), &format_args!("name={name},state={state},ids={ids},bytes={bytes}"));
     }

@@ -11,6 +11,7 @@ use super::wave::{Expiry, Wave};
 use crate::{
     cache::Cache,
     config::Address,
+    operations::sweep::database_sizes,
     protect::{
         envelope::{self, Stored},
         own_keys,
@@ -64,7 +65,8 @@ impl Survey {
     async fn ask(&mut self, cache: &Cache, control: &ControlClient) -> RedisResult<()> {
         let (layout, mut databases) = (control.layout().await?, Vec::new());
         for node in &layout.primaries {
-            let info: InfoDict = control.query_on(node, 0, &redis::cmd("INFO")).await?;
+            let text: String = control.query_on(node, 0, &redis::cmd("INFO")).await?;
+            let info = InfoDict::new(&text);
             self.nodes.push(Memory {
                 address: node.to_string(),
                 used_memory: info.get("used_memory"),
@@ -72,12 +74,8 @@ impl Survey {
                 maxmemory_policy: info.get("maxmemory_policy"),
                 evicted_keys: info.get("evicted_keys"),
             });
-            let listed = info.keys().filter_map(|field| {
-                let (number, counts) = (field.strip_prefix("db")?.parse().ok()?, info.get::<String>(field)?);
-                let keys = counts.strip_prefix("keys=")?.split(',').next()?.parse().ok()?;
-                Some(Database { cache, control, node, number, keys })
-            });
-            let mut listed: Vec<_> = listed.collect();
+            let database = |(number, keys)| Database { cache, control, node, number, keys };
+            let mut listed: Vec<_> = database_sizes(&text).into_iter().map(database).collect();
             listed.sort_unstable_by_key(|database| Reverse(database.keys));
             databases.extend(listed.into_iter().take(MAX_DATABASES));
         }

@@ -18,7 +18,8 @@ pub enum Event<'a> {
         is_hit: bool,
         /// Whether a miss is to be listed among its shape's queries.
         is_listed: bool,
-        /// Only a string can be refreshed while its old value is served.
+        /// Whether the read is of a string, the only kind of value that the replay takes to be refreshed
+        /// early.
         is_of_a_string: bool,
     },
     Write {

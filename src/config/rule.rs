@@ -1,4 +1,4 @@
-//! One `[[rule]]`.
+//! Parses and checks one `[[rule]]`.
 
 use std::{ops::RangeInclusive, time::Duration};
 

@@ -164,7 +164,7 @@ pub enum WarmSource {
     AccessLog { path: PathBuf, top: usize },
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum LogFormat {
     #[default]
     Text,

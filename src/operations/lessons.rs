@@ -16,7 +16,7 @@ use crate::{
         coordinator::{Event, SharedTimes},
         own_keys,
     },
-    upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
+    upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const TICK: Duration = Duration::from_millis(200);
@@ -47,7 +47,7 @@ struct Exchange {
 
 pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Losses>) {
     let losses = || noticed.count() + cache.upstream.counters.flushes.get();
-    let (mut exchanges, mut activity) = (BTreeMap::<String, Exchange>::new(), Activity::of(&cache.upstream));
+    let (mut exchanges, mut activity) = (BTreeMap::<String, Exchange>::new(), cache.upstream.activity());
     let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
     loop {
         let (rules, mut is_refused) = (cache.rules().clone(), false);

@@ -16,7 +16,7 @@ use crate::{
     cache::Cache,
     protect::own_keys,
     stats::{Tally, Throttle, Upset},
-    upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
+    upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -84,7 +84,7 @@ impl Losses {
     pub(super) async fn watch(self: Rc<Self>) {
         let (mut known, mut pending, warning) = (ServerStates::new(), None, Throttle::default());
         let (mut asked, mut total) = (Instant::now(), Tally::default());
-        let (mut activity, mut last_active) = (Activity::of(&self.cache.upstream), Instant::now());
+        let (mut activity, mut last_active) = (self.cache.upstream.activity(), Instant::now());
         let mut outcome: RedisResult<()> = Err(io::Error::other("Redis has not been asked").into());
         loop {
             let rules = self.cache.rules().clone();

@@ -15,7 +15,7 @@ use super::settings::CurrentSettings;
 use crate::{
     cache::Cache,
     protect::{envelope::UnixMillis, own_keys},
-    upstream::{Activity, BorrowedCredentials, ControlClient, is_refusal},
+    upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
 const POLL: Duration = Duration::from_millis(400);
@@ -174,7 +174,7 @@ impl Orders {
     /// Polls the fleet's hash while the sidecar is in use or an order stands.
     pub(super) async fn follow(self: Rc<Self>) {
         let upstream = &self.cache.upstream;
-        let (mut has_warned, mut activity) = (false, Activity::of(upstream));
+        let (mut has_warned, mut activity) = (false, upstream.activity());
         loop {
             let has_rules = !self.cache.rules().set.is_empty();
             let is_down = upstream.node_for(Some(self.key.as_bytes())).is_some_and(|it| it.is_down());

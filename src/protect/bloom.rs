@@ -128,18 +128,18 @@ impl Manifest {
         Self { format: FORMAT, generation, server, loaded_at, ids, bytes, checksum }
     }
 
-    pub fn parse(text: &[u8]) -> Result<Self, Doubt> {
-        let fields: serde_json::Value = serde_json::from_slice(text).map_err(|_| Doubt::Corrupt)?;
+    pub fn parse(text: &[u8]) -> Result<Self, Inactive> {
+        let fields: serde_json::Value = serde_json::from_slice(text).map_err(|_| Inactive::Corrupt)?;
         if fields["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
-            return Err(Doubt::LaterFormat);
+            return Err(Inactive::LaterFormat);
         }
-        serde_json::from_value(fields).map_err(|_| Doubt::Corrupt)
+        serde_json::from_value(fields).map_err(|_| Inactive::Corrupt)
     }
 }
 
-/// Why a filter refuses nothing.
+/// Why a filter is inactive, and so refuses nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Inactive {
     Checking,
     Unreachable,
     Missing,
@@ -149,7 +149,7 @@ pub enum Doubt {
     LaterFormat,
 }
 
-impl Doubt {
+impl Inactive {
     pub fn name(self) -> &'static str {
         match self {
             Self::Checking => "checking",
@@ -190,13 +190,13 @@ pub struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    pub fn judge(&self) -> Result<Manifest, Doubt> {
-        let manifest = Manifest::parse(self.manifest.ok_or(Doubt::Missing)?)?;
+    pub fn judge(&self) -> Result<Manifest, Inactive> {
+        let manifest = Manifest::parse(self.manifest.ok_or(Inactive::Missing)?)?;
         match self.snapshot_bytes {
-            0 => Err(Doubt::Missing),
-            _ if self.server != Some(&manifest.server) => Err(Doubt::RolledBack),
-            bytes if bytes != manifest.bytes => Err(Doubt::Corrupt),
-            _ if self.trusted != Some(manifest.generation.as_bytes()) => Err(Doubt::Invalidated),
+            0 => Err(Inactive::Missing),
+            _ if self.server != Some(&manifest.server) => Err(Inactive::RolledBack),
+            bytes if bytes != manifest.bytes => Err(Inactive::Corrupt),
+            _ if self.trusted != Some(manifest.generation.as_bytes()) => Err(Inactive::Invalidated),
             _ => Ok(manifest),
         }
     }
@@ -242,10 +242,10 @@ mod tests {
     }
 
     #[test]
-    fn a_manifest_that_is_not_understood_is_a_doubt() {
-        assert_eq!(Manifest::parse(br#"{"format":2}"#), Err(Doubt::LaterFormat));
+    fn a_manifest_that_is_not_understood_makes_the_filter_inactive() {
+        assert_eq!(Manifest::parse(br#"{"format":2}"#), Err(Inactive::LaterFormat));
         for text in ["", "7", "[]", r#"{"format":1}"#] {
-            assert_eq!(Manifest::parse(text.as_bytes()), Err(Doubt::Corrupt));
+            assert_eq!(Manifest::parse(text.as_bytes()), Err(Inactive::Corrupt));
         }
     }
 

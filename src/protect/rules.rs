@@ -167,11 +167,11 @@ pub struct Jitter {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stale {
-    /// The old value is served until the TTL that was asked for.
+    /// The default. A hot key is refreshed just before its deadline, and no value is served after its TTL.
     Auto,
-    /// No envelope is written.
+    /// A key simply expires, with no early refresh and no envelope.
     Off,
-    /// Every value gets this window.
+    /// Every value gets an envelope, and may be served for this long after it is due.
     Window(Span),
 }
 

@@ -13,7 +13,7 @@ use tokio::{sync::Notify, task::spawn_local, time::sleep};
 use super::{
     activity::Activity,
     auth_check::AuthChecks,
-    control::{ControlClient, Feature, Features, KnownFeatures},
+    control::{ControlClient, Features, KnownFeatures},
     link::{Batch, Failure, Link, Node},
     login::{Account, BorrowedCredentials, Identity, Lane, Logins},
     renewal::Renewal,
@@ -100,7 +100,7 @@ impl Upstream {
 
     /// Asks Redis again about whatever may have changed, as long as the sidecar is not idle.
     async fn keep_up(self: Rc<Self>) {
-        let mut activity = Activity::of(&self);
+        let mut activity = self.activity();
         loop {
             sleep(UPKEEP).await;
             activity.take();
@@ -134,6 +134,11 @@ impl Upstream {
         Ok(self.redirects.follow(key, batch, link_to).await?.0)
     }
 
+    /// Starts to watch whether the sidecar is idle.
+    pub fn activity(&self) -> Activity {
+        Activity::new(self.counters.clone())
+    }
+
     // Routes
 
     #[inline]
@@ -165,7 +170,7 @@ impl Upstream {
 
     /// Has the topology looked at soon.
     pub fn doubt_routes(&self) {
-        self.router.doubted.notify_one();
+        self.router.may_be_outdated.notify_one();
     }
 
     pub fn heed(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
@@ -259,20 +264,9 @@ impl Upstream {
         self.features.get()
     }
 
-    #[inline]
-    pub fn lacks(&self, feature: Feature) -> bool {
-        self.features.lacks(feature)
-    }
-
     #[inline(always)]
     pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
         self.clocks.time_at(key, now)
-    }
-}
-
-impl Activity {
-    pub fn of(upstream: &Upstream) -> Self {
-        Self::new(upstream.counters.clone())
     }
 }
 

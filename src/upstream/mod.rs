@@ -27,10 +27,7 @@ mod time;
 mod facade;
 mod session;
 
-pub use activity::Activity;
-pub use control::{
-    ControlClient, Feature, Features, IS_A_CLUSTER, Layout, is_refusal, past_a_dead_connection,
-};
+pub use control::{ControlClient, IS_A_CLUSTER, Layout, is_refusal, past_a_dead_connection};
 pub use facade::Upstream;
 pub use link::{
     Batch, CONNECTION_NAME, Dialer, Failure, Link, Listener, Node, Recipient, Stream, lacks_descriptors,
@@ -42,4 +39,4 @@ pub use login::{
 };
 pub use redis_protocol::redis_keyslot as slot_of;
 pub use session::Session;
-pub use topology::{Redirect, Routes};
+pub use topology::Redirect;

@@ -3,12 +3,13 @@
 //! The token travels only in the `Authorization` header. A browser never adds that by itself, and does not
 //! let another site's page send it here, so a forged request cannot use the operator's login.
 
-use std::{cell::RefCell, hint::black_box, rc::Rc};
+use std::{cell::RefCell, rc::Rc};
 
 use hyper::{
     StatusCode,
     header::{self, HeaderValue},
 };
+use subtle::ConstantTimeEq;
 
 use super::http::{Request, Response, refuse};
 use crate::config::{Address, Secret};
@@ -50,7 +51,7 @@ impl Token {
                     .0
                     .borrow()
                     .as_ref()
-                    .is_some_and(|token| constant_time_eq(given.trim().as_bytes(), &token.0))
+                    .is_some_and(|token| given.trim().as_bytes().ct_eq(&token.0).into())
         })
     }
 
@@ -65,8 +66,4 @@ impl Token {
             response
         })
     }
-}
-
-fn constant_time_eq(a: &[u8], b: &[u8]) -> bool {
-    a.len() == b.len() && a.iter().zip(b).fold(0, |differences, (a, b)| black_box(differences | (a ^ b))) == 0
 }

@@ -14,7 +14,7 @@ use tokio::{
 };
 
 use crate::{
-    protect::bloom::{self, Doubt, LOADING, Manifest, Names, Snapshot, TRUSTED},
+    protect::bloom::{self, Inactive, LOADING, Manifest, Names, Snapshot, TRUSTED},
     resp::{
         encode,
         reply::{self, Frames},
@@ -32,7 +32,7 @@ pub(super) type Added = Result<Vec<bool>, Vec<u8>>;
 pub struct Filter {
     pub(super) names: Names,
     pub(super) upstream: Rc<Upstream>,
-    pub(super) doubt: Cell<Option<Doubt>>,
+    pub(super) inactive: Cell<Option<Inactive>>,
     pub(super) loaded: RefCell<Option<(Manifest, Snapshot)>>,
     /// The connection on which the server was identified. A restarted server cannot answer on it.
     pub(super) link: RefCell<Option<Rc<Link>>>,
@@ -51,7 +51,7 @@ impl Filter {
         Rc::new(Self {
             names: Names::of(name),
             upstream: upstream.clone(),
-            doubt: Some(Doubt::Checking).into(),
+            inactive: Some(Inactive::Checking).into(),
             loaded: RefCell::default(),
             link: RefCell::default(),
             keeper: upstream.own_identity(0).into(),
@@ -67,8 +67,8 @@ impl Filter {
     }
 
     /// Why it refuses nothing, if so.
-    pub fn doubt(&self) -> Option<Doubt> {
-        self.doubt.get().or(self.has_untold_loss().then_some(Doubt::Invalidated))
+    pub fn inactive(&self) -> Option<Inactive> {
+        self.inactive.get().or(self.has_untold_loss().then_some(Inactive::Invalidated))
     }
 
     /// Of the snapshot in memory.
@@ -96,8 +96,8 @@ impl Filter {
             let mut fields = reply::elements(&answer).into_iter().flatten();
             if fields.next().and_then(reply::bulk) == Some(generation.as_bytes()) {
                 positions.into_iter().zip(fields).for_each(|(at, field)| lacking[at] = reply::is_nil(field));
-            } else if filter.doubt.get().is_none() {
-                filter.doubt.set(Some(Doubt::Checking));
+            } else if filter.inactive.get().is_none() {
+                filter.inactive.set(Some(Inactive::Checking));
                 filter.wanted.notify_one();
             }
             lacking
@@ -110,7 +110,7 @@ impl Filter {
         ids: &[&[u8]],
     ) -> Option<(String, Vec<usize>, impl Future<Output = Option<Vec<u8>>> + use<>)> {
         let (loaded, adding) = (self.loaded.borrow(), self.adding.borrow());
-        let (manifest, snapshot) = loaded.as_ref().filter(|_| self.doubt().is_none())?;
+        let (manifest, snapshot) = loaded.as_ref().filter(|_| self.inactive().is_none())?;
         let unknown = ids.iter().enumerate().filter(|(_, id)| !snapshot.may_contain(id));
         let (positions, fields): (Vec<_>, Vec<_>) = unknown
             .map(|(at, id)| (at, bloom::field_of(id)))

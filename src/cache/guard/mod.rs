@@ -73,7 +73,7 @@ impl Guard {
     }
 
     pub fn inactive_filters(&self) -> usize {
-        self.filters.borrow().iter().filter(|filter| filter.doubt().is_some()).count()
+        self.filters.borrow().iter().filter(|filter| filter.inactive().is_some()).count()
     }
 
     /// False if the command surely needs no [`FollowUp`].

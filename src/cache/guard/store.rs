@@ -5,7 +5,7 @@ use std::io;
 use redis::{Cmd, FromRedisValue, RedisResult, cmd};
 
 use crate::{
-    protect::bloom::{self, Doubt, MANIFEST, Manifest, Names, Snapshot, Survey, TRUSTED},
+    protect::bloom::{self, Inactive, MANIFEST, Manifest, Names, Snapshot, Survey, TRUSTED},
     upstream::ControlClient,
 };
 
@@ -26,12 +26,12 @@ async fn server(control: &ControlClient, names: &Names) -> RedisResult<Option<St
     Ok(bloom::primary_in(info.as_bytes()).map(Into::into))
 }
 
-/// The doubt is [`Doubt::Checking`] if another load has replaced the snapshot meanwhile.
+/// The reason is [`Inactive::Checking`] if another load has replaced the snapshot meanwhile.
 pub(super) async fn download(
     control: &ControlClient,
     names: &Names,
     manifest: &Manifest,
-) -> RedisResult<Result<Snapshot, Doubt>> {
+) -> RedisResult<Result<Snapshot, Inactive>> {
     let (mut bytes, mut checksum) = (Vec::with_capacity(manifest.bytes), crc32fast::Hasher::new());
     for first in (0..manifest.bytes).step_by(CHUNK) {
         let last = (first + CHUNK).min(manifest.bytes) - 1;
@@ -41,16 +41,16 @@ pub(super) async fn download(
         bytes.extend(chunk);
     }
     if checksum.finalize() == manifest.checksum {
-        return Ok(Snapshot::from_bytes(bytes).ok_or(Doubt::Corrupt));
+        return Ok(Snapshot::from_bytes(bytes).ok_or(Inactive::Corrupt));
     }
     let stored: Field = query(control, names, cmd("HGET").arg(&names.ledger).arg(MANIFEST)).await?;
     let is_current = stored.is_some_and(|stored| Manifest::parse(&stored).as_ref() == Ok(manifest));
-    Ok(Err(if is_current { Doubt::Corrupt } else { Doubt::Checking }))
+    Ok(Err(if is_current { Inactive::Corrupt } else { Inactive::Checking }))
 }
 
 pub struct Report {
     pub manifest: Option<Manifest>,
-    pub snapshot: Result<Snapshot, Doubt>,
+    pub snapshot: Result<Snapshot, Inactive>,
     /// Ids in the ledger.
     pub added: usize,
 }
@@ -69,7 +69,7 @@ pub async fn inspect(control: &ControlClient, names: &Names) -> RedisResult<Repo
         };
         let snapshot = match survey.judge() {
             Ok(manifest) => download(control, names, &manifest).await?,
-            Err(doubt) => Err(doubt),
+            Err(reason) => Err(reason),
         };
         let fields: usize = query(control, names, cmd("HLEN").arg(&names.ledger)).await?;
         let added = fields.saturating_sub([&manifest, &trusted, &loading].into_iter().flatten().count());
@@ -80,7 +80,7 @@ pub async fn inspect(control: &ControlClient, names: &Names) -> RedisResult<Repo
         })
     };
     report.await.or_else(|error| match error.code() {
-        Some("WRONGTYPE") => Ok(Report { manifest: None, snapshot: Err(Doubt::Corrupt), added: 0 }),
+        Some("WRONGTYPE") => Ok(Report { manifest: None, snapshot: Err(Inactive::Corrupt), added: 0 }),
         _ => Err(error),
     })
 }

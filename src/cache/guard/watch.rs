@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Filter, store};
 use crate::{
-    protect::bloom::{self, Doubt, MANIFEST, MAX_ADDED, Manifest, Survey, TRUSTED},
+    protect::bloom::{self, Inactive, MANIFEST, MAX_ADDED, Manifest, Survey, TRUSTED},
     resp::reply::{self, Frames},
     upstream::{Batch, Link},
 };
@@ -27,13 +27,13 @@ const REVOKE: &[u8] =
 #[derive(Default)]
 struct Watch {
     /// The last generation that was doubted for good, in case Redis shows it again as if nothing had happened.
-    condemned: Option<(Vec<u8>, Doubt)>,
+    condemned: Option<(Vec<u8>, Inactive)>,
     sample_at: usize,
-    logged: Option<Result<String, Doubt>>,
+    logged: Option<Result<String, Inactive>>,
 }
 
 struct Sighting {
-    verdict: Result<Manifest, Doubt>,
+    verdict: Result<Manifest, Inactive>,
     trusted: Option<Vec<u8>>,
     fields: usize,
 }
@@ -44,7 +44,7 @@ pub(super) async fn watch(filter: Weak<Filter>) {
     while let Some(filter) = filter.upgrade() {
         let trouble = watch.refresh(&filter).await.err();
         if trouble.is_some() {
-            filter.doubt.set(Some(Doubt::Unreachable));
+            filter.inactive.set(Some(Inactive::Unreachable));
             filter.link.take();
         }
         failures = if trouble.is_some() { (failures + 1).min(MAX_FAILURES) } else { 0 };
@@ -60,14 +60,14 @@ impl Watch {
         let (link, Sighting { verdict, trusted, fields }) = self.look(filter).await?;
         let condemned =
             self.condemned.as_ref().filter(|(generation, _)| Some(generation) == trusted.as_ref());
-        let verdict = condemned.map_or(verdict, |(_, doubt)| Err(*doubt));
+        let verdict = condemned.map_or(verdict, |(_, reason)| Err(*reason));
         let held = filter.manifest();
         filter.link.replace(Some(link));
         match verdict {
-            Ok(manifest) if held.as_ref() == Some(&manifest) => filter.doubt.set(None),
+            Ok(manifest) if held.as_ref() == Some(&manifest) => filter.inactive.set(None),
             Ok(manifest) => self.fetch(filter, manifest).await?,
-            Err(Doubt::Checking) => filter.doubt.set(Some(Doubt::Checking)),
-            Err(doubt) => self.condemn(filter, doubt, trusted).await,
+            Err(Inactive::Checking) => filter.inactive.set(Some(Inactive::Checking)),
+            Err(reason) => self.condemn(filter, reason, trusted).await,
         }
         if fields > MAX_ADDED {
             tracing::warn!(
@@ -80,30 +80,32 @@ impl Watch {
     }
 
     async fn fetch(&mut self, filter: &Filter, manifest: Manifest) -> Result<(), String> {
-        filter.doubt.set(Some(Doubt::Checking));
+        filter.inactive.set(Some(Inactive::Checking));
         filter.loaded.take();
         let control = filter.upstream.control.acting_as(filter.keeper.borrow().account.credentials.clone());
         match store::download(&control, &filter.names, &manifest).await.map_err(|error| error.to_string())? {
             Ok(snapshot) => {
                 filter.loaded.replace(Some((manifest, snapshot)));
-                filter.doubt.set(None);
+                filter.inactive.set(None);
             }
-            Err(Doubt::Checking) => {}
-            Err(doubt) => self.condemn(filter, doubt, Some(manifest.generation.into())).await,
+            Err(Inactive::Checking) => {}
+            Err(reason) => self.condemn(filter, reason, Some(manifest.generation.into())).await,
         }
         Ok(())
     }
 
-    async fn condemn(&mut self, filter: &Filter, doubt: Doubt, trusted: Option<Vec<u8>>) {
+    async fn condemn(&mut self, filter: &Filter, reason: Inactive, trusted: Option<Vec<u8>>) {
         let held = filter.loaded.take().map(|(manifest, _)| manifest.generation.into_bytes());
         // Once it is revoked, Redis no longer shows why.
-        let earlier =
-            filter.doubt.get().filter(|earlier| *earlier == Doubt::Corrupt && doubt == Doubt::Invalidated);
-        filter.doubt.set(earlier.or(Some(doubt)));
+        let earlier = filter
+            .inactive
+            .get()
+            .filter(|earlier| *earlier == Inactive::Corrupt && reason == Inactive::Invalidated);
+        filter.inactive.set(earlier.or(Some(reason)));
         if let Some(generation) = trusted.clone().or(held) {
-            self.condemned = Some((generation, doubt));
+            self.condemned = Some((generation, reason));
         }
-        if let Some(generation) = trusted.filter(|_| doubt != Doubt::LaterFormat) {
+        if let Some(generation) = trusted.filter(|_| reason != Inactive::LaterFormat) {
             let revoke = Batch::of(&[b"EVAL", REVOKE, b"1", &filter.names.ledger, &generation]);
             drop(timeout(TIMEOUT, filter.write(&revoke)).await);
         }
@@ -170,36 +172,36 @@ impl Watch {
             })
         };
         let verdict = match Frames(answer).find_map(reply::error) {
-            Some(error) if error.starts_with(b"WRONGTYPE") => Err(Doubt::Corrupt),
+            Some(error) if error.starts_with(b"WRONGTYPE") => Err(Inactive::Corrupt),
             Some(error) => return Err(String::from_utf8_lossy(error).into()),
             // A load came between the questions.
-            None if state != state_after => Err(Doubt::Checking),
+            None if state != state_after => Err(Inactive::Checking),
             None => survey
                 .judge()
-                .and_then(|manifest| if differs(&manifest) { Err(Doubt::Corrupt) } else { Ok(manifest) }),
+                .and_then(|manifest| if differs(&manifest) { Err(Inactive::Corrupt) } else { Ok(manifest) }),
         };
         Ok(Sighting { verdict, trusted: survey.trusted.map(Into::into), fields: number(fields) })
     }
 
     fn log_any_change(&mut self, filter: &Filter, trouble: Option<String>) {
         let (name, manifest) = (filter.name(), filter.manifest());
-        let (state, ids) = match (filter.doubt(), manifest) {
+        let (state, ids) = match (filter.inactive(), manifest) {
             (None, Some(manifest)) => (Ok(manifest.generation), manifest.ids),
-            (None | Some(Doubt::Checking), _) => return,
-            (Some(doubt), _) => (Err(doubt), 0),
+            (None | Some(Inactive::Checking), _) => return,
+            (Some(reason), _) => (Err(reason), 0),
         };
         if self.logged.replace(state.clone()).as_ref() == Some(&state) {
             return;
         }
         match state {
             Ok(_) => tracing::info!("filter {name:?} is active, with {ids} ids"),
-            Err(doubt) if doubt.is_lasting() => tracing::warn!(
+            Err(reason) if reason.is_lasting() => tracing::warn!(
                 "filter {name:?} {}; it refuses nothing until the next `snowshed bloom load`",
-                doubt.explanation()
+                reason.explanation()
             ),
-            Err(doubt) => tracing::warn!(
+            Err(reason) => tracing::warn!(
                 "filter {name:?} {}, and refuses nothing meanwhile: {}",
-                doubt.explanation(),
+                reason.explanation(),
                 trouble.unwrap_or_default()
             ),
         }

@@ -171,7 +171,7 @@ fn describe(
 ) -> io::Result<()> {
     match snapshot {
         Ok(_) => writeln!(out, "filter {name:?} is active")?,
-        Err(doubt) => writeln!(out, "filter {name:?} {}; it refuses nothing", doubt.explanation())?,
+        Err(reason) => writeln!(out, "filter {name:?} {}; it refuses nothing", reason.explanation())?,
     }
     if let Some(manifest) = manifest {
         let age = Duration::from_secs(unix_seconds().saturating_sub(manifest.loaded_at));

@@ -157,8 +157,8 @@ pub async fn filter(control: &ControlClient, name: &str) -> Finding {
         Ok(_) if may_add.as_ref().map_or_else(refuses_the_key, |may| !may) => {
             Level::Fault.of(format!("may not be added to, so new rows would be refused: {GRANT}"))
         }
-        Ok(Some(doubt)) => Level::Warning
-            .of(format!("{}; it refuses nothing until `snowshed bloom load`", doubt.explanation())),
+        Ok(Some(reason)) => Level::Warning
+            .of(format!("{}; it refuses nothing until `snowshed bloom load`", reason.explanation())),
         Ok(None) => Level::Ok.of("is active"),
     }
 }

@@ -46,7 +46,8 @@ impl KnownFeatures {
         self.features.borrow().lacking.contains(&feature)
     }
 
-    pub fn doubt(&self) {
+    /// Has the server asked again at the next [`Self::refresh`].
+    pub fn mark_outdated(&self) {
         self.knowledge.update(|it| if it == Knowledge::Current { Knowledge::Outdated } else { it });
     }
 

@@ -14,9 +14,9 @@ const MAX_SCOPES: usize = 256;
 /// A way to see whether a string is an envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peek {
-    /// `GETRANGE`, of the header.
+    /// A `GETRANGE` reads just the header.
     Header,
-    /// `GETRANGE`, of everything.
+    /// A `GETRANGE` reads the whole value.
     Range,
     Get,
 }

@@ -65,7 +65,7 @@ impl Discovery {
             self.find_failed_nodes().await;
             sleep(OFTEN / 5).await;
             for turn in 1.. {
-                let is_wanted = timeout(OFTEN, self.router.doubted.notified()).await.is_ok();
+                let is_wanted = timeout(OFTEN, self.router.may_be_outdated.notified()).await.is_ok();
                 let (routes, now) = (self.router.routes(), Instant::now());
                 let is_troubled =
                     routes.primaries.iter().any(|node| node.is_down() || node.silence(now) >= STALL);

@@ -63,7 +63,7 @@ impl Health {
     /// New connections may lead to another server, whose features may differ.
     fn reconnect(&self, node: &Rc<Node>) {
         self.logins.reconnect(node);
-        self.features.doubt();
+        self.features.mark_outdated();
     }
 }
 

@@ -58,7 +58,7 @@ pub struct Router {
     /// Notified whenever a server turns out to be gone, rather than slow.
     pub server_lost: Rc<Notify>,
     /// Notified when the routes may be out of date.
-    pub doubted: Notify,
+    pub may_be_outdated: Notify,
     /// The clock that is read while no primary is known.
     pub clock: Clock,
     pub routes: RefCell<Rc<Routes>>,
@@ -75,7 +75,7 @@ impl Router {
         let router = Rc::new(Self {
             health: health.into(),
             server_lost: Rc::default(),
-            doubted: Notify::new(),
+            may_be_outdated: Notify::new(),
             clock: Clock::default(),
             routes: RefCell::default(),
             nodes: RefCell::default(),
@@ -159,7 +159,7 @@ impl Router {
             let primaries = layout.primaries.iter().map(|address| self.node_at(address)).collect();
             self.install(Routes { primaries, is_complete: true, owners });
             if !self.is_cluster() {
-                self.health.features.doubt();
+                self.health.features.mark_outdated();
             }
         }
         let is_importing = |node: &Node| node.last_asked.get().is_some_and(|at| at.elapsed() < IMPORTING);
@@ -185,7 +185,7 @@ impl Router {
             *place = owner as u16;
             self.install(routes);
             self.adopted.take();
-            self.doubted.notify_one();
+            self.may_be_outdated.notify_one();
         }
         node
     }

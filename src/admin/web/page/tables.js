@@ -1,4 +1,4 @@
-// The tables.
+// The tables of rules, shapes, hot keys and slow fills.
 
 import { DIAGNOSES, isOn } from "./states.js";
 import { age, amount, button, element, fill, millis, percent, pill } from "./text.js";
