@@ -98,6 +98,12 @@ fn keys_written_with_one_ttl_expire_evenly_over_the_jitter() {
 }
 
 fn cold_then_expiring(sidecar: &Sidecar, call: impl Fn(&str) -> Reply + Sync) {
+    // Until the sidecar has seen one fill of the shape, a read that follows the nil on the same connection
+    // may be the filler looking once more. Whether a caller comes that late is up to the scheduler.
+    assert!(call("GET cache:k").is_nil());
+    assert_eq!(call("SETEX cache:k 600 row"), "OK");
+    assert_eq!(call("DEL cache:k").int(), 1);
+
     let origin = Origin::new(|| outlast_crowd([sidecar], CALLERS - 1));
     together(0..CALLERS, |_| {
         if call("GET cache:k").is_nil() {
