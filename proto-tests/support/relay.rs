@@ -5,7 +5,7 @@ use std::{
     net::{Ipv4Addr, Shutdown, TcpStream},
     sync::{
         Arc, Condvar, Mutex,
-        atomic::{AtomicU16, AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::SeqCst},
     },
     thread,
 };
@@ -27,6 +27,9 @@ struct Shared {
     /// Replies that contain these bytes wait, with everything behind them on their connection.
     delayed: Mutex<Option<Vec<u8>>>,
     released: Condvar,
+    /// Requests are counted if they contain one of these.
+    counted: Mutex<Vec<String>>,
+    round_trips: AtomicU64,
 }
 
 impl Relay {
@@ -39,10 +42,19 @@ impl Relay {
             let Ok(far) = TcpStream::connect((Ipv4Addr::LOCALHOST, port)) else { return };
             let (near, far) = (Arc::new(near), Arc::new(far));
             state.sockets.lock().unwrap().extend([Arc::clone(&near), Arc::clone(&far)]);
+            let has_replied = AtomicBool::new(true);
             thread::scope(|scope| {
-                scope.spawn(|| pump(&near, &far, |_| is_known()));
+                scope.spawn(|| {
+                    pump(&near, &far, |request| {
+                        if state.is_counted(request) && has_replied.swap(false, SeqCst) {
+                            state.round_trips.fetch_add(1, SeqCst);
+                        }
+                        is_known()
+                    })
+                });
                 pump(&far, &near, |reply| {
                     state.await_release(reply);
+                    has_replied.store(true, SeqCst);
                     is_known()
                 });
             });
@@ -56,6 +68,21 @@ impl Relay {
 
     pub fn accepted(&self) -> u64 {
         self.shared.accepted.load(SeqCst)
+    }
+
+    /// Starts to count the round trips whose requests contain one of `texts`.
+    pub fn count_round_trips_with(&self, texts: &[&str]) {
+        *self.shared.counted.lock().unwrap() = texts.iter().map(|text| text.to_string()).collect();
+        self.shared.round_trips.store(0, SeqCst);
+    }
+
+    /// Requests on one connection belong to one round trip unless a reply has passed between them.
+    pub fn round_trips(&self) -> u64 {
+        self.shared.round_trips.load(SeqCst)
+    }
+
+    pub fn port(&self) -> u16 {
+        self.acceptor.address.port()
     }
 
     /// Only new connections go there.
@@ -87,6 +114,14 @@ impl Relay {
 }
 
 impl Shared {
+    fn is_counted(&self, request: &[u8]) -> bool {
+        self.counted
+            .lock()
+            .unwrap()
+            .iter()
+            .any(|text| memchr::memmem::find(request, text.as_bytes()).is_some())
+    }
+
     fn await_release(&self, reply: &[u8]) {
         let stalls = |delayed: &mut Option<Vec<u8>>| {
             delayed.as_ref().is_some_and(|text| memchr::memmem::find(reply, text).is_some())
@@ -97,7 +132,7 @@ impl Shared {
 
 fn pump(mut from: &TcpStream, mut to: &TcpStream, passes: impl Fn(&[u8]) -> bool) {
     drop(to.set_nodelay(true));
-    let mut buffer = [0; 16 * 1024];
+    let mut buffer = vec![0; 256 * 1024];
     while let Ok(length @ 1..) = from.read(&mut buffer) {
         if passes(&buffer[..length]) && to.write_all(&buffer[..length]).is_err() {
             break;

@@ -11,6 +11,7 @@ use std::{
 use bytesize::ByteSize;
 
 use super::{
+    features::Features,
     replies::{Replies, order::Order},
     shared::Shared,
     socket::Socket,
@@ -70,6 +71,7 @@ pub struct Client {
     pub shared: Rc<Shared>,
     pub all: Rc<Clients>,
     pub caller: Rc<Caller>,
+    pub features: Features,
     pub reached: Rc<Address>,
     /// `None` once its task has ended.
     pub socket: RefCell<Option<Socket>>,
@@ -102,8 +104,10 @@ impl Client {
     ) -> Rc<Self> {
         let upstream = &shared.cache.upstream;
         let session = Session::new(upstream.clone(), upstream.anonymous(), listener);
+        let caller = Rc::new(Caller::new(shared.cache.clone(), session, id));
         Rc::new(Self {
-            caller: Rc::new(Caller::new(shared.cache.clone(), session, id)),
+            features: Features::new(caller.clone()),
+            caller,
             shared,
             all,
             reached,
@@ -141,9 +145,9 @@ impl Client {
     }
 
     #[inline]
-    pub fn key_ids(&self, command: &Command) -> impl Iterator<Item = KeyId> {
+    pub fn key_ids<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> impl Iterator<Item = KeyId> {
         let db = self.session().current().db;
-        command.keys().map(move |key| self.cache().key_id(db, key))
+        keys.map(move |key| self.cache().key_id(db, key))
     }
 
     /// Sends a command as it came, with no regard to its keys.

@@ -6,9 +6,11 @@ use std::{
     time::Instant,
 };
 
+use futures_util::future::join;
+
 use super::{
     connection::{Client, Outcome},
-    pipeline::send::{LARGEST_SHARED, Sender},
+    pipeline::{LARGEST_SHARED, Sender, barrier},
     shared::unknown::{self, Knowledge},
     special::{cluster, operator, own_keys, wait},
     state::{
@@ -27,10 +29,10 @@ use crate::{
 
 pub struct Dispatcher {
     pub client: Rc<Client>,
-    pub sender: Sender,
+    pub sender: Rc<Sender>,
     pub login: Login,
     pub subscriptions: Subscriptions,
-    transactions: Transactions,
+    pub transactions: Transactions,
 }
 
 impl Dispatcher {
@@ -38,7 +40,7 @@ impl Dispatcher {
         Rc::new_cyclic(|this: &Weak<Self>| {
             let client = connect(this.clone());
             Self {
-                sender: Sender::new(client.clone()),
+                sender: Rc::new(Sender::new(client.clone())),
                 login: Login::new(client.clone(), is_remote),
                 subscriptions: Subscriptions::new(client.clone()),
                 transactions: Transactions::new(client.clone()),
@@ -55,8 +57,45 @@ impl Dispatcher {
             TxState::Queued => {
                 (!self.transactions.try_queue(&self.sender, &command, origin, now)).then_some(command)
             }
-            tx_state => self.sender.send(command, origin, tx_state, now),
+            tx_state => {
+                let unsent = self.sender.send(command, origin, tx_state, now)?;
+                barrier::run_split(&self.sender, unsent, origin, now)
+            }
         }
+    }
+
+    /// Whether a `MULTI` would open a transaction, and the client would get all of its replies.
+    pub fn may_look_for_exec(&self) -> bool {
+        self.transactions.tx_state() != TxState::Queued
+            && !self.subscriptions.is_only_listening()
+            && !self.client.replies.borrow().is_muted()
+    }
+
+    /// Lets the wire fall quiet and asks Redis all that must be known, so that the commands of a whole
+    /// transaction can be sent at the next try. If that fails too, each command reports why.
+    pub async fn prepare_transaction(&self, commands: &[Command]) {
+        let client = &self.client;
+        barrier::quiet(&self.sender).await;
+        match self.login.admit().await {
+            Err(refusal) if client.is_closing.get() => return client.answer_next(&refusal),
+            Err(_) => return,
+            Ok(()) => {}
+        }
+        let context = self.sender.transaction_context(commands, Instant::now());
+        let probes = async {
+            for command in commands {
+                client.caller.commands().plan_after_probes(command, context).await.ok()?;
+            }
+            Some(())
+        };
+        join(probes, client.features.learn_changes(commands)).await;
+    }
+
+    /// Gives back the connection that held the watch, once the whole transaction behind it has been answered.
+    pub async fn end_watch(&self) {
+        barrier::quiet(&self.sender).await;
+        self.transactions.end();
+        self.client.session().share();
     }
 
     /// Runs a barrier command. Its steps are boxed, so that it takes only the memory of the one it is at.
@@ -71,7 +110,7 @@ impl Dispatcher {
         // A transaction's commands are all on one link, and none is sent twice.
         let tx_state = self.transactions.tx_state();
         if tx_state != TxState::Queued {
-            self.sender.quiet().await;
+            barrier::quiet(&self.sender).await;
         }
         if let Err(refusal) = Box::pin(self.prepare(&mut command)).await {
             if client.upstream().is_down(command.keys().next()) {
@@ -93,7 +132,7 @@ impl Dispatcher {
         }
         let Some(command) = self.pipeline(command, origin, Instant::now()) else {
             if is_large {
-                self.sender.quiet().await;
+                barrier::quiet(&self.sender).await;
                 client.session().share();
             }
             return;
@@ -103,19 +142,14 @@ impl Dispatcher {
         }
         client.open_entry();
         if command.class == Class::Connection(Connection::Exec) && tx_state == TxState::Queued {
-            let exec =
-                self.transactions.exec(&self.sender, &command, origin, |it, reply| self.adopt(it, reply));
-            if let Some(reply) =
-                Box::pin(exec).await.unwrap_or_else(|failure| Some(client.report(origin.seq, &failure)))
-            {
-                client.answer(origin.seq, &reply);
-            }
+            let adopt = |command: &Command, reply: &[u8]| self.adopt(command, reply);
+            Box::pin(self.transactions.exec(&self.sender, &command, origin, &adopt)).await;
         } else if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
             let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
             client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(origin.seq, &failure)));
         } else {
             let steps = Box::pin(self.attend_to_data(&command, origin.seq, tx_state));
-            self.sender.run(&command, origin, tx_state, steps).await;
+            barrier::run(&self.sender, &command, origin, tx_state, steps).await;
         }
         client.is_blocked.set(false);
         if self.transactions.tx_state() == TxState::Alone {
@@ -143,7 +177,7 @@ impl Dispatcher {
             Err(failure) => {
                 let might_write =
                     Command::with_spec(command.request.clone(), unknown::worst_case(client.session()));
-                client.cache().outage.evict(client.identity().db, &might_write);
+                client.features.note_uncertain_write(&might_write, client.identity().db);
                 return Err(client.report_next(&failure));
             }
         }
@@ -157,7 +191,7 @@ impl Dispatcher {
             _ if operator::asks_only_for_our_info(command) => return operator::info(client, command).await,
             Class::RandomKey => return own_keys::random_key(client, command).await,
             Class::Blocking => {
-                self.sender.drain(seq).await;
+                barrier::drain(&self.sender, seq).await;
                 client.session().dedicate();
                 client.is_blocked.set(true);
             }
@@ -178,7 +212,7 @@ impl Dispatcher {
         let Self { client, sender, login, subscriptions, transactions } = self;
         let (request, kind) =
             (&command.request, if let Class::Connection(kind) = command.class { Some(kind) } else { None });
-        sender.drain(seq).await;
+        barrier::drain(sender, seq).await;
         match kind {
             Some(Connection::Quit) => {
                 client.close();

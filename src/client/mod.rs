@@ -7,6 +7,8 @@
 
 mod connection;
 mod dispatch;
+mod features;
+mod lookahead;
 mod open_port;
 mod pipeline;
 mod read;
@@ -15,6 +17,7 @@ mod shared;
 mod socket;
 mod special;
 mod state;
+mod task;
 
 use std::{
     cell::{Cell, RefCell},

@@ -6,10 +6,17 @@ use std::{
     time::Instant,
 };
 
-use bytes::BytesMut;
+use bytes::{Buf, BytesMut};
 use futures_util::future::LocalBoxFuture;
 
-use super::{connection::Client, dispatch::Dispatcher, open_port, shared::departure::Departure};
+use super::{
+    connection::Client,
+    dispatch::Dispatcher,
+    lookahead::{self, Lookahead, Sighting},
+    open_port,
+    pipeline::barrier,
+    shared::departure::Departure,
+};
 use crate::{
     command::{Class, Command},
     protect::coordinator::{Cancel, Origin},
@@ -29,6 +36,8 @@ pub struct Pump {
     dispatcher: Rc<Dispatcher>,
     input: BytesMut,
     scanner: RequestScanner,
+    /// The search for an `EXEC`, while a `MULTI` is at the front of the input.
+    lookahead: Option<Box<Lookahead>>,
     barrier: Option<Barrier>,
     /// The barrier command, if it may write.
     barrier_write: Option<Box<Command>>,
@@ -49,6 +58,7 @@ impl Pump {
             dispatcher,
             input: BytesMut::new(),
             scanner: RequestScanner::default(),
+            lookahead: None,
             barrier: None,
             barrier_write: None,
             departure: None,
@@ -120,7 +130,9 @@ impl Pump {
     #[inline]
     fn is_backed_up(&self) -> bool {
         let is_unread = || self.client.socket.borrow().as_ref().is_some_and(|socket| socket.is_unread());
-        let must_read_on = || self.client.is_blocked.get() || self.waits_for_client() && is_unread();
+        let awaits_exec = || self.lookahead.as_ref().is_some_and(|it| it.is_waiting);
+        let must_read_on =
+            || self.client.is_blocked.get() || awaits_exec() || self.waits_for_client() && is_unread();
         !self.is_starved && self.input.len() >= MAX_BACKLOG && !must_read_on()
     }
 
@@ -220,7 +232,7 @@ impl Pump {
             };
             if has_unfinished {
                 let dispatcher = dispatcher.clone();
-                self.barrier = Some(Box::pin(async move { dispatcher.sender.quiet().await }));
+                self.barrier = Some(Box::pin(async move { barrier::quiet(&dispatcher.sender).await }));
                 continue;
             } else if self.is_starved || !has_room || client.is_closing.get() {
                 return;
@@ -239,15 +251,20 @@ impl Pump {
                 continue;
             }
             let offset = client.caller.received.get() - self.input.len() as u64;
+            let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
+            if lookahead::starts_with_multi(&self.input) && dispatcher.may_look_for_exec() {
+                match self.start_transaction(origin, now, cx) {
+                    Poll::Ready(true) => continue,
+                    Poll::Ready(false) => self.lookahead = None,
+                    Poll::Pending => return,
+                }
+            }
             let limits = if is_admitted { Limits::AfterAuth } else { Limits::BeforeAuth };
             match self.scanner.next(&mut self.input, limits) {
-                Ok(Some(request)) => {
-                    let origin = Origin { connection: client.caller.id, batch: self.batch, offset, seq };
-                    self.start(Command::new(request), origin, now);
-                }
+                Ok(Some(request)) => self.start(Command::new(request), origin, now),
                 Ok(None) => {
                     // The wait for the rest of a command is the client's own time.
-                    client.replies.borrow_mut().timed.take_if(|(timed, _)| *timed == seq);
+                    self.client.replies.borrow_mut().timed.take_if(|(timed, _)| *timed == seq);
                     self.starve();
                 }
                 Err(error) => self.barrier = Some(self.refuse(error)),
@@ -255,9 +272,49 @@ impl Pump {
         }
     }
 
+    /// Starts the transaction at the front of the input as a whole, or a barrier that prepares for that. It is
+    /// pending while the `EXEC` may be on its way, and false if the commands have to be taken one at a time.
+    fn start_transaction(&mut self, origin: Origin, now: Instant, cx: &mut Context<'_>) -> Poll<bool> {
+        let (client, dispatcher) = (&self.client, self.dispatcher.clone());
+        let (lookahead, is_admitted) =
+            (self.lookahead.get_or_insert_default(), dispatcher.login.is_admitted());
+        let size = match lookahead.look(&self.input, client.replies.borrow().on_the_wire() > 0, cx) {
+            Sighting::Whole(size) => size,
+            Sighting::Incomplete if is_admitted && !client.caller.has_left.get() => return Poll::Pending,
+            _ => return Poll::Ready(false),
+        };
+        let classify = |request| client.shared.unknown_commands.recall(Command::new(request));
+        let Some((commands, exec)) = lookahead::commands_in(&self.input[..size], classify) else {
+            return Poll::Ready(false);
+        };
+        let (departures, watched) = (&client.shared.departures, dispatcher.transactions.watch.link());
+        let is_behind = |command| departures.ahead_of(command, self.departure.as_deref()).is_some();
+        if !dispatcher.transactions.can_go_whole(&dispatcher.sender, &commands)
+            || departures.have_unsent_writes() && commands.iter().any(is_behind)
+        {
+            return Poll::Ready(false);
+        }
+        if is_admitted && dispatcher.sender.send_transaction(&commands, &exec, origin, watched.as_ref(), now)
+        {
+            (0..commands.len() + 2).for_each(|_| client.upstream().counters.commands.add_one());
+            self.input.advance(size);
+            // The scanner may have stopped in the middle of the `MULTI`, if that came in two pieces.
+            (self.scanner, self.lookahead) = Default::default();
+            if watched.is_some() {
+                self.barrier = Some(Box::pin(async move { dispatcher.end_watch().await }));
+            }
+        } else if std::mem::replace(&mut lookahead.is_second_try, true) {
+            return Poll::Ready(false);
+        } else {
+            self.barrier = Some(Box::pin(async move { dispatcher.prepare_transaction(&commands).await }));
+        }
+        Poll::Ready(true)
+    }
+
     #[inline(always)]
     fn start(&mut self, command: Command, origin: Origin, now: Instant) {
         let (client, departures) = (&self.client, &self.client.shared.departures);
+        let command = client.shared.unknown_commands.recall(command);
         client.upstream().counters.commands.add_one();
         let ahead = match departures.have_unsent_writes() {
             true => departures.ahead_of(&command, self.departure.as_deref()).map(Box::pin),

@@ -9,6 +9,7 @@ use crate::{
     cache::{
         context::Context,
         invalidated_by,
+        miss::voids,
         plan::{
             fold::{Folded, cannot_unwrap},
             shared_scripts::{Run, SentScripts},
@@ -18,7 +19,7 @@ use crate::{
     },
     command::{Class, Command},
     resp::reply::{self, Frames},
-    upstream::{Batch, Failure, Lane},
+    upstream::{Batch, Failure, Lane, Link},
 };
 
 /// So many commands may bring scripts of their own, at some 200 bytes each.
@@ -42,6 +43,10 @@ pub struct Queue {
 }
 
 impl Queue {
+    pub fn with_capacity(commands: usize) -> Self {
+        Self { entries: Vec::with_capacity(commands), ..Self::default() }
+    }
+
     pub fn entries(&self) -> &[Queued] {
         &self.entries
     }
@@ -52,6 +57,16 @@ impl Queue {
 
     pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
         self.commands().flat_map(Command::keys)
+    }
+
+    /// Whether it can be run again with no effect.
+    pub fn only_reads(&self) -> bool {
+        self.commands().all(Command::is_plain_read)
+    }
+
+    /// Whether it can miss, and then wait for a fill.
+    pub fn may_be_held(&self) -> bool {
+        self.only_reads() && self.commands().any(Command::is_lookup)
     }
 
     /// Its later commands are to be kept until `EXEC`, so that they can share their scripts.
@@ -75,6 +90,14 @@ impl Queue {
     }
 
     pub fn write_kept(&mut self, mut batch: Batch) -> Batch {
+        batch.bytes.reserve(self.commands().skip(self.sent).map(|it| it.request.bytes().len() + 32).sum());
+        if self.could_have_shared == 0 {
+            for Queued { command, plan, .. } in &mut self.entries[self.sent..] {
+                self.scripts.supply(command, plan);
+                batch.frames += plan.write(command, &mut batch.bytes);
+            }
+            self.sent = self.entries.len();
+        }
         let mut rest = &mut self.entries[self.sent..];
         while !rest.is_empty() {
             let mut run = Run::gather(rest.iter_mut().map(|it| (&it.command, &mut it.plan)));
@@ -92,30 +115,42 @@ impl Queue {
         batch
     }
 
-    /// One outcome for each command, from the elements of `EXEC`'s reply.
-    pub fn fold<'a>(&self, caller: &Caller, mut results: Frames<'a>, context: Context) -> Vec<Folded<'a>> {
+    /// Shows `visit` each command with the frames of its plan, and the error of a shared script before it.
+    fn visit<'a>(&self, mut frames: Frames<'a>, mut visit: impl FnMut(&Queued, &'a [u8], Option<&[u8]>)) {
         let runs = self.runs.iter().map(|run| (run.before.len(), run.length, run.after.len()));
-        let (mut entries, mut folded) = (self.entries.iter(), Vec::new());
+        let mut entries = self.entries.iter();
         for (before, length, after) in [(0, self.sent, 0)].into_iter().chain(runs) {
-            let failure = Frames(results.take_frames(before as u32)).find(|frame| reply::is_error(frame));
-            for Queued { command, plan, db } in entries.by_ref().take(length) {
-                let frames = results.take_frames(plan.frames());
-                let may_show_an_envelope =
-                    !command.writes && command.looks_into_strings() && !plan.keys.is_empty();
-                folded.push(match failure.filter(|_| may_show_an_envelope) {
-                    Some(why) => Folded::Reply(cannot_unwrap(why).into()),
-                    None => {
-                        match caller.commands().fold(plan, command, frames, &Context { db: *db, ..context }) {
-                            Folded::Retry(_) if reply::is_error(plan.own_frame(frames)) => {
-                                Folded::Reply(plan.own_frame(frames).into())
-                            }
-                            other => other,
-                        }
-                    }
-                });
+            let failure = Frames(frames.take_frames(before as u32)).find(|frame| reply::is_error(frame));
+            for queued in entries.by_ref().take(length) {
+                visit(queued, frames.take_frames(queued.plan.frames()), failure);
             }
-            results.take_frames(after as u32);
+            frames.take_frames(after as u32);
         }
+    }
+
+    /// Shows `visit` what Redis said as it queued each of the client's commands, and not snowshed's additions.
+    pub fn visit_own_frames(&self, frames: Frames, mut visit: impl FnMut(&[u8])) {
+        self.visit(frames, |queued, frames, _| visit(queued.plan.own_frame(frames)));
+    }
+
+    /// One outcome for each command, from the elements of `EXEC`'s reply.
+    pub fn fold<'a>(&self, caller: &Caller, results: Frames<'a>, context: Context) -> Vec<Folded<'a>> {
+        let mut folded = Vec::with_capacity(self.entries.len());
+        self.visit(results, |Queued { command, plan, db }, frames, failure| {
+            let may_show_an_envelope =
+                !command.writes && command.looks_into_strings() && !plan.keys.is_empty();
+            folded.push(match failure.filter(|_| may_show_an_envelope) {
+                Some(why) => Folded::Reply(cannot_unwrap(why).into()),
+                None => {
+                    match caller.commands().fold(plan, command, frames, &Context { db: *db, ..context }) {
+                        Folded::Retry(_) if reply::is_error(plan.own_frame(frames)) => {
+                            Folded::Reply(plan.own_frame(frames).into())
+                        }
+                        other => other,
+                    }
+                }
+            });
+        });
         folded
     }
 
@@ -151,15 +186,12 @@ impl Queue {
         Ok(Ok(()))
     }
 
-    /// Leaves the marks of the fenced keys that the transaction changes. It must not run before they are there.
-    async fn mark_changes(&self, caller: &Caller) {
-        if self.entries.iter().all(|queued| queued.plan.fencing.is_none()) {
-            return;
-        }
+    /// The commands that mark the fenced keys which the transaction changes, by database.
+    fn marks(&self) -> BTreeMap<u32, Batch> {
         let mut batches = BTreeMap::<_, Batch>::new();
         // A fill may begin by deleting its key, and must not be put in doubt by that.
         let mut filled = foldhash::HashSet::default();
-        for Queued { command, plan, db } in self.entries.iter().rev() {
+        for Queued { command, plan, db } in self.entries.iter().rev().filter(|it| it.plan.fencing.is_some()) {
             let is_delete = command.class == Class::Delete;
             let marks = plan.fencing.iter().flat_map(|fencing| &fencing.marks);
             for mark in marks
@@ -171,8 +203,13 @@ impl Queue {
             let is_checked = plan.fencing.as_ref().is_some_and(|fencing| fencing.checks.is_some());
             filled.extend(command.keys().filter(|_| is_checked).map(|key| (*db, key)));
         }
+        batches
+    }
+
+    /// Leaves the marks from another connection. The transaction must not run before they are there.
+    pub async fn mark_changes(&self, caller: &Caller) {
         let (upstream, account) = (&caller.cache.upstream, &caller.session.identity().account);
-        for (db, batch) in batches {
+        for (db, batch) in self.marks() {
             drop(
                 upstream
                     .exchange(&upstream.identity(account, db, false), Lane::Main, self.keys().next(), &batch)
@@ -181,6 +218,15 @@ impl Queue {
         }
     }
 
+    /// Voids the leases and leaves the marks on the link that is about to carry the whole transaction. They
+    /// stay outside it, where no refusal of theirs can abort it.
+    pub fn post_voids_and_marks(&self, link: &Link, in_cluster: bool) {
+        let deletes = self.entries.iter().filter(|it| it.plan.voids_before_exec);
+        deletes.for_each(|it| link.post(&voids::void_all(it.plan.keys(&it.command), in_cluster)));
+        self.marks().values().for_each(|marks| link.post(marks));
+    }
+
+    /// Voids the leases of the deleted keys from another connection, while this one is in the transaction.
     pub async fn void_leases(&self, caller: &Caller) {
         let mut deleted = BTreeMap::<_, Vec<_>>::new();
         for Queued { command, plan, db } in self.entries.iter().filter(|it| it.plan.voids_before_exec) {

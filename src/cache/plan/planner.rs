@@ -268,8 +268,12 @@ impl Planner<'_> {
     }
 
     fn check_if(&mut self, may_have_expired: bool, form: Form) -> Planned {
-        if may_have_expired && self.is_careful {
-            self.plan.check = Some(Treatment::Purge);
+        match may_have_expired && self.is_careful {
+            true if self.context.avoids_retries && self.may_script()? => {
+                self.add(Step::Treat(Treatment::Purge, self.call()?))
+            }
+            true => self.plan.check = Some(Treatment::Purge),
+            false => {}
         }
         self.send(form)
     }
@@ -324,7 +328,14 @@ impl Planner<'_> {
 
     /// An expired envelope must not make the key seem to exist.
     fn unless_expired(&mut self, form: Form, treatment: Treatment) -> Planned {
-        if self.is_queued() { self.check_if(true, form) } else { self.peek_or_retry(form, treatment) }
+        if self.is_queued() {
+            self.check_if(true, form)
+        } else if self.is_careful && self.context.avoids_retries && self.may_script()? {
+            self.add(Step::Treat(treatment, Call::Whole));
+            self.send(form)
+        } else {
+            self.peek_or_retry(form, treatment)
+        }
     }
 
     fn treat(&mut self, form: Form, treatment: Treatment) -> Planned {

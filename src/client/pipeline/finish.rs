@@ -3,16 +3,11 @@
 
 use std::time::Instant;
 
-use futures_util::future::join;
-
 use crate::{
-    cache::{
-        Cache, Context, TxState, fence,
-        guard::{self, FollowUp},
-        hashes, invalidation, purge,
-    },
+    cache::{Cache, Context, TxState, hashes, purge},
     client::{
         connection::Client,
+        features::FollowUp,
         special::{cluster, own_keys},
     },
     command::{Class, Command, HashOp},
@@ -40,17 +35,6 @@ fn note_unprotected_miss(cache: &Cache, command: &Command, reply: &[u8], context
     {
         cache.misses.note_unprotected(rule, key, context.now);
     }
-}
-
-/// Nothing will look at the finished reply, so [`relay`] is all that it needs.
-#[inline]
-pub fn is_only_relayed(cache: &Cache, command: &Command) -> bool {
-    !cache.samplers.is_any_on() && !may_have_follow_up(cache, command)
-}
-
-#[inline]
-fn may_have_follow_up(cache: &Cache, command: &Command) -> bool {
-    cache.guard.may_follow(command) || command.writes && cache.rules().has_invalidators()
 }
 
 /// Appends the client's reply to `out`, which need not copy a large value.
@@ -93,31 +77,12 @@ pub fn finish(
     context: &Context,
     out: &mut Vec<u8>,
 ) -> Finished {
-    let (cache, start) = (client.cache(), out.len());
+    let start = out.len();
     if let Finished::Missed = relay(client, command, reply, context, out) {
         return Finished::Missed;
     }
-    if cache.samplers.is_any_on() {
-        cache.samplers.observe(&cache.rules(), command, &out[start..], context, client.caller.library.get());
-    }
-    if may_have_follow_up(cache, command) {
-        return follow_up(client, command, reply, context).map_or(Finished::Written, Finished::Pending);
-    }
-    Finished::Written
-}
-
-fn follow_up(client: &Client, command: &Command, reply: &[u8], context: &Context) -> Option<FollowUp> {
-    let (cache, rules) = (client.cache(), client.cache().rules());
-    let notice =
-        invalidation::follow_up(&cache.upstream, &client.identity(), &rules, context.db, command, reply);
-    let guard = cache
-        .guard
-        .may_follow(command)
-        .then(|| guard::follow_up(&cache.guard, &rules, client.session(), command, reply, context));
-    match (notice, guard.flatten()) {
-        (Some(notice), Some(guard)) => Some(Box::pin(async { join(notice, guard).await.1 })),
-        (notice, guard) => notice.or(guard),
-    }
+    client.features.sample(command, &out[start..], context);
+    client.features.follow_up(command, reply, context).map_or(Finished::Written, Finished::Pending)
 }
 
 #[inline]
@@ -137,7 +102,7 @@ fn amend(client: &Client, command: &Command, reply: &[u8], context: &Context) ->
             client.cache().forget_permissions();
             None
         }
-        _ => fence::acknowledgement(command, reply),
+        _ => client.features.acknowledgement(command, reply),
     }
 }
 

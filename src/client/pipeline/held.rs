@@ -42,7 +42,7 @@ impl HeldReads {
     }
 
     fn keys(&self, read: &Read) -> SmallVec<[KeyId; 1]> {
-        read.group().parts.iter().flat_map(|part| self.client.key_ids(&part.command)).collect()
+        read.group().parts.iter().flat_map(|part| self.client.key_ids(part.command.keys())).collect()
     }
 
     /// Fills the group's reply entries later.
@@ -89,8 +89,11 @@ impl HeldReads {
     /// repeats one of that group's is another caller's, and what follows a write must show that write.
     pub fn adopt(&self, command: &Command, origin: Origin, part: impl FnOnce() -> Part) -> bool {
         let is_of_a_hash = command.class == Class::Hash(HashOp::Lookup);
-        let Some(key) =
-            self.client.key_ids(command).next().filter(|_| is_of_a_hash || command.can_follow_a_miss())
+        let Some(key) = self
+            .client
+            .key_ids(command.keys())
+            .next()
+            .filter(|_| is_of_a_hash || command.can_follow_a_miss())
         else {
             return false;
         };
@@ -138,15 +141,9 @@ impl HeldReads {
 impl Asker for HeldReads {
     fn answer(&self, read: &Read, replies: &[Vec<u8>]) {
         let (client, seq) = (&self.client, read.origin.seq);
-        let (cache, group, now) = (client.cache(), read.group(), Instant::now());
-        for (part, reply) in group.parts.iter().zip(replies).filter(|_| cache.samplers.is_any_on()) {
-            cache.samplers.observe(
-                &cache.rules(),
-                &part.command,
-                reply,
-                &client.caller.context(TxState::Alone, now),
-                client.caller.library.get(),
-            );
+        let (group, now) = (read.group(), Instant::now());
+        for (part, reply) in group.parts.iter().zip(replies) {
+            client.features.sample(&part.command, reply, &client.caller.context(TxState::Alone, now));
         }
         let has_peers = self.queue.borrow_mut().remove(seq, &self.keys(read));
         let fill = |seq, reply: &[u8]| {

@@ -10,7 +10,8 @@ use std::{
 use bytes::Bytes;
 
 use super::{
-    finish::{Finished, finish, is_only_relayed, relay},
+    exec,
+    finish::{Finished, finish, relay},
     held::HeldReads,
 };
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
         connection::Client,
         replies::{
             Setback,
-            pending::{FastGet, FastSet, Pending},
+            pending::{FastGet, FastSet, Pending, WholeTransaction},
         },
     },
     command::Command,
@@ -70,11 +71,11 @@ impl Receiver {
             cache.lookup().open_one(get.key(), frame, &context, out)
         };
         let is_answered = !reply::is_error(frame)
-            && !cache.samplers.is_any_on()
+            && !client.features.are_sampling()
             && client.replies.borrow_mut().answer_get(seq, frame.len(), now, open);
         if is_answered {
             client.order.borrow_mut().unanswered_reads -= 1;
-            self.note_accepted_credentials(now);
+            client.features.note_answered(now);
         }
         is_answered
     }
@@ -87,9 +88,9 @@ impl Receiver {
             set.store.settle(cache, client.session().current().db, set.key(), client.caller.id, set.sent, now)
         };
         let is_answered =
-            !cache.samplers.is_any_on() && client.replies.borrow_mut().acknowledge_set(seq, settle);
+            !client.features.are_sampling() && client.replies.borrow_mut().acknowledge_set(seq, settle);
         if is_answered {
-            self.note_accepted_credentials(now);
+            client.features.note_answered(now);
         }
         is_answered
     }
@@ -136,6 +137,9 @@ impl Receiver {
             Err(failure) if pending.tx_state == TxState::Queued => {
                 client.answer(seq, &client.report(seq, failure))
             }
+            Ok(frames) if pending.transaction.is_some() => {
+                self.take_transaction_replies(pending, frames, now)
+            }
             Ok(frames) => self.take_reply(pending, frames, now),
             Err(failure) => client.replies.borrow_mut().set_back(pending, Setback::Failed(failure.clone())),
         }
@@ -145,13 +149,13 @@ impl Receiver {
         let client = &self.client;
         let pending = client.replies.borrow_mut().arrived(client.caller.id, seq, reply_size)?;
         if client.order.borrow().has_tentative() {
-            client.order.borrow_mut().note_answered(seq, client.key_ids(&pending.command));
+            client.order.borrow_mut().note_answered(seq, client.key_ids(pending.keys()));
         }
         Some(pending)
     }
 
     fn take_reply(self: &Rc<Self>, pending: Box<Pending>, frames: &[u8], now: Instant) {
-        let (client, cache, command) = (&self.client, self.client.cache(), &pending.command);
+        let (client, command) = (&self.client, &pending.command);
         let context = Context { sent: pending.sent, ..client.caller.context(pending.tx_state, now) };
         let is_redirected = client.upstream().is_cluster()
             && Redirect::find(frames, pending.plan.decisive(command)).is_some();
@@ -169,48 +173,53 @@ impl Receiver {
             if answer.is_none() {
                 client.caller.completion().count_failed_read(command);
             }
-            return self.conclude(
-                command,
-                pending.origin,
-                pending.sent,
-                answer.as_deref().unwrap_or(&reply),
-                &context,
-            );
+            return self.conclude(command, pending.origin, answer.as_deref().unwrap_or(&reply), &context);
         }
-        self.note_accepted_credentials(now);
-        if command.is_read()
-            && let Some(local) = &*cache.local()
-            && !client.session().is_dedicated()
-        {
-            local.keep(&client.session().current(), command, &reply, pending.sent);
+        client.features.note_answered(now);
+        if command.is_read() {
+            client.features.note_read(command, &reply, &context);
         }
         if let Some(voids) = client.caller.commands().void_found_leases(&pending.plan, command, frames) {
             let (receiver, reply) = (self.clone(), reply.into_owned());
             return drop(tokio::task::spawn_local(async move {
                 voids.await;
-                receiver.conclude(&pending.command, pending.origin, pending.sent, &reply, &context);
+                receiver.conclude(&pending.command, pending.origin, &reply, &context);
                 receiver.client.write_or_wake();
             }));
         }
-        self.conclude(command, pending.origin, pending.sent, &reply, &context);
+        self.conclude(command, pending.origin, &reply, &context);
     }
 
-    #[inline]
-    fn note_accepted_credentials(&self, now: Instant) {
-        if self.client.upstream().breaker.get().is_some() {
-            self.client.session().current().account.note_in_use(now);
+    fn take_transaction_replies(&self, pending: Box<Pending>, frames: &[u8], now: Instant) {
+        let (client, Some(transaction)) = (&self.client, &pending.transaction) else { return };
+        let is_redirected = client.upstream().is_cluster() && Redirect::find(frames, None).is_some();
+        let setback = if is_redirected && !frames.starts_with(reply::OK) {
+            Setback::Failed(Failure::MaybeApplied("a transaction was both refused and redirected".into()))
+        } else if is_redirected && pending.tx_state == TxState::Alone {
+            Setback::Retry
+        } else {
+            client.features.note_answered(now);
+            return self.conclude_transaction(&pending, transaction, frames, now);
+        };
+        client.replies.borrow_mut().set_back(pending, setback);
+    }
+
+    /// Fills both reply entries of a whole transaction, as [`Self::conclude`] does for one command.
+    pub fn conclude_transaction(
+        &self,
+        pending: &Pending,
+        transaction: &WholeTransaction,
+        frames: &[u8],
+        now: Instant,
+    ) {
+        self.client.order.borrow_mut().unanswered_reads -= usize::from(transaction.may_be_held);
+        if let Some(group) = exec::conclude_whole(&self.client, pending, transaction, frames, now) {
+            self.hold(group, pending.origin, pending.sent);
         }
     }
 
     /// Fills the command's reply entry: now, after its follow-up, or once its miss is resolved.
-    pub fn conclude(
-        &self,
-        command: &Command,
-        origin: Origin,
-        sent: Instant,
-        reply: &[u8],
-        context: &Context,
-    ) {
+    pub fn conclude(&self, command: &Command, origin: Origin, reply: &[u8], context: &Context) {
         let (client, mut finished) = (&self.client, Finished::Written);
         client.order.borrow_mut().unanswered_reads -= usize::from(command.may_be_held());
         let part = || Part { command: command.clone(), seq: origin.seq, reply: reply.to_vec() };
@@ -224,7 +233,7 @@ impl Receiver {
         }
         let mut withheld = Vec::new();
         client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
-            if is_only_relayed(client.cache(), command) {
+            if client.features.ignore_reply_to(command) {
                 finished = relay(client, command, reply, context, out);
                 return matches!(finished, Finished::Written);
             }
@@ -246,7 +255,7 @@ impl Receiver {
                 };
                 self.preface.set(other);
                 let parts = preface.into_iter().chain([part()]).collect();
-                self.hold(Group { parts, is_transaction: false }, origin, sent);
+                self.hold(Group { parts, is_transaction: false }, origin, context.sent);
             }
             Finished::Pending(follow_up) => {
                 let client = client.clone();

@@ -1,46 +1,57 @@
-//! The way out: a command is planned and sent at once, and sent again if it has to be.
+//! The way out: a command, or a whole transaction, is planned and sent at once.
 
 use std::{cell::Cell, rc::Rc, time::Instant};
 
 use bytes::{Bytes, BytesMut};
+use smallvec::SmallVec;
 
-use super::{finish::is_only_relayed, receive::Receiver};
+use super::{receive::Receiver, route::Route};
 use crate::{
-    cache::{Context, PlainStore, Plan, TxState, invalidation, spans_slots, writes},
+    cache::{Context, PlainStore, Plan, Queue, Queued, TxState, spans_slots, writes},
     client::{
-        connection::{Client, Outcome},
+        connection::Client,
         replies::{
-            Setback,
-            pending::{FastGet, FastSet, Pending},
+            order::Kind,
+            pending::{FastGet, FastSet, Pending, WholeTransaction},
+            window::Footprint,
         },
-        special::{
-            cluster,
-            operator::{asks_only_for_our_info, info_from_memory},
-        },
+        special::{cluster, operator::asks_only_for_our_info},
     },
-    command::{Class, Command},
-    config::Topology,
-    protect::coordinator::{Cancel, Origin},
+    command::{Class, Command, Connection},
+    protect::{
+        coordinator::{Cancel, Origin},
+        recent::KeyId,
+    },
     resp::{LARGE, plain_get},
-    upstream::{Failure, Lane, Link, Node},
+    upstream::{Batch, Link},
 };
 
 /// A larger command would keep other clients waiting, and Redis may hang up on it.
 pub const LARGEST_SHARED: usize = 512 << 10;
 
 pub struct Sender {
-    client: Rc<Client>,
+    pub client: Rc<Client>,
     pub receiver: Rc<Receiver>,
-    /// Which connections the commands in flight are on.
-    route: Cell<(u64, Lane)>,
-    /// The batch in which a command had to wait for one that might need a second try.
-    stalled_batch: Cell<u64>,
+    route: Route,
+    /// Whether the next command has had to wait for a tentative one.
+    has_stalled: Cell<bool>,
+    /// How many bytes the client had sent when it last stalled. The commands among them are planned so that
+    /// they need no second try, and so that the rest of their pipeline does not stall again.
+    stalled_input: Cell<u64>,
+    /// How many of the commands on the wire have been split over the slots of a Cluster.
+    splits: Cell<usize>,
 }
 
 impl Sender {
     pub fn new(client: Rc<Client>) -> Self {
-        let receiver = Receiver::new(client.clone());
-        Self { client, receiver, route: Cell::new((0, Lane::Main)), stalled_batch: Cell::new(0) }
+        Self {
+            receiver: Receiver::new(client.clone()),
+            client,
+            route: Route::new(),
+            has_stalled: Cell::new(false),
+            stalled_input: Cell::new(0),
+            splits: Cell::new(0),
+        }
     }
 
     /// The fast path: sends the `GET`s at the front of `input` as they are, and says whether there were any.
@@ -48,8 +59,9 @@ impl Sender {
     pub fn send_gets(&self, input: &mut BytesMut, batch: u64, now: Instant) -> bool {
         let client = &self.client;
         let next_get = |input: &[u8]| plain_get(input).filter(|key| key.end < LARGEST_SHARED);
+        let link_for = |key: &[u8]| self.route.link(client, Some(key), false, now);
         let Some(mut key) = next_get(input).filter(|_| self.gets_need_no_plan()) else { return false };
-        let Some(mut link) = self.choose_link(Some(&input[key.clone()]), false, now) else { return false };
+        let Some(mut link) = link_for(&input[key.clone()]) else { return false };
         loop {
             let mut replies = client.replies.borrow_mut();
             let offset = client.caller.received.get() - input.len() as u64;
@@ -66,45 +78,42 @@ impl Sender {
             drop(replies);
             key = next;
             if client.upstream().is_cluster() {
-                let Some(next) = self.choose_link(Some(&input[key.clone()]), false, now) else { return true };
+                let Some(next) = link_for(&input[key.clone()]) else { return true };
                 link = next;
             }
         }
     }
 
-    /// A transaction, a watch and a subscription all come with a dedicated connection.
+    /// An open transaction, a watch and a subscription all come with a dedicated connection.
     #[inline(always)]
     fn gets_need_no_plan(&self) -> bool {
         let client = &self.client;
         !client.session().is_dedicated()
             && !client.order.borrow().has_tentative()
-            && client.cache().local().is_none()
-            && client.cache().outage.is_empty()
-            && !client.cache().rules().has_invalidators()
+            && client.features.ignore_gets()
     }
 
-    /// Gives the command back if it has to be a barrier command.
+    /// Sends the command, or gives it back if it has to be a barrier command.
     #[inline(always)]
     pub fn send(&self, command: Command, origin: Origin, tx_state: TxState, now: Instant) -> Option<Command> {
-        let (client, cache) = (&self.client, self.client.cache());
-        let context = Context {
-            avoids_retries: self.stalled_batch.get() == origin.batch,
-            ..client.caller.context(tx_state, now)
-        };
-        if !self.is_ordinary(&command)
+        let (client, features) = (&self.client, &self.client.features);
+        if self.has_stalled.take() {
+            self.stalled_input.set(client.caller.received.get());
+        }
+        let avoids_retries = origin.offset < self.stalled_input.get();
+        let context = Context { avoids_retries, ..client.caller.context(tx_state, now) };
+        // A write that brings its own treatment would succeed where the one before it failed.
+        let kind = || self.kind_of(&command).filter(|_| !(avoids_retries && command.writes));
+        if !self.can_pipeline(&command)
             || !client.replies.borrow().window.is_open_to_writes() && !command.is_repeatable()
-            || client.order.borrow().has_tentative() && self.must_wait(&command, origin, &context)
-            || cache.outage.has_outdated(context.db, &command)
-            || invalidation::rules_of(&cache.rules(), context.db, &command).next().is_some()
+            || client.order.borrow().has_tentative() && self.stalls(&command, kind())
+            || features.need_a_step_before(&command, origin.offset, context.db)
         {
             return Some(command);
-        } else if command.is_read()
-            && cache.local().is_some()
-            && self.answer_from_copies(&command, origin, &context)
-        {
+        } else if command.is_read() && self.answer_from_copies(&command, origin, &context) {
             return None;
         }
-        let Some(link) = self.choose_link(command.keys().next(), command.writes, now) else {
+        let Some(link) = self.route.link(client, command.keys().next(), command.writes, now) else {
             return Some(command);
         };
         let mut plan = Plan::default();
@@ -112,8 +121,13 @@ impl Sender {
             return Some(command);
         }
         self.note_sending(&command, origin);
-        if plan.is_tentative() || command.positions.len() > 1 && client.upstream().is_cluster() {
-            client.order.borrow_mut().note_tentative(origin.seq, command.family(), client.key_ids(&command));
+        if plan.is_tentative()
+            || command.positions.len() > 1 && client.upstream().is_cluster()
+            || features.may_remove_values(&command, context.db)
+        {
+            // An envelope on one of several keys may fail this command and spare the next.
+            let kind = self.kind_of(&command).filter(|_| !plan.is_tentative() || command.family().is_some());
+            client.order.borrow_mut().note_tentative(origin.seq, kind, client.key_ids(command.keys()));
         }
         if command.writes {
             client.session().note_write(&link);
@@ -122,26 +136,134 @@ impl Sender {
         let (mut replies, spares) = (client.replies.borrow_mut(), &client.shared.spares);
         if tx_state == TxState::Alone
             && command.request.bytes().len() < LARGE
-            && is_only_relayed(cache, &command)
+            && features.ignore_reply_to(&command)
             && let Some(store) = PlainStore::take_from(&mut plan)
         {
             let (request, key) = command.request.into_parts();
             replies.open_set(FastSet { request, key, store, sent: now }, spares);
         } else {
-            replies.put_on_the_wire(Pending { command, plan, origin, tx_state, sent: now }.into(), spares);
+            replies.put_on_the_wire(Pending::new(command, plan, origin, tx_state, now), spares);
         }
         None
     }
 
-    /// Sends a command of a transaction.
-    pub fn queue(&self, link: &Link, pending: Pending) {
-        let sent = pending.sent;
-        self.put_on_the_wire(link, pending.into(), sent);
+    /// Sends the `commands` of a transaction in one piece, between a `MULTI` and this `exec`, and says whether
+    /// it could. If the client has a watch, `watched` is the link that holds it.
+    pub fn send_transaction(
+        &self,
+        commands: &[Command],
+        exec: &Command,
+        origin: Origin,
+        watched: Option<&Rc<Link>>,
+        now: Instant,
+    ) -> bool {
+        let (client, nothing) =
+            (&self.client, Footprint { bytes: 0, is_repeatable: true, has_small_reply: true });
+        let footprint = commands.iter().map(Footprint::of).fold(nothing, Footprint::and);
+        let (keys, writes) =
+            (|| commands.iter().flat_map(Command::keys), commands.iter().any(|it| it.writes));
+        let kind = self.risk_of_being_split(keys());
+        if !client.replies.borrow().window.is_open_to_writes() && !footprint.is_repeatable
+            || client.order.borrow().has_tentative() && commands.iter().any(|it| self.stalls(it, kind))
+        {
+            return false;
+        }
+        let link = self.route.link(client, keys().next(), writes, now);
+        let Some(link) = link.filter(|link| watched.is_none_or(|watched| Rc::ptr_eq(watched, link))) else {
+            return false;
+        };
+        let Some(mut queue) = self.plan_transaction(commands, origin, now) else { return false };
+
+        let origin = Origin { seq: origin.seq + 1, ..origin };
+        let may_be_held = watched.is_none() && queue.may_be_held();
+        client.order.borrow_mut().unanswered_reads += usize::from(may_be_held);
+        for command in commands.iter().filter(|_| !may_be_held) {
+            client.features.note_uncertain_write(command, client.session().current().db);
+            self.overtake_reads(command, origin);
+        }
+        if kind.is_some() {
+            client.order.borrow_mut().note_tentative(origin.seq, kind, client.key_ids(keys()));
+        }
+        if let Some(write) = commands.iter().find(|it| it.writes) {
+            match watched {
+                Some(_) => client.session().note_own_write(&link, write.keys().next()),
+                None => client.session().note_write(&link),
+            }
+            queue.post_voids_and_marks(&link, client.upstream().is_cluster());
+        }
+        let batch = queue.write_kept(Batch::of(&[b"MULTI"])).then(&exec.request);
+        let tx_state = if watched.is_some() { TxState::Watching } else { TxState::Alone };
+        let mut pending = Pending::new(exec.clone(), Plan::default(), origin, tx_state, now);
+        pending.footprint = footprint;
+        pending.transaction = Some(WholeTransaction { queue, batch, link: link.clone(), may_be_held }.into());
+        client.replies.borrow_mut().open_queued(&client.shared.spares);
+        self.put_on_the_wire(&link, pending, now);
+        true
     }
 
-    #[inline(always)]
-    fn put_on_the_wire(&self, link: &Link, pending: Box<Pending>, now: Instant) {
-        self.write(link, &pending.command, &pending.plan, pending.origin.seq, now);
+    fn kind_of(&self, command: &Command) -> Option<Kind> {
+        let is_read = matches!(command.class, Class::Get | Class::MGet);
+        self.risk_of_being_split(command.keys())
+            .or(is_read.then_some(Kind::Read))
+            .or(command.family().map(Kind::Family))
+    }
+
+    /// While their slot moves, several keys may be on two servers. Whatever names them is then tentative.
+    fn risk_of_being_split<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Option<Kind> {
+        if !self.client.upstream().is_cluster() {
+            return None;
+        }
+        let mut ids: SmallVec<[KeyId; 4]> = self.client.key_ids(keys).collect();
+        ids.sort_unstable();
+        ids.dedup();
+        (ids.len() > 1).then(|| Kind::SameKeys(ids.iter().fold(0, |hash, id| hash ^ id.0)))
+    }
+
+    /// `None` if a command needs a round trip before it can be sent.
+    fn plan_transaction(&self, commands: &[Command], origin: Origin, now: Instant) -> Option<Queue> {
+        let (client, mut queue) = (&self.client, Queue::with_capacity(commands.len()));
+        let mut context = self.transaction_context(commands, now);
+        for command in commands {
+            let mut plan = Plan::default();
+            context.shares_scripts = queue.is_large();
+            if client.features.need_a_step_before(command, origin.offset, context.db)
+                || client.caller.commands().plan(command, &context, &mut plan).is_err()
+                || plan.check().is_some()
+            {
+                return None;
+            }
+            queue.keep(Queued { command: command.clone(), plan, db: context.db });
+        }
+        Some(queue)
+    }
+
+    /// A transaction that writes may as well carry a script, which saves a look at its keys beforehand. One
+    /// that only reads must work on a replica and during a pause.
+    pub fn transaction_context(&self, commands: &[Command], now: Instant) -> Context {
+        let avoids_retries = commands.iter().any(|command| command.writes);
+        Context { avoids_retries, ..self.client.caller.context(TxState::Queued, now) }
+    }
+
+    /// Sends a recalled read again if it can, and gives it back otherwise.
+    pub fn resend(&self, pending: Box<Pending>, now: Instant) -> Option<Box<Pending>> {
+        let link = self.route.link(&self.client, pending.keys().next(), false, now);
+        let Some(link) = link else { return Some(pending) };
+        self.put_on_the_wire(&link, pending, now);
+        None
+    }
+
+    /// Sends a command that is already planned, on a link that its caller has chosen.
+    pub fn put_on_the_wire(&self, link: &Rc<Link>, mut pending: Box<Pending>, now: Instant) {
+        match &mut pending.transaction {
+            None => self.write(link, &pending.command, &pending.plan, pending.origin.seq, now),
+            Some(transaction) => {
+                transaction.link = link.clone();
+                link.send(Some(self.receiver.clone()), pending.origin.seq, now, |out| {
+                    out.extend_from_slice(&transaction.batch.bytes);
+                    transaction.batch.frames
+                });
+            }
+        }
         self.client.replies.borrow_mut().put_on_the_wire(pending, &self.client.shared.spares);
     }
 
@@ -160,34 +282,62 @@ impl Sender {
         });
     }
 
-    /// Whether an earlier command on one of its keys may yet have to be sent again.
-    fn must_wait(&self, command: &Command, origin: Origin, context: &Context) -> bool {
-        // A write that brings its own treatment would succeed where the one before it failed.
-        let family = command.family().filter(|_| !(context.avoids_retries && command.writes));
-        let must_wait =
-            self.client.order.borrow().must_wait(command.class, family, self.client.key_ids(command));
-        if must_wait {
-            self.stalled_batch.set(origin.batch);
+    /// Takes a command that is about to be sent to several slots as being on the wire, if it can run beside
+    /// the commands in flight. It finds its own links, so those must all be such commands, on other keys.
+    pub fn open_split(&self, command: &Command, origin: Origin, now: Instant) -> bool {
+        let (client, db) = (&self.client, self.client.session().current().db);
+        let may_start = spans_slots(client.upstream(), command)
+            && !matches!(command.class, Class::Connection(_) | Class::Blocking)
+            && command.request.bytes().len() < LARGEST_SHARED
+            && !client.session().is_dedicated()
+            && client.replies.borrow().on_the_wire() == self.splits.get()
+            && !client.features.need_a_step_before(command, origin.offset, db)
+            && !self.stalls(command, None)
+            && command.keys().all(|key| self.route.link(client, Some(key), command.writes, now).is_some());
+        if may_start {
+            self.note_sending(command, origin);
+            self.splits.update(|count| count + 1);
+            client.order.borrow_mut().note_tentative(origin.seq, None, client.key_ids(command.keys()));
+            client.replies.borrow_mut().window.note_sent(origin.seq, Footprint::of(command));
+            client.open_entry();
         }
-        must_wait
+        may_start
     }
 
+    /// Undoes [`Self::open_split`], once every slot has answered.
+    pub fn close_split(&self, command: &Command, seq: u64, reply_size: usize) {
+        self.splits.update(|count| count - 1);
+        self.client.order.borrow_mut().note_answered(seq, self.client.key_ids(command.keys()));
+        self.client.replies.borrow_mut().window.note_reply(Footprint::of(command), reply_size);
+    }
+
+    fn stalls(&self, command: &Command, kind: Option<Kind>) -> bool {
+        let keys = self.client.key_ids(command.keys());
+        self.has_stalled.set(self.client.order.borrow().must_wait(command.class, kind, keys));
+        self.has_stalled.get()
+    }
+
+    /// Whether the command takes one step on one server, and leaves nothing behind on a shared connection.
     #[inline(always)]
-    fn is_ordinary(&self, command: &Command) -> bool {
-        let client = &self.client;
-        let is_always_a_barrier = matches!(
-            command.class,
-            Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey
-        );
-        !is_always_a_barrier
-            && !asks_only_for_our_info(command)
+    pub fn can_pipeline(&self, command: &Command) -> bool {
+        let (client, is_cluster) = (&self.client, self.client.upstream().is_cluster());
+        let suits_its_class = match command.class {
+            // A client that tracks keys sends `CLIENT CACHING` in front of each read.
+            Class::Connection(Connection::Pin) => {
+                command.request.arg_is(1, "caching") && client.session().is_pinned() && !is_cluster
+            }
+            Class::Connection(_) | Class::Blocking | Class::Unknown | Class::Snowshed | Class::RandomKey => {
+                false
+            }
+            _ => !asks_only_for_our_info(command),
+        };
+        suits_its_class
             && client.cache().rules().protected_destination(command).is_none()
             && (command.request.bytes().len() < LARGEST_SHARED || client.session().is_dedicated())
-            && !(client.upstream().is_cluster()
-                && (spans_slots(client.upstream(), command) || cluster::fans_out(command)))
+            && !(is_cluster && (spans_slots(client.upstream(), command) || cluster::fans_out(command)))
     }
 
-    /// A copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
+    /// A local copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
     fn answer_from_copies(&self, command: &Command, origin: Origin, context: &Context) -> bool {
         let client = &self.client;
         if client.session().is_dedicated()
@@ -195,153 +345,46 @@ impl Sender {
         {
             return false;
         }
-        let copies = client
-            .cache()
-            .local()
-            .as_ref()
-            .and_then(|local| local.read(&client.session().current(), command, context.now));
-        let Some(frames) = copies else { return false };
+        let Some(frames) = client.features.local_copies(command, context.now) else { return false };
         self.note_sending(command, origin);
         client.open_entry();
-        self.receiver.conclude(command, origin, context.now, &frames, context);
+        self.receiver.conclude(command, origin, &frames, context);
         true
     }
 
-    /// Commands in flight together must take one route, or they could overtake each other.
     #[inline(always)]
-    fn choose_link(&self, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
-        let (upstream, session) = (self.client.upstream(), self.client.session());
-        // A server that is down may have been replaced, which the slow path finds out. In a Cluster, that
-        // also keeps the other nodes from running what follows a command that cuts its client off.
-        let is_worth_trying = |node: &Rc<Node>| {
-            !node.is_down()
-                || upstream.breaker.get().is_none() && matches!(upstream.topology, Topology::Single(_))
-        };
-        let node = session.node_for(key).filter(is_worth_trying)?;
-        let best_lane = || session.current().lane_for(&node, writes, now);
-        if self.client.replies.borrow().on_the_wire() == 0 {
-            self.route.set((upstream.epoch(), best_lane()));
+    pub fn note_sending(&self, command: &Command, origin: Origin) {
+        if command.may_be_held() {
+            self.client.order.borrow_mut().unanswered_reads += 1;
+        } else if !command.can_follow_a_miss() {
+            self.overtake_reads(command, origin);
         }
-        let (epoch, lane) = self.route.get();
-        let is_usable = epoch == upstream.epoch() && (lane == Lane::Main || !writes || lane == best_lane());
-        is_usable.then(|| session.link(&node, lane))
     }
 
     /// A read must not see what a later command on its connection does, unless that is its fill.
     #[inline(always)]
-    fn note_sending(&self, command: &Command, origin: Origin) {
-        let (client, held) = (&self.client, self.receiver.held());
-        if command.may_be_held() {
-            client.order.borrow_mut().unanswered_reads += 1;
-        } else if (client.order.borrow().unanswered_reads > 0 || held.is_some())
-            && !command.can_follow_a_miss()
-        {
-            let sent = client.replies.borrow().sent();
-            if command.class == Class::Flush {
-                self.overtake_all(origin.seq);
-            }
-            let (cache, db) = (client.cache(), client.session().current().db);
-            for (key, id) in command.keys().zip(client.key_ids(command)) {
-                client.order.borrow_mut().touch(id, origin.seq, sent);
-                if let Some(held) = held {
-                    let is_fill = writes::is_awaited_fill(cache, command, db, key, origin, sent);
-                    held.overtake(id, is_fill.then_some(origin.offset));
-                }
+    fn overtake_reads(&self, command: &Command, origin: Origin) {
+        let (client, held, db) = (&self.client, self.receiver.held(), self.client.session().current().db);
+        client.features.note_sending(command, db);
+        if client.order.borrow().unanswered_reads == 0 && held.is_none() {
+            return;
+        } else if command.class == Class::Flush {
+            self.overtake_all_reads(origin.seq);
+        }
+        let sent = client.replies.borrow().sent();
+        for (key, id) in command.keys().zip(client.key_ids(command.keys())) {
+            client.order.borrow_mut().note_write(id, origin.seq, sent);
+            if let Some(held) = held {
+                let is_fill = writes::is_awaited_fill(client.cache(), command, db, key, origin, sent);
+                held.overtake(id, is_fill.then_some(origin.offset));
             }
         }
     }
 
-    fn overtake_all(&self, seq: u64) {
-        if self.client.order.borrow().unanswered_reads > 0 {
-            self.client.order.borrow_mut().touch_all(seq);
-        }
+    pub fn overtake_all_reads(&self, seq: u64) {
+        self.client.order.borrow_mut().note_flush(seq);
         if let Some(held) = self.receiver.held() {
             held.cancel_all(Cancel::Overtaken);
         }
-    }
-
-    /// Runs a barrier command that has its reply entry, and goes on with its reply as with any other.
-    pub async fn run(
-        &self,
-        command: &Command,
-        origin: Origin,
-        tx_state: TxState,
-        steps: impl Future<Output = Outcome>,
-    ) {
-        let sent = Instant::now();
-        self.note_sending(command, origin);
-        self.conclude(command, origin, tx_state, sent, steps.await);
-    }
-
-    fn conclude(
-        &self,
-        command: &Command,
-        origin: Origin,
-        tx_state: TxState,
-        sent: Instant,
-        outcome: Outcome,
-    ) {
-        let client = &self.client;
-        if outcome.as_ref().map_or(true, |reply| Node::is_outage_reply(reply)) {
-            client.caller.completion().count_failed_read(command);
-        }
-        let reply = outcome.unwrap_or_else(|failure| {
-            info_from_memory(client, command).unwrap_or_else(|| client.report(origin.seq, &failure))
-        });
-        let context = Context { sent, ..client.caller.context(tx_state, Instant::now()) };
-        self.receiver.conclude(command, origin, sent, &reply, &context);
-    }
-
-    /// Waits until nothing is on the wire, and finishes what was set back. Held reads stay held.
-    pub async fn quiet(&self) {
-        let (client, replies) = (&self.client, &self.client.replies);
-        loop {
-            client.until(|| replies.borrow().is_quiet()).await;
-            self.resend_recalled(Instant::now());
-            self.receiver.is_retrying.set(replies.borrow().on_the_wire() > 0);
-            if self.receiver.is_retrying.get() {
-                continue;
-            }
-            let Some((pending, setback)) = replies.borrow_mut().take_unfinished() else { return };
-            Box::pin(self.retry(&pending, setback)).await;
-        }
-    }
-
-    /// Reads go again together, or a pipeline would take a round trip for each.
-    fn resend_recalled(&self, now: Instant) {
-        let replies = &self.client.replies;
-        let next_link = || self.choose_link(replies.borrow().next_recalled()?.keys().next(), false, now);
-        while let Some(link) = next_link() {
-            let Some((pending, _)) = replies.borrow_mut().take_unfinished() else { return };
-            self.put_on_the_wire(&link, pending, now);
-        }
-    }
-
-    async fn retry(&self, pending: &Pending, setback: Setback) {
-        let (caller, &Pending { ref command, origin, tx_state, sent, .. }) = (&self.client.caller, pending);
-        // Its client has lost an earlier command, and may send both again on a new connection.
-        let setback = match self.client.replies.borrow().is_cut_off(origin.seq) {
-            true => Setback::Failed(Failure::MaybeApplied("an earlier command was lost".into())),
-            false => setback,
-        };
-        let outcome = match setback {
-            Setback::Failed(_) if self.client.upstream().is_cluster() && command.is("ping") => {
-                caller.execute(command, tx_state).await
-            }
-            Setback::Failed(failure)
-                if !self.client.upstream().can_try_elsewhere(command.keys().next(), &failure) =>
-            {
-                caller.completion().recover(command, caller.context(tx_state, Instant::now()), failure).await
-            }
-            _ => caller.execute(command, tx_state).await,
-        };
-        self.conclude(command, origin, tx_state, sent, outcome);
-    }
-
-    /// Waits until every command before `seq` has been answered, and holds no read for that.
-    pub async fn drain(&self, seq: u64) {
-        self.overtake_all(seq);
-        self.quiet().await;
-        self.client.until(|| self.client.replies.borrow().sent() == seq).await;
     }
 }

@@ -5,7 +5,7 @@
 
 pub mod order;
 pub mod pending;
-mod window;
+pub mod window;
 
 use std::{
     cell::RefCell,
@@ -20,7 +20,6 @@ use self::{
     window::Window,
 };
 use crate::{
-    command::Command,
     resp::{Output, Sink, reply},
     upstream::Failure,
 };
@@ -55,6 +54,8 @@ enum Progress {
     OnTheWire(Box<Pending>),
     FastGet(FastGet),
     FastSet(FastSet),
+    /// It stands for the `MULTI` and the queued commands of the `EXEC` behind it, which is on the wire.
+    Queued,
     /// A barrier command, a retry or a held read will fill it.
     InHand,
     Ready(Output),
@@ -160,11 +161,15 @@ impl Replies {
         self.append(Progress::InHand, spares);
     }
 
+    /// Opens the entry for all that comes before the `EXEC` of a whole transaction.
+    pub fn open_queued(&mut self, spares: &Spares) {
+        self.append(Progress::Queued, spares);
+    }
+
     /// For a new command, or one that is sent again.
     #[inline(always)]
     pub fn put_on_the_wire(&mut self, pending: Box<Pending>, spares: &Spares) {
-        let Pending { command, origin, .. } = &*pending;
-        self.window.note_sent(origin.seq, command.request.bytes().len(), command.is_repeatable());
+        self.window.note_sent(pending.origin.seq, pending.footprint);
         match self.entry(pending.origin.seq) {
             Some(entry) => entry.progress = Progress::OnTheWire(pending),
             None => self.append(Progress::OnTheWire(pending), spares),
@@ -173,13 +178,13 @@ impl Replies {
 
     #[inline(always)]
     pub fn open_get(&mut self, get: FastGet, spares: &Spares) {
-        self.window.note_sent(self.next_seq(), get.request.len(), true);
+        self.window.note_sent(self.next_seq(), get.footprint());
         self.append(Progress::FastGet(get), spares);
     }
 
     #[inline(always)]
     pub fn open_set(&mut self, set: FastSet, spares: &Spares) {
-        self.window.note_sent(self.next_seq(), set.request.len(), false);
+        self.window.note_sent(self.next_seq(), set.footprint());
         self.append(Progress::FastSet(set), spares);
     }
 
@@ -217,6 +222,11 @@ impl Replies {
         }
     }
 
+    /// Whether the client has asked for its next reply to be left out.
+    pub fn is_muted(&self) -> bool {
+        self.mode != ReplyMode::On
+    }
+
     /// `seq` is the command that asks for the mode.
     pub fn set_mode(&mut self, mode: ReplyMode, seq: u64) {
         if (self.mode, mode) != (ReplyMode::Off, ReplyMode::SkipNext) {
@@ -251,11 +261,11 @@ impl Replies {
     pub fn arrived(&mut self, connection: u64, seq: u64, size: usize) -> Option<Box<Pending>> {
         let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::InHand) {
             Progress::OnTheWire(pending) => pending,
-            Progress::FastGet(get) => get.in_full(connection, seq)?,
-            Progress::FastSet(set) => set.in_full(connection, seq)?,
+            Progress::FastGet(get) => get.into_pending(connection, seq)?,
+            Progress::FastSet(set) => set.into_pending(connection, seq)?,
             _ => return None,
         };
-        self.window.note_reply(pending.command.request.bytes().len(), pending.command.is_repeatable(), size);
+        self.window.note_reply(pending.footprint, size);
         Some(pending)
     }
 
@@ -276,7 +286,7 @@ impl Replies {
         if !open(get, if position == 0 { &mut self.out } else { &mut parked }) {
             return false;
         }
-        self.window.note_reply(get.request.len(), true, size);
+        self.window.note_reply(get.footprint(), size);
         if position == 0 {
             self.advance();
             self.release_parked();
@@ -295,7 +305,7 @@ impl Replies {
         if seq != self.first || !settle(set) {
             return false;
         }
-        self.window.note_reply(set.request.len(), false, reply::OK.len());
+        self.window.note_reply(set.footprint(), reply::OK.len());
         self.out.extend_from_slice(reply::OK);
         self.advance();
         self.release_parked();
@@ -316,10 +326,10 @@ impl Replies {
         matches!(self.unfinished.range(..seq).next_back(), Some((_, (_, Setback::Recalled))))
     }
 
-    /// That same command, if it was recalled and there is room to send it.
-    pub fn next_recalled(&self) -> Option<&Command> {
-        let (_, (pending, setback)) = self.unfinished.first_key_value()?;
-        (matches!(setback, Setback::Recalled) && self.window.is_open()).then_some(&pending.command)
+    /// Takes the earliest command that was set back, if it was recalled and there is room to send it.
+    pub fn take_recalled(&mut self) -> Option<Box<Pending>> {
+        let first = self.unfinished.first_entry()?;
+        (matches!(first.get().1, Setback::Recalled) && self.window.is_open()).then(|| first.remove().0)
     }
 
     /// `write` appends the reply and returns true, or appends nothing and leaves the entry in hand.

@@ -1,4 +1,8 @@
 //! Keeps a connection's commands on one key in order, though some are held and some are tried twice.
+//!
+//! A command is *tentative* while it may turn out to need a second try, because it could meet an envelope
+//! or a Cluster's redirect, or while it may find an outdated value that then has to be removed.
+//! A later command on one of its keys waits for its reply.
 
 use crate::{
     command::{Class, Family},
@@ -8,19 +12,31 @@ use crate::{
     },
 };
 
+/// Two tentative commands of the same kind on a key fail alike, and are then tried again in order. So the
+/// second need not wait for the first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// An envelope fails every command of a family.
+    Family(Family),
+    /// Every read sees through a value that `invalidated_by` has outdated, before or after its removal.
+    Read,
+    /// A moving slot redirects every command or transaction that has the same keys. This is a hash of them.
+    SameKeys(u64),
+}
+
 #[derive(Default)]
 pub struct Order {
-    /// Reads whose first reply has not come.
+    /// How many reads have not had their first reply.
     pub unanswered_reads: usize,
-    /// Most clients never need them.
+    /// Most clients never need the tables.
     tables: Option<Box<Tables>>,
 }
 
 #[derive(Default)]
 struct Tables {
     later_writes: LaterWrites,
-    /// The last command on each key that may have to be sent again.
-    tentative: KeyMap<(u64, Option<Family>)>,
+    /// The last tentative command on each key.
+    tentative: KeyMap<(u64, Option<Kind>)>,
 }
 
 impl Order {
@@ -33,21 +49,16 @@ impl Order {
         self.tables.as_ref().is_some_and(|tables| !tables.tentative.is_empty())
     }
 
-    /// Two commands of one family fail alike on an envelope, and are then tried again in order.
-    pub fn must_wait(
-        &self,
-        class: Class,
-        family: Option<Family>,
-        mut keys: impl Iterator<Item = KeyId>,
-    ) -> bool {
+    /// Whether the command has to wait for a tentative one.
+    pub fn must_wait(&self, class: Class, kind: Option<Kind>, mut keys: impl Iterator<Item = KeyId>) -> bool {
         let Some(tables) = &self.tables else { return false };
-        let fail_alike = |earlier| family.is_some() && earlier == family;
+        let fails_alike = |earlier| kind.is_some() && earlier == kind;
         matches!(class, Class::Flush | Class::Keys | Class::Scan)
-            || keys.any(|key| tables.tentative.get(&key).is_some_and(|(_, earlier)| !fail_alike(*earlier)))
+            || keys.any(|key| tables.tentative.get(&key).is_some_and(|(_, earlier)| !fails_alike(*earlier)))
     }
 
-    pub fn note_tentative(&mut self, seq: u64, family: Option<Family>, keys: impl Iterator<Item = KeyId>) {
-        self.tables().tentative.extend(keys.map(|key| (key, (seq, family))));
+    pub fn note_tentative(&mut self, seq: u64, kind: Option<Kind>, keys: impl Iterator<Item = KeyId>) {
+        self.tables().tentative.extend(keys.map(|key| (key, (seq, kind))));
     }
 
     pub fn note_answered(&mut self, seq: u64, keys: impl Iterator<Item = KeyId>) {
@@ -59,15 +70,18 @@ impl Order {
         }
     }
 
-    /// A command on this key is being sent, which no earlier read may see.
-    pub fn touch(&mut self, key: KeyId, seq: u64, first_open: u64) {
+    /// Notes that a command on this key is being sent, whose effect no earlier read may see.
+    pub fn note_write(&mut self, key: KeyId, seq: u64, first_open: u64) {
         if self.unanswered_reads > 0 {
             self.tables().later_writes.note_write(key, seq, first_open);
         }
     }
 
-    pub fn touch_all(&mut self, seq: u64) {
-        self.tables().later_writes.note_flush(seq);
+    /// As [`Self::note_write`], for every key.
+    pub fn note_flush(&mut self, seq: u64) {
+        if self.unanswered_reads > 0 {
+            self.tables().later_writes.note_flush(seq);
+        }
     }
 
     /// Whether a later command on one of the read's keys was sent before its first reply came.
@@ -75,7 +89,7 @@ impl Order {
         self.tables.as_ref().is_some_and(|tables| tables.later_writes.overtake(read, keys))
     }
 
-    /// Nothing of the client's is under way.
+    /// Forgets everything, once none of the client's commands is under way.
     #[inline]
     pub fn reset(&mut self) {
         self.tables = None;

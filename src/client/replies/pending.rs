@@ -1,14 +1,16 @@
 //! What is kept of a command while Redis has it.
 
-use std::{ops::Range, time::Instant};
+use std::{ops::Range, rc::Rc, time::Instant};
 
 use bytes::Bytes;
 
+use super::window::Footprint;
 use crate::{
-    cache::{PlainStore, Plan, TxState},
+    cache::{PlainStore, Plan, Queue, TxState},
     command::Command,
     protect::coordinator::Origin,
     resp::Request,
+    upstream::{Batch, Link},
 };
 
 /// A command that has been sent.
@@ -18,6 +20,32 @@ pub struct Pending {
     pub origin: Origin,
     pub tx_state: TxState,
     pub sent: Instant,
+    pub footprint: Footprint,
+    /// The rest of the transaction, if the command is an `EXEC` that was sent in one piece with it.
+    pub transaction: Option<Box<WholeTransaction>>,
+}
+
+/// It has two places among the replies: its `EXEC`'s, and the one before that for all its other commands.
+pub struct WholeTransaction {
+    pub queue: Queue,
+    /// Everything from `MULTI` to `EXEC`.
+    pub batch: Batch,
+    /// The link that it was last sent on.
+    pub link: Rc<Link>,
+    /// Whether it only reads, and so may wait for a fill like any lookup.
+    pub may_be_held: bool,
+}
+
+impl Pending {
+    #[inline(always)]
+    pub fn new(command: Command, plan: Plan, origin: Origin, tx_state: TxState, sent: Instant) -> Box<Self> {
+        let footprint = Footprint::of(&command);
+        Box::new(Self { command, plan, origin, tx_state, sent, footprint, transaction: None })
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.command.keys().chain(self.transaction.iter().flat_map(|it| it.queue.keys()))
+    }
 }
 
 /// A `GET` that has been sent with no [`Command`] or [`Plan`]. It gets them if it does not hit.
@@ -35,15 +63,20 @@ impl FastGet {
         &self.request[self.key_start as usize..self.request.len() - 2]
     }
 
-    pub fn in_full(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
+    #[inline(always)]
+    pub fn footprint(&self) -> Footprint {
+        Footprint { bytes: self.request.len(), is_repeatable: true, has_small_reply: false }
+    }
+
+    pub fn into_pending(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
         let Self { request, batch, offset, sent, .. } = self;
         let (command, origin) =
             (Command::new(Request::short(request)?), Origin { connection, batch, offset, seq });
-        Some(Box::new(Pending { command, plan: Plan::default(), origin, tx_state: TxState::Alone, sent }))
+        Some(Pending::new(command, Plan::default(), origin, TxState::Alone, sent))
     }
 }
 
-/// A `SET` that keeps neither, and gets them back unless Redis promptly says `OK`.
+/// A `SET` that has dropped its [`Command`] and [`Plan`]. It gets them back unless Redis promptly says `OK`.
 pub struct FastSet {
     pub request: Bytes,
     pub key: Range<u32>,
@@ -57,10 +90,15 @@ impl FastSet {
         &self.request[self.key.start as usize..self.key.end as usize]
     }
 
+    #[inline(always)]
+    pub fn footprint(&self) -> Footprint {
+        Footprint { bytes: self.request.len(), is_repeatable: false, has_small_reply: true }
+    }
+
     /// Once a write is sent, its place among the replies is all that counts of its origin.
-    pub fn in_full(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
+    pub fn into_pending(self, connection: u64, seq: u64) -> Option<Box<Pending>> {
         let (command, plan) = (Command::new(Request::short(self.request)?), self.store.into_plan());
         let origin = Origin { connection, seq, ..Origin::default() };
-        Some(Box::new(Pending { command, plan, origin, tx_state: TxState::Alone, sent: self.sent }))
+        Some(Pending::new(command, plan, origin, TxState::Alone, self.sent))
     }
 }

@@ -46,6 +46,9 @@ pub struct Shared {
     /// Those of them that are not deferred.
     pub started_reads: Cell<usize>,
     pub departures: Rc<Departures>,
+    /// Whether Redis has refused an `EXEC` and perhaps stayed in the transaction. From then on, no transaction
+    /// goes on a shared connection.
+    pub is_exec_unreliable: Cell<bool>,
     pub cluster_warning: Throttle,
     pub eviction_warning: Throttle,
     pub disconnect_warning: Throttle,
@@ -65,6 +68,7 @@ impl Shared {
             held_reads: Cell::new(0),
             started_reads: Cell::new(0),
             departures: Rc::default(),
+            is_exec_unreliable: Cell::new(false),
             cluster_warning: Throttle::default(),
             eviction_warning: Throttle::default(),
             disconnect_warning: Throttle::default(),

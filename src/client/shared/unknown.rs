@@ -20,6 +20,18 @@ pub struct UnknownCommands {
 }
 
 impl UnknownCommands {
+    /// Classifies the command without a round trip, if it is unknown to the table and Redis has described it.
+    #[inline]
+    pub fn recall(&self, command: Command) -> Command {
+        if command.class != Class::Unknown {
+            return command;
+        }
+        match self.learned.borrow().get(&command.request.arg(0).to_ascii_lowercase()) {
+            Some(learned) if !learned.movable_keys => Command::with_spec(command.request, learned.spec),
+            _ => command,
+        }
+    }
+
     pub async fn classify(&self, session: &Session, command: &mut Command) -> Result<Knowledge, Failure> {
         let (request, name) = (command.request.clone(), command.request.arg(0).to_ascii_lowercase());
         let known = self.learned.borrow().get(&name).copied();

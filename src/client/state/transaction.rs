@@ -1,4 +1,5 @@
-//! `MULTI` to `EXEC`. Each queued command goes with its plan, and `EXEC`'s reply is folded part by part.
+//! `MULTI` to `EXEC`. A transaction that has arrived whole is pipelined like one command. Any other stays
+//! open here while its commands arrive, and has a connection of its own.
 
 use std::{cell::RefCell, rc::Rc, time::Instant};
 
@@ -6,14 +7,12 @@ use futures_util::future::join;
 
 use super::{login::database_in, watch::Watch};
 use crate::{
-    cache::{
-        CROSS_SLOT, Context, Folded, Group, Part, Plan, Queue, Queued, TxState, guard, spans_slots, withheld,
-    },
+    cache::{CROSS_SLOT, Context, Plan, Queue, Queued, TxState, spans_slots},
     client::{
         connection::{Client, Outcome},
         pipeline::{
-            finish::{Finished, finish},
-            send::Sender,
+            Sender, barrier,
+            exec::{self, Adopt},
         },
         replies::pending::Pending,
         special::cluster,
@@ -97,6 +96,15 @@ impl Transactions {
         self.with(|it| it.link.clone()).flatten().or(self.watch.link()).is_some_and(|link| !link.is_open())
     }
 
+    /// Whether these commands, between a `MULTI` and an `EXEC`, can be sent in one piece on any connection.
+    pub fn can_go_whole(&self, sender: &Sender, commands: &[Command]) -> bool {
+        let is_plain = |it: &Command| sender.can_pipeline(it) && !matches!(it.class, Class::Connection(_));
+        commands.iter().all(is_plain)
+            && !self.spans_slots(commands.iter().flat_map(Command::keys))
+            && self.watch.get().is_none_or(|watched| !watched.is_broken)
+            && !self.client.shared.is_exec_unreliable.get()
+    }
+
     pub async fn multi(&self, request: &Request) -> Outcome {
         self.client.session().dedicate();
         let start = async {
@@ -142,7 +150,8 @@ impl Transactions {
             return false;
         }
         let (context, mut plan) = (self.queue_context(now), Plan::default());
-        self.client.cache().outage.evict(context.db, command);
+        self.client.features.note_uncertain_write(command, context.db);
+        self.client.features.note_sending(command, context.db);
         if let Some(failure) = self.with(|it| it.false_start.clone()).flatten() {
             self.client.answer_next(&failure.reply());
             return true;
@@ -191,7 +200,7 @@ impl Transactions {
         });
         match to_send.flatten() {
             Some((link, plan)) => {
-                sender.queue(&link, Pending { command, plan, origin, tx_state: TxState::Queued, sent: now })
+                sender.put_on_the_wire(&link, Pending::new(command, plan, origin, TxState::Queued, now), now)
             }
             None if command.is("multi") => client.answer_next(b"-ERR MULTI calls can not be nested\r\n"),
             None if is_refused => client.answer_next(b"-ERR WATCH inside MULTI is not allowed\r\n"),
@@ -217,23 +226,15 @@ impl Transactions {
         self.client.holdings.transaction.set(0);
     }
 
-    /// `adopt` sees each reply first, and may replace it. Gives no reply if the transaction is held.
-    pub async fn exec(
-        &self,
-        sender: &Sender,
-        command: &Command,
-        origin: Origin,
-        adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
-    ) -> Result<Option<Vec<u8>>, Failure> {
+    /// Runs the open transaction, and fills the reply entry of its `EXEC`: now, or once its miss is resolved.
+    pub async fn exec(&self, sender: &Sender, command: &Command, origin: Origin, adopt: Adopt<'_>) {
         let taken = self.with(|it| (it.link.clone(), std::mem::take(&mut it.queue), it.is_doomed));
-        let Some((link, mut queue, is_doomed)) = taken else {
-            return self.client.forward(command).await.map(Some);
-        };
-        let (caller, sent) = (&self.client.caller, Instant::now());
-        let is_repeatable = self.watch.get().is_none() && queue.commands().all(Command::is_plain_read);
+        let Some((link, mut queue, is_doomed)) = taken else { return };
+        let (client, caller, sent) = (&self.client, &self.client.caller, Instant::now());
+        let is_repeatable = self.watch.get().is_none() && queue.only_reads();
         let readiness = if is_doomed {
             Err(encode::error_reply(ABORTED))
-        } else if self.spans_slots(&queue) {
+        } else if self.spans_slots(queue.keys()) {
             Err(encode::error_reply(CROSS_SLOT))
         } else {
             let readiness = queue.prepare(caller).await;
@@ -254,28 +255,27 @@ impl Transactions {
                 Ok((refusal, None))
             }
         };
-        sender.drain(origin.seq).await;
+        barrier::drain(sender, origin.seq).await;
         self.end();
-        let count_reads =
-            |_: &Failure| queue.commands().for_each(|it| caller.completion().count_failed_read(it));
-        let (frames, link) = outcome.inspect_err(count_reads)?;
+        let (frames, link) = match outcome {
+            Ok(outcome) => outcome,
+            Err(failure) => {
+                queue.commands().for_each(|command| caller.completion().count_failed_read(command));
+                return client.answer(origin.seq, &client.report(origin.seq, &failure));
+            }
+        };
         if let Some(link) = link {
             self.note_effects_on(&link, &queue);
         }
         let reply = reply::Frames(&frames).last().unwrap_or_default();
-        let Some(results) = reply::elements(reply) else { return Ok(Some(reply.into())) };
-        // One moment for all, or a value could expire between its `TTL` and its `GET`.
         let context = Context { is_repeatable, sent, ..caller.context(TxState::Queued, Instant::now()) };
-        let results = queue.fold(caller, results, context);
-        if is_repeatable && let Some(group) = self.as_missed_read(&queue, &results, origin.seq) {
+        if let Some(group) = exec::conclude(client, &queue, reply, origin.seq, context, adopt) {
             sender.receiver.hold(group, origin, sent);
-            return Ok(None);
         }
-        Ok(Some(self.finish_results(&queue, &results, context, sent, adopt).await))
     }
 
-    fn spans_slots(&self, queue: &Queue) -> bool {
-        let mut slots = self.watch.get().map(|it| it.slot).into_iter().chain(queue.keys().map(slot_of));
+    fn spans_slots<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> bool {
+        let mut slots = self.watch.get().map(|it| it.slot).into_iter().chain(keys.map(slot_of));
         self.client.upstream().is_cluster() && slots.next().is_some_and(|first| slots.any(|it| it != first))
     }
 
@@ -289,13 +289,13 @@ impl Transactions {
         if let Some(link) = link {
             return Ok((link.call(batch).await?, Some(link)));
         }
-        // Nothing may follow a MULTI that Redis refuses: it would run at once.
-        let trial = Batch::of(&[b"MULTI"]).and(&[b"EXEC"]);
-        let allowed = self.client.session().ask_aside(Lane::Reads, key, &trial).await?;
-        if !allowed.starts_with(reply::OK) {
-            return Ok((reply::Frames(&allowed).take_frames(1).into(), None));
+        // The client has been told that its commands are queued, so they must not run one by one.
+        if let Err(failure) = exec::try_empty(&self.client, key).await {
+            // The watch is still in force, so its connection must not go back to the pool.
+            self.watch.link().inspect(|link| link.mark_dirty());
+            return Err(failure);
         }
-        let lost_watch = if self.client.identity().resp3 { b"_\r\n".to_vec() } else { b"*-1\r\n".to_vec() };
+        let lost_watch = exec::broken_watch(&self.client).to_vec();
         let (frames, link) = match self.watch.get() {
             Some(watched) if watched.is_broken => {
                 return self.watch.cancel().await.map(|_| (lost_watch, None));
@@ -322,44 +322,5 @@ impl Transactions {
         if writes.peek().is_some() {
             self.client.session().note_own_write(link, writes.find_map(|it| it.keys().next()));
         }
-    }
-
-    /// A transaction that only reads can be run again, and so can wait for a fill like any read.
-    fn as_missed_read(&self, queue: &Queue, results: &[Folded], seq: u64) -> Option<Group> {
-        let (cache, context) =
-            (self.client.cache(), self.client.caller.context(TxState::Alone, Instant::now()));
-        queue.keys().find(|key| cache.rules().find(context.db, key).is_some())?;
-        let part = |(command, result): (&Command, &Folded)| {
-            Some(Part { command: command.clone(), seq, reply: result.reply()?.into() })
-        };
-        let parts = queue.commands().zip(results).map(part).collect::<Option<_>>()?;
-        Some(Group { parts, is_transaction: true }).filter(|group| group.has_missed(cache, &context))
-    }
-
-    async fn finish_results(
-        &self,
-        queue: &Queue,
-        results: &[Folded<'_>],
-        context: Context,
-        sent: Instant,
-        adopt: impl Fn(&Command, &[u8]) -> Option<Vec<u8>>,
-    ) -> Vec<u8> {
-        let only_reads = || queue.commands().all(|it| !it.writes && !it.positions.is_empty());
-        if results.iter().any(|result| result.reply().is_none()) && only_reads() {
-            // As if the check had found the envelope, since nothing has been changed.
-            return withheld();
-        }
-        let (mut out, mut follow_ups) = (Vec::new(), Vec::new());
-        encode::array(&mut out, results.len());
-        for (Queued { command, db, .. }, result) in queue.entries().iter().zip(results) {
-            let replaced = result.reply().map_or_else(|| Some(withheld()), |reply| adopt(command, reply));
-            let reply = replaced.as_deref().or(result.reply()).unwrap_or_default();
-            let (context, start) = (Context { db: *db, ..context }, out.len());
-            self.client.caller.completion().settle(command, reply, &context, sent);
-            if let Finished::Pending(follow_up) = finish(&self.client, command, reply, &context, &mut out) {
-                follow_ups.push((start..out.len(), follow_up));
-            }
-        }
-        guard::amend(out, follow_ups).await
     }
 }

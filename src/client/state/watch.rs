@@ -46,7 +46,7 @@ impl Watch {
             return Ok(encode::error_reply(CROSS_SLOT));
         }
         // Later, it would look like somebody else's change.
-        client.cache().outage.delete_outdated(db, command).await?;
+        client.features.prepare_watch(command, db).await?;
         if keys.iter().any(|key| client.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
             drop(client.caller.envelopes().clear(db, &keys, Treatment::Unwrap).await?);

@@ -68,6 +68,11 @@ impl Link {
         self.pipe.is_reusable.set(false);
     }
 
+    /// Ends the link at once. Every command that has no reply yet fails.
+    pub fn close(&self, reason: &str) {
+        self.pipe.close(reason);
+    }
+
     /// Goes on reading, now that the listener has room again.
     pub fn resume(&self) {
         self.pipe.wake();

@@ -230,7 +230,10 @@ impl<'a> Pump<'a> {
     }
 
     fn deliver(&mut self, now: Instant) -> Result<(), Malformed> {
-        while let Some(size) = self.scanner.scan(&self.input[self.scanned.0..], 1)? {
+        // A recipient may close the link, if the replies behind its own cannot be trusted.
+        while self.pipe.failure.get().is_none()
+            && let Some(size) = self.scanner.scan(&self.input[self.scanned.0..], 1)?
+        {
             let (start, frames) = self.scanned;
             self.notice(&self.input[start..]);
             if self.input[start] == b'>' {
