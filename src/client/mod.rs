@@ -48,6 +48,7 @@ pub struct Peer {
 
 impl Service {
     pub fn new(cache: Rc<Cache>, console: Rc<dyn Console>) -> Rc<Self> {
+        shared::memory::keep_large_buffers();
         let shared = Rc::new(shared::Shared::new(cache, console));
         let redis_version = shared.redis_version.clone();
         let service = Rc::new(Self { redis_version, shared, clients: Rc::default(), next_id: Cell::new(1) });

@@ -44,6 +44,13 @@ impl Memory {
     }
 }
 
+/// Has glibc reuse the buffers of large values. Otherwise it returns each to the kernel at once, and every
+/// page of the next one faults. glibc keeps up to twice the largest block that has been freed so far, so this
+/// frees a large one that it never touches. [`release_free_pages`] still returns the buffers within a second.
+pub fn keep_large_buffers() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(16 << 20)));
+}
+
 /// glibc keeps whatever is freed below a live allocation, so a process would stay at its peak.
 pub fn release_free_pages() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
