@@ -26,27 +26,27 @@ use crate::{
 
 pub type Outcome = Result<Vec<u8>, Failure>;
 
-/// Closing a client that holds less would gain nothing.
+/// Closing a client that holds fewer bytes than this would gain nothing.
 const LEAST_EVICTED: usize = 32 << 10;
-/// What a command that has no reply yet may take, above all a held read.
+/// The memory that a command may take until it has its reply. A held read takes the most.
 const OPEN_ENTRY_BYTES: usize = 700;
 const EVICTED: &[u8] =
     b"-OOM snowshed is near its memory limit, and is closing this connection, which holds the most\r\n";
 
-/// Those that are connected, by id.
+/// The clients that are connected, by id.
 #[derive(Default)]
 pub struct Clients(pub RefCell<foldhash::HashMap<u64, Rc<Client>>>);
 
 impl Clients {
-    /// The last resort: closes those that hold the most, so that the process is not killed.
+    /// As a last resort, closes the clients that hold the most memory, so that the process is not killed.
     #[cold]
     pub fn keep_within_memory(&self, shared: &Shared) {
         let mut excess = shared.memory.measure_excess(shared.console.max_memory());
         if excess == 0 {
             return;
         }
-        let mut largest: Vec<_> = self.0.borrow().values().map(|it| (it.bytes_held(), it.clone())).collect();
-        // Those that were closed a moment ago have yet to let go.
+        let mut largest: Vec<_> = self.0.borrow().values().map(|it| (it.memory_used(), it.clone())).collect();
+        // Clients that were closed a moment ago have yet to free their memory, so they count first.
         largest.sort_unstable_by_key(|(size, client)| (client.is_evicted.get(), *size));
         while let Some((size, client)) = largest.pop().filter(|_| excess > 0) {
             excess = excess.saturating_sub(size);
@@ -59,7 +59,7 @@ impl Clients {
 
 /// What a client holds apart from its replies and its commands on the wire, in bytes.
 #[derive(Default)]
-pub struct Holdings {
+pub struct BytesHeld {
     pub input: Cell<usize>,
     pub barrier: Cell<usize>,
     pub transaction: Cell<usize>,
@@ -73,24 +73,24 @@ pub struct Client {
     pub caller: Rc<Caller>,
     pub features: Features,
     pub reached: Rc<Address>,
-    /// `None` once its task has ended.
+    /// This is `None` once the client's task has ended.
     pub socket: RefCell<Option<Socket>>,
     pub replies: RefCell<Replies>,
     pub order: RefCell<Order>,
     pub waker: OnceCell<Waker>,
-    /// It waits for something that may never happen.
+    /// The client is in a command such as `BLPOP`, which may wait for ever.
     pub is_blocked: Cell<bool>,
-    /// Its task has no command to start and no barrier command to run.
+    /// The client's task has no command to start and no barrier command to run.
     pub is_resting: Cell<bool>,
-    /// No more of its commands are run.
+    /// No more of the client's commands are run.
     pub is_closing: Cell<bool>,
-    /// Its task ends at once.
+    /// The client's task must end at once, to free its memory.
     pub is_evicted: Cell<bool>,
-    /// It has sent `CLIENT SETINFO LIB-NAME`, so it is an application's and not an operator's.
+    /// The client has sent `CLIENT SETINFO LIB-NAME`, so it is an application and not an operator.
     pub has_named_library: Cell<bool>,
-    /// Its held reads may be waiting for a server that has gone.
+    /// The client's held reads may be waiting for a server that has gone.
     pub has_outage_to_check: Cell<bool>,
-    pub holdings: Holdings,
+    pub bytes_held: BytesHeld,
 }
 
 impl Client {
@@ -121,7 +121,7 @@ impl Client {
             is_evicted: Cell::new(false),
             has_named_library: Cell::new(false),
             has_outage_to_check: Cell::new(false),
-            holdings: Holdings::default(),
+            bytes_held: BytesHeld::default(),
         })
     }
 
@@ -164,7 +164,7 @@ impl Client {
     /// client gets the replies before it and is hung up on. Libraries reconnect and retry after that, as
     /// they do with Redis itself, but they hand an error reply to the application.
     #[cold]
-    pub fn report(&self, seq: u64, failure: &Failure) -> Vec<u8> {
+    pub fn report_failure(&self, seq: u64, failure: &Failure) -> Vec<u8> {
         if !self.is_disconnected_by(failure) {
             return failure.reply();
         } else if failure.locks_out() {
@@ -174,23 +174,24 @@ impl Client {
         }
         // It will be back at once, and by then a replica may have taken over.
         self.upstream().doubt_routes();
-        self.replies.borrow_mut().cut_at(seq);
+        self.replies.borrow_mut().cut_off_from(seq);
         self.close();
         failure.reply()
     }
 
-    /// A refusal is Redis's own reply and is passed on, unless it calls for a new login.
+    /// Whether the client is hung up on after this failure. A refusal is Redis's own reply and is passed on
+    /// instead, unless it calls for a new login.
     pub fn is_disconnected_by(&self, failure: &Failure) -> bool {
         failure.locks_out() || !matches!(failure, Failure::Refused(_)) && !self.upstream().is_riding_out()
     }
 
-    /// Like [`Self::report`], for a command that has no reply entry yet.
-    pub fn report_next(&self, failure: &Failure) -> Vec<u8> {
+    /// Like [`Self::report_failure`], for a command that has no reply entry yet.
+    pub fn report_next_failure(&self, failure: &Failure) -> Vec<u8> {
         let seq = self.replies.borrow().next_seq();
-        self.report(seq, failure)
+        self.report_failure(seq, failure)
     }
 
-    /// A server has just gone away.
+    /// Takes in that a server has just gone away.
     pub fn note_outage(&self) {
         self.has_outage_to_check.set(true);
         // Redis's own clients learn of its end while they are idle, and queue their commands until they are
@@ -212,14 +213,14 @@ impl Client {
         });
     }
 
-    /// For a command that has no reply entry yet.
+    /// Answers a command that has no reply entry yet.
     pub fn answer_next(&self, reply: &[u8]) {
         let seq = self.replies.borrow().next_seq();
         self.open_entry();
         self.answer(seq, reply);
     }
 
-    /// Says whether it wrote anything.
+    /// Writes the replies that are ready to the socket, and says whether it wrote anything.
     pub fn write(&self, cx: &mut Context<'_>) -> bool {
         let (mut replies, mut socket, mut has_written) =
             (self.replies.borrow_mut(), self.socket.borrow_mut(), false);
@@ -251,7 +252,7 @@ impl Client {
         has_written
     }
 
-    /// If all that its task would do is write, doing that here saves waking it.
+    /// Wakes the client's task. If all that the task would do is write, this writes in its place.
     #[inline]
     pub fn write_or_wake(&self) {
         match self.waker.get().filter(|_| self.is_resting.get() && !self.replies.borrow().has_open_entries())
@@ -270,12 +271,14 @@ impl Client {
         }
     }
 
-    /// For barrier commands only: they are polled whenever anything happens to their client.
+    /// Waits for the condition. Only a barrier command may do so, since it is polled whenever anything
+    /// happens to its client.
     pub async fn until(&self, condition: impl Fn() -> bool) {
         poll_fn(|_| if condition() { Poll::Ready(()) } else { Poll::Pending }).await;
     }
 
-    /// Commands that have already arrived are still run, as Redis would run them.
+    /// Reads no more from the socket. Commands that have already arrived are still run, as Redis would run
+    /// them.
     pub fn stop_reading(&self) {
         self.caller.has_left.set(true);
         self.wake();
@@ -287,7 +290,8 @@ impl Client {
         self.stop_reading();
     }
 
-    /// Its memory has grown by `size`. Nothing of any client's may be borrowed.
+    /// Notes that the client's memory has grown by `size`. This may evict any client, so nothing of theirs
+    /// may be borrowed.
     #[inline]
     pub fn note_intake(&self, size: usize) {
         if self.shared.memory.note_intake(size) {
@@ -295,9 +299,9 @@ impl Client {
         }
     }
 
-    fn bytes_held(&self) -> usize {
-        let (Holdings { input, barrier, transaction, arriving }, replies) =
-            (&self.holdings, self.replies.borrow());
+    fn memory_used(&self) -> usize {
+        let (BytesHeld { input, barrier, transaction, arriving }, replies) =
+            (&self.bytes_held, self.replies.borrow());
         [input, barrier, transaction, arriving].map(Cell::get).iter().sum::<usize>()
             + replies.unwritten().len()
             + replies.parked_bytes()
@@ -319,7 +323,7 @@ impl Client {
         self.close();
     }
 
-    /// Its task has ended. The cache still hears of the writes that are on the wire.
+    /// Cleans up once the client's task has ended. The cache still hears of the writes that are on the wire.
     pub fn leave(&self) {
         self.is_closing.set(true);
         self.caller.has_left.set(true);

@@ -49,7 +49,7 @@ impl Dispatcher {
         })
     }
 
-    /// Gives the command back if it is a barrier command.
+    /// Sends or queues the command at once, or gives it back if it is a barrier command.
     #[inline(always)]
     pub fn pipeline(&self, command: Command, origin: Origin, now: Instant) -> Option<Command> {
         match self.transactions.tx_state() {
@@ -99,7 +99,7 @@ impl Dispatcher {
     }
 
     /// Runs a barrier command. Its steps are boxed, so that it takes only the memory of the one it is at.
-    pub async fn attend(&self, mut command: Command, origin: Origin) {
+    pub async fn run_barrier(&self, mut command: Command, origin: Origin) {
         let client = &self.client;
         if command.class == Class::Connection(Connection::Http) {
             tracing::warn!(
@@ -126,7 +126,8 @@ impl Dispatcher {
             && !matches!(command.class, Class::Connection(_));
         if is_large {
             client.session().dedicate();
-            // With any probe done, it can be sent from where it lies. A failure shows in the command too.
+            // Once any probe is done, the command can be sent without being copied. If a probe fails, so will
+            // the command.
             let context = client.caller.context(tx_state, Instant::now());
             drop(Box::pin(client.caller.commands().plan_after_probes(&command, context)).await);
         }
@@ -145,10 +146,13 @@ impl Dispatcher {
             let adopt = |command: &Command, reply: &[u8]| self.adopt(command, reply);
             Box::pin(self.transactions.exec(&self.sender, &command, origin, &adopt)).await;
         } else if matches!(command.class, Class::Connection(_)) || self.subscriptions.is_only_listening() {
-            let outcome = Box::pin(self.attend_to_connection(&command, origin.seq)).await;
-            client.answer(origin.seq, &outcome.unwrap_or_else(|failure| client.report(origin.seq, &failure)));
+            let outcome = Box::pin(self.run_connection_command(&command, origin.seq)).await;
+            client.answer(
+                origin.seq,
+                &outcome.unwrap_or_else(|failure| client.report_failure(origin.seq, &failure)),
+            );
         } else {
-            let steps = Box::pin(self.attend_to_data(&command, origin.seq, tx_state));
+            let steps = Box::pin(self.run_data_command(&command, origin.seq, tx_state));
             barrier::run(&self.sender, &command, origin, tx_state, steps).await;
         }
         client.is_blocked.set(false);
@@ -171,20 +175,20 @@ impl Dispatcher {
             return Ok(());
         }
         match Box::pin(client.shared.unknown_commands.classify(client.session(), command)).await {
-            // It might block, or change the connection.
+            // A command that Redis would not describe might block, or change the connection.
             Ok(Knowledge::Guessed) if self.transactions.tx_state() == TxState::Alone => self.login.pin(),
             Ok(_) => {}
             Err(failure) => {
                 let might_write =
                     Command::with_spec(command.request.clone(), unknown::worst_case(client.session()));
                 client.features.note_uncertain_write(&might_write, client.identity().db);
-                return Err(client.report_next(&failure));
+                return Err(client.report_next_failure(&failure));
             }
         }
         Ok(())
     }
 
-    async fn attend_to_data(&self, command: &Command, seq: u64, tx_state: TxState) -> Outcome {
+    async fn run_data_command(&self, command: &Command, seq: u64, tx_state: TxState) -> Outcome {
         let client = &self.client;
         match command.class {
             Class::Snowshed => return operator::administer(client, command).await,
@@ -208,7 +212,7 @@ impl Dispatcher {
         client.caller.execute(command, tx_state).await
     }
 
-    async fn attend_to_connection(&self, command: &Command, seq: u64) -> Outcome {
+    async fn run_connection_command(&self, command: &Command, seq: u64) -> Outcome {
         let Self { client, sender, login, subscriptions, transactions } = self;
         let (request, kind) =
             (&command.request, if let Class::Connection(kind) = command.class { Some(kind) } else { None });
@@ -282,7 +286,8 @@ impl Dispatcher {
         }
     }
 
-    /// Takes on what a command in a transaction has done to the connection. May give another reply.
+    /// Takes on what a command in a transaction has done to the connection. It may give a reply to use in
+    /// place of Redis's.
     fn adopt(&self, command: &Command, reply: &[u8]) -> Option<Vec<u8>> {
         let Class::Connection(kind) = command.class else { return None };
         if reply::is_error(reply) {
@@ -332,7 +337,8 @@ impl Listener for Dispatcher {
     }
 }
 
-/// Shared connections are stuck behind the script or a paused write, and a busy Redis refuses `SELECT`.
+/// Sends a command such as `SCRIPT KILL` on a new connection to database 0. The shared connections are stuck
+/// behind the script or a paused write, and a busy Redis refuses `SELECT`.
 async fn interrupt(client: &Client, command: &Command) -> Outcome {
     let (upstream, identity) = (client.upstream(), client.identity());
     let (identity, batch) =
@@ -350,7 +356,7 @@ async fn interrupt(client: &Client, command: &Command) -> Outcome {
         }
     }
     if command.is("shutdown") && matches!(outcome, Err(Failure::MaybeApplied(_))) {
-        // Hanging up is how Redis says that it worked.
+        // Hanging up is how Redis says that a `SHUTDOWN` has worked.
         client.close();
         return Ok(Vec::new());
     }

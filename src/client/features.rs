@@ -11,8 +11,14 @@ pub use crate::cache::guard::{FollowUp, amend};
 use crate::{
     cache::{Cache, Caller, Context, RuleState, fence, guard, invalidated_by},
     command::Command,
-    upstream::Failure,
+    upstream::{Failure, Upstream},
 };
+
+/// Whether a rule has `on_outage = "miss"`, so that clients stay connected while Redis is down.
+#[inline(always)]
+pub fn hide_outages(upstream: &Upstream) -> bool {
+    upstream.breaker.get().is_some()
+}
 
 pub struct Features {
     caller: Rc<Caller>,
@@ -123,7 +129,7 @@ impl Features {
     /// Redis has answered this client, so its login may be honoured in an outage that begins soon.
     #[inline(always)]
     pub fn note_answered(&self, now: Instant) {
-        if self.cache().upstream.breaker.get().is_some() {
+        if hide_outages(&self.cache().upstream) {
             self.caller.session.current().account.note_in_use(now);
         }
     }

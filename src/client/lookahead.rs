@@ -23,7 +23,7 @@ pub fn starts_with_multi(input: &[u8]) -> bool {
         && input.get(..MULTI.len()).is_some_and(|it| it.eq_ignore_ascii_case(MULTI))
 }
 
-pub enum Sighting {
+pub enum Arrival {
     /// The transaction takes this many bytes.
     Whole(usize),
     /// Its `EXEC` may be on its way.
@@ -48,24 +48,24 @@ pub struct Lookahead {
 impl Lookahead {
     /// Waiting for more input is free while the client `has_replies_due`, since the `MULTI` would have to wait
     /// for those. Otherwise a client that has stopped between two commands is waiting for their replies.
-    pub fn look(&mut self, input: &[u8], has_replies_due: bool, cx: &mut Context<'_>) -> Sighting {
+    pub fn look(&mut self, input: &[u8], has_replies_due: bool, cx: &mut Context<'_>) -> Arrival {
         self.is_waiting = false;
         let input = &input[..input.len().min(LARGEST_SHARED)];
         loop {
             let rest = &input[MULTI.len() + self.scanned..];
             let command = match self.scanner.scan(rest, 1) {
-                _ if rest.first().is_some_and(|kind| *kind != b'*') => return Sighting::Piecemeal,
+                _ if rest.first().is_some_and(|kind| *kind != b'*') => return Arrival::Piecemeal,
                 Ok(Some(size)) => &rest[..size],
                 Ok(None) if input.len() < LARGEST_SHARED => {
                     self.is_waiting = has_replies_due || !rest.is_empty() && self.is_patient(cx);
-                    return if self.is_waiting { Sighting::Incomplete } else { Sighting::Piecemeal };
+                    return if self.is_waiting { Arrival::Incomplete } else { Arrival::Piecemeal };
                 }
-                _ => return Sighting::Piecemeal,
+                _ => return Arrival::Piecemeal,
             };
             if command.eq_ignore_ascii_case(EXEC) {
-                return Sighting::Whole(MULTI.len() + self.scanned + EXEC.len());
+                return Arrival::Whole(MULTI.len() + self.scanned + EXEC.len());
             } else if command.eq_ignore_ascii_case(MULTI) {
-                return Sighting::Piecemeal;
+                return Arrival::Piecemeal;
             }
             self.scanned += command.len();
         }

@@ -2,8 +2,9 @@
 //!
 //! `read` splits off commands, and `dispatch` gives each to `pipeline`, which sends it to Redis, or to the
 //! part of `state` or `special` that serves it. All of them work on a `connection::Client`, which holds the
-//! socket, the `replies` and what is `shared` among clients. Each may use only those named after it here:
-//! `read`, `dispatch`, `state`, `pipeline`, `special`, `connection`, `shared`, `replies`.
+//! socket, the `replies` and what is `shared` among clients. They reach the optional features only
+//! through `features`. Each may use only those named after it here: `read`, `lookahead`, `dispatch`, `state`,
+//! `pipeline`, `special`, `connection`, `features`, `shared`, `replies`.
 
 mod connection;
 mod dispatch;
@@ -32,7 +33,7 @@ use crate::{cache::Cache, config::Address, upstream::Stream};
 const UPKEEP: Duration = Duration::from_secs(1);
 
 pub struct Service {
-    /// As last seen, for the `HELLO`s that are answered while Redis is down.
+    /// Redis's version as it was last seen, for the `HELLO`s that are answered while Redis is down.
     pub redis_version: Rc<RefCell<String>>,
     shared: Rc<shared::Shared>,
     clients: Rc<connection::Clients>,
@@ -40,9 +41,9 @@ pub struct Service {
 }
 
 pub struct Peer {
-    /// Where it reached this sidecar.
+    /// The address at which the client reached this sidecar.
     pub reached: Rc<Address>,
-    /// On another host, while protected mode is on.
+    /// Whether the client is on another host, while protected mode is on.
     pub is_remote: bool,
 }
 
@@ -57,12 +58,12 @@ impl Service {
         service
     }
 
-    /// Under `on_outage = "miss"` an outage is hidden from clients instead.
+    /// Tells every client when a server has gone away, unless a rule hides outages from them.
     async fn announce_outages(self: Rc<Self>) {
         let upstream = &self.shared.cache.upstream;
         loop {
             upstream.server_lost.notified().await;
-            if upstream.breaker.get().is_none() {
+            if !features::hide_outages(upstream) {
                 self.clients.0.borrow().values().for_each(|client| client.note_outage());
             }
         }
@@ -89,11 +90,12 @@ impl Service {
                 listener,
             )
         });
-        let (client, mut pump) = (dispatcher.client.clone(), read::Pump::new(dispatcher));
-        open_port::serve(client, move |cx| pump.poll(cx))
+        let (client, mut reader) = (dispatcher.client.clone(), read::Reader::new(dispatcher));
+        open_port::serve(client, move |cx| reader.poll(cx))
     }
 
-    /// Frees the place of a client that has hung up and still waits for Redis. False if there is none.
+    /// Frees the place of a client that has hung up and still waits for Redis, and says whether there was
+    /// one.
     pub fn make_room(&self) -> bool {
         self.shared.departures.drop_oldest()
     }

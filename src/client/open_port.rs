@@ -12,18 +12,18 @@ use std::{
 use memchr::memmem;
 use tokio::time::{Sleep, sleep};
 
-use super::connection::Client;
+use super::{connection::Client, features};
 use crate::command::Command;
 
 const LINGER: Duration = Duration::from_millis(1);
 const LONGEST_SILENCE: Duration = Duration::from_millis(200);
-/// This covers a restart and most failovers.
+/// A handshake waits this long for Redis, which covers a restart and most failovers.
 const LONGEST_HANDSHAKE: Duration = Duration::from_secs(30);
 const HANDSHAKE_BYTES: usize = 4096;
 const LOOK_AGAIN: Duration = Duration::from_millis(25);
 
 fn would_be_refused(client: &Client) -> bool {
-    client.upstream().breaker.get().is_none()
+    !features::hide_outages(client.upstream())
         && client.upstream().node_for(None).is_some_and(|it| it.is_down())
 }
 

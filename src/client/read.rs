@@ -12,7 +12,7 @@ use futures_util::future::LocalBoxFuture;
 use super::{
     connection::Client,
     dispatch::Dispatcher,
-    lookahead::{self, Lookahead, Sighting},
+    lookahead::{self, Arrival, Lookahead},
     open_port,
     pipeline::barrier,
     shared::departure::Departure,
@@ -31,7 +31,7 @@ const MAX_BACKLOG: usize = 128 << 10;
 /// A command that takes more than one step. No later one starts until it is done.
 type Barrier = LocalBoxFuture<'static, ()>;
 
-pub struct Pump {
+pub struct Reader {
     client: Rc<Client>,
     dispatcher: Rc<Dispatcher>,
     input: BytesMut,
@@ -39,17 +39,18 @@ pub struct Pump {
     /// The search for an `EXEC`, while a `MULTI` is at the front of the input.
     lookahead: Option<Box<Lookahead>>,
     barrier: Option<Barrier>,
-    /// The barrier command, if it may write.
+    /// The command that the barrier runs, if it may write.
     barrier_write: Option<Box<Command>>,
     departure: Option<Box<Departure>>,
-    /// Counts reads from the socket.
+    /// How many times the socket has been read. Commands from one read were sent together.
     batch: u64,
-    is_starved: bool,
-    /// The client sends no more, and its held reads have been told.
+    /// Whether every whole command in the input has been started.
+    needs_input: bool,
+    /// Whether the held reads have been told that the client has hung up.
     has_ended_holds: bool,
 }
 
-impl Pump {
+impl Reader {
     pub fn new(dispatcher: Rc<Dispatcher>) -> Self {
         let client = dispatcher.client.clone();
         client.all.0.borrow_mut().insert(client.caller.id, client.clone());
@@ -63,7 +64,7 @@ impl Pump {
             barrier_write: None,
             departure: None,
             batch: 0,
-            is_starved: true,
+            needs_input: true,
             has_ended_holds: false,
         }
     }
@@ -72,7 +73,7 @@ impl Pump {
         self.client.waker.get_or_init(|| cx.waker().clone());
         self.dispatcher.subscriptions.has_fresh_reply.set(false);
         loop {
-            if !self.is_starved || self.barrier.is_some() || self.client.replies.borrow().has_unfinished() {
+            if !self.needs_input || self.barrier.is_some() || self.client.replies.borrow().has_unfinished() {
                 self.run_commands(cx);
             }
             while self.read(cx) {
@@ -82,15 +83,15 @@ impl Pump {
             if self.is_done() || self.is_abandoned(cx) {
                 return Poll::Ready(());
             }
-            let may_go_on = has_written && (!self.is_starved || self.barrier.is_some());
+            let may_go_on = has_written && (!self.needs_input || self.barrier.is_some());
             if !may_go_on && !self.has_found_deadlock(cx) {
-                self.client.holdings.input.set(self.input.len());
+                self.client.bytes_held.input.set(self.input.len());
                 self.watch_holds();
                 if self.client.is_blocked.get() {
                     // A blocking command takes as long as its client asked for.
                     self.client.replies.borrow_mut().timed = None;
                 }
-                self.client.is_resting.set(self.is_starved && self.barrier.is_none());
+                self.client.is_resting.set(self.needs_input && self.barrier.is_none());
                 return Poll::Pending;
             }
         }
@@ -104,14 +105,14 @@ impl Pump {
         if self.client.has_outage_to_check.take() {
             held.cancel_those_cut_off();
         }
-        held.watch_blocked_replies(self.is_starved);
+        held.watch_blocked_replies(self.needs_input);
     }
 
     fn is_done(&self) -> bool {
         let client = &self.client;
         let is_finished = || {
             self.barrier.is_none()
-                && (self.is_starved || client.is_closing.get())
+                && (self.needs_input || client.is_closing.get())
                 && client.replies.borrow().is_idle()
                 && client.socket.borrow().as_ref().is_none_or(|socket| !socket.needs_flush)
         };
@@ -120,29 +121,31 @@ impl Pump {
 
     fn is_abandoned(&mut self, cx: &mut Context<'_>) -> bool {
         let Some(departure) = &mut self.departure else { return false };
-        if self.is_starved && self.barrier.is_none() {
+        if self.needs_input && self.barrier.is_none() {
             departure.note_all_sent();
         }
         departure.poll_abandoned(self.client.replies.borrow().sent(), cx).is_ready()
     }
 
-    /// A blocked client is still read, or its hanging up would go unseen.
+    /// Whether so much input is waiting that the socket is left unread. A blocked client is still read, or
+    /// its hanging up would go unseen.
     #[inline]
     fn is_backed_up(&self) -> bool {
         let is_unread = || self.client.socket.borrow().as_ref().is_some_and(|socket| socket.is_unread());
         let awaits_exec = || self.lookahead.as_ref().is_some_and(|it| it.is_waiting);
         let must_read_on =
             || self.client.is_blocked.get() || awaits_exec() || self.waits_for_client() && is_unread();
-        !self.is_starved && self.input.len() >= MAX_BACKLOG && !must_read_on()
+        !self.needs_input && self.input.len() >= MAX_BACKLOG && !must_read_on()
     }
 
-    /// Nothing will move until it takes its replies.
+    /// Whether nothing can move until the client takes its replies.
     fn waits_for_client(&self) -> bool {
         let replies = self.client.replies.borrow();
         replies.is_congested() && (replies.on_the_wire() == 0 || self.client.session().is_dedicated())
     }
 
-    /// A pipelining client may write everything before it reads, and then has to be read on.
+    /// Whether the client has stopped taking replies while its socket is left unread. It may be writing a
+    /// whole pipeline before it reads, and so the sidecar has to read on.
     #[inline]
     fn has_found_deadlock(&self, cx: &mut Context<'_>) -> bool {
         self.is_backed_up()
@@ -155,7 +158,8 @@ impl Pump {
                 .is_some_and(|socket| socket.poll_unread(cx).is_ready())
     }
 
-    /// For such a client, either its commands or their replies must be kept. This picks the smaller.
+    /// How many more bytes of replies may wait for a client that does not read. Either its commands or their
+    /// replies must be kept, and this picks the smaller.
     fn extra_room(&self) -> usize {
         let (client, socket) = (&self.client, self.client.socket.borrow());
         let Some(socket) = socket.as_ref().filter(|socket| socket.is_unread()) else { return 0 };
@@ -190,7 +194,7 @@ impl Pump {
             Poll::Pending => return false,
             Poll::Ready(Ok(0) | Err(_)) => {
                 client.stop_reading();
-                if self.barrier.is_some() || !self.is_starved || !client.replies.borrow().is_idle() {
+                if self.barrier.is_some() || !self.needs_input || !client.replies.borrow().is_idle() {
                     let (started, sent) = (self.barrier_write.as_deref(), client.replies.borrow().sent());
                     self.departure =
                         Some(client.shared.departures.add(started, &self.input, sent, cx.waker()).into());
@@ -205,10 +209,10 @@ impl Pump {
             }
             Poll::Ready(Ok(size)) => {
                 client.caller.received.update(|received| received + size as u64);
-                (self.batch, self.is_starved) = (self.batch + 1, false);
+                (self.batch, self.needs_input) = (self.batch + 1, false);
                 let extra_room = if self.input.len() > MAX_BACKLOG { self.extra_room() } else { 0 };
                 client.replies.borrow_mut().extra_room = extra_room;
-                client.holdings.input.set(self.input.len());
+                client.bytes_held.input.set(self.input.len());
                 client.note_intake(size);
             }
         }
@@ -223,7 +227,7 @@ impl Pump {
                     return;
                 }
                 (self.barrier, self.barrier_write, now) = (None, None, None);
-                self.client.holdings.barrier.set(0);
+                self.client.bytes_held.barrier.set(0);
             }
             let (client, dispatcher) = (&self.client, &self.dispatcher);
             let (has_unfinished, has_room, seq) = {
@@ -234,10 +238,10 @@ impl Pump {
                 let dispatcher = dispatcher.clone();
                 self.barrier = Some(Box::pin(async move { barrier::quiet(&dispatcher.sender).await }));
                 continue;
-            } else if self.is_starved || !has_room || client.is_closing.get() {
+            } else if self.needs_input || !has_room || client.is_closing.get() {
                 return;
             } else if self.input.is_empty() {
-                return self.starve();
+                return self.await_input();
             }
             let now = *now.get_or_insert_with(Instant::now);
             if client.shared.cache.telemetry.command_times.is_due(client.upstream().counters.commands.get()) {
@@ -265,7 +269,7 @@ impl Pump {
                 Ok(None) => {
                     // The wait for the rest of a command is the client's own time.
                     self.client.replies.borrow_mut().timed.take_if(|(timed, _)| *timed == seq);
-                    self.starve();
+                    self.await_input();
                 }
                 Err(error) => self.barrier = Some(self.refuse(error)),
             }
@@ -279,8 +283,8 @@ impl Pump {
         let (lookahead, is_admitted) =
             (self.lookahead.get_or_insert_default(), dispatcher.login.is_admitted());
         let size = match lookahead.look(&self.input, client.replies.borrow().on_the_wire() > 0, cx) {
-            Sighting::Whole(size) => size,
-            Sighting::Incomplete if is_admitted && !client.caller.has_left.get() => return Poll::Pending,
+            Arrival::Whole(size) => size,
+            Arrival::Incomplete if is_admitted && !client.caller.has_left.get() => return Poll::Pending,
             _ => return Poll::Ready(false),
         };
         let classify = |request| client.shared.unknown_commands.recall(Command::new(request));
@@ -328,7 +332,7 @@ impl Pump {
         if command.writes || command.class == Class::Unknown {
             self.barrier_write = Some(command.clone().into());
         }
-        client.holdings.barrier.set(command.request.bytes().len());
+        client.bytes_held.barrier.set(command.request.bytes().len());
         let must_wait = origin.seq == 0 && open_port::must_wait_for_redis(client, &command, &self.input);
         let dispatcher = self.dispatcher.clone();
         self.barrier = Some(Box::pin(async move {
@@ -338,12 +342,12 @@ impl Pump {
             if let Some(ahead) = ahead {
                 ahead.await;
             }
-            dispatcher.attend(command, origin).await;
+            dispatcher.run_barrier(command, origin).await;
         }));
     }
 
-    fn starve(&mut self) {
-        self.is_starved = true;
+    fn await_input(&mut self) {
+        self.needs_input = true;
         if self.input.is_empty() {
             // Lets go of the shared buffer, or of one that a large value has grown.
             self.input = BytesMut::new();
@@ -367,7 +371,7 @@ impl Pump {
     }
 }
 
-impl Drop for Pump {
+impl Drop for Reader {
     fn drop(&mut self) {
         self.client.all.0.borrow_mut().remove(&self.client.caller.id);
         self.client.leave();

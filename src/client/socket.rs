@@ -19,9 +19,9 @@ const UNREAD: Duration = Duration::from_millis(250);
 pub struct Socket {
     pub stream: Stream,
     pub needs_flush: bool,
-    /// Its replies are thrown away, and the commands that have arrived still run.
+    /// A write has failed, so replies are thrown away. The commands that have arrived still run.
     pub is_unwritable: bool,
-    /// How many bytes it has taken.
+    /// How many bytes the socket has taken.
     pub written: u64,
     unread: Option<Pin<Box<Sleep>>>,
 }
@@ -31,7 +31,7 @@ impl Socket {
         Self { stream, needs_flush: false, is_unwritable: false, written: 0, unread: None }
     }
 
-    /// For a socket that is full. Ready once it has stayed so for a while.
+    /// This is called while the socket is full, and is ready once it has stayed full for a while.
     pub fn poll_unread(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         self.unread.get_or_insert_with(|| Box::pin(sleep(UNREAD))).as_mut().poll(cx)
     }
@@ -40,7 +40,7 @@ impl Socket {
         self.unread.as_ref().is_some_and(|timer| timer.is_elapsed())
     }
 
-    /// How much of `bytes` it is rid of.
+    /// Gives how much of `bytes` has been written, or thrown away.
     #[inline]
     pub fn poll_write(&mut self, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<usize> {
         if !self.is_unwritable {

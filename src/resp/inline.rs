@@ -1,6 +1,6 @@
 //! Commands typed as a line of words, with Redis's quoting.
 
-/// `None` if a quote is left open or is not followed by a space.
+/// Splits the line into words, unless a quote is left open or is not followed by a space.
 pub fn split(line: &[u8]) -> Option<Vec<Vec<u8>>> {
     // Redis reads the line as a C string.
     let mut rest = &line[..memchr::memchr(0, line).unwrap_or(line.len())];

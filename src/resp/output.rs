@@ -7,10 +7,10 @@ use bytes::{Buf, Bytes};
 /// From this size, bytes are worth sharing and not copying.
 pub const LARGE: usize = 256 << 10;
 
-/// Takes frames.
+/// Something that frames can be appended to.
 pub trait Sink {
     fn extend_from_slice(&mut self, bytes: &[u8]);
-    /// For writers that always copy.
+    /// The buffer to append to, for writers that always copy.
     fn buffer(&mut self) -> &mut Vec<u8>;
 }
 
@@ -28,7 +28,7 @@ impl Sink for Vec<u8> {
 
 #[derive(Default)]
 pub struct Output {
-    /// Most traffic needs none.
+    /// The parts that go out before `last`. Only large values and backlogs need any.
     earlier: Option<Box<Earlier>>,
     last: Vec<u8>,
 }
@@ -101,7 +101,7 @@ impl Output {
         self.earlier.as_ref().and_then(|earlier| earlier.parts.front()).map_or(&self.last, |part| part)
     }
 
-    /// That much of [`Self::front`] has been written.
+    /// Drops the first `size` bytes of [`Self::front`], which have been written.
     #[inline(always)]
     pub fn advance(&mut self, size: usize) {
         if self.earlier.is_none() && size == self.last.len() && size <= LARGE * 4 {

@@ -67,7 +67,8 @@ impl Request {
         self.spans.len()
     }
 
-    /// Empty past the end, so that a short command needs no check of its own: Redis refuses it.
+    /// An argument past the end is empty, so that a short command needs no check of its own: Redis refuses
+    /// it.
     #[inline(always)]
     pub fn arg(&self, index: usize) -> &[u8] {
         self.spans.get(index).map_or(&[], |&(start, end)| &self.bytes[start as usize..end as usize])
@@ -95,7 +96,7 @@ pub enum ProtocolError {
 }
 
 impl ProtocolError {
-    /// The same bytes may be fine from a client that needs no password.
+    /// Whether the same bytes would be fine from a client that has logged in, or needs no password.
     pub fn is_for_lack_of_auth(self) -> bool {
         matches!(self, Self::Other(text) if text.starts_with("unauthenticated"))
     }
@@ -118,7 +119,8 @@ pub struct RequestScanner {
     spans: Spans,
     /// How much of an unfinished line is known to have no terminator.
     searched: usize,
-    /// Some Redis versions overlook a wrong terminator and others hang up, so it is never relayed.
+    /// Whether the command has a wrong line ending. Some Redis versions overlook that and others hang up, so
+    /// such a command is encoded anew.
     irregular: bool,
 }
 
@@ -240,7 +242,7 @@ impl RequestScanner {
     }
 }
 
-/// Most commands are well formed, have a few arguments and arrive in one piece.
+/// Scans the usual command, which is well formed, has a few arguments and has arrived in one piece.
 #[inline(always)]
 fn short_and_whole(input: &[u8]) -> Option<(usize, Spans)> {
     let [b'*', count @ b'1'..=b'9', b'\r', b'\n', ref rest @ ..] = *input else { return None };

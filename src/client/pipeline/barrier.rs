@@ -88,7 +88,7 @@ fn conclude(
         client.caller.completion().count_failed_read(command);
     }
     let reply = outcome.unwrap_or_else(|failure| {
-        info_from_memory(client, command).unwrap_or_else(|| client.report(origin.seq, &failure))
+        info_from_memory(client, command).unwrap_or_else(|| client.report_failure(origin.seq, &failure))
     });
     let context = Context { sent, ..client.caller.context(tx_state, Instant::now()) };
     sender.receiver.conclude(command, origin, &reply, &context);
@@ -132,7 +132,8 @@ async fn retry(sender: &Sender, mut pending: Box<Pending>, setback: Setback) {
     conclude(sender, &command, origin, tx_state, sent, outcome);
 }
 
-/// With no `failure`, Redis has run none of the transaction, or it only reads.
+/// Sends a whole transaction again, unless it has a `failure` to report. Without one, Redis has run none of
+/// it, or it only reads.
 async fn retry_transaction(
     sender: &Sender,
     pending: &Pending,

@@ -96,7 +96,7 @@ pub async fn fail(client: &Client, transaction: &WholeTransaction, seq: u64, fai
         drop(client.caller.completion().recover(command, context, failure.clone()).await);
     }
     client.order.borrow_mut().unanswered_reads -= usize::from(transaction.may_be_held);
-    let error = client.report(seq - 1, failure);
+    let error = client.report_failure(seq - 1, failure);
     client.answer(seq - 1, &[reply::OK, &error.repeat(transaction.queue.entries().len())].concat());
     client.answer(seq, &error);
 }

@@ -18,13 +18,14 @@ use crate::{
 
 pub enum Finished {
     Written,
-    /// It is written, but may not go out before the follow-up, which can replace it.
+    /// The reply is written, but may not go out before the follow-up, which can replace it.
     Pending(FollowUp),
     /// Nothing is written: the read has missed on a protected key.
     Missed,
 }
 
-/// A script or a read of another type has found nothing under a rule, which had no way to help.
+/// Counts a script, or a read of another type, that has found nothing under a rule. No lease covers such a
+/// miss.
 #[inline]
 fn note_unprotected_miss(cache: &Cache, command: &Command, reply: &[u8], context: &Context) {
     if (reply::is_nil(reply) || matches!(reply, b"*0\r\n" | b"%0\r\n" | b"~0\r\n"))

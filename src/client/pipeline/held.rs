@@ -16,18 +16,19 @@ use crate::{
     resp::encode,
 };
 
-/// Across all clients. Beyond it, a miss is not held.
+/// With this many reads held across all clients, a further miss gets its nil at once.
 const MAX_HELD_READS: usize = 100_000;
-/// Beyond this, a miss waits for another of its connection to be answered, which takes half the memory.
+/// With this many reads known to the coordinator, a miss is deferred until another read of its connection is
+/// answered. A deferred read takes half the memory.
 const MAX_STARTED_READS: usize = 8192;
 
-/// In a pipeline. A longer group's other commands are answered apart.
+/// So many pipelined commands on one key can wait together. Any further ones are answered apart.
 const MAX_PARTS: usize = 16;
 
 pub struct HeldReads {
     client: Rc<Client>,
     queue: RefCell<HeldQueue<Rc<Read>>>,
-    /// Those that have not been started. While there are any, another has been.
+    /// The reads that have not been started. While there are any, at least one other read has been.
     deferred: RefCell<VecDeque<Rc<Read>>>,
 }
 
@@ -45,7 +46,8 @@ impl HeldReads {
         read.group().parts.iter().flat_map(|part| self.client.key_ids(part.command.keys())).collect()
     }
 
-    /// Fills the group's reply entries later.
+    /// Holds a group of commands that has missed. Their reply entries are filled once the coordinator has
+    /// decided.
     pub fn hold(self: &Rc<Self>, group: Group, origin: Origin, sent: Instant) {
         let (client, held_reads) = (&self.client, &self.client.shared.held_reads);
         let read = Read::new(client.caller.clone(), self.clone(), group, origin, sent);
@@ -58,15 +60,15 @@ impl HeldReads {
             read.cancel(Cancel::Overtaken);
         }
         held_reads.update(|count| count + 1);
-        if self.take_turn(self.deferred.borrow().len() + 1) {
+        if self.try_start(self.deferred.borrow().len() + 1) {
             read.start();
         } else {
             self.deferred.borrow_mut().push_back(read);
         }
     }
 
-    /// Whether one of its `unstarted` reads may start, which then counts as started.
-    fn take_turn(&self, unstarted: usize) -> bool {
+    /// Whether one of the client's `unstarted` reads may start. If so, it now counts as started.
+    fn try_start(&self, unstarted: usize) -> bool {
         let started = &self.client.shared.started_reads;
         let may_start = started.get() < MAX_STARTED_READS || unstarted == self.queue.borrow().len();
         started.update(|count| count + usize::from(may_start));
@@ -76,7 +78,7 @@ impl HeldReads {
     fn start_deferred(&self) {
         let mut deferred = self.deferred.borrow_mut();
         while let unstarted = deferred.len()
-            && let Some(read) = deferred.pop_front_if(|_| self.take_turn(unstarted))
+            && let Some(read) = deferred.pop_front_if(|_| self.try_start(unstarted))
         {
             read.start_late();
         }
@@ -128,7 +130,8 @@ impl HeldReads {
         cut_off.for_each(|read| read.cancel(Cancel::Overtaken));
     }
 
-    /// Called whenever the client's task goes to sleep, perhaps with all its commands sent.
+    /// Tells each held read of the replies that are waiting behind it. The client's task calls this whenever
+    /// it goes to sleep.
     pub fn watch_blocked_replies(&self, has_sent_all: bool) {
         let replies = self.client.replies.borrow();
         let blockers =

@@ -29,16 +29,16 @@ use crate::{
     upstream::{Failure, Recipient, Redirect},
 };
 
-/// Past this much that a client has not taken, its reads are put off.
+/// Once a client has this many bytes of replies that it has not taken, its reads are put off.
 const MAX_BUFFERED: usize = 16 << 20;
 
 pub struct Receiver {
     client: Rc<Client>,
-    /// Many clients never miss.
+    /// This is made at the first miss, since many clients have none.
     held: OnceCell<Rc<HeldReads>>,
     /// A key's `TTL` or the like, kept back until the lookup just behind it has hit or missed.
     preface: Cell<Option<Box<Part>>>,
-    /// The reads on the wire have been recalled once already.
+    /// Whether the reads on the wire have been recalled once already.
     pub is_retrying: Cell<bool>,
 }
 
@@ -52,7 +52,7 @@ impl Receiver {
         })
     }
 
-    /// `None` while no read is held.
+    /// The client's held reads, if there are any.
     #[inline]
     pub fn held(&self) -> Option<&Rc<HeldReads>> {
         self.held.get().filter(|held| !held.is_empty())
@@ -62,7 +62,7 @@ impl Receiver {
         self.held.get_or_init(|| HeldReads::new(self.client.clone())).hold(group, origin, sent);
     }
 
-    /// The fast path. False if it was no plain `GET`, or its reply has to take the long way.
+    /// Answers a plain `GET` that has hit, on the fast path. It gives false for any other command or reply.
     #[inline(always)]
     fn answer_get(&self, seq: u64, frame: &[u8], now: Instant) -> bool {
         let (client, cache) = (&self.client, self.client.cache());
@@ -80,7 +80,7 @@ impl Receiver {
         is_answered
     }
 
-    /// The same for a plain store.
+    /// Answers a plain `SET` on the fast path, and says whether it could.
     #[inline(always)]
     fn acknowledge_set(&self, seq: u64, now: Instant) -> bool {
         let (client, cache) = (&self.client, self.client.cache());
@@ -128,14 +128,14 @@ impl Receiver {
     #[inline(never)]
     fn receive_in_full(self: &Rc<Self>, seq: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         let client = &self.client;
-        client.holdings.arriving.set(0);
+        client.bytes_held.arriving.set(0);
         let Some(pending) = self.take_off_the_wire(seq, frames.map_or(0, <[u8]>::len)) else { return };
         match frames {
             Ok(frames) if pending.tx_state == TxState::Queued => {
                 client.answer(seq, pending.plan.own_frame(frames))
             }
             Err(failure) if pending.tx_state == TxState::Queued => {
-                client.answer(seq, &client.report(seq, failure))
+                client.answer(seq, &client.report_failure(seq, failure))
             }
             Ok(frames) if pending.transaction.is_some() => {
                 self.take_transaction_replies(pending, frames, now)
@@ -265,7 +265,10 @@ impl Receiver {
                     if replacement.as_ref().is_some_and(|it| it.starts_with(b"-ERR snowshed"))
                         && client.upstream().is_any_down()
                     {
-                        client.report(origin.seq, &Failure::MaybeApplied("its follow-up failed".into()));
+                        client.report_failure(
+                            origin.seq,
+                            &Failure::MaybeApplied("its follow-up failed".into()),
+                        );
                     }
                     client.answer(origin.seq, &replacement.unwrap_or(withheld));
                     client.write_or_wake();
@@ -280,7 +283,7 @@ impl Receiver {
         }
     }
 
-    /// The lookup with this place has come off the wire, and has not been held.
+    /// Lets out the reply that was kept back for the lookup in place `seq`, which was not held after all.
     #[inline(always)]
     fn release_preface_of(&self, seq: u64) {
         match self.preface.take() {
@@ -312,7 +315,7 @@ impl Recipient for Receiver {
     }
 
     fn receive_large(self: Rc<Self>, seq: u64, frames: Bytes, now: Instant) {
-        self.client.holdings.arriving.set(0);
+        self.client.bytes_held.arriving.set(0);
         self.client.replies.borrow_mut().share_with(frames.clone());
         self.clone().receive(seq, Ok(&frames), now);
         self.client.replies.borrow_mut().share_with(Bytes::new());
@@ -320,7 +323,7 @@ impl Recipient for Receiver {
 
     fn can_take(&self, size: usize) -> bool {
         let client = &self.client;
-        client.note_intake(size.saturating_sub(client.holdings.arriving.replace(size)));
+        client.note_intake(size.saturating_sub(client.bytes_held.arriving.replace(size)));
         !client.is_evicted.get()
     }
 

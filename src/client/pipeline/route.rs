@@ -4,7 +4,7 @@
 use std::{cell::Cell, rc::Rc, time::Instant};
 
 use crate::{
-    client::connection::Client,
+    client::{connection::Client, features},
     config::Topology,
     upstream::{Lane, Link, Node},
 };
@@ -20,7 +20,8 @@ impl Route {
         Self { epoch: Cell::new(0), lane: Cell::new(Lane::Main) }
     }
 
-    /// `None` if the command has to wait for those in flight, or needs the slow path to find its server.
+    /// Gives no link if the command has to wait for those in flight, or needs the slow path to find its
+    /// server.
     #[inline(always)]
     pub fn link(&self, client: &Client, key: Option<&[u8]>, writes: bool, now: Instant) -> Option<Rc<Link>> {
         let (upstream, session) = (client.upstream(), client.session());
@@ -28,7 +29,7 @@ impl Route {
         // also keeps the other nodes from running what follows a command that cuts its client off.
         let is_worth_trying = |node: &Rc<Node>| {
             !node.is_down()
-                || upstream.breaker.get().is_none() && matches!(upstream.topology, Topology::Single(_))
+                || !features::hide_outages(upstream) && matches!(upstream.topology, Topology::Single(_))
         };
         let node = session.node_for(key).filter(is_worth_trying)?;
         let best_lane = || session.current().lane_for(&node, writes, now);

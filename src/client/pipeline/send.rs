@@ -11,7 +11,7 @@ use crate::{
     client::{
         connection::Client,
         replies::{
-            order::Kind,
+            order::RetryKind,
             pending::{FastGet, FastSet, Pending, WholeTransaction},
             window::Footprint,
         },
@@ -84,7 +84,8 @@ impl Sender {
         }
     }
 
-    /// An open transaction, a watch and a subscription all come with a dedicated connection.
+    /// Whether `GET`s may take the fast path. An open transaction, a watch and a subscription rule that out,
+    /// and each comes with a dedicated connection.
     #[inline(always)]
     fn gets_need_no_plan(&self) -> bool {
         let client = &self.client;
@@ -103,7 +104,7 @@ impl Sender {
         let avoids_retries = origin.offset < self.stalled_input.get();
         let context = Context { avoids_retries, ..client.caller.context(tx_state, now) };
         // A write that brings its own treatment would succeed where the one before it failed.
-        let kind = || self.kind_of(&command).filter(|_| !(avoids_retries && command.writes));
+        let kind = || self.retry_kind_of(&command).filter(|_| !(avoids_retries && command.writes));
         if !self.can_pipeline(&command)
             || !client.replies.borrow().window.is_open_to_writes() && !command.is_repeatable()
             || client.order.borrow().has_tentative() && self.stalls(&command, kind())
@@ -126,7 +127,8 @@ impl Sender {
             || features.may_remove_values(&command, context.db)
         {
             // An envelope on one of several keys may fail this command and spare the next.
-            let kind = self.kind_of(&command).filter(|_| !plan.is_tentative() || command.family().is_some());
+            let kind =
+                self.retry_kind_of(&command).filter(|_| !plan.is_tentative() || command.family().is_some());
             client.order.borrow_mut().note_tentative(origin.seq, kind, client.key_ids(command.keys()));
         }
         if command.writes {
@@ -201,25 +203,25 @@ impl Sender {
         true
     }
 
-    fn kind_of(&self, command: &Command) -> Option<Kind> {
+    fn retry_kind_of(&self, command: &Command) -> Option<RetryKind> {
         let is_read = matches!(command.class, Class::Get | Class::MGet);
         self.risk_of_being_split(command.keys())
-            .or(is_read.then_some(Kind::Read))
-            .or(command.family().map(Kind::Family))
+            .or(is_read.then_some(RetryKind::Read))
+            .or(command.family().map(RetryKind::Family))
     }
 
     /// While their slot moves, several keys may be on two servers. Whatever names them is then tentative.
-    fn risk_of_being_split<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Option<Kind> {
+    fn risk_of_being_split<'k>(&self, keys: impl Iterator<Item = &'k [u8]>) -> Option<RetryKind> {
         if !self.client.upstream().is_cluster() {
             return None;
         }
         let mut ids: SmallVec<[KeyId; 4]> = self.client.key_ids(keys).collect();
         ids.sort_unstable();
         ids.dedup();
-        (ids.len() > 1).then(|| Kind::SameKeys(ids.iter().fold(0, |hash, id| hash ^ id.0)))
+        (ids.len() > 1).then(|| RetryKind::SameKeys(ids.iter().fold(0, |hash, id| hash ^ id.0)))
     }
 
-    /// `None` if a command needs a round trip before it can be sent.
+    /// Plans every command, unless one of them needs a round trip before it can be sent.
     fn plan_transaction(&self, commands: &[Command], origin: Origin, now: Instant) -> Option<Queue> {
         let (client, mut queue) = (&self.client, Queue::with_capacity(commands.len()));
         let mut context = self.transaction_context(commands, now);
@@ -311,7 +313,7 @@ impl Sender {
         self.client.replies.borrow_mut().window.note_reply(Footprint::of(command), reply_size);
     }
 
-    fn stalls(&self, command: &Command, kind: Option<Kind>) -> bool {
+    fn stalls(&self, command: &Command, kind: Option<RetryKind>) -> bool {
         let keys = self.client.key_ids(command.keys());
         self.has_stalled.set(self.client.order.borrow().must_wait(command.class, kind, keys));
         self.has_stalled.get()
@@ -337,7 +339,8 @@ impl Sender {
             && !(is_cluster && (spans_slots(client.upstream(), command) || cluster::fans_out(command)))
     }
 
-    /// A local copy knows nothing of this client's writes in flight, and Redis would not track a read of it.
+    /// Answers a read from the local tier, and says whether it could. A local copy knows nothing of this
+    /// client's writes in flight, and Redis would not track a read of it.
     fn answer_from_copies(&self, command: &Command, origin: Origin, context: &Context) -> bool {
         let client = &self.client;
         if client.session().is_dedicated()

@@ -3,19 +3,21 @@
 //! This folder owns the queue of replies, what is kept of each command while Redis has it, and the limit on
 //! how much may be in flight. It touches no socket, and uses nothing else in `client`.
 
+mod entry;
 pub mod order;
 pub mod pending;
 pub mod window;
 
 use std::{
-    cell::RefCell,
     collections::{BTreeMap, VecDeque},
     time::Instant,
 };
 
 use bytes::Bytes;
 
+pub use self::entry::Spares;
 use self::{
+    entry::{Entry, Progress},
     pending::{FastGet, FastSet, Pending},
     window::Window,
 };
@@ -27,17 +29,14 @@ use crate::{
 const MAX_ENTRIES: usize = 1 << 16;
 /// With this much that its socket has not taken, no more of the client's commands are sent.
 const MAX_UNWRITTEN: usize = 32 << 10;
-/// Nor with this much waiting behind an earlier reply.
+/// With this much waiting behind an earlier reply, no more commands are sent either.
 const MAX_PARKED: usize = 1 << 20;
-const MAX_SPARES: usize = 128;
-const LARGEST_SPARE_BYTES: usize = 64 << 10;
-const LARGEST_SPARE_ENTRIES: usize = 128;
 
 /// Why a command that has come off the wire has no reply yet.
 pub enum Setback {
-    /// It only reads, and may be sent again as it is.
+    /// The command only reads, and may be sent again as it is.
     Recalled,
-    /// It was redirected, or met an envelope.
+    /// The command was redirected, or met an envelope.
     Retry,
     Failed(Failure),
 }
@@ -48,29 +47,6 @@ pub enum ReplyMode {
     On,
     Off,
     SkipNext,
-}
-
-enum Progress {
-    OnTheWire(Box<Pending>),
-    FastGet(FastGet),
-    FastSet(FastSet),
-    /// It stands for the `MULTI` and the queued commands of the `EXEC` behind it, which is on the wire.
-    Queued,
-    /// A barrier command, a retry or a held read will fill it.
-    InHand,
-    Ready(Output),
-}
-
-struct Entry {
-    progress: Progress,
-    is_muted: bool,
-}
-
-/// The buffers that idle clients have handed back. The last one in is still in the CPU's cache.
-#[derive(Default)]
-pub struct Spares {
-    entries: RefCell<Vec<VecDeque<Entry>>>,
-    out: RefCell<Vec<Vec<u8>>>,
 }
 
 #[derive(Default)]
@@ -86,7 +62,7 @@ pub struct Replies {
     unfinished: BTreeMap<u64, (Box<Pending>, Setback)>,
     mode: ReplyMode,
     /// The first command whose reply was lost. Nothing from there on goes out.
-    cut: Option<u64>,
+    cut_off_from: Option<u64>,
     /// Pushes, each with the entry that it follows.
     pushes: VecDeque<(u64, Vec<u8>)>,
     /// Replies that wait behind an earlier one, and since when.
@@ -116,7 +92,7 @@ impl Replies {
         !self.unfinished.is_empty()
     }
 
-    /// Nothing is on the wire, and there is room for the reply to anything that has to be sent again.
+    /// Whether nothing is on the wire, and there is room for the reply to anything that has to be sent again.
     pub fn is_quiet(&self) -> bool {
         self.on_the_wire() == 0 && !(self.has_unfinished() && self.is_congested())
     }
@@ -142,7 +118,7 @@ impl Replies {
         self.entries.is_empty() && self.out.is_empty()
     }
 
-    /// A shared connection cannot be left unread, so what a client may ask of it is bounded in advance.
+    /// Whether another of the client's commands may be started.
     #[inline]
     pub fn has_room(&self) -> bool {
         self.window.is_open()
@@ -156,9 +132,9 @@ impl Replies {
         !self.entries.is_empty()
     }
 
-    /// For a command that a barrier command or the sidecar itself will answer.
+    /// Opens the entry of a command that a barrier or the sidecar itself will answer.
     pub fn open(&mut self, spares: &Spares) {
-        self.append(Progress::InHand, spares);
+        self.append(Progress::Unfilled, spares);
     }
 
     /// Opens the entry for all that comes before the `EXEC` of a whole transaction.
@@ -166,7 +142,7 @@ impl Replies {
         self.append(Progress::Queued, spares);
     }
 
-    /// For a new command, or one that is sent again.
+    /// Keeps a command that has been sent. A new one gets an entry, and one that is sent again has its own.
     #[inline(always)]
     pub fn put_on_the_wire(&mut self, pending: Box<Pending>, spares: &Spares) {
         self.window.note_sent(pending.origin.seq, pending.footprint);
@@ -191,20 +167,22 @@ impl Replies {
     #[inline(always)]
     fn append(&mut self, progress: Progress, spares: &Spares) {
         if self.entries.capacity() == 0 {
-            self.entries = spares.entries.borrow_mut().pop().unwrap_or_default();
+            self.entries = spares.take_entries();
         }
-        self.entries
-            .push_back(Entry { progress, is_muted: self.mode != ReplyMode::On || self.cut.is_some() });
+        self.entries.push_back(Entry {
+            progress,
+            is_muted: self.mode != ReplyMode::On || self.cut_off_from.is_some(),
+        });
         if self.mode == ReplyMode::SkipNext {
             self.mode = ReplyMode::On;
         }
     }
 
-    /// A reply is about to be written.
+    /// Takes a spare buffer, if the client has none, for the reply that is about to be written.
     #[inline(always)]
     pub fn prepare(&mut self, spares: &Spares) {
         if self.out.buffer().capacity() == 0 {
-            *self.out.buffer() = spares.out.borrow_mut().pop().unwrap_or_default();
+            *self.out.buffer() = spares.take_output();
         }
     }
 
@@ -227,7 +205,7 @@ impl Replies {
         self.mode != ReplyMode::On
     }
 
-    /// `seq` is the command that asks for the mode.
+    /// Applies `CLIENT REPLY`, which is the command in place `seq`.
     pub fn set_mode(&mut self, mode: ReplyMode, seq: u64) {
         if (self.mode, mode) != (ReplyMode::Off, ReplyMode::SkipNext) {
             self.mode = mode;
@@ -239,11 +217,11 @@ impl Replies {
     }
 
     /// Drops this command's reply and all that follow it, which the client would match with the wrong commands.
-    pub fn cut_at(&mut self, seq: u64) {
+    pub fn cut_off_from(&mut self, seq: u64) {
         if self.is_cut_off(seq) {
             return;
         }
-        self.cut = Some(seq);
+        self.cut_off_from = Some(seq);
         self.pushes.retain(|(after, _)| *after < seq);
         for entry in self.entries.iter_mut().skip(seq.saturating_sub(self.first) as usize) {
             entry.is_muted = true;
@@ -254,12 +232,12 @@ impl Replies {
     }
 
     pub fn is_cut_off(&self, seq: u64) -> bool {
-        self.cut.is_some_and(|cut| seq >= cut)
+        self.cut_off_from.is_some_and(|cut| seq >= cut)
     }
 
-    /// Takes in hand a command whose reply of `size` bytes has come.
+    /// Takes off the wire a command whose reply of `size` bytes has come.
     pub fn arrived(&mut self, connection: u64, seq: u64, size: usize) -> Option<Box<Pending>> {
-        let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::InHand) {
+        let pending = match std::mem::replace(&mut self.entry(seq)?.progress, Progress::Unfilled) {
             Progress::OnTheWire(pending) => pending,
             Progress::FastGet(get) => get.into_pending(connection, seq)?,
             Progress::FastSet(set) => set.into_pending(connection, seq)?,
@@ -316,12 +294,12 @@ impl Replies {
         self.unfinished.insert(pending.origin.seq, (pending, setback));
     }
 
-    /// The earliest command that was set back.
+    /// Takes the earliest command that was set back.
     pub fn take_unfinished(&mut self) -> Option<(Box<Pending>, Setback)> {
         self.unfinished.pop_first().map(|(_, unfinished)| unfinished)
     }
 
-    /// A read before this command has to be sent again.
+    /// Whether a read before this command has to be sent again.
     pub fn follows_a_recall(&self, seq: u64) -> bool {
         matches!(self.unfinished.range(..seq).next_back(), Some((_, (_, Setback::Recalled))))
     }
@@ -332,7 +310,7 @@ impl Replies {
         (matches!(first.get().1, Setback::Recalled) && self.window.is_open()).then(|| first.remove().0)
     }
 
-    /// `write` appends the reply and returns true, or appends nothing and leaves the entry in hand.
+    /// `write` appends the reply and returns true, or appends nothing and leaves the entry unfilled.
     /// `ready_at` is given for a reply that earlier held reads should not keep waiting.
     #[inline]
     pub fn fill(
@@ -401,12 +379,12 @@ impl Replies {
     /// An invalidation must not overtake the value that it is about, so a push follows every
     /// reply that Redis has already given, except to a command that is blocked.
     pub fn push(&mut self, frame: &[u8], last_is_blocked: bool) {
-        if self.cut.is_some() {
+        if self.cut_off_from.is_some() {
             return;
         }
         let mut answered =
             self.entries.iter().take(self.entries.len().saturating_sub(last_is_blocked.into()));
-        match answered.rposition(|entry| matches!(entry.progress, Progress::InHand | Progress::Ready(_))) {
+        match answered.rposition(|entry| matches!(entry.progress, Progress::Unfilled | Progress::Ready(_))) {
             Some(position) => {
                 let after = self.first + position as u64;
                 self.pushes.push_back((after, frame.into()));
@@ -416,7 +394,7 @@ impl Replies {
         }
     }
 
-    /// The reply that is being received, or nothing once that is done.
+    /// Lets the output share the large reply that is being received. An empty `source` ends that.
     pub fn share_with(&mut self, source: Bytes) {
         self.out.share_with(source);
     }
@@ -426,7 +404,7 @@ impl Replies {
         self.timed = self.timed.or((self.mode == ReplyMode::On).then(|| (self.next_seq(), now)));
     }
 
-    /// Nobody will read them.
+    /// Throws away the replies that the socket has not taken, since nobody will read them.
     pub fn discard_unwritten(&mut self) {
         self.out = Output::default();
     }
@@ -435,20 +413,7 @@ impl Replies {
     pub fn mark_written(&mut self, size: usize, spares: &Spares) {
         self.out.advance(size);
         if self.is_idle() {
-            let (out, entries) = (std::mem::take(self.out.buffer()), std::mem::take(&mut self.entries));
-            hand_back(&spares.out, (1..=LARGEST_SPARE_BYTES).contains(&out.capacity()).then_some(out));
-            hand_back(
-                &spares.entries,
-                (1..=LARGEST_SPARE_ENTRIES).contains(&entries.capacity()).then_some(entries),
-            );
+            spares.hand_back(std::mem::take(self.out.buffer()), std::mem::take(&mut self.entries));
         }
-    }
-}
-
-#[inline]
-fn hand_back<T>(spares: &RefCell<Vec<T>>, buffer: Option<T>) {
-    let mut spares = spares.borrow_mut();
-    if let Some(buffer) = buffer.filter(|_| spares.len() < MAX_SPARES) {
-        spares.push(buffer);
     }
 }

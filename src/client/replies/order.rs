@@ -15,7 +15,7 @@ use crate::{
 /// Two tentative commands of the same kind on a key fail alike, and are then tried again in order. So the
 /// second need not wait for the first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum RetryKind {
     /// An envelope fails every command of a family.
     Family(Family),
     /// Every read sees through a value that `invalidated_by` has outdated, before or after its removal.
@@ -36,7 +36,7 @@ pub struct Order {
 struct Tables {
     later_writes: LaterWrites,
     /// The last tentative command on each key.
-    tentative: KeyMap<(u64, Option<Kind>)>,
+    tentative: KeyMap<(u64, Option<RetryKind>)>,
 }
 
 impl Order {
@@ -50,14 +50,19 @@ impl Order {
     }
 
     /// Whether the command has to wait for a tentative one.
-    pub fn must_wait(&self, class: Class, kind: Option<Kind>, mut keys: impl Iterator<Item = KeyId>) -> bool {
+    pub fn must_wait(
+        &self,
+        class: Class,
+        kind: Option<RetryKind>,
+        mut keys: impl Iterator<Item = KeyId>,
+    ) -> bool {
         let Some(tables) = &self.tables else { return false };
         let fails_alike = |earlier| kind.is_some() && earlier == kind;
         matches!(class, Class::Flush | Class::Keys | Class::Scan)
             || keys.any(|key| tables.tentative.get(&key).is_some_and(|(_, earlier)| !fails_alike(*earlier)))
     }
 
-    pub fn note_tentative(&mut self, seq: u64, kind: Option<Kind>, keys: impl Iterator<Item = KeyId>) {
+    pub fn note_tentative(&mut self, seq: u64, kind: Option<RetryKind>, keys: impl Iterator<Item = KeyId>) {
         self.tables().tentative.extend(keys.map(|key| (key, (seq, kind))));
     }
 

@@ -25,14 +25,15 @@ pub struct Pending {
     pub transaction: Option<Box<WholeTransaction>>,
 }
 
-/// It has two places among the replies: its `EXEC`'s, and the one before that for all its other commands.
+/// A transaction that was sent in one piece. It has two reply entries: its `EXEC`'s, and the one before that
+/// for all its other commands.
 pub struct WholeTransaction {
     pub queue: Queue,
     /// Everything from `MULTI` to `EXEC`.
     pub batch: Batch,
-    /// The link that it was last sent on.
+    /// The link that the transaction was last sent on.
     pub link: Rc<Link>,
-    /// Whether it only reads, and so may wait for a fill like any lookup.
+    /// Whether the transaction only reads, and so may wait for a fill like any lookup.
     pub may_be_held: bool,
 }
 

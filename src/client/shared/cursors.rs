@@ -5,11 +5,11 @@ use std::cell::RefCell;
 use quick_cache::unsync::Cache;
 
 const POSITIONS: u64 = 1024;
-/// In place of a position: the rest is the number of a cursor that is kept here.
+/// In place of a position, this says that the other bits are the number of a cursor that is kept here.
 const KEPT: u64 = POSITIONS - 1;
 const MAX_KEPT: usize = 4096;
 
-/// Keeps those that leave no room for a position, since clients read a cursor into 64 bits.
+/// Keeps the nodes' cursors that leave no room for a position, since clients read a cursor into 64 bits.
 #[derive(Default)]
 pub struct Cursors(RefCell<Option<Cache<u64, (usize, u64)>>>);
 
@@ -23,7 +23,7 @@ impl Cursors {
         cursor
     }
 
-    /// `None` if it was kept by another sidecar, or has been forgotten.
+    /// Gives the node's position and its own cursor, unless another sidecar kept them or they are forgotten.
     pub fn split(&self, cursor: u64) -> Option<(usize, u64)> {
         match cursor % POSITIONS {
             KEPT => self.0.borrow().as_ref()?.peek(&cursor).copied(),

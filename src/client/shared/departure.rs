@@ -33,13 +33,13 @@ const EVERY_KEY: u64 = 0;
 
 #[derive(Default)]
 pub struct Departures {
-    /// By turn, which is the order in which they hung up.
+    /// The clients' tasks by turn, which is the order in which they hung up.
     tasks: RefCell<BTreeMap<u64, Waker>>,
     next_turn: Cell<u64>,
     /// The hash of a key that is yet to be written, and the writer's turn.
     unsent: RefCell<BTreeSet<(u64, u64)>>,
     sent: Notify,
-    /// When any of them last had a reply.
+    /// When any of these clients last had a reply.
     last_reply: Cell<Option<Instant>>,
     hasher: foldhash::quality::RandomState,
 }
@@ -110,7 +110,7 @@ impl Departures {
         }
     }
 
-    /// Gives up on the client that hung up first. False if there is none.
+    /// Gives up on the client that hung up first, and says whether there was one.
     pub fn drop_oldest(&self) -> bool {
         self.tasks.borrow_mut().pop_first().map(|(_, task)| task.wake()).is_some()
     }
@@ -121,7 +121,7 @@ pub struct Departure {
     turn: u64,
     keys: Vec<u64>,
     replies: u64,
-    /// Others were ahead of it when it hung up, or when its time last ran out.
+    /// Whether other clients were ahead of this one when it hung up, or when its time last ran out.
     is_queued: bool,
     timer: Pin<Box<Sleep>>,
 }
@@ -137,7 +137,7 @@ impl Departure {
         }
     }
 
-    /// Ready once the client is to be given up on. It has had `replies` so far.
+    /// This is ready once the client, which has had `replies` so far, is to be given up on.
     pub fn poll_abandoned(&mut self, replies: u64, cx: &mut Context<'_>) -> Poll<()> {
         if std::mem::replace(&mut self.replies, replies) != replies {
             let now = Instant::now();
@@ -146,7 +146,7 @@ impl Departure {
         }
         while self.all.tasks.borrow().contains_key(&self.turn) {
             ready!(self.timer.as_mut().poll(cx));
-            // Waiting for its turn at a Redis that answers must not cost it its writes.
+            // A client that only waits for its turn at a Redis that answers must not lose its writes.
             let was_queued =
                 std::mem::replace(&mut self.is_queued, self.all.are_ahead(&self.keys, self.turn));
             match self.all.last_reply.get().map(|at| at + TIMEOUT) {

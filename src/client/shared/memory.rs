@@ -2,9 +2,9 @@
 
 use std::{cell::Cell, fs, path::Path};
 
-/// The gauge is read each time that this much has come in.
+/// The process's memory is measured each time that this many bytes have come in.
 const STEP: usize = 4 << 20;
-/// From here, or from half the limit, clients that do not read are given less slack.
+/// From this much memory, or from half the limit, fewer replies are kept for clients that do not read.
 const TIGHT: u64 = 64 << 20;
 
 pub struct Memory {
@@ -20,7 +20,7 @@ impl Memory {
         Self { container_limit, unmeasured: Cell::new(0), is_tight: Cell::new(false) }
     }
 
-    /// Says whether it is time to measure again.
+    /// Counts bytes that have come in, and says whether it is time to measure again.
     #[inline]
     pub fn note_intake(&self, size: usize) -> bool {
         self.unmeasured.update(|unmeasured| unmeasured + size);
@@ -60,7 +60,7 @@ pub fn release_free_pages() {
     }
 }
 
-/// Zero where there is no `/proc`.
+/// The process's resident memory in bytes, or zero where there is no `/proc`.
 fn resident() -> u64 {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     let kib =

@@ -28,7 +28,7 @@ pub trait Console {
     fn info(&self) -> String;
     /// The reply to a `SNOWSHED` command from a caller who may use it.
     fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>>;
-    /// The setting, which a reload may change.
+    /// The setting `max_memory`, which a reload may change.
     fn max_memory(&self) -> Option<u64>;
 }
 
@@ -43,7 +43,7 @@ pub struct Shared {
     pub unknown_commands: UnknownCommands,
     pub cursors: Cursors,
     pub held_reads: Cell<usize>,
-    /// Those of them that are not deferred.
+    /// How many of the held reads the coordinator knows of. The others are deferred.
     pub started_reads: Cell<usize>,
     pub departures: Rc<Departures>,
     /// Whether Redis has refused an `EXEC` and perhaps stayed in the transaction. From then on, no transaction

@@ -10,7 +10,7 @@ use crate::{
 
 pub enum Knowledge {
     Described,
-    /// The user may not ask.
+    /// The user may not run `COMMAND`, so the worst is assumed.
     Guessed,
 }
 
@@ -56,7 +56,8 @@ impl UnknownCommands {
         Ok(if is_guess { Knowledge::Guessed } else { Knowledge::Described })
     }
 
-    /// `None` if the user may not ask. Only commands that exist are remembered, which bounds the table.
+    /// Asks `COMMAND INFO`, and gives `None` if the user may not. Only commands that exist are remembered,
+    /// which bounds the table.
     async fn describe(&self, session: &Session, name: Vec<u8>) -> Result<Option<Learned>, Failure> {
         if name.contains(&b'|') || name.len() > 256 {
             return Ok(Some(Learned::ABSENT));
@@ -74,7 +75,8 @@ impl UnknownCommands {
     }
 }
 
-/// Any argument may be a key. In a Cluster they would have to share a slot, so only the first is.
+/// Describes an unknown command as a write of which any argument may be a key. In a Cluster those would have
+/// to share a slot, so only the first is taken for one.
 pub fn worst_case(session: &Session) -> Spec {
     let keys =
         if session.upstream.is_cluster() { Keys::At(1) } else { Keys::Range { first: 1, last: -1, step: 1 } };

@@ -39,12 +39,12 @@ pub fn fans_out(command: &Command) -> bool {
     }
 }
 
-/// These would only matter to a client that chose nodes for itself.
+/// Whether the command would only matter to a client that chose nodes for itself.
 pub fn is_about_routing(command: &Command) -> bool {
     command.request.arity() == 1 && ["asking", "readonly", "readwrite"].iter().any(|name| command.is(name))
 }
 
-/// In an order that every sidecar agrees on.
+/// The Cluster's primaries, in an order that every sidecar agrees on.
 async fn primaries(client: &Client) -> Result<Vec<Rc<Node>>, Failure> {
     let (upstream, mut retries) = (client.upstream(), 0..DISCOVERY_RETRIES);
     while let Err(failure) = upstream.discover().await {

@@ -15,7 +15,7 @@ use crate::{
 
 const RANDOM_TRIES: usize = 16;
 
-/// `None` if the frame was about nothing else.
+/// The push without what it says of snowshed's own keys, or `None` if it was about nothing else.
 pub fn about_users_keys(frame: &[u8]) -> Option<Cow<'_, [u8]>> {
     let parts = reply::elements(frame).unwrap_or(Frames(&[]));
     let (subject, payload) = parts.fold((&b""[..], &b""[..]), |(_, last), part| (last, part));
@@ -64,7 +64,7 @@ pub async fn random_key(client: &Client, command: &Command) -> Outcome {
             return Ok(key);
         }
     }
-    // There is little but leases, so any other key will do.
+    // The database holds little but leases, so any other key will do.
     let mut cursor = b"0".to_vec();
     loop {
         let scan = Command::new(Request::new(b"SCAN", [&cursor[..], b"COUNT", b"1000"]));

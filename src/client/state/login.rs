@@ -10,16 +10,18 @@ use std::{
 use futures_util::future::{Either, join_all, select};
 use tokio::time::sleep;
 
+use super::labels::Labels;
 use crate::{
     client::{
         connection::{Client, Outcome},
+        features,
         replies::ReplyMode,
     },
     command::{Connection, Hello},
     config::{Credentials, Secret},
     protect::coordinator::Library,
     resp::{self, Request, encode, reply},
-    upstream::{Account, Batch, CONNECTION_NAME, Failure, Identity, Lane, Link},
+    upstream::{Account, Batch, CONNECTION_NAME, Failure, Identity, Lane},
 };
 
 const DENIED: &str = "DENIED snowshed is in protected mode: Redis asks for no password, so only clients on this host \
@@ -30,23 +32,11 @@ const LOOK_AGAIN: Duration = Duration::from_millis(250);
 
 pub struct Login {
     client: Rc<Client>,
-    /// On another host, and not yet known to need a password.
+    /// The client is on another host, and Redis is not yet known to need a password.
     is_remote: Cell<bool>,
-    /// Redis has accepted its credentials, or its lack of any.
+    /// Redis has accepted the client's credentials, or its lack of any.
     is_admitted: Cell<bool>,
     labels: RefCell<Option<Box<Labels>>>,
-}
-
-/// What each connection that the client has to itself is told when it opens.
-#[derive(Default)]
-struct Labels {
-    name: Vec<u8>,
-    /// The attributes and values of `CLIENT SETINFO`.
-    library: Vec<(Vec<u8>, Vec<u8>)>,
-    /// The subcommands of `CLIENT`, such as `NO-TOUCH`, that are turned on.
-    switches: Vec<Vec<u8>>,
-    /// The command that turned it on, and the connections that it ran on.
-    tracking: Option<(Request, Vec<Rc<Link>>)>,
 }
 
 impl Login {
@@ -59,29 +49,17 @@ impl Login {
         self.is_admitted.get()
     }
 
-    /// Not to be kept across an `await`.
+    /// The borrow must not be kept across an `await`.
     fn labels(&self) -> RefMut<'_, Labels> {
         RefMut::map(self.labels.borrow_mut(), |labels| &mut **labels.get_or_insert_default())
     }
 
     /// Gives the client connections of its own for good. Nothing may be in flight on shared ones.
     pub fn pin(&self) {
-        let (labels, mut setup) = (self.labels(), Batch::default());
-        if !labels.name.is_empty() {
-            setup = setup.and(&[b"CLIENT", b"SETNAME", &labels.name]);
-        }
-        for (attribute, value) in &labels.library {
-            setup = setup.and(&[b"CLIENT", b"SETINFO", attribute, value]);
-        }
-        for switch in &labels.switches {
-            setup = setup.and(&[b"CLIENT", switch, b"ON"]);
-        }
-        self.client
-            .session()
-            .pin(labels.tracking.iter().fold(setup, |setup, (request, _)| setup.then(request)));
+        self.client.session().pin(self.labels().setup());
     }
 
-    /// Whether Redis lets a new connection in with these credentials. If not, its reply.
+    /// Asks whether Redis lets a new connection in with these credentials. The inner error is its refusal.
     async fn try_login(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         match self.verdict_on(account).await? {
             // An outage may have left open whether Redis asks for a password at all.
@@ -105,7 +83,8 @@ impl Login {
         }
     }
 
-    /// Redis is down and has lately let this account in, and the sidecar alone can be of use to it.
+    /// Whether the sidecar may answer a login in Redis's place. Redis must be down and have let this account
+    /// in lately, and the sidecar alone must be of some use to it.
     fn can_stand_in(&self, account: &Account) -> bool {
         let upstream = self.client.upstream();
         upstream.is_down(None)
@@ -115,11 +94,11 @@ impl Login {
 
     /// Lets Redis judge a client that has not logged in.
     pub async fn admit(&self) -> Result<(), Vec<u8>> {
-        // Without a breaker the command needs Redis anyway, so nothing is gained by standing in for it.
-        self.admit_if(self.client.upstream().breaker.get().is_some()).await
+        // Unless outages are hidden, the command needs Redis anyway, so standing in for it gains nothing.
+        self.admit_if(features::hide_outages(self.client.upstream())).await
     }
 
-    /// The same, for a command that the sidecar can answer while Redis is down.
+    /// As [`Self::admit`], for a command that the sidecar can answer while Redis is down.
     pub async fn admit_operator(&self) -> Result<(), Vec<u8>> {
         self.admit_if(true).await
     }
@@ -132,7 +111,7 @@ impl Login {
                 true => self.try_login(&account).await,
                 false => self.client.upstream().check_account(&account).await,
             };
-            verdict.map_err(|failure| self.client.report_next(&failure))??;
+            verdict.map_err(|failure| self.client.report_next_failure(&failure))??;
             self.is_admitted.set(true);
         }
         Ok(())
@@ -149,7 +128,7 @@ impl Login {
                 return Err(encode::error_reply(DENIED));
             }
             Err(failure) if !self.client.upstream().is_down(None) => {
-                return Err(self.client.report_next(&failure));
+                return Err(self.client.report_next_failure(&failure));
             }
             Err(_) => {}
             Ok(Err(_)) => self.is_remote.set(false),
@@ -157,7 +136,7 @@ impl Login {
         Ok(())
     }
 
-    /// Runs a command on each connection that the client has to itself. `None` if it has none.
+    /// Runs a command on each connection that the client has to itself. With none, there is no reply.
     pub async fn on_own_links(&self, request: &Request) -> Result<Option<Vec<u8>>, Failure> {
         let (links, batch) = (self.client.session().own_links(), Batch::from(request));
         links.iter().for_each(|link| link.mark_dirty());
@@ -188,16 +167,8 @@ impl Login {
                 }
             }
             Connection::SetName => self.labels().name = request.arg(2).into(),
-            Connection::SetInfo => {
-                let (library, attribute) = (&mut self.labels().library, request.arg(2).to_ascii_lowercase());
-                library.retain(|(known, _)| *known != attribute);
-                library.push((attribute, request.arg(3).into()));
-            }
-            Connection::Switch => {
-                let (switches, name) = (&mut self.labels().switches, request.arg(1).to_ascii_uppercase());
-                switches.retain(|known| *known != name);
-                switches.extend(request.arg_is(2, "on").then_some(name));
-            }
+            Connection::SetInfo => self.labels().set_info(request),
+            Connection::Switch => self.labels().set_switch(request),
             Connection::Tracking => {
                 let links = self.client.session().own_links();
                 self.labels().tracking = request
@@ -234,7 +205,7 @@ impl Login {
         match self.client.upstream().exchange(identity, Lane::Reads, None, question).await {
             Err(failure @ (Failure::NotSent(_) | Failure::MaybeApplied(_))) => {
                 self.client.upstream().examine_for(None).await;
-                // Without a breaker, a library must not be led to think that it is connected.
+                // Unless outages are hidden, a library must not be led to think that it is connected.
                 let stands_in = self.client.upstream().is_out(None) && self.can_stand_in(&identity.account);
                 stands_in.then(stand_in).ok_or(failure)
             }
@@ -296,7 +267,7 @@ impl Login {
             }
             None => {
                 let identity = upstream.identity(&account, current.db, hello.resp3.unwrap_or(current.resp3));
-                // To Dragonfly, a bare one means RESP2.
+                // To Dragonfly, a bare `HELLO` means RESP2.
                 let question = Batch::of(&[b"HELLO", if identity.resp3 { b"3" } else { b"2" }]);
                 self.ask_as(&identity, &question, || self.own_greeting(identity.resp3)).await?
             }
@@ -370,7 +341,7 @@ impl Login {
         }
     }
 
-    /// Redis keeps replying, and the replies are dropped here.
+    /// Serves `CLIENT REPLY`. Redis keeps replying, and the replies are dropped here.
     pub async fn set_reply_mode(&self, request: &Request, seq: u64) -> Outcome {
         let modes = [("on", ReplyMode::On), ("off", ReplyMode::Off), ("skip", ReplyMode::SkipNext)];
         let mode = modes.into_iter().find(|(name, _)| request.arity() == 3 && request.arg_is(2, name));
@@ -411,7 +382,8 @@ impl Login {
         self.adopt_if_granted(request, kind, reply)
     }
 
-    /// In a Cluster it is also on in connections that were opened later, so any loss counts.
+    /// Whether a connection that tracked keys has closed. In a Cluster, connections that were opened later
+    /// track keys too, so any loss counts.
     pub fn has_lost_tracking(&self) -> bool {
         self.labels().tracking.as_ref().is_some_and(|(_, links)| {
             self.client.upstream().is_cluster() || links.iter().any(|link| !link.is_open())

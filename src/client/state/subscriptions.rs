@@ -21,7 +21,7 @@ const MAX_REDIRECTS: usize = 16;
 
 pub struct Subscriptions {
     client: Rc<Client>,
-    /// Most clients have none.
+    /// This is made when it is first needed, since most clients never listen.
     state: RefCell<Option<Box<State>>>,
     /// The client's own connection has just had a reply, which its task has yet to see.
     pub has_fresh_reply: Cell<bool>,
@@ -29,11 +29,11 @@ pub struct Subscriptions {
 
 #[derive(Default)]
 struct State {
-    /// For each kind of [`Channels`].
+    /// The client's subscriptions, for each kind of [`Channels`].
     channels: [foldhash::HashSet<Vec<u8>>; 3],
     /// Confirmations look like any other push, so they have to be counted.
     confirmations_due: usize,
-    /// What came in their place, if a sharded channel's slot has moved.
+    /// The error that came in place of the confirmations, if a sharded channel's slot has moved.
     redirect: Option<Vec<u8>>,
     is_monitor: bool,
     is_replica: bool,
@@ -88,7 +88,7 @@ impl Subscriptions {
         Self { client, state: RefCell::default(), has_fresh_reply: Cell::new(false) }
     }
 
-    /// Not to be kept across an `await`.
+    /// The borrow must not be kept across an `await`.
     fn state(&self) -> RefMut<'_, State> {
         RefMut::map(self.state.borrow_mut(), |state| &mut **state.get_or_insert_default())
     }
@@ -98,7 +98,7 @@ impl Subscriptions {
         self.state.borrow().as_deref().is_some_and(test)
     }
 
-    /// Redis would run none of its ordinary commands.
+    /// Whether Redis would run none of the client's ordinary commands.
     #[inline]
     pub fn is_only_listening(&self) -> bool {
         self.is(|it| it.is_replica || it.has_channels() && !self.client.session().current().resp3)
@@ -154,7 +154,7 @@ impl Subscriptions {
         Err(Failure::not_sent("the Cluster keeps redirecting this command"))
     }
 
-    /// For a client that is only listening, so that Redis refuses all but a `PING`.
+    /// Forwards the command of a client that is only listening. Redis refuses all but a `PING`.
     pub async fn forward(&self, command: &Command) -> Outcome {
         // Redis would redirect it before refusing it, perhaps to a node where it could run.
         if self.client.upstream().is_cluster() && !command.positions.is_empty() {
@@ -173,7 +173,7 @@ impl Subscriptions {
     }
 
     pub async fn monitor(&self, command: &Command) -> Outcome {
-        // Redis ignores a second one.
+        // Redis ignores a second `MONITOR`.
         if self.is(|it| it.is_monitor) && command.request.arity() == 1 {
             return Ok(Vec::new());
         }

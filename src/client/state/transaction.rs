@@ -28,18 +28,19 @@ const ABORTED: &str = "EXECABORT Transaction discarded because of previous error
 pub struct Transactions {
     client: Rc<Client>,
     pub watch: Watch,
-    /// Most clients have none.
+    /// The transaction whose commands are still arriving, if there is one.
     open: RefCell<Option<Box<Transaction>>>,
 }
 
 struct Transaction {
-    /// `None` in a Cluster, where it is kept here until its keys show which server it is for.
+    /// There is no link in a Cluster, where the transaction is kept here until its keys show which server it
+    /// is for.
     link: Option<Rc<Link>>,
     /// Why Redis never got its `MULTI`.
-    false_start: Option<Failure>,
+    start_failure: Option<Failure>,
     queue: Queue,
     db: u32,
-    is_doomed: bool,
+    is_aborted: bool,
 }
 
 pub fn ends_or_skips_queue(command: &Command) -> bool {
@@ -51,11 +52,11 @@ pub fn ends_or_skips_queue(command: &Command) -> bool {
 }
 
 impl Transaction {
-    /// Why the command aborts it, where Redis cannot say so.
+    /// The error with which this command aborts the transaction, in the cases that Redis cannot judge.
     fn refusal(&self, client: &Client, command: &Command) -> Option<Vec<u8>> {
         let why = match &self.link {
             Some(link) if !link.is_open() => {
-                return Some(client.report_next(&Failure::not_sent("the transaction was lost")));
+                return Some(client.report_next_failure(&Failure::not_sent("the transaction was lost")));
             }
             // Redis would leave replies out of `EXEC`'s, which no client could read, or learn to redirect.
             _ if matches!(command.class, Class::Connection(Connection::Reply | Connection::Capabilities)) => {
@@ -123,7 +124,7 @@ impl Transactions {
                 Ok((Some(link), reply))
             }
         };
-        let ((link, reply), false_start) = match start.await {
+        let ((link, reply), start_failure) = match start.await {
             Ok(started) => (started, None),
             Err(failure) if self.client.is_disconnected_by(&failure) || request.arity() > 1 => {
                 return Err(failure);
@@ -132,8 +133,9 @@ impl Transactions {
             Err(failure) => ((None, reply::OK.into()), Some(failure)),
         };
         if reply == reply::OK {
-            let (db, is_doomed, queue) = (self.client.identity().db, false_start.is_some(), Queue::default());
-            self.open.replace(Some(Box::new(Transaction { link, false_start, queue, db, is_doomed })));
+            let (db, is_aborted, queue) =
+                (self.client.identity().db, start_failure.is_some(), Queue::default());
+            self.open.replace(Some(Box::new(Transaction { link, start_failure, queue, db, is_aborted })));
         }
         Ok(reply)
     }
@@ -144,7 +146,8 @@ impl Transactions {
             .unwrap_or(context)
     }
 
-    /// False if the command needs a barrier command.
+    /// Adds the command to the open transaction, unless it has to be a barrier command, and says whether it
+    /// did.
     pub fn try_queue(&self, sender: &Sender, command: &Command, origin: Origin, now: Instant) -> bool {
         if command.class == Class::Unknown || ends_or_skips_queue(command) {
             return false;
@@ -152,7 +155,7 @@ impl Transactions {
         let (context, mut plan) = (self.queue_context(now), Plan::default());
         self.client.features.note_uncertain_write(command, context.db);
         self.client.features.note_sending(command, context.db);
-        if let Some(failure) = self.with(|it| it.false_start.clone()).flatten() {
+        if let Some(failure) = self.with(|it| it.start_failure.clone()).flatten() {
             self.client.answer_next(&failure.reply());
             return true;
         }
@@ -167,12 +170,12 @@ impl Transactions {
         let context = self.queue_context(Instant::now());
         match self.client.caller.commands().plan_after_probes(&command, context).await {
             Ok(plan) => self.queue(sender, Queued { command, plan, db: context.db }, origin, Instant::now()),
-            Err(failure) => self.refuse_to_queue(&self.client.report_next(&failure)),
+            Err(failure) => self.refuse_to_queue(&self.client.report_next_failure(&failure)),
         }
     }
 
     fn refuse_to_queue(&self, error: &[u8]) {
-        self.with(|it| it.is_doomed = true);
+        self.with(|it| it.is_aborted = true);
         self.client.answer_next(error);
     }
 
@@ -189,7 +192,7 @@ impl Transactions {
                 it.db = database_in(&command.request).unwrap_or(it.db);
             }
             client
-                .holdings
+                .bytes_held
                 .transaction
                 .update(|held| held + command.request.bytes().len() + size_of::<Queued>());
             let Some(link) = it.link.clone().filter(|_| !it.queue.is_large()) else {
@@ -223,22 +226,22 @@ impl Transactions {
     pub fn end(&self) {
         self.open.take();
         self.watch.forget();
-        self.client.holdings.transaction.set(0);
+        self.client.bytes_held.transaction.set(0);
     }
 
     /// Runs the open transaction, and fills the reply entry of its `EXEC`: now, or once its miss is resolved.
     pub async fn exec(&self, sender: &Sender, command: &Command, origin: Origin, adopt: Adopt<'_>) {
-        let taken = self.with(|it| (it.link.clone(), std::mem::take(&mut it.queue), it.is_doomed));
-        let Some((link, mut queue, is_doomed)) = taken else { return };
+        let taken = self.with(|it| (it.link.clone(), std::mem::take(&mut it.queue), it.is_aborted));
+        let Some((link, mut queue, is_aborted)) = taken else { return };
         let (client, caller, sent) = (&self.client, &self.client.caller, Instant::now());
         let is_repeatable = self.watch.get().is_none() && queue.only_reads();
-        let readiness = if is_doomed {
+        let readiness = if is_aborted {
             Err(encode::error_reply(ABORTED))
         } else if self.spans_slots(queue.keys()) {
             Err(encode::error_reply(CROSS_SLOT))
         } else {
             let readiness = queue.prepare(caller).await;
-            readiness.unwrap_or_else(|failure| Err(self.client.report(origin.seq, &failure)))
+            readiness.unwrap_or_else(|failure| Err(self.client.report_failure(origin.seq, &failure)))
         };
         let outcome = match readiness {
             Ok(()) => {
@@ -261,7 +264,7 @@ impl Transactions {
             Ok(outcome) => outcome,
             Err(failure) => {
                 queue.commands().for_each(|command| caller.completion().count_failed_read(command));
-                return client.answer(origin.seq, &client.report(origin.seq, &failure));
+                return client.answer(origin.seq, &client.report_failure(origin.seq, &failure));
             }
         };
         if let Some(link) = link {

@@ -19,7 +19,7 @@ pub struct Watch {
 pub struct Watched {
     pub link: Rc<Link>,
     pub slot: u16,
-    /// Its slot moved between two `WATCH`es.
+    /// Whether the slot moved between two `WATCH`es, so that the transaction must fail.
     pub is_broken: bool,
 }
 
@@ -45,7 +45,7 @@ impl Watch {
         if is_elsewhere || spans_slots(upstream, command) {
             return Ok(encode::error_reply(CROSS_SLOT));
         }
-        // Later, it would look like somebody else's change.
+        // Any tidying of the keys is done first, since later it would look like somebody else's change.
         client.features.prepare_watch(command, db).await?;
         if keys.iter().any(|key| client.cache().rules().may_be_wrapped(db, key)) {
             // If this fails, so will any command that needs it to have worked.
@@ -82,7 +82,7 @@ impl Watch {
         Ok(reply)
     }
 
-    /// Redis has ended it.
+    /// Forgets a watch that Redis has ended.
     pub fn forget(&self) {
         self.watched.take();
     }
