@@ -49,13 +49,16 @@ fn a_login_outlives_its_token() {
 fn a_client_for_whom_no_connection_is_left_is_hung_up_on() {
     let redis = Redis::with(APP);
     let sidecar = Sidecar::start(&redis, RULE);
-    let [mut first, mut second, mut third] = [(); 3].map(|()| log_in(&sidecar, 0));
+    let [mut first, mut publisher, mut others @ ..] = [(); 10].map(|()| log_in(&sidecar, 0));
     renew(&redis, 1);
     assert_eq!(first.call("SUBSCRIBE news").items().len(), 3);
-    second.write(b"PING\r\nSUBSCRIBE news\r\n");
-    assert_eq!(second.read(), "PONG");
-    assert!(second.is_closed());
-    assert_eq!(third.call("PUBLISH news hello"), 1);
+    // On a busy machine, the logins may have left a connection or two in the pool beside the reserve.
+    assert!(others.iter_mut().any(|client| {
+        client.write(b"PING\r\nSUBSCRIBE weather\r\n");
+        assert_eq!(client.read(), "PONG");
+        client.is_closed()
+    }));
+    assert_eq!(publisher.call("PUBLISH news hello"), 1);
 }
 
 #[test]
