@@ -2,9 +2,16 @@
 //! `invalidated_by`, `on_outage = "miss"` and the samplers. The rest of `client` asks its questions here,
 //! and does not know which feature answers them.
 
-use std::{cell::RefCell, rc::Rc, time::Instant};
+use std::{
+    cell::{Cell, RefCell},
+    rc::Rc,
+    time::Instant,
+};
 
-use futures_util::future::{join, join_all};
+use futures_util::{
+    FutureExt,
+    future::{join, join_all},
+};
 
 use super::task::start_now;
 pub use crate::cache::guard::{FollowUp, amend};
@@ -23,6 +30,8 @@ pub fn hide_outages(upstream: &Upstream) -> bool {
 pub struct Features {
     caller: Rc<Caller>,
     known_changes: RefCell<Option<Box<KnownChanges>>>,
+    /// How many of the client's changes to keys of `invalidated_by` have yet to be announced to the fleet.
+    announcements: Rc<Cell<usize>>,
 }
 
 /// The rules with `invalidated_by` whose last change Redis was asked about for this client. The answer does
@@ -36,7 +45,7 @@ struct KnownChanges {
 
 impl Features {
     pub fn new(caller: Rc<Caller>) -> Self {
-        Self { caller, known_changes: RefCell::default() }
+        Self { caller, known_changes: RefCell::default(), announcements: Rc::default() }
     }
 
     #[inline(always)]
@@ -95,6 +104,11 @@ impl Features {
             let is_invalidator = |key| self.cache().rules().invalidated_by(db, key).next().is_some();
             self.known_changes.borrow_mut().take_if(|_| command.keys().any(is_invalidator));
         }
+    }
+
+    /// Whether the client's next command would see every change that its earlier ones have made.
+    pub fn are_up_to_date(&self) -> bool {
+        self.announcements.get() == 0
     }
 
     /// Whether this read may find an outdated value, which later commands on its keys must not see.
@@ -182,12 +196,19 @@ impl Features {
                 reply,
             )
         });
+        let notice = notice.flatten().map(|notice| self.count_until_done(notice));
         let guard = (cache.guard.may_follow(command))
             .then(|| guard::follow_up(&cache.guard, &rules, session, command, reply, context));
-        match (notice.flatten(), guard.flatten()) {
+        match (notice, guard.flatten()) {
             (Some(notice), Some(guard)) => Some(Box::pin(async { join(notice, guard).await.1 })),
             (notice, guard) => notice.or(guard),
         }
+    }
+
+    fn count_until_done(&self, announcement: FollowUp) -> FollowUp {
+        let count = self.announcements.clone();
+        count.update(|count| count + 1);
+        Box::pin(announcement.inspect(move |_| count.update(|count| count - 1)))
     }
 
     /// The usual reply to a write, if Redis's says that the fence has dropped it.

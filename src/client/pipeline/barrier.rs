@@ -26,7 +26,7 @@ use crate::{
 pub async fn quiet(sender: &Sender) {
     let (client, replies) = (&sender.client, &sender.client.replies);
     loop {
-        client.until(|| replies.borrow().is_quiet()).await;
+        client.until(|| replies.borrow().is_quiet() && client.features.are_up_to_date()).await;
         resend_recalled(sender, Instant::now());
         sender.receiver.is_retrying.set(replies.borrow().on_the_wire() > 0);
         if sender.receiver.is_retrying.get() {
