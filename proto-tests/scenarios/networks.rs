@@ -16,13 +16,13 @@ fn a_demoted_primary_behind_a_repointed_address_is_left() {
     let sidecar = Sidecar::to(address.url()).rule(RULE).start();
     let [mut plain, mut queuing] = [(); 2].map(|()| sidecar.client());
     plain.ok("SET k 1");
-    queuing.pipeline(["MULTI", "SET k 1", "EXEC"]);
+    queuing.transact("SET k 1");
     old.client().ok(format!("REPLICAOF 127.0.0.1 {}", new.port));
     assert!(plain.call("SET k 2").fails_with("READONLY"));
     sidecar.await_log("is a replica");
 
     address.repoint(&new);
-    until("a transaction", || !queuing.pipeline(["MULTI", "SET k 2", "EXEC"])[2].is_error());
+    until("a transaction", || !queuing.transact("SET k 2").is_error());
     plain.ok("SET k 3");
     assert_eq!(new.client().call("GET k"), "3");
 }

@@ -32,7 +32,7 @@ fn a_login_outlives_its_token() {
     assert!(sidecar.client().call("AUTH app token-0").fails_with("WRONGPASS"));
 
     together(&mut clients, |client| {
-        (0..10).for_each(|_| assert!(!client.pipeline(["MULTI", "INCR n", "EXEC"])[2].is_error()));
+        (0..10).for_each(|_| assert!(!client.transact("INCR n").is_error()));
     });
     let [client, other, ..] = &mut clients;
     assert!(client.call("GET cache:k").is_nil());
@@ -93,8 +93,9 @@ fn a_transactions_connection_is_given_back_and_a_late_wait_is_still_true() {
     let sidecar = Sidecar::start(&redis, RULE);
     let mut clients: Vec<_> = (0..40).map(|_| log_in(&sidecar, 0)).collect();
     replica.freeze();
-    for client in &mut clients {
-        client.pipeline(["MULTI", "INCR n", "EXEC"]);
+    for pair in clients.chunks_mut(2) {
+        pair[0].transact("INCR n");
+        pair[1].pipeline(["WATCH n", "MULTI", "INCR n", "EXEC"]);
     }
     until("the connections to close", || connections_of_app(&redis) <= 8);
     assert_eq!(clients[0].call("WAIT 1 100"), 0);

@@ -58,7 +58,7 @@ fn any_sentinel_that_answers_will_do() {
     let sidecar = Sidecar::to(url).start();
     sidecar.client().ok("SET k v");
     sentinel.kill();
-    assert_eq!(sidecar.client().pipeline(["MULTI", "GET k", "EXEC"])[2].items(), ["v"]);
+    assert_eq!(sidecar.client().transact("GET k").items(), ["v"]);
 }
 
 #[test]

@@ -56,8 +56,7 @@ fn transactions_reuse_their_connections() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:*");
     for count in 1..=100 {
-        let mut client = sidecar.client();
-        assert_eq!(["MULTI", "INCR n", "EXEC"].map(|it| client.call(it))[2].items(), [count]);
+        assert_eq!(sidecar.client().transact("INCR n").items(), [count]);
     }
     let opened = redis.client().count("stats", "total_connections_received");
     assert!(opened < 30, "{opened} connections were opened");

@@ -121,6 +121,14 @@ impl Client {
         frames.iter().map(|_| self.read()).collect()
     }
 
+    /// Gives `EXEC`'s reply to a transaction that is sent command by command, and so borrows a connection.
+    #[track_caller]
+    pub fn transact(&mut self, command: &str) -> Reply {
+        self.call("MULTI");
+        self.call(command);
+        self.call("EXEC")
+    }
+
     #[track_caller]
     pub fn send(&mut self, command: impl Command) {
         self.write(&command.encode());
