@@ -106,7 +106,7 @@ async fn until_no_clients(sidecar: &Sidecar, for_how_long: Duration) {
 async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     let upstream = &sidecar.cache.upstream;
     let contact = async || {
-        while upstream.check_account(&upstream.account(None)).await.is_err() {
+        while upstream.auth_checks.check_account(&upstream.account(None)).await.is_err() {
             sleep(TICK * 10).await;
         }
     };
@@ -117,7 +117,7 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     }
     let identity = upstream.own_identity(0);
     if identity.account.credentials.is_some() {
-        drop(upstream.check_account(&identity.account).await);
+        drop(upstream.auth_checks.check_account(&identity.account).await);
     }
     match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server"])).await {
         Ok(info) => {

@@ -18,16 +18,16 @@ pub struct Get<'a> {
     pub host: Option<&'a str>,
     /// The path and query, already encoded.
     pub target: &'a str,
-    pub patience: Duration,
+    pub timeout: Duration,
     /// The largest body that is accepted. With none, the body is read and thrown away.
     pub keep: Option<usize>,
 }
 
 impl Get<'_> {
     pub async fn send(&self) -> Result<(StatusCode, Vec<u8>), String> {
-        match timeout(self.patience, self.exchange()).await {
+        match timeout(self.timeout, self.exchange()).await {
             Ok(outcome) => outcome.map_err(|error| error.to_string()),
-            Err(_) => Err(format!("no answer within {}", humantime::format_duration(self.patience))),
+            Err(_) => Err(format!("no answer within {}", humantime::format_duration(self.timeout))),
         }
     }
 

@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Each refusal lands in Redis's `ACL LOG`, so a user who was refused is not tried again for this long.
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
 /// What this sidecar needs in order to keep its record in the fleet's hash.
 pub struct Membership {
@@ -39,7 +39,7 @@ impl Membership {
             },
             config: hash_of_rules(settings).into(),
             last_reload: RefCell::default(),
-            writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
+            writer: BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL),
             written_to: RefCell::default(),
             last_failure: Cell::new(0),
             problem: RefCell::default(),

@@ -10,7 +10,7 @@ use tokio::time::{MissedTickBehavior, interval_at};
 
 use crate::{
     cache::{ActiveRule, Cache},
-    stats::{Point, Tally, Throttle, Timeline, Trouble, Upsets},
+    stats::{Point, RedisEvents, Tally, Throttle, Timeline, Trouble},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -41,7 +41,7 @@ impl Monitor {
             let protected = cache
                 .rules()
                 .iter()
-                .map(|rule| self.examine(rule, &cache.telemetry.upsets, now))
+                .map(|rule| self.examine(rule, &cache.telemetry.redis_events, now))
                 .reduce(Tally::plus);
             // With no rule, the charts show the traffic that one could protect.
             let tally = protected.unwrap_or(cache.telemetry.unprotected.take());
@@ -53,10 +53,10 @@ impl Monitor {
         }
     }
 
-    fn examine(&self, rule: &ActiveRule, upsets: &Upsets, now: Instant) -> Tally {
+    fn examine(&self, rule: &ActiveRule, redis_events: &RedisEvents, now: Instant) -> Tally {
         rule.state.comparison.borrow_mut().find_peak();
         let mut trend = rule.state.trend.borrow_mut();
-        let second = trend.end_second(Tally::of(rule.counters()), rule, upsets);
+        let second = trend.end_second(Tally::of(rule.counters()), rule, redis_events);
         if let Some(finding) = trend.finding.as_mut().filter(|finding| !finding.is_logged && !finding.is_new)
             && self.warnings[finding.trouble as usize].allows(now)
         {

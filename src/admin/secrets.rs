@@ -26,8 +26,11 @@ impl Secrets {
             Some(pair) => tls::acceptor(pair).map(|acceptor| drop(self.acceptor.replace(Some(acceptor)))),
             None => Ok(()),
         };
-        let redis =
-            if old.upstream.has_same_servers(&new.upstream) { upstream.renew(&new.upstream) } else { Ok(()) };
+        let redis = if old.upstream.has_same_servers(&new.upstream) {
+            upstream.rotation.rotate(&new.upstream)
+        } else {
+            Ok(())
+        };
         listener.and(redis).map_err(|error| io::Error::other(format!("keeping the old certificate: {error}")))
     }
 }

@@ -144,7 +144,7 @@ impl Cache {
 
     /// What users may do has changed.
     pub fn forget_permissions(&self) {
-        self.upstream.forget_capabilities();
+        self.upstream.logins.forget_capabilities();
         if let Some(local) = &*self.local() {
             local.clear();
         }

@@ -13,7 +13,7 @@ use crate::{
     protect::{
         coordinator::{BudgetView, Coordinator, Library, RuleId, Scope},
         envelope::{Lifetime, UnixMillis},
-        guard::Appeals,
+        guard::RefusedIds,
         rules::{OnOutage, Rule, RuleSet, Stale},
     },
     stats::{Comparison, Histogram, Periods, RuleCounters, Tally, Throttle, Trend, Trouble},
@@ -42,7 +42,7 @@ pub struct RuleState {
     /// Those of the clients that have missed.
     pub libraries: RefCell<BTreeSet<Library>>,
     pub(super) cap_warning: Throttle,
-    pub(super) appeals: RefCell<Appeals>,
+    pub(super) refused_ids: RefCell<RefusedIds>,
     pub leftovers: Cell<Leftovers>,
     /// The user who missed last. The TTLs of hot keys are looked up as that user.
     pub(super) reader: RefCell<Weak<Account>>,

@@ -15,7 +15,7 @@ use crate::{
         ttl::Roll,
         words::Words,
     },
-    stats::{Histogram, Name, Popular, Sampler, SlowFills, Subject, Tally, Upsets},
+    stats::{Histogram, Name, Popular, RedisEvents, Sampler, SlowFills, Subject, Tally},
 };
 
 /// Queries that began together end within about this long of each other.
@@ -28,7 +28,7 @@ pub struct Telemetry {
     pub slow_fills: RefCell<SlowFills>,
     /// The hits and misses of keys under no rule, from the sample, until they are taken.
     pub unprotected: Cell<Tally>,
-    pub upsets: Upsets,
+    pub redis_events: RedisEvents,
     pub command_times: CommandTimes,
     overwriters: Overwriters,
     sampler: Sampler,
@@ -77,7 +77,7 @@ impl Telemetry {
         self.shapes.borrow_mut().end_second();
         self.slow_fills.borrow_mut().sweep(now);
         self.overwriters.0.borrow_mut().sweep(now);
-        self.upsets.end_second();
+        self.redis_events.end_second();
     }
 
     /// Called for each key that a `GET` or `MGET` answers, protected or not.

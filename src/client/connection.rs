@@ -157,7 +157,7 @@ impl Client {
 
     /// Asks on a shared connection, whatever state the client's own is in.
     pub async fn ask(&self, question: &Batch) -> Outcome {
-        self.session().ask_aside(Lane::Reads, None, question).await
+        self.session().ask_on_shared_link(Lane::Reads, None, question).await
     }
 
     /// The reply to the command in place `seq`, which Redis did not answer. Usually it is never sent: the
@@ -173,7 +173,7 @@ impl Client {
             tracing::warn!("disconnecting clients whose commands get no reply: {failure}");
         }
         // It will be back at once, and by then a replica may have taken over.
-        self.upstream().doubt_routes();
+        self.upstream().router.recheck_soon();
         self.replies.borrow_mut().cut_off_from(seq);
         self.close();
         failure.reply()
@@ -182,7 +182,8 @@ impl Client {
     /// Whether the client is hung up on after this failure. A refusal is Redis's own reply and is passed on
     /// instead, unless it calls for a new login.
     pub fn is_disconnected_by(&self, failure: &Failure) -> bool {
-        failure.locks_out() || !matches!(failure, Failure::Refused(_)) && !self.upstream().is_riding_out()
+        failure.locks_out()
+            || !matches!(failure, Failure::Refused(_)) && !self.upstream().is_any_breaker_open()
     }
 
     /// Like [`Self::report_failure`], for a command that has no reply entry yet.

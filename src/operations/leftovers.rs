@@ -25,7 +25,7 @@ const REST: Duration = Duration::from_millis(100);
 /// A whole pass waits for an envelope to go, and looks at it again this often.
 const RETRY: Duration = Duration::from_secs(2);
 /// Each refusal lands in Redis's `ACL LOG`, so a user who was refused is not tried again for this long.
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(600);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(600);
 
 pub async fn watch(cache: Rc<Cache>) {
     tokio::join!(
@@ -40,7 +40,7 @@ async fn repeat(
     applies: impl Fn(Leftovers) -> bool,
     work: impl AsyncFn(&Cache, &ControlClient, &[Rc<ActiveRule>]) -> RedisResult<()>,
 ) {
-    let credentials = BorrowedCredentials::resting(REST_AFTER_REFUSAL);
+    let credentials = BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL);
     loop {
         let is_concerned = |rule: &&Rc<ActiveRule>| !rule.may_wrap && applies(rule.state.leftovers.get());
         let rules: Vec<_> = cache.rules().iter().filter(is_concerned).cloned().collect();

@@ -15,7 +15,7 @@ use super::warm::Warmer;
 use crate::{
     cache::Cache,
     protect::own_keys,
-    stats::{Tally, Throttle, Upset},
+    stats::{RedisEvent, Tally, Throttle},
     upstream::{BorrowedCredentials, ControlClient, is_refusal},
 };
 
@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(400);
 const POLL_WHEN_CALM: Duration = Duration::from_secs(10);
 const MANY_MISSES: u64 = 10;
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// How long a sidecar that notices late can still see that another has warmed.
 const CLAIM_SECONDS: u64 = 600;
 
@@ -42,17 +42,17 @@ struct ServerState {
 type ServerStates = BTreeMap<String, ServerState>;
 
 /// Lists what has happened between two looks. A new primary has taken over another's keys, and lost none.
-fn upsets_between(before: &ServerStates, after: &ServerStates) -> Vec<Upset> {
+fn events_between(before: &ServerStates, after: &ServerStates) -> Vec<RedisEvent> {
     let pairs = after.iter().filter_map(|(node, after)| Some((before.get(node)?, after)));
     let signs = pairs.flat_map(|(before, after)| {
         [
-            (after.run_id != before.run_id, Upset::Restart),
-            (after.flushes > before.flushes, Upset::Flush),
-            (after.evictions > before.evictions, Upset::Evictions),
-            (after.refused_writes > before.refused_writes, Upset::Full),
+            (after.run_id != before.run_id, RedisEvent::Restart),
+            (after.flushes > before.flushes, RedisEvent::Flush),
+            (after.evictions > before.evictions, RedisEvent::Evictions),
+            (after.refused_writes > before.refused_writes, RedisEvent::Full),
         ]
     });
-    signs.filter_map(|(has_happened, upset)| has_happened.then_some(upset)).collect()
+    signs.filter_map(|(has_happened, event)| has_happened.then_some(event)).collect()
 }
 
 /// Watches Redis for flushes, restarts, evictions and refused writes.
@@ -67,7 +67,7 @@ pub struct Losses {
 
 impl Losses {
     pub(super) fn new(cache: Rc<Cache>, warmer: Rc<Warmer>) -> Self {
-        let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
+        let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL));
         Self { cache, warmer, reader, writer, is_suspected: Cell::new(false), count: Cell::new(0) }
     }
 
@@ -123,18 +123,28 @@ impl Losses {
         }
     }
 
-    async fn compare_states(&self, known: &mut ServerStates, pending: &mut Option<Upset>) -> RedisResult<()> {
+    async fn compare_states(
+        &self,
+        known: &mut ServerStates,
+        pending: &mut Option<RedisEvent>,
+    ) -> RedisResult<()> {
         let upstream = &self.cache.upstream;
         let latest = self.reader.run(upstream, async |control| self.read_states(control).await).await?;
         if known.is_empty() {
             tracing::info!("watching Redis for restarts and flushes");
         }
-        let upsets = upsets_between(known, &latest);
-        upsets.iter().for_each(|upset| self.cache.telemetry.upsets.note(*upset));
-        let news = upsets.into_iter().filter(|upset| matches!(upset, Upset::Flush | Upset::Restart)).max();
+        let redis_events = events_between(known, &latest);
+        redis_events.iter().for_each(|event| self.cache.telemetry.redis_events.note(*event));
+        let news = redis_events
+            .into_iter()
+            .filter(|event| matches!(event, RedisEvent::Flush | RedisEvent::Restart))
+            .max();
         (*known, *pending) = (latest, news.max(*pending));
         if let Some(news) = news {
-            tracing::warn!("Redis {}", if news == Upset::Flush { "was flushed" } else { "has restarted" });
+            tracing::warn!(
+                "Redis {}",
+                if news == RedisEvent::Flush { "was flushed" } else { "has restarted" }
+            );
             self.warmer.stop(false);
             self.count.update(|count| count + 1);
         }
@@ -142,9 +152,9 @@ impl Losses {
         if pending.is_none() || news.is_some() || !self.is_redis_serving().await {
             return Ok(());
         }
-        if *pending == Some(Upset::Restart) {
+        if *pending == Some(RedisEvent::Restart) {
             // Hot keys are reloaded only once, however often the claim below has to be tried.
-            *pending = Some(Upset::Flush);
+            *pending = Some(RedisEvent::Flush);
             spawn_local(self.cache.loader.clone().reload_hot_keys());
         }
         if let Some(warm) = self.warmer.offer() {
@@ -232,8 +242,8 @@ mod tests {
     fn a_failover_or_a_reset_of_statistics_is_no_loss() {
         let after = [one("a", "x", 3), one("a", "y", 0), one("a", "x", 0), one("b", "y", 7)];
         assert_eq!(
-            after.map(|after| upsets_between(&one("a", "x", 2), &after)),
-            [vec![Upset::Flush], vec![Upset::Restart], vec![], vec![]]
+            after.map(|after| events_between(&one("a", "x", 2), &after)),
+            [vec![RedisEvent::Flush], vec![RedisEvent::Restart], vec![], vec![]]
         );
     }
 }

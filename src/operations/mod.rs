@@ -3,8 +3,8 @@
 //! None of it is on the data path. Errors are sentences for the operator.
 
 mod expire;
+mod fill_times;
 mod leftovers;
-mod lessons;
 mod losses;
 mod orders;
 mod settings;
@@ -42,7 +42,7 @@ impl Operations {
         spawn_local(orders.clone().follow());
         spawn_local(losses.clone().watch());
         spawn_local(leftovers::watch(cache.clone()));
-        spawn_local(lessons::share(cache.clone(), losses.clone()));
+        spawn_local(fill_times::share(cache.clone(), losses.clone()));
         Self { orders, expiries: Rc::new(SoftExpiries::new(cache.clone())), warmer, losses, cache, settings }
     }
 

@@ -21,7 +21,7 @@ use crate::{
 const POLL: Duration = Duration::from_millis(400);
 /// While no known user may read the orders, the next to log in is tried this soon.
 const AWAITING_LOGIN: Duration = Duration::from_millis(50);
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// After this long every sidecar has heard that a rule is restored, so that order need not be put back.
 const RESTORING_IS_NEWS_FOR_MS: u64 = 3_600_000;
 /// A sidecar that missed the end of an order may take this long to put the order back.
@@ -121,8 +121,8 @@ impl Orders {
             key: own_keys::fleet_name("degraded"),
             known: RefCell::default(),
             is_refused: Cell::new(false),
-            reader: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
-            writer: BorrowedCredentials::resting(REST_AFTER_REFUSAL),
+            reader: BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL),
+            writer: BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL),
         }
     }
 

@@ -7,7 +7,7 @@ use redis::{Cmd, FromRedisValue, RedisResult};
 use crate::{
     config::Address,
     protect::own_keys,
-    upstream::{ControlClient, past_a_dead_connection},
+    upstream::{ControlClient, retry_if_dropped},
 };
 
 /// Roughly how many keys one step looks at.
@@ -47,7 +47,7 @@ impl<'a> Sweep<'a> {
         let mut question = redis::cmd("INFO");
         question.arg("keyspace");
         for node in control.layout().await?.primaries {
-            let info: String = past_a_dead_connection(|| control.query_on(&node, 0, &question)).await?;
+            let info: String = retry_if_dropped(|| control.query_on(&node, 0, &question)).await?;
             for (db, keys) in database_sizes(&info).into_iter().rev() {
                 sweep.databases.push((node.clone(), db));
                 sweep.size += keys;
@@ -66,7 +66,7 @@ impl<'a> Sweep<'a> {
         let mut scan = redis::cmd("SCAN");
         scan.arg(self.cursor).arg("MATCH").arg(self.pattern).arg("COUNT").arg(STEP);
         let (cursor, mut keys): (u64, Vec<Vec<u8>>) =
-            past_a_dead_connection(|| self.control.query_on(&node, db, &scan)).await?;
+            retry_if_dropped(|| self.control.query_on(&node, db, &scan)).await?;
         (self.cursor, self.steps) = (cursor, self.steps + 1);
         if cursor == 0 || self.steps == self.most_steps {
             (self.cursor, self.steps) = (0, 0);

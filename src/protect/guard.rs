@@ -14,7 +14,7 @@ use crate::{
 const SECOND: Duration = Duration::from_secs(1);
 const LIFTED_PER_SECOND: usize = 10;
 /// This is as many ids as a hash table of 2^17 places holds, in about a megabyte.
-const GENERATION: usize = 114_688;
+const MAX_PER_TABLE: usize = 114_688;
 
 /// Whether the key fails its rule's `valid` or `range`.
 pub fn is_malformed(rule: &Rule, key: &[u8]) -> bool {
@@ -46,20 +46,22 @@ pub fn can_carry_ttl(command: &Command) -> bool {
 
 /// Remembers what a filter refused, so that a row which nobody announced is found in the end.
 #[derive(Default)]
-pub struct Appeals {
-    /// When each id was first refused, in milliseconds since `epoch`. Both numbers are cut short to save room.
+pub struct RefusedIds {
+    /// When each id was first refused, in milliseconds since `epoch`. The id's hash and the time are cut to
+    /// 32 bits to save room. When `newer` is full, it replaces `older`.
     newer: foldhash::HashMap<u32, u32>,
     older: foldhash::HashMap<u32, u32>,
     epoch: Option<Instant>,
     lifted: VecDeque<Instant>,
 }
 
-impl Appeals {
-    /// Takes a refusal, and says whether the read goes through after all.
-    pub fn lifts(&mut self, id: KeyId, now: Instant) -> bool {
+impl RefusedIds {
+    /// Notes a refusal, and says whether it is lifted: the id was first refused over a second ago, and few
+    /// others have been lifted lately.
+    pub fn lift_refusal(&mut self, id: KeyId, now: Instant) -> bool {
         let (id, millis) = (id.0 as u32, (now - *self.epoch.get_or_insert(now)).as_millis() as u32);
         let first = self.newer.get(&id).or(self.older.get(&id)).copied().unwrap_or(millis);
-        if self.newer.len() >= GENERATION {
+        if self.newer.len() >= MAX_PER_TABLE {
             std::mem::swap(&mut self.newer, &mut self.older);
             self.newer.clear();
         }
@@ -80,28 +82,29 @@ mod tests {
 
     #[test]
     fn asking_often_does_not_put_off_the_second_chance() {
-        let (start, mut appeals) = (Instant::now(), Appeals::default());
-        let lifted = [0, 400, 999, 1000].map(|ms| appeals.lifts(KeyId(7), start + Duration::from_millis(ms)));
+        let (start, mut refused_ids) = (Instant::now(), RefusedIds::default());
+        let lifted = [0, 400, 999, 1000]
+            .map(|ms| refused_ids.lift_refusal(KeyId(7), start + Duration::from_millis(ms)));
         assert_eq!(lifted, [false, false, false, true]);
     }
 
     #[test]
     fn a_scan_neither_grows_the_table_nor_hides_an_id_that_is_in_demand() {
-        let (start, mut appeals) = (Instant::now(), Appeals::default());
-        for id in 0..GENERATION as u64 * 3 {
-            assert!(!appeals.lifts(KeyId(if id % 100_000 == 0 { 0 } else { id }), start));
+        let (start, mut refused_ids) = (Instant::now(), RefusedIds::default());
+        for id in 0..MAX_PER_TABLE as u64 * 3 {
+            assert!(!refused_ids.lift_refusal(KeyId(if id % 100_000 == 0 { 0 } else { id }), start));
         }
-        assert!(appeals.newer.capacity() + appeals.older.capacity() <= 2 * GENERATION);
-        assert_eq!([0, 1].map(|id| appeals.lifts(KeyId(id), start + SECOND)), [true, false]);
+        assert!(refused_ids.newer.capacity() + refused_ids.older.capacity() <= 2 * MAX_PER_TABLE);
+        assert_eq!([0, 1].map(|id| refused_ids.lift_refusal(KeyId(id), start + SECOND)), [true, false]);
     }
 
     proptest! {
         #[test]
         fn no_second_has_more_than_ten_lifted(pauses in vec(0..60_u64, 100..400)) {
-            let (mut now, mut appeals, mut lifted) = (Instant::now(), Appeals::default(), Vec::new());
+            let (mut now, mut refused_ids, mut lifted) = (Instant::now(), RefusedIds::default(), Vec::new());
             for (turn, pause) in (0..).zip(pauses) {
                 now += Duration::from_millis(pause);
-                lifted.extend(appeals.lifts(KeyId(turn % 20), now).then_some(now));
+                lifted.extend(refused_ids.lift_refusal(KeyId(turn % 20), now).then_some(now));
             }
             prop_assert!(lifted.len() >= 10);
             prop_assert!(lifted.windows(11).all(|run| run[10] - run[0] > SECOND));

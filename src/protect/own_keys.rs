@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use redis_protocol::redis_keyslot;
+use redis_protocol::{redis_keyslot, types::REDIS_CLUSTER_SLOTS};
 
 /// Every such name ends with this and four more characters.
 pub const MARK: &str = "~snowshed~";
@@ -10,9 +10,10 @@ pub const MARK: &str = "~snowshed~";
 const FENCE_INFIX: &[u8] = b"~fence";
 
 /// For each Cluster slot, four letters that hash to it.
-static STEERING: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
-    let mut table = vec![[0; 4]; 1 << 14];
-    // The first miss waits for this. CRC16 is linear, so each letter's share is worked out once.
+static LETTERS_FOR_SLOT: LazyLock<Vec<[u8; 4]>> = LazyLock::new(|| {
+    let mut table = vec![[0; 4]; REDIS_CLUSTER_SLOTS.into()];
+    // The first miss waits for this table, so it must be quick to build. CRC16 is linear: a word's slot is
+    // the XOR of what each of its letters contributes.
     let [first, second, third, fourth] = [0, 1, 2, 3].map(|place| {
         let share = |letter| {
             redis_keyslot(&std::array::from_fn::<u8, 4, _>(|at| if at == place { letter } else { 0 }))
@@ -54,7 +55,12 @@ pub fn mark_name(key: &[u8], cluster: bool) -> Vec<u8> {
     name_beside(key, FENCE_INFIX, cluster)
 }
 
-/// What comes before the mark in the name of a lease: its key, followed by a checksum if it is a field's.
+/// Names a key that normally does not exist, yet has this key's slot and matches its ACL pattern.
+pub fn unused_name(key: &[u8]) -> Vec<u8> {
+    lease_name(&lease_name(key, true), true)
+}
+
+/// Returns the key in a lease's name. For a field's lease, the field's checksum follows the key.
 pub fn leased_key(name: &[u8]) -> Option<&[u8]> {
     let (start, kind) = name.split_last_chunk::<4>()?;
     start
@@ -75,11 +81,12 @@ fn write_name_beside(name: &mut Vec<u8>, key: &[u8], infix: &[u8], cluster: bool
     if !cluster {
         return name.extend_from_slice(b"fill");
     }
-    // CRC16 is linear, so the letters that hash to the difference cancel it.
+    // CRC16 is linear, so four letters that hash to the difference between the two slots move the name into
+    // the key's slot.
     name.extend_from_slice(&[0; 4]);
     let difference = redis_keyslot(name) ^ redis_keyslot(key);
     name.truncate(name.len() - 4);
-    name.extend_from_slice(&STEERING[usize::from(difference)]);
+    name.extend_from_slice(&LETTERS_FOR_SLOT[usize::from(difference)]);
 }
 
 /// Names the key that says when a key in a rule's `invalidated_by` last changed.
@@ -125,6 +132,6 @@ mod tests {
             let letters = [0, 1, 2, 3].map(|place| b'a' + (number / 26_u32.pow(place) % 26) as u8);
             table[usize::from(redis_keyslot(&letters))] = letters;
         }
-        assert!(*STEERING == table && !table.contains(&[0; 4]));
+        assert!(*LETTERS_FOR_SLOT == table && !table.contains(&[0; 4]));
     }
 }

@@ -67,8 +67,8 @@ impl Period {
 
     /// The share of reads that the cache did not answer. A read that is turned away is no saving.
     fn unserved_share(&self) -> Option<f64> {
-        let unserved_share = self.misses.saturating_add(self.turned_away);
-        (self.reads >= LEAST_READS).then(|| unserved_share as f64 / self.reads as f64)
+        let unserved = self.misses.saturating_add(self.turned_away);
+        (self.reads >= LEAST_READS).then(|| unserved as f64 / self.reads as f64)
     }
 }
 

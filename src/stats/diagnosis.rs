@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, fmt, time::Duration};
 
-use super::{Name, Tally, Trouble, Upset, Upsets};
+use super::{Name, RedisEvent, RedisEvents, Tally, Trouble};
 use crate::protect::rules::Rule;
 
 const KEPT_SECONDS: usize = 20;
@@ -83,7 +83,7 @@ pub struct Trend {
     pub baseline: Baseline,
     pub finding: Option<Finding>,
     total: Tally,
-    /// What each of the last seconds added, with the shortest_window first.
+    /// What each of the last seconds added, with the newest first.
     seconds: VecDeque<Tally>,
     waiters: Crowd,
     overwriters: Crowd,
@@ -117,7 +117,7 @@ impl Trend {
     }
 
     /// Diagnoses the rule from `total`, its counts since the start, and returns what this second added.
-    pub fn end_second(&mut self, total: Tally, rule: &Rule, upsets: &Upsets) -> Tally {
+    pub fn end_second(&mut self, total: Tally, rule: &Rule, redis_events: &RedisEvents) -> Tally {
         let second = total.since(std::mem::replace(&mut self.total, total));
         self.seconds.truncate(KEPT_SECONDS - 1);
         self.seconds.push_front(second);
@@ -125,8 +125,8 @@ impl Trend {
         let kept = if rule.observe { 0.0 } else { 1.0 - 1.0 / BASELINE_SECONDS };
         self.wasted *= kept;
         self.spared = (self.spared + spared * self.fill_time.as_secs_f64()) * kept;
-        let found = self.writes_refused(upsets).or_else(|| self.turning_away());
-        let found = found.or_else(|| self.emptied(upsets)).or_else(|| self.avalanche());
+        let found = self.writes_refused(redis_events).or_else(|| self.turning_away());
+        let found = found.or_else(|| self.emptied(redis_events)).or_else(|| self.avalanche());
         let found = found.or_else(|| self.penetration(rule.lease)).or_else(|| self.breakdown());
         let found = found
             .or_else(|| self.overwrites())
@@ -142,7 +142,7 @@ impl Trend {
                 Some(Finding {
                     trouble,
                     evidence,
-                    remedy: trouble.remedy(rule, upsets, self.recent().0),
+                    remedy: trouble.remedy(rule, redis_events, self.recent().0),
                     is_new: same.is_none(),
                     is_logged: same.is_some_and(|old| old.is_logged),
                     seconds_left: LINGER_SECONDS,
@@ -172,13 +172,13 @@ impl Trend {
         windows.find(|(tally, _)| tally.reads() >= reads)
     }
 
-    fn writes_refused(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
+    fn writes_refused(&self, redis_events: &RedisEvents) -> Option<(Trouble, String)> {
         let (tally, _) = self.shortest_window(LEAST_READS).unwrap_or_else(|| self.recent());
         let causes = [
-            (Upset::Full, Trouble::RedisFull, "is full and "),
-            (Upset::Refusing, Trouble::WritesRefused, ""),
+            (RedisEvent::Full, Trouble::RedisFull, "is full and "),
+            (RedisEvent::Refusing, Trouble::WritesRefused, ""),
         ];
-        let (_, trouble, why) = causes.into_iter().find(|(upset, ..)| upsets.has(*upset))?;
+        let (_, trouble, why) = causes.into_iter().find(|(event, ..)| redis_events.has(*event))?;
         (tally.answers() * 2 < tally.misses)
             .then(|| (trouble, format!("Redis {why}refuses writes, so misses are not filled")))
     }
@@ -199,8 +199,8 @@ impl Trend {
         })
     }
 
-    fn emptied(&self, upsets: &Upsets) -> Option<(Trouble, String)> {
-        let (trouble, _) = upsets.latest_loss()?;
+    fn emptied(&self, redis_events: &RedisEvents) -> Option<(Trouble, String)> {
+        let (trouble, _) = redis_events.latest_loss()?;
         let what = if trouble == Trouble::Flush { "was flushed" } else { "has restarted" };
         let (tally, _) = self.shortest_window(LEAST_READS_AFTER_A_LOSS).unwrap_or_else(|| self.recent());
         let rate = tally.hit_rate().filter(|_| tally.misses_often())?;

@@ -22,4 +22,4 @@ pub use slow_fills::SlowFills;
 pub use tally::Tally;
 pub use throttle::Throttle;
 pub use timeline::{DAY, Point, Series, Timeline};
-pub use trouble::{Trouble, Upset, Upsets};
+pub use trouble::{RedisEvent, RedisEvents, Trouble};

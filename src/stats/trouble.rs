@@ -59,14 +59,14 @@ impl Trouble {
         trouble.map_or("healthy", Self::name)
     }
 
-    pub(super) fn remedy(self, rule: &Rule, upsets: &Upsets, recent: Tally) -> &'static str {
+    pub(super) fn remedy(self, rule: &Rule, redis_events: &RedisEvents, recent: Tally) -> &'static str {
         let refreshes_early = match rule.stale {
             Stale::Off => false,
             Stale::Auto => rule.jitter.early,
             Stale::Window(_) => true,
         };
         match self {
-            Self::LowHitRate | Self::Avalanche if upsets.has(Upset::Evictions) => {
+            Self::LowHitRate | Self::Avalanche if redis_events.has(RedisEvent::Evictions) => {
                 "Redis is evicting keys: raise its `maxmemory`, or cache less."
             }
             Self::LowHitRate => "Longer TTLs would raise it, unless most keys are read only once.",
@@ -119,7 +119,7 @@ impl Trouble {
 
 /// Something that has happened to Redis, and explains misses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Upset {
+pub enum RedisEvent {
     Evictions,
     /// Redis has refused a fill for some other reason than memory.
     Refusing,
@@ -129,27 +129,28 @@ pub enum Upset {
     Restart,
 }
 
-/// For how many more seconds each [`Upset`] is taken for the cause.
+/// For how many more seconds each [`RedisEvent`] is taken for the cause.
 #[derive(Debug, Default)]
-pub struct Upsets([Cell<u32>; 5]);
+pub struct RedisEvents([Cell<u32>; 5]);
 
-impl Upsets {
-    pub fn note(&self, upset: Upset) {
-        self.0[upset as usize].set(match upset {
-            Upset::Evictions | Upset::Refusing | Upset::Full => 15,
-            Upset::Flush | Upset::Restart => LOSS_SECONDS,
+impl RedisEvents {
+    pub fn note(&self, event: RedisEvent) {
+        self.0[event as usize].set(match event {
+            RedisEvent::Evictions | RedisEvent::Refusing | RedisEvent::Full => 15,
+            RedisEvent::Flush | RedisEvent::Restart => LOSS_SECONDS,
         });
     }
 
-    pub fn has(&self, upset: Upset) -> bool {
-        self.0[upset as usize].get() > 0
+    pub fn has(&self, event: RedisEvent) -> bool {
+        self.0[event as usize].get() > 0
     }
 
     /// The latest flush or restart, with the seconds since it was noticed, while that is recent.
     pub fn latest_loss(&self) -> Option<(Trouble, u32)> {
-        let losses = [(Upset::Flush, Trouble::Flush), (Upset::Restart, Trouble::Restart)].into_iter();
-        let recent = losses.filter(|(upset, _)| self.has(*upset));
-        let aged = recent.map(|(upset, trouble)| (trouble, LOSS_SECONDS - self.0[upset as usize].get()));
+        let losses =
+            [(RedisEvent::Flush, Trouble::Flush), (RedisEvent::Restart, Trouble::Restart)].into_iter();
+        let recent = losses.filter(|(event, _)| self.has(*event));
+        let aged = recent.map(|(event, trouble)| (trouble, LOSS_SECONDS - self.0[event as usize].get()));
         aged.min_by_key(|(_, age)| *age)
     }
 

@@ -31,6 +31,7 @@ impl Activity {
         commands.get() + dashboard_refreshes.get() + upstream_failures.get()
     }
 
+    /// Waits until there is such an event.
     pub async fn next(&mut self) {
         while !self.take() {
             sleep(TICK).await;

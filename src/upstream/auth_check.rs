@@ -14,7 +14,7 @@ use tokio::{sync::Semaphore, time::timeout};
 use super::{
     control::{Feature, KnownFeatures},
     link::{Batch, Failure, Link, Mode, Node, Opening, Purpose, naming},
-    login::{Account, Answer, Logins},
+    login::{Account, Logins},
     topology::{Discovery, Router},
 };
 use crate::{
@@ -25,9 +25,12 @@ use crate::{
     },
 };
 
-const AT_ONCE: usize = 128;
+const MAX_CHECKS_AT_ONCE: usize = 128;
+/// How long one node of a Cluster has to answer before another is asked.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(1);
-const IDLE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Answer = Result<Vec<u8>, Failure>;
 
 pub struct AuthChecks {
     router: Rc<Router>,
@@ -41,7 +44,8 @@ pub struct AuthChecks {
 
 struct AnonymousLink {
     link: Rc<Link>,
-    /// Redis asked this connection for no password, and would not ask it even if it had been given one since.
+    /// Whether Redis let this connection in without a password. It stays let in even if a password is set
+    /// later, so it has to be reset before it can stand for a new client.
     is_let_in: bool,
     last_used: Instant,
 }
@@ -60,13 +64,13 @@ impl AuthChecks {
             discovery,
             logins,
             features,
-            turns: Semaphore::new(AT_ONCE),
+            turns: Semaphore::new(MAX_CHECKS_AT_ONCE),
             anonymous: RefCell::default(),
         }
     }
 
     pub fn close_idle(&self, now: Instant) {
-        self.anonymous.borrow_mut().retain(|it| it.is_usable() && now < it.last_used + IDLE);
+        self.anonymous.borrow_mut().retain(|it| it.is_usable() && now < it.last_used + IDLE_TIMEOUT);
     }
 
     fn take_anonymous(&self, node: &Rc<Node>) -> Option<AnonymousLink> {
@@ -79,16 +83,16 @@ impl AuthChecks {
     pub async fn check_account(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
         let ask = self.check(async |node| match &account.credentials {
             Some(credentials) => ask_with_password(&self.features, node, account, credentials).await,
-            None => self.ask_with_none(node, account).await,
+            None => self.ask_without_password(node, account).await,
         });
-        let answer = match account.check.answer(ask).await {
+        let answer = match account.auth_check.get(ask).await {
             Ok(answer) => answer,
             Err(failure) => {
-                Box::pin(self.router.examine_for(None)).await;
+                Box::pin(self.router.check_health(None)).await;
                 return Err(failure);
             }
         };
-        // Redis looks for a password before any other reason to refuse a PING.
+        // Redis checks for a password first, so any other error in reply to a `PING` shows that none is needed.
         if reply::has_code(&answer, "NOAUTH") || account.credentials.is_some() && reply::is_error(&answer) {
             account.note_refused();
             return Ok(Err(answer));
@@ -103,7 +107,7 @@ impl AuthChecks {
         Ok(Ok(()))
     }
 
-    /// What Redis replies to this as the first command of a new connection.
+    /// Returns Redis's reply to an `AUTH` or `HELLO` that is the first command of a new connection.
     pub async fn check_auth(&self, request: &Request) -> Answer {
         self.check(async |node| {
             Link::open(node, Opening::bare(Purpose::AuthCheck)).call(&request.into()).await
@@ -125,8 +129,8 @@ impl AuthChecks {
                     .primaries
                     .iter()
                     .any(|other| !Rc::ptr_eq(other, &node) && !other.is_down());
-            let patience = if has_alternative { CHECK_TIMEOUT } else { Duration::MAX };
-            answer = timeout(patience, ask(&node)).await.unwrap_or_else(|_| {
+            let time_limit = if has_alternative { CHECK_TIMEOUT } else { Duration::MAX };
+            answer = timeout(time_limit, ask(&node)).await.unwrap_or_else(|_| {
                 node.mark_down("it does not answer");
                 Err(Failure::not_sent(format_args!("{} does not answer", node.address)))
             });
@@ -146,19 +150,20 @@ impl AuthChecks {
         })
     }
 
-    async fn ask_with_none(&self, node: &Rc<Node>, account: &Account) -> Answer {
+    /// Asks whether a client that sends no password is let in.
+    async fn ask_without_password(&self, node: &Rc<Node>, account: &Account) -> Answer {
         let mut idle = self.take_anonymous(node);
         loop {
             let (link, is_let_in) = match idle.take() {
                 Some(idle) => (idle.link, Some(idle.is_let_in)),
                 None => (Link::open(node, Opening::bare(Purpose::AuthCheck)), None),
             };
-            let mut batch = if is_let_in == Some(true) { self.renewal() } else { Batch::default() };
-            let (renewals, is_named) = (batch.frames, is_let_in == Some(false));
+            let mut batch = if is_let_in == Some(true) { self.reset_command() } else { Batch::default() };
+            let (resets, is_named) = (batch.frames, is_let_in == Some(false));
             batch = batch.and(&[b"PING"]);
             let frames = link.call(&if is_named { batch } else { batch.and(&naming(false)) }).await?;
             let mut frames = Frames(&frames);
-            if !reply::is_error(frames.take_frames(renewals)) {
+            if !reply::is_error(frames.take_frames(resets)) {
                 let answer = frames.take_frames(1);
                 let is_let_in = !reply::has_code(answer, "NOAUTH");
                 if is_let_in {
@@ -176,12 +181,12 @@ impl AuthChecks {
         }
     }
 
-    /// Applies today's rules for the default user to a connection that was let in earlier, or fails.
-    fn renewal(&self) -> Batch {
+    /// A command that has Redis judge a connection afresh, by its current rules for the default user.
+    fn reset_command(&self) -> Batch {
         if !self.features.lacks(Feature::Reset) {
             return Batch::of(&[b"RESET"]);
         }
-        // Only a user who needs no password is let in with any.
+        // A random password is accepted only if the user needs none.
         Batch::of(&[b"AUTH", b"default", hex::encode(rand::random::<[u8; 16]>()).as_bytes()])
     }
 }

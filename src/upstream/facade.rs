@@ -1,4 +1,5 @@
-//! [`Upstream`] puts this module's parts together, and is how the rest of the sidecar reaches them.
+//! [`Upstream`] starts this module's parts and holds them. Its own methods are the questions that need
+//! several parts, and those that the data path asks for every command.
 
 use std::{
     cell::Cell,
@@ -14,38 +15,38 @@ use super::{
     activity::Activity,
     auth_check::AuthChecks,
     control::{ControlClient, Features, KnownFeatures},
-    link::{Batch, Failure, Link, Node},
+    link::{Batch, Failure, Node},
     login::{Account, BorrowedCredentials, Identity, Lane, Logins},
-    renewal::Renewal,
+    rotation::Rotation,
     time::{Clocks, ask_time},
-    topology::{Discovery, Health, Redirect, Redirects, Router, Routes},
+    topology::{Discovery, Health, Redirects, Router, Routes},
 };
 use crate::{
-    config::{self, Address, Credentials, Topology},
+    config::{self, Credentials, Topology},
     protect::envelope::UnixMillis,
-    resp::Request,
     stats::SidecarCounters,
 };
 
-const SWEEP: Duration = Duration::from_secs(1);
-const UPKEEP: Duration = Duration::from_secs(60);
+const SWEEP_EVERY: Duration = Duration::from_secs(1);
+const REFRESH_EVERY: Duration = Duration::from_secs(60);
 
 pub struct Upstream {
     pub counters: Rc<SidecarCounters>,
     /// The client for snowshed's own work, off the data path.
     pub control: ControlClient,
     pub topology: Topology,
-    /// How long a `PING` may go unanswered, if any rule wants outages declared.
+    /// How long a `PING` may go unanswered before the breaker opens. It is `None` unless some rule has
+    /// `on_outage = "miss"`.
     pub breaker: Rc<Cell<Option<Duration>>>,
     /// Notified whenever a server turns out to be gone, rather than slow.
     pub server_lost: Rc<Notify>,
-    pub(super) redirects: Redirects,
+    pub logins: Rc<Logins>,
+    pub auth_checks: Rc<AuthChecks>,
+    pub rotation: Rc<Rotation>,
+    pub router: Rc<Router>,
+    pub discovery: Rc<Discovery>,
+    pub redirects: Redirects,
     features: Rc<KnownFeatures>,
-    logins: Rc<Logins>,
-    router: Rc<Router>,
-    discovery: Rc<Discovery>,
-    auth_checks: Rc<AuthChecks>,
-    renewal: Rc<Renewal>,
     clocks: Clocks,
 }
 
@@ -67,7 +68,7 @@ impl Upstream {
             server_lost: router.server_lost.clone(),
             redirects: Redirects { router: router.clone(), discovery: discovery.clone() },
             clocks: Clocks { router: router.clone(), logins: logins.clone() },
-            renewal: Rc::new(Renewal {
+            rotation: Rc::new(Rotation {
                 logins: logins.clone(),
                 auth_checks: auth_checks.clone(),
                 latest_credentials: settings.credentials.clone().into(),
@@ -83,13 +84,14 @@ impl Upstream {
             auth_checks,
         });
         spawn_local(upstream.clone().sweep());
-        spawn_local(upstream.clone().keep_up());
+        spawn_local(upstream.clone().refresh());
         Ok(upstream)
     }
 
+    /// Closes the connections that have gone unused.
     async fn sweep(self: Rc<Self>) {
         loop {
-            sleep(SWEEP).await;
+            sleep(SWEEP_EVERY).await;
             let now = Instant::now();
             self.logins.sweep(now);
             self.auth_checks.close_idle(now);
@@ -98,11 +100,11 @@ impl Upstream {
         }
     }
 
-    /// Asks Redis again about whatever may have changed, as long as the sidecar is not idle.
-    async fn keep_up(self: Rc<Self>) {
+    /// Asks Redis again for its time, its features and its operators' rights, unless the sidecar is idle.
+    async fn refresh(self: Rc<Self>) {
         let mut activity = self.activity();
         loop {
-            sleep(UPKEEP).await;
+            sleep(REFRESH_EVERY).await;
             activity.take();
             activity.next().await;
             self.clocks.set_all();
@@ -110,7 +112,7 @@ impl Upstream {
                 self.features.refresh(&self.control, &node.address).await;
             }
             for account in self.logins.operators() {
-                drop(self.check_account(&account).await);
+                drop(self.auth_checks.check_account(&account).await);
             }
         }
     }
@@ -139,8 +141,6 @@ impl Upstream {
         Activity::new(self.counters.clone())
     }
 
-    // Routes
-
     #[inline]
     pub fn is_cluster(&self) -> bool {
         matches!(self.topology, Topology::Cluster(_))
@@ -156,35 +156,8 @@ impl Upstream {
         self.router.node_for(key)
     }
 
-    pub async fn reachable_node(&self, key: Option<&[u8]>) -> Result<Rc<Node>, Failure> {
-        self.discovery.reachable_node(key).await
-    }
-
-    pub fn replica_at(&self, address: &Address) -> Rc<Node> {
-        self.router.wanted_node(address)
-    }
-
-    pub async fn discover(&self) -> Result<(), Failure> {
-        self.discovery.discover().await
-    }
-
-    /// Has the topology looked at soon.
-    pub fn doubt_routes(&self) {
-        self.router.may_be_outdated.notify_one();
-    }
-
-    pub fn heed(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
-        self.redirects.heed(redirect, from)
-    }
-
-    pub fn can_try_elsewhere(&self, key: Option<&[u8]>, failure: &Failure) -> bool {
-        self.redirects.can_try_elsewhere(key, failure)
-    }
-
-    // Health
-
     /// Whether the breaker is open for the server that holds the key.
-    pub fn is_out(&self, key: Option<&[u8]>) -> bool {
+    pub fn is_breaker_open(&self, key: Option<&[u8]>) -> bool {
         self.breaker.get().is_some() && self.is_down(key)
     }
 
@@ -195,7 +168,7 @@ impl Upstream {
 
     /// Whether the breaker is open for some server. Clients then get errors and stay connected, so that the
     /// rules with `on_outage = "miss"` can go on serving them.
-    pub fn is_riding_out(&self) -> bool {
+    pub fn is_any_breaker_open(&self) -> bool {
         self.breaker.get().is_some() && self.is_any_down()
     }
 
@@ -204,16 +177,10 @@ impl Upstream {
         routes.primaries.is_empty() || routes.primaries.iter().any(|node| node.is_down())
     }
 
-    pub async fn examine_for(&self, key: Option<&[u8]>) {
-        self.router.examine_for(key).await;
-    }
-
     /// Counts the connections that are open or being opened.
     pub fn connections(&self) -> usize {
         self.router.nodes.borrow().iter().map(|node| node.connections()).sum()
     }
-
-    // Logins
 
     pub fn account(&self, credentials: Option<Credentials>) -> Rc<Account> {
         self.logins.account(credentials)
@@ -233,37 +200,17 @@ impl Upstream {
         self.identity(&self.account(self.control.credentials()), db, false)
     }
 
-    pub async fn check_account(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
-        self.auth_checks.check_account(account).await
-    }
-
-    pub async fn check_auth(&self, request: &Request) -> Result<Vec<u8>, Failure> {
-        self.auth_checks.check_auth(request).await
-    }
-
-    pub fn forget_capabilities(&self) {
-        self.logins.forget_capabilities();
-    }
-
-    pub fn withdraw(&self, link: &Rc<Link>) {
-        self.logins.withdraw(link);
-    }
-
+    /// See [`Logins::epoch`].
     #[inline]
     pub fn epoch(&self) -> u64 {
         self.logins.epoch()
     }
 
-    pub fn renew(&self, settings: &config::Upstream) -> io::Result<()> {
-        self.renewal.renew(settings)
-    }
-
-    // What the servers have said about themselves
-
     pub fn features(&self) -> Rc<Features> {
         self.features.get()
     }
 
+    /// The time on the server that holds the key.
     #[inline(always)]
     pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
         self.clocks.time_at(key, now)

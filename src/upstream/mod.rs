@@ -1,10 +1,12 @@
 //! Everything between the sidecar and Redis. The rest of the sidecar starts from [`Upstream`], and each
 //! client has a [`Session`].
 //!
-//! A part uses only those above it.
+//! This module owns every connection to Redis. It knows nothing of rules or of what a command means. Each
+//! part below uses only those above it.
 
-// Whether the sidecar is idle.
+// Two ways to ask Redis less often: not while the sidecar is idle, and once for a crowd of callers.
 mod activity;
+mod shared_answer;
 
 // Connections to one server.
 mod link;
@@ -18,16 +20,16 @@ mod login;
 // Which server holds a key, and whether it is up.
 mod topology;
 
-// Questions that need both a login and a route.
+// Work that needs both a login and a route: checking new clients, rotating passwords, telling the time.
 mod auth_check;
-mod renewal;
+mod rotation;
 mod time;
 
 // What the rest of the sidecar holds.
 mod facade;
 mod session;
 
-pub use control::{ControlClient, IS_A_CLUSTER, Layout, is_refusal, past_a_dead_connection};
+pub use control::{ControlClient, IS_A_CLUSTER, Layout, is_refusal, retry_if_dropped};
 pub use facade::Upstream;
 pub use link::{
     Batch, CONNECTION_NAME, Dialer, Failure, Link, Listener, Node, Recipient, Stream, lacks_descriptors,

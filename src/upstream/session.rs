@@ -20,9 +20,9 @@ pub struct Session {
     identity: RefCell<Rc<Identity>>,
     listener: Weak<dyn Listener>,
     is_dedicated: Cell<bool>,
-    /// Set once the client has connections of its own for good, to the commands that give a new one its
-    /// state.
+    /// A *pinned* client keeps connections of its own for good. These commands give a new one its state.
     pinned: RefCell<Option<Box<Batch>>>,
+    /// The client's own connections, at most one to each server.
     own: RefCell<Vec<Rc<Link>>>,
     /// For each server, the link that carried the last write. `WAIT` means nothing on another.
     written: RefCell<SmallVec<[Rc<Link>; 1]>>,
@@ -65,7 +65,7 @@ impl Session {
     }
 
     /// Changes the client's identity. Its own connections must have made the same change.
-    pub fn assume(&self, identity: Rc<Identity>) {
+    pub fn set_identity(&self, identity: Rc<Identity>) {
         self.own.borrow().iter().chain(self.written.borrow().iter()).for_each(|link| link.mark_dirty());
         self.identity.replace(identity);
     }
@@ -97,9 +97,10 @@ impl Session {
         }
     }
 
+    /// Keeps the client on connections of its own, and sends `setup` on each of them.
     pub fn pin(&self, setup: Batch) {
         if !self.is_pinned() {
-            self.own.borrow().iter().for_each(|link| adapt(link, &setup));
+            self.own.borrow().iter().for_each(|link| set_up(link, &setup));
         }
         self.pinned.replace(Some(setup.into()));
         self.dedicate();
@@ -133,7 +134,7 @@ impl Session {
         let link = parked.unwrap_or_else(|| self.current().dedicated_link(node, self.listener.clone()));
         link.pipe.parked_since.set(None);
         if let Some(setup) = &*self.pinned.borrow() {
-            adapt(&link, setup);
+            set_up(&link, setup);
         }
         own.retain(|link| link.is_open());
         own.push(link.clone());
@@ -143,11 +144,11 @@ impl Session {
     /// Commands with no key stay on one connection, where `CLIENT ID` and subscriptions live.
     #[inline(always)]
     pub fn node_for(&self, key: Option<&[u8]>) -> Option<Rc<Node>> {
-        key.map_or_else(|| self.home(), |_| None).or_else(|| self.upstream.node_for(key))
+        key.map_or_else(|| self.own_node(), |_| None).or_else(|| self.upstream.node_for(key))
     }
 
     #[inline]
-    fn home(&self) -> Option<Rc<Node>> {
+    fn own_node(&self) -> Option<Rc<Node>> {
         if !self.upstream.is_cluster() {
             return None;
         }
@@ -155,7 +156,7 @@ impl Session {
     }
 
     pub async fn link_for(&self, key: Option<&[u8]>, lane: Lane) -> Result<Rc<Link>, Failure> {
-        let node = self.upstream.reachable_node(key).await?;
+        let node = self.upstream.discovery.reachable_node(key).await?;
         Ok(self.link(&self.node_for(key).unwrap_or(node), lane))
     }
 
@@ -196,13 +197,12 @@ impl Session {
         links
     }
 
-    /// A replica that has a later write has the earlier one too, unless the server has lost it since.
+    /// Makes a small write for `WAIT` to wait on, when the link of the client's real write is back in the pool.
+    /// A replica that has the later write has the earlier one too, unless the server has restarted since.
     async fn write_after(&self, node: &Rc<Node>) -> Option<Rc<Link>> {
         let failures = self.upstream.counters.upstream_failures.get();
         let is_intact = |write: &&OwnWrite| Rc::ptr_eq(&write.node, node) && write.failures == failures;
-        // This name is no key's lease, yet it has the key's slot and matches its ACL pattern.
-        let beside = |key: &[u8]| own_keys::lease_name(&own_keys::lease_name(key, true), true);
-        let key = beside(&self.own_writes.borrow().iter().find(is_intact)?.key);
+        let key = own_keys::unused_name(&self.own_writes.borrow().iter().find(is_intact)?.key);
         let link = self.own_link(node);
         let answer = link.call(&Batch::of(&[b"SET", &key, b"", b"PX", b"1000"])).await.ok()?;
         if answer != reply::OK {
@@ -221,8 +221,8 @@ impl Session {
         Ok(self.exchange_via(key, batch, writes).await?.0)
     }
 
-    /// Asks on a shared connection something that any database would answer alike.
-    pub async fn ask_aside(
+    /// Asks on a shared connection, even for a dedicated client. The answer must not depend on the database.
+    pub async fn ask_on_shared_link(
         &self,
         lane: Lane,
         key: Option<&[u8]>,
@@ -230,7 +230,7 @@ impl Session {
     ) -> Result<Vec<u8>, Failure> {
         let (upstream, current) = (&self.upstream, self.identity());
         match upstream.exchange(&current, lane, key, question).await {
-            // The user came to its database before it logged in, and may not `SELECT`.
+            // The client selected its database before it logged in as a user who may not `SELECT`.
             Err(Failure::Refused(_)) if current.db != 0 && self.is_pinned() => {
                 upstream
                     .exchange(&upstream.identity(&current.account, 0, current.resp3), lane, key, question)
@@ -249,8 +249,8 @@ impl Session {
     ) -> Result<(Vec<u8>, Rc<Link>), Failure> {
         let lane = if writes { Lane::Main } else { Lane::Reads };
         // Only the first try goes to the client's own server, since a redirect may name another.
-        let home = Cell::new(key.map_or_else(|| self.home(), |_| None));
-        let link_to = |node: &Rc<Node>| self.link(home.take().as_ref().unwrap_or(node), lane);
+        let own_node = Cell::new(key.map_or_else(|| self.own_node(), |_| None));
+        let link_to = |node: &Rc<Node>| self.link(own_node.take().as_ref().unwrap_or(node), lane);
         let (frames, link) = self.upstream.redirects.follow(key, batch, link_to).await?;
         if writes && self.is_dedicated() {
             self.note_own_write(&link, key);
@@ -261,7 +261,7 @@ impl Session {
     }
 }
 
-fn adapt(link: &Link, setup: &Batch) {
+fn set_up(link: &Link, setup: &Batch) {
     link.mark_dirty();
     link.post(setup);
 }

@@ -12,7 +12,8 @@ use super::{
 };
 use crate::{protect::envelope::UnixMillis, resp::reply};
 
-const BETWEEN_KEYS: Duration = Duration::from_millis(100);
+/// The least time between two attempts to work out the time from a key's TTL.
+const BETWEEN_INFERENCES: Duration = Duration::from_millis(100);
 /// How long to wait after Redis has refused the question, since each refusal lands in its `ACL LOG`.
 const AFTER_REFUSAL: Duration = Duration::from_secs(60);
 
@@ -24,8 +25,8 @@ pub struct Clocks {
 impl Clocks {
     /// The time on the server that holds the key.
     ///
-    /// Every connection asks before it carries a command. If no user may ask, the time stands at
-    /// zero, so that only Redis's own TTL ends a value, until a key's TTL has given it away.
+    /// Every connection sends `TIME` before it carries a command. If no user may do that, the time is worked
+    /// out from a key's `PEXPIRETIME` and `PTTL`. Until then it is zero, so only Redis's own TTL ends a value.
     #[inline(always)]
     pub fn time_at(&self, key: &[u8], now: Instant) -> UnixMillis {
         let time = self
@@ -41,7 +42,7 @@ impl Clocks {
     #[cold]
     fn infer_time(&self, key: &[u8], now: Instant) -> UnixMillis {
         if let Some(node) = self.router.node_for(Some(key)).filter(|node| node.next_inference.get() <= now) {
-            node.next_inference.set(now + BETWEEN_KEYS);
+            node.next_inference.set(now + BETWEEN_INFERENCES);
             let question = Batch::of(&[b"PEXPIRETIME", key]).and(&[b"PTTL", key]).and(&[b"PEXPIRETIME", key]);
             for link in self.logins.open_main_links().iter().filter(|link| Rc::ptr_eq(link.node(), &node)) {
                 ask(link, &question, clock::told_by_expiry);
@@ -62,17 +63,17 @@ pub(super) fn ask_time(link: &Link) {
 }
 
 fn ask(link: &Link, question: &Batch, read: fn(&[u8]) -> Option<Duration>) {
-    let asker = Asker { node: link.node().clone(), asked: Instant::now(), read };
-    link.send_batch(Some(Rc::new(asker)), question);
+    let recipient = TimeQuestion { node: link.node().clone(), asked: Instant::now(), read };
+    link.send_batch(Some(Rc::new(recipient)), question);
 }
 
-struct Asker {
+struct TimeQuestion {
     node: Rc<Node>,
     asked: Instant,
     read: fn(&[u8]) -> Option<Duration>,
 }
 
-impl Recipient for Asker {
+impl Recipient for TimeQuestion {
     fn receive(self: Rc<Self>, _: u64, frames: Result<&[u8], &Failure>, now: Instant) {
         let Ok(frames) = frames else { return };
         if let Some(told) = (self.read)(frames) {

@@ -132,7 +132,7 @@ impl Api {
             clients: sidecar.clients.get(),
             upstream_connections: cache.upstream.connections(),
             is_redis_up: !cache.upstream.is_any_down(),
-            loss: cache.telemetry.upsets.latest_loss().map(|(loss, age)| (loss.name(), age)),
+            loss: cache.telemetry.redis_events.latest_loss().map(|(loss, age)| (loss.name(), age)),
             slow_fill_ms: sidecar.settings().slow_fill.map(|limit| limit.as_millis()),
             breaker: sidecar.breaker(),
             is_unlocked,

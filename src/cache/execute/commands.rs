@@ -25,7 +25,7 @@ use crate::{
     command::{Class, Command, Inspect},
     protect::envelope::{Header, Lifetime, UnixMillis},
     resp::{encode, reply},
-    stats::Upset,
+    stats::RedisEvent,
     upstream::{Failure, Lane, Session},
 };
 
@@ -147,7 +147,7 @@ impl Commands<'_> {
         let folded = fold::fold(plan, command, frames, time, context.resp3);
         let Folded::Reply(answer) = &folded else { return folded };
         if reply::has_code(answer, "OOM") {
-            cache.telemetry.upsets.note(Upset::Full);
+            cache.telemetry.redis_events.note(RedisEvent::Full);
         }
         if let Some(masked) = self.mask(plan, command, answer, context) {
             return Folded::Reply(masked.into());

@@ -69,8 +69,8 @@ impl Completion<'_> {
         failure: Failure,
     ) -> Result<Vec<u8>, Failure> {
         self.evict_copies(command, Instant::now());
-        self.cache.upstream.examine_for(command.keys().next()).await;
-        if !self.cache.upstream.is_riding_out() {
+        self.cache.upstream.router.check_health(command.keys().next()).await;
+        if !self.cache.upstream.is_any_breaker_open() {
             writes::note_lost_write(self.cache, command, &context);
         }
         let answer = self.answer_in_outage(command, &context).ok_or(failure)?;

@@ -10,7 +10,7 @@ use crate::{
         recent::KeyId,
     },
     resp::reply,
-    stats::Upset,
+    stats::RedisEvent,
 };
 
 /// The errors with which Redis refuses a write that is sound in itself, apart from `OOM`.
@@ -22,10 +22,11 @@ pub fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Cont
     let ids = subjects(cache, command, db);
     let intended = command.effect(|| cache.upstream.time_at(command.key(), now).0);
     if matches!(intended, Some(KeyEffect::Store | KeyEffect::Add)) && reply::is_error(reply) {
-        let causes = [("OOM", Upset::Full)].into_iter().chain(REFUSALS.map(|code| (code, Upset::Refusing)));
+        let causes =
+            [("OOM", RedisEvent::Full)].into_iter().chain(REFUSALS.map(|code| (code, RedisEvent::Refusing)));
         causes
             .filter(|(code, _)| reply::has_code(reply, code))
-            .for_each(|(_, it)| cache.telemetry.upsets.note(it));
+            .for_each(|(_, it)| cache.telemetry.redis_events.note(it));
     }
     let effect = match intended {
         _ if reply::has_code(reply, "NOPERM") || reply::has_code(reply, "ERR") => return,
@@ -68,7 +69,7 @@ fn subjects(cache: &Cache, command: &Command, db: u32) -> impl Iterator<Item = K
 fn note_flush(cache: &Cache, command: &Command, db: u32, sent: Instant) {
     cache.upstream.counters.flushes.add_one();
     cache.fence.note_flush(Instant::now());
-    cache.telemetry.upsets.note(Upset::Flush);
+    cache.telemetry.redis_events.note(RedisEvent::Flush);
     tracing::warn!(
         "a client ran {}; `SNOWSHED EXPIRE pattern OVER seconds` refreshes keys without emptying the cache",
         command.request.arg(0).to_ascii_uppercase().escape_ascii()

@@ -38,7 +38,7 @@ pub async fn screen(guard: &Guard, db: u32, misses: &[(&ActiveRule, &[u8])]) -> 
 /// second chance.
 fn refuse(guard: &Guard, db: u32, (rule, key): (&ActiveRule, &[u8]), unlisted_id: Option<&[u8]>) -> bool {
     let now = Instant::now();
-    let is_lifted = |id| rule.state.appeals.borrow_mut().lifts(guard.key_id(0, id), now);
+    let is_lifted = |id| rule.state.refused_ids.borrow_mut().lift_refusal(guard.key_id(0, id), now);
     if rule.absence.as_ref().is_some_and(|absence| absence.shadow) {
         rule.counters().refusals_shadowed.add_one();
     } else if unlisted_id.is_some_and(is_lifted) {

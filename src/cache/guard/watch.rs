@@ -118,10 +118,13 @@ impl Watch {
         {
             return Ok((link, sighting));
         } else if !upstream.routes().is_complete {
-            drop(upstream.discover().await);
+            drop(upstream.discovery.discover().await);
         }
-        let node =
-            upstream.reachable_node(Some(&filter.names.ledger)).await.map_err(|why| why.to_string())?;
+        let node = upstream
+            .discovery
+            .reachable_node(Some(&filter.names.ledger))
+            .await
+            .map_err(|why| why.to_string())?;
         let mut trouble = String::new();
         for identity in filter.identities() {
             let link = identity.private_link(&node);
@@ -134,7 +137,7 @@ impl Watch {
             }
         }
         if trouble.starts_with("MOVED") {
-            upstream.doubt_routes();
+            upstream.router.recheck_soon();
         }
         Err(trouble)
     }

@@ -163,7 +163,7 @@ impl Load {
         let is_untimely = running.len() >= MAX_CONCURRENT
             || running.contains(&key.id)
             || loader.busy.borrow().get(key.id, now).is_some()
-            || loader.upstream.is_out(Some(&key.key));
+            || loader.upstream.is_breaker_open(Some(&key.key));
         let rule = loader.loading_rule(key, now).filter(|_| !is_untimely)?;
         let (id, miss) =
             (misses.waiters.next_id(), misses.describe(key.id, key.db, &key.key, Target::String, &rule, now));
@@ -224,8 +224,8 @@ impl Load {
         let template = self.rule.loader.as_deref().unwrap_or_default();
         let server = Url::parse(template).map_err(|error| error.to_string())?;
         let target = target(template, &self.of.key).ok_or("the key would lead out of the loader's path")?;
-        let patience = patience(&self.rule);
-        match (Get { server: &server, host: None, target: &target, patience, keep: Some(LARGEST_VALUE) })
+        let timeout = patience(&self.rule);
+        match (Get { server: &server, host: None, target: &target, timeout, keep: Some(LARGEST_VALUE) })
             .send()
             .await?
         {

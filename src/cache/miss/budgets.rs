@@ -17,7 +17,7 @@ use crate::{
     upstream::{BorrowedCredentials, ControlClient, Upstream},
 };
 
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 
 pub struct Budgets {
     upstream: Rc<Upstream>,
@@ -28,7 +28,7 @@ pub struct Budgets {
 
 impl Budgets {
     pub fn new(upstream: Rc<Upstream>) -> Self {
-        let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
+        let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL));
         Self { upstream, reader, writer, warning: Throttle::default() }
     }
 

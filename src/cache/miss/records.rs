@@ -115,7 +115,7 @@ impl Records {
         let (key, probes) = (Some(first.key()), Probes::of(writes));
         let link = || upstream.node_for(key).map(|node| first.identity.link(&node, Lane::Leases));
         let is_stalled = |link: Rc<Link>| link.is_stalled(Instant::now());
-        if upstream.is_out(key) || self.seems_paused.get() && link().is_some_and(is_stalled) {
+        if upstream.is_breaker_open(key) || self.seems_paused.get() && link().is_some_and(is_stalled) {
             return (Vec::new(), vec![Some(Presence::Absent); writes.len()]);
         }
         let batch = Batch { decisive: Some(0), ..probes.add_to(commands) };

@@ -180,7 +180,7 @@ impl Fills {
     pub fn sweep(self: &Rc<Self>, now: Instant) {
         let mut recovered = Vec::new();
         for (name, filled) in self.filled.borrow_mut().iter_mut() {
-            let is_back = !self.upstream.is_out(Some(&name.1));
+            let is_back = !self.upstream.is_breaker_open(Some(&name.1));
             if is_back || filled.frame.as_ref().is_some_and(|(_, until)| now >= *until) {
                 self.drop_value(filled);
             }

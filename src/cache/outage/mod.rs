@@ -59,7 +59,8 @@ impl Outage {
         awaits_fill: impl Fn(&[u8]) -> bool,
         now: Instant,
     ) -> Option<Vec<u8>> {
-        let rule_of = |key| self.rule_of(identity.db, key).filter(|_| self.upstream.is_out(Some(key)));
+        let rule_of =
+            |key| self.rule_of(identity.db, key).filter(|_| self.upstream.is_breaker_open(Some(key)));
         let is_served =
             identity.account.is_authenticated(now) && command.keys().all(|key| rule_of(key).is_some());
         let key = command.keys().next().filter(|_| is_served)?;

@@ -184,7 +184,7 @@ impl Replica {
     /// This user's link. No new one is opened after another has been cut: the cut one is returned, so that
     /// the read fails and the replica is vetted again.
     fn link(&self, upstream: &Rc<Upstream>, identity: &Rc<Identity>) -> Rc<Link> {
-        let (node, mut links) = (upstream.replica_at(&self.address), self.links.borrow_mut());
+        let (node, mut links) = (upstream.router.wanted_node(&self.address), self.links.borrow_mut());
         links.retain(|(_, link)| !matches!(link.failure(), Some(Failure::Refused(_))));
         if let Some((_, link)) =
             links.iter().find(|(user, link)| Rc::ptr_eq(user, identity) || !link.is_open())

@@ -54,7 +54,7 @@ impl Prober<'_> {
         for call in [Call::Whole, Call::ByHash] {
             scripts::CAPABILITIES.write(&mut question.bytes, call, [key].into_iter(), &[]);
         }
-        let answers = self.0.ask_aside(Lane::Main, Some(key), &question).await?;
+        let answers = self.0.ask_on_shared_link(Lane::Main, Some(key), &question).await?;
         let mut answers = Frames(&answers);
         let (answer, by_hash) = (answers.take_frames(1), answers.take_frames(1));
         let capabilities = match reply::integer(answer) {
@@ -133,7 +133,7 @@ impl Prober<'_> {
     }
 
     async fn ask(&self, lane: Lane, key: &[u8], question: &[&[u8]]) -> Result<Vec<u8>, Failure> {
-        self.0.ask_aside(lane, Some(key), &Batch::of(question)).await
+        self.0.ask_on_shared_link(lane, Some(key), &Batch::of(question)).await
     }
 }
 

@@ -171,7 +171,7 @@ impl Read {
         lacks.retain(|lack| {
             matches!((lack.target, lack.found), (Target::String, Found::Nothing))
                 && lack.rule.absence.is_some()
-                && !cache.upstream.is_out(Some(lack.key))
+                && !cache.upstream.is_breaker_open(Some(lack.key))
         });
         let keys: Vec<_> = lacks.iter().map(|lack| (&**lack.rule, lack.key)).collect();
         let refused = lacks.iter().zip(guard::screen(&cache.guard, context.db, &keys).await);

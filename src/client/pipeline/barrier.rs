@@ -114,7 +114,9 @@ async fn retry(sender: &Sender, mut pending: Box<Pending>, setback: Setback) {
         }
         // Any node of a Cluster can answer a `PING`.
         Setback::Failed(_) if client.upstream().is_cluster() && pending.command.is("ping") => None,
-        Setback::Failed(failure) if !client.upstream().can_try_elsewhere(pending.keys().next(), &failure) => {
+        Setback::Failed(failure)
+            if !client.upstream().redirects.can_try_elsewhere(pending.keys().next(), &failure) =>
+        {
             Some(failure)
         }
         _ => None,

@@ -44,8 +44,10 @@ pub async fn follow_redirects(
 
 /// Fails with Redis's refusal if the client may not open a transaction on this key's server.
 pub async fn try_empty(client: &Client, key: Option<&[u8]>) -> Result<(), Failure> {
-    let replies =
-        client.session().ask_aside(Lane::Reads, key, &Batch::of(&[b"MULTI"]).and(&[b"EXEC"])).await?;
+    let replies = client
+        .session()
+        .ask_on_shared_link(Lane::Reads, key, &Batch::of(&[b"MULTI"]).and(&[b"EXEC"]))
+        .await?;
     match Frames(&replies).take_frames(1) {
         reply::OK => Ok(()),
         refusal => Err(Failure::Refused(refusal.into())),

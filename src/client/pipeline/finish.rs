@@ -109,7 +109,7 @@ fn amend(client: &Client, command: &Command, reply: &[u8], context: &Context) ->
 
 fn explain(client: &Client, error: &[u8]) -> Option<Vec<u8>> {
     if reply::has_code(error, "READONLY") {
-        client.upstream().doubt_routes();
+        client.upstream().router.recheck_soon();
     } else if reply::has_code(error, "NOPERM") && reply::mentions(error, "'info'") {
         client.identity().account.rights.may_see_info.set(false);
     }

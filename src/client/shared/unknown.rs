@@ -45,7 +45,7 @@ impl UnknownCommands {
         if learned.is_some_and(|learned| learned.movable_keys) {
             let question: Vec<_> =
                 [&b"COMMAND"[..], b"GETKEYS"].into_iter().chain(request.args_from(0)).collect();
-            let keys = session.ask_aside(Lane::Reads, None, &Batch::of(&question)).await?;
+            let keys = session.ask_on_shared_link(Lane::Reads, None, &Batch::of(&question)).await?;
             is_guess = reply::has_code(&keys, "NOPERM");
             command.positions = if is_guess {
                 worst_case(session).keys.positions(&request)
@@ -62,7 +62,8 @@ impl UnknownCommands {
         if name.contains(&b'|') || name.len() > 256 {
             return Ok(Some(Learned::ABSENT));
         }
-        let info = session.ask_aside(Lane::Reads, None, &Batch::of(&[b"COMMAND", b"INFO", &name])).await?;
+        let info =
+            session.ask_on_shared_link(Lane::Reads, None, &Batch::of(&[b"COMMAND", b"INFO", &name])).await?;
         let Some(entry) = reply::elements(&info).and_then(|mut entries| entries.next()) else {
             return Ok(None);
         };

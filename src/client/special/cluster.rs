@@ -47,7 +47,7 @@ pub fn is_about_routing(command: &Command) -> bool {
 /// The Cluster's primaries, in an order that every sidecar agrees on.
 async fn primaries(client: &Client) -> Result<Vec<Rc<Node>>, Failure> {
     let (upstream, mut retries) = (client.upstream(), 0..DISCOVERY_RETRIES);
-    while let Err(failure) = upstream.discover().await {
+    while let Err(failure) = upstream.discovery.discover().await {
         if upstream.is_any_down() || retries.next().is_none() {
             return Err(failure);
         }

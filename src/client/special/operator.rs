@@ -47,7 +47,7 @@ pub fn info_from_memory(client: &Client, command: &Command) -> Option<Vec<u8>> {
         // Some libraries are not ready until they get this, and `on_outage = "miss"` has to serve them.
         client
             .upstream()
-            .is_out(None)
+            .is_breaker_open(None)
             .then(|| format!("# Server\r\nredis_version:{}\r\n", client.shared.redis_version.borrow()))?
     };
     Some(encode::text_reply(text.as_bytes(), identity.resp3))

@@ -25,7 +25,7 @@ pub async fn for_replicas(client: &Client, command: &Command) -> Outcome {
         return client.forward(command).await;
     };
     let deadline = Instant::now().checked_add(Duration::from_millis(timeout_ms)).filter(|_| timeout_ms > 0);
-    links.iter().for_each(|link| client.upstream().withdraw(link));
+    links.iter().for_each(|link| client.upstream().logins.withdraw(link));
     let replies = join_all(links.iter().map(|link| wait_on(link, request, wanted, deadline))).await;
     let replies = replies.into_iter().collect::<Result<Vec<_>, _>>()?;
     if let Some(error) = replies.iter().find(|reply| reply::is_error(reply)) {

@@ -69,7 +69,7 @@ impl Login {
     }
 
     async fn verdict_on(&self, account: &Account) -> Result<Result<(), Vec<u8>>, Failure> {
-        let check = pin!(self.client.upstream().check_account(account));
+        let check = pin!(self.client.upstream().auth_checks.check_account(account));
         // A frozen Redis would keep an operator waiting for good.
         let given_up = pin!(async {
             sleep(LOOK_AGAIN).await;
@@ -89,7 +89,7 @@ impl Login {
         let upstream = self.client.upstream();
         upstream.is_down(None)
             && account.is_authenticated(Instant::now())
-            && (upstream.is_out(None) || account.rights.has_any())
+            && (upstream.is_breaker_open(None) || account.rights.has_any())
     }
 
     /// Lets Redis judge a client that has not logged in.
@@ -109,7 +109,7 @@ impl Login {
             let account = self.client.identity().account.clone();
             let verdict = match may_stand_in || self.is_remote.get() {
                 true => self.try_login(&account).await,
-                false => self.client.upstream().check_account(&account).await,
+                false => self.client.upstream().auth_checks.check_account(&account).await,
             };
             verdict.map_err(|failure| self.client.report_next_failure(&failure))??;
             self.is_admitted.set(true);
@@ -181,7 +181,7 @@ impl Login {
             self.is_admitted.set(true);
         }
         if !Rc::ptr_eq(&account, &current.account) || (db, resp3) != (current.db, current.resp3) {
-            self.client.session().assume(upstream.identity(&account, db, resp3));
+            self.client.session().set_identity(upstream.identity(&account, db, resp3));
         }
         if self.client.session().is_pinned() {
             self.pin();
@@ -204,9 +204,10 @@ impl Login {
     ) -> Outcome {
         match self.client.upstream().exchange(identity, Lane::Reads, None, question).await {
             Err(failure @ (Failure::NotSent(_) | Failure::MaybeApplied(_))) => {
-                self.client.upstream().examine_for(None).await;
+                self.client.upstream().router.check_health(None).await;
                 // Unless outages are hidden, a library must not be led to think that it is connected.
-                let stands_in = self.client.upstream().is_out(None) && self.can_stand_in(&identity.account);
+                let stands_in =
+                    self.client.upstream().is_breaker_open(None) && self.can_stand_in(&identity.account);
                 stands_in.then(stand_in).ok_or(failure)
             }
             outcome => outcome,
@@ -233,7 +234,7 @@ impl Login {
 
     pub async fn auth(&self, request: &Request) -> Outcome {
         let Some(credentials) = credentials_in(request) else {
-            return self.client.upstream().check_auth(request).await;
+            return self.client.upstream().auth_checks.check_auth(request).await;
         };
         let account = self.client.upstream().account(Some(credentials));
         if let Err(refusal) = self.try_login(&account).await? {
@@ -246,7 +247,9 @@ impl Login {
 
     pub async fn hello(&self, request: &Request) -> Outcome {
         let (upstream, current) = (self.client.upstream(), self.client.identity());
-        let Some(hello) = Hello::parse(request) else { return upstream.check_auth(request).await };
+        let Some(hello) = Hello::parse(request) else {
+            return upstream.auth_checks.check_auth(request).await;
+        };
         let account =
             hello.login.map_or(current.account.clone(), |login| upstream.account(Some(credentials(login))));
         if hello.login.is_some() || !self.is_admitted.get() {
@@ -395,7 +398,7 @@ impl Login {
         let library = std::mem::take(&mut self.labels().library);
         *self.labels() = Labels { library, ..Labels::default() };
         self.client.replies.borrow_mut().set_mode(ReplyMode::On, seq);
-        self.client.session().assume(self.client.upstream().anonymous());
+        self.client.session().set_identity(self.client.upstream().anonymous());
         self.is_admitted.set(false);
         if self.client.session().is_pinned() {
             self.pin();

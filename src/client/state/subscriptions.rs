@@ -149,7 +149,7 @@ impl Subscriptions {
             let Some(redirect) = Redirect::find(&frame, None) else {
                 return link.failure().map_or(Ok(()), Err);
             };
-            self.client.upstream().heed(redirect, link.node());
+            self.client.upstream().redirects.apply(redirect, link.node());
         }
         Err(Failure::not_sent("the Cluster keeps redirecting this command"))
     }

@@ -308,7 +308,7 @@ impl Transactions {
         };
         if let Some(redirect) = Redirect::find(&frames, None) {
             // The watched key has moved, so it may have changed.
-            self.client.upstream().heed(redirect, link.node());
+            self.client.upstream().redirects.apply(redirect, link.node());
             return Ok((lost_watch, None));
         }
         Ok((frames, Some(link)))

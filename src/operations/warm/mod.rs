@@ -177,7 +177,7 @@ pub async fn request_all(
             tokio::time::sleep(PAUSE).await;
         }
         let (server, host, target) = (&warm.base, warm.host.as_deref(), &under(&warm.base, target));
-        let failure = match (Get { server, host, target, patience: TIMEOUT, keep: None }).send().await {
+        let failure = match (Get { server, host, target, timeout: TIMEOUT, keep: None }).send().await {
             Ok((status, _)) => (!status.is_success()).then(|| status.to_string()),
             Err(why) => Some(why),
         };

@@ -6,17 +6,17 @@ fn run(trend: &mut Trend, seconds: u32, traffic: [u64; 3]) -> Option<Trouble> {
 }
 
 fn run_after(
-    causes: &[Upset],
+    causes: &[RedisEvent],
     trend: &mut Trend,
     seconds: u32,
     [hits, misses, fills]: [u64; 3],
 ) -> Option<Trouble> {
-    let (second, upsets) =
-        (Tally { hits, misses, fills, fills_awaited: misses, ..Tally::default() }, Upsets::default());
-    causes.iter().for_each(|upset| upsets.note(*upset));
+    let (second, redis_events) =
+        (Tally { hits, misses, fills, fills_awaited: misses, ..Tally::default() }, RedisEvents::default());
+    causes.iter().for_each(|event| redis_events.note(*event));
     for _ in 0..seconds {
-        trend.end_second(trend.total.plus(second), &Rule::with_defaults("*"), &upsets);
-        upsets.end_second();
+        trend.end_second(trend.total.plus(second), &Rule::with_defaults("*"), &redis_events);
+        redis_events.end_second();
     }
     trend.trouble()
 }
@@ -88,29 +88,29 @@ fn breakdown_names_the_most_crowded_key() {
 }
 
 #[test]
-fn an_upset_is_the_cause_only_of_misses_that_soon_follow_it() {
-    for (upset, trouble) in [
-        (Upset::Flush, Flush),
-        (Upset::Restart, Restart),
-        (Upset::Full, RedisFull),
-        (Upset::Refusing, WritesRefused),
+fn an_event_in_redis_is_the_cause_only_of_misses_that_soon_follow_it() {
+    for (event, trouble) in [
+        (RedisEvent::Flush, Flush),
+        (RedisEvent::Restart, Restart),
+        (RedisEvent::Full, RedisFull),
+        (RedisEvent::Refusing, WritesRefused),
     ] {
-        assert_eq!(run_after(&[upset], &mut healthy(), 5, [950, 50, 50]), None);
-        assert_eq!(run_after(&[upset], &mut healthy(), 1, [30, 120, 0]), Some(trouble));
-        assert_eq!(run_after(&[upset], &mut healthy(), 200, [30, 120, 0]), Some(Penetration));
+        assert_eq!(run_after(&[event], &mut healthy(), 5, [950, 50, 50]), None);
+        assert_eq!(run_after(&[event], &mut healthy(), 1, [30, 120, 0]), Some(trouble));
+        assert_eq!(run_after(&[event], &mut healthy(), 200, [30, 120, 0]), Some(Penetration));
     }
 }
 
 #[test]
 fn a_flush_is_named_on_a_quiet_site_too() {
-    assert_eq!(run_after(&[Upset::Flush], &mut Trend::default(), 1, [0, 2, 2]), Some(Flush));
+    assert_eq!(run_after(&[RedisEvent::Flush], &mut Trend::default(), 1, [0, 2, 2]), Some(Flush));
 }
 
 #[test]
 fn reads_that_are_turned_away_are_trouble_with_a_cause() {
     let diagnose = |second: Tally| {
         let mut trend = Trend::default();
-        trend.end_second(second, &Rule::with_defaults("*"), &Upsets::default());
+        trend.end_second(second, &Rule::with_defaults("*"), &RedisEvents::default());
         trend.finding.filter(|finding| finding.trouble == TurningAway).map(|finding| finding.to_string())
     };
     let failing = Tally { hits: 2, reads_failed: 48, ..Tally::default() };
@@ -128,7 +128,7 @@ fn holds_are_trouble_while_they_waste_more_time_than_they_spare() {
         trend.note_fill(Duration::from_millis(100));
         trend.note_wasted(Duration::from_secs(47));
         let total = trend.total.plus(Tally { origin_calls_saved: saved, ..Tally::default() });
-        trend.end_second(total, &Rule::with_defaults("*"), &Upsets::default());
+        trend.end_second(total, &Rule::with_defaults("*"), &RedisEvents::default());
         assert_eq!(run(&mut trend, 300, [950, 50, 50]), trouble);
         assert_eq!(run(&mut trend, 900, [950, 50, 50]), None);
     }
@@ -136,7 +136,7 @@ fn holds_are_trouble_while_they_waste_more_time_than_they_spare() {
 
 #[test]
 fn memory_is_the_cure_only_while_redis_evicts() {
-    for (causes, cure) in [(&[Upset::Evictions][..], "`maxmemory`"), (&[], "Longer TTLs")] {
+    for (causes, cure) in [(&[RedisEvent::Evictions][..], "`maxmemory`"), (&[], "Longer TTLs")] {
         let mut trend = healthy();
         assert_eq!(run_after(causes, &mut trend, 10, [500, 500, 500]), Some(LowHitRate));
         assert!(trend.finding.unwrap().remedy.contains(cure));

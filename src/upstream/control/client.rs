@@ -1,4 +1,4 @@
-//! The client through which snowshed does its own work. It knows as whom, and on which server.
+//! The client through which snowshed does its own work. It chooses the user, and finds a key's server.
 
 use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
@@ -7,10 +7,10 @@ use tokio::io::AsyncWriteExt;
 
 use super::{
     cluster::Cluster,
-    direct::{DirectClient, HURRIED},
+    direct::{DirectClient, HURRIED_TIMEOUT},
     features::Features,
     layout::{Layout, is_unnamed},
-    pool::ControlPool,
+    pool::{ControlPools, IDLE_TIMEOUT},
     sentinel::Sentinels,
 };
 use crate::{
@@ -28,18 +28,19 @@ struct Shared {
     /// The credentials of the client that logged in last.
     borrowed: RefCell<Option<Credentials>>,
     dialer: Dialer,
-    pool: Rc<ControlPool>,
+    pools: Rc<ControlPools>,
     sentinels: Sentinels,
     cluster: Cluster,
-    /// The latest layout, until an error casts doubt on it.
+    /// The latest layout, until an error suggests that it is outdated.
     layout: RefCell<Option<Layout>>,
 }
 
 #[derive(Clone)]
 pub struct ControlClient {
     shared: Rc<Shared>,
+    /// The credentials that override the usual ones, if any. The inner `None` is a client with no password.
     acting_as: Option<Option<Credentials>>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl ControlClient {
@@ -49,16 +50,16 @@ impl ControlClient {
             credentials: settings.credentials.clone().into(),
             borrowed: RefCell::default(),
             dialer: Dialer::default(),
-            pool: Rc::default(),
+            pools: ControlPools::new(IDLE_TIMEOUT).into(),
             sentinels: Sentinels::default(),
             cluster: Cluster::default(),
             layout: RefCell::default(),
         };
-        let control = Self { shared: shared.into(), acting_as: None, patience: Duration::from_secs(10) };
+        let control = Self { shared: shared.into(), acting_as: None, timeout: Duration::from_secs(10) };
         control.reload(settings).map(|()| control)
     }
 
-    /// Takes on the Sentinels' password and the certificates. An error keeps the old certificates.
+    /// Reads the Sentinels' password and the certificates from new settings. An error keeps the old certificates.
     pub(in crate::upstream) fn reload(&self, settings: &config::Upstream) -> io::Result<()> {
         self.shared.sentinels.credentials.replace(settings.sentinel_credentials().cloned());
         self.shared.dialer.load(settings.tls.as_ref())
@@ -83,7 +84,7 @@ impl ControlClient {
 
     /// The same connections with a short timeout, for questions that another server can answer too.
     pub fn hurried(&self) -> Self {
-        Self { patience: HURRIED, ..self.clone() }
+        Self { timeout: HURRIED_TIMEOUT, ..self.clone() }
     }
 
     /// The credentials in the settings or, lacking any, those of the client that logged in last.
@@ -97,6 +98,7 @@ impl ControlClient {
         self.shared.credentials.borrow().is_some()
     }
 
+    /// Remembers a client's credentials, for use if the settings have none.
     pub fn offer_credentials(&self, credentials: Option<&Credentials>) {
         if self.shared.borrowed.borrow().as_ref() != credentials {
             self.shared.borrowed.replace(credentials.cloned());
@@ -202,19 +204,19 @@ impl ControlClient {
     }
 
     fn direct(&self) -> DirectClient {
-        let (pool, dialer) = (self.shared.pool.clone(), self.shared.dialer.clone());
-        DirectClient { pool, dialer, credentials: self.credentials(), patience: self.patience }
+        let (pools, dialer) = (self.shared.pools.clone(), self.shared.dialer.clone());
+        DirectClient { pools, dialer, credentials: self.credentials(), timeout: self.timeout }
     }
 
     pub(in crate::upstream) fn close_all_to(&self, node: &Address) {
-        self.shared.pool.0.close(|target| target.server == *node);
+        self.shared.pools.close(|target| target.server == *node);
     }
 
     pub(in crate::upstream) fn close_all_of(&self, user: Option<&Credentials>) {
-        self.shared.pool.0.close(|target| target.credentials.as_ref() == user);
+        self.shared.pools.close(|target| target.credentials.as_ref() == user);
     }
 
     pub(in crate::upstream) fn sweep(&self) {
-        self.shared.pool.0.drop_empty();
+        self.shared.pools.drop_empty();
     }
 }

@@ -12,7 +12,7 @@ use super::{
 use crate::config::Address;
 
 /// How many nodes are asked for a primary's replicas before that is given up for the moment.
-const WITNESSES: usize = 3;
+const MAX_ASKED: usize = 3;
 
 #[derive(Default)]
 pub struct Cluster {
@@ -24,7 +24,7 @@ impl Cluster {
     pub async fn replicas_of(&self, client: &DirectClient, primary: &Address) -> RedisResult<Vec<Address>> {
         let (control, members) = (client.hurried(), self.members.borrow().clone());
         let mut outcome = Ok(Vec::new());
-        for asked in members.iter().filter(|member| *member != primary).take(WITNESSES) {
+        for asked in members.iter().filter(|member| *member != primary).take(MAX_ASKED) {
             let ranges = control.query_on(asked, 0, redis::cmd("CLUSTER").arg("SLOTS")).await;
             outcome = ranges.map(|ranges: Vec<Vec<Value>>| {
                 let servers = |range: &Vec<Value>| {
@@ -40,11 +40,10 @@ impl Cluster {
         outcome
     }
 
-    /// One slot of each primary that the Cluster has declared failed, by the node that answered last.
+    /// Returns one slot of each primary that has been declared failed, according to the node that answered last.
     pub async fn failed_slots(&self, client: &DirectClient) -> RedisResult<Vec<u16>> {
-        let Some(witness) = self.members.borrow().first().cloned() else { return Ok(Vec::new()) };
-        let table: String =
-            client.hurried().query_on(&witness, 0, redis::cmd("CLUSTER").arg("NODES")).await?;
+        let Some(asked) = self.members.borrow().first().cloned() else { return Ok(Vec::new()) };
+        let table: String = client.hurried().query_on(&asked, 0, redis::cmd("CLUSTER").arg("NODES")).await?;
         let first_slot = |line: &str| {
             let mut fields = line.split(' ');
             fields.nth(2)?.split(',').find(|flag| *flag == "fail")?;

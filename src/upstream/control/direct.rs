@@ -4,27 +4,27 @@ use std::{rc::Rc, time::Duration};
 
 use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, aio::MultiplexedConnection};
 
-use super::pool::{ControlManager, ControlPool, Target};
+use super::pool::{ControlManager, ControlPools, Target};
 use crate::{
     config::{Address, Credentials},
     upstream::link::Dialer,
 };
 
 /// The time for a reply to a question that another server could answer too.
-pub const HURRIED: Duration = Duration::from_millis(500);
+pub const HURRIED_TIMEOUT: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct DirectClient {
-    pub pool: Rc<ControlPool>,
+    pub pools: Rc<ControlPools>,
     pub dialer: Dialer,
     pub credentials: Option<Credentials>,
     /// How long Redis has for each reply.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl DirectClient {
     pub fn hurried(&self) -> Self {
-        Self { patience: HURRIED, ..self.clone() }
+        Self { timeout: HURRIED_TIMEOUT, ..self.clone() }
     }
 
     pub async fn query_on<T: FromRedisValue>(
@@ -51,11 +51,11 @@ impl DirectClient {
         db: u32,
         work: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        self.pool.run(self.manager(node, db), work).await
+        self.manager(node, db).run(&self.pools, work).await
     }
 
     pub fn manager(&self, node: &Address, db: u32) -> ControlManager {
         let target = Target { server: node.clone(), db, credentials: self.credentials.clone() };
-        ControlManager { dialer: self.dialer.clone(), target, patience: self.patience }
+        ControlManager { dialer: self.dialer.clone(), target, timeout: self.timeout }
     }
 }

@@ -6,6 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use bb8::ManageConnection;
 use redis::{FromRedisValue, InfoDict, RedisResult, Value};
+use redis_protocol::types::REDIS_CLUSTER_SLOTS;
 
 use super::direct::DirectClient;
 use crate::{config::Address, protect::own_keys};
@@ -17,7 +18,7 @@ pub enum Feature {
     Scripts,
     SetNxGet,
     AclCheck,
-    /// A server that lacks it is sharded, though it may have one plain address.
+    /// Transactions across slots. A server that lacks them is sharded, though it may have one plain address.
     CrossSlot,
     Tracking,
     RunId,
@@ -103,9 +104,9 @@ impl Features {
         }
         let mut connection = client.manager(node, 0).connect().await?.redis;
         let answers: [RedisResult<Value>; 11] = pipeline.ignore_errors().query_async(&mut connection).await?;
-        let is_premature =
+        let is_too_early =
             |answer: &&RedisResult<Value>| matches!(code(answer), Some("NOAUTH" | "BUSY" | "LOADING"));
-        if let Some(Err(error)) = answers.iter().find(is_premature) {
+        if let Some(Err(error)) = answers.iter().find(is_too_early) {
             return Err(error.clone());
         }
         Ok(interpret(answers))
@@ -134,7 +135,8 @@ fn interpret(answers: [RedisResult<Value>; 11]) -> Features {
         .is_some_and(|major| major < 7);
     let is_cluster = greeting("mode").as_deref() == Some("cluster");
     let has_every_slot = |it: InfoDict| {
-        ["cluster_size", "cluster_slots_assigned"].map(|name| it.get(name)) == [Some(1), Some(16384)]
+        ["cluster_size", "cluster_slots_assigned"].map(|name| it.get(name))
+            == [Some(1), Some(REDIS_CLUSTER_SLOTS)]
     };
     let findings = [
         (Feature::Reset, is_missing(&reset)),

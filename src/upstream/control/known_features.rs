@@ -31,7 +31,7 @@ enum Knowledge {
 pub struct KnownFeatures {
     features: RefCell<Rc<Features>>,
     knowledge: Cell<Knowledge>,
-    /// When the last attempt ended.
+    /// This lock is held while the server is asked. It holds the time at which the last attempt ended.
     asking: Mutex<Option<Instant>>,
 }
 

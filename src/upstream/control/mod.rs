@@ -14,7 +14,7 @@ mod pool;
 mod sentinel;
 
 pub use client::ControlClient;
-pub use errors::{is_refusal, past_a_dead_connection};
+pub use errors::{is_refusal, retry_if_dropped};
 pub use features::{Feature, Features};
 pub use known_features::{IS_A_CLUSTER, KnownFeatures};
 pub use layout::{Layout, is_unnamed};

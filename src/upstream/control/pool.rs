@@ -16,7 +16,7 @@ use crate::{
     upstream::link::{Dialer, KeyedPools, Liveness, naming},
 };
 
-const IDLE: Duration = Duration::from_secs(30);
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// While the pools have this many connections in all, a further one is closed after its command.
 const MAX_POOLED: u32 = 256;
 
@@ -32,7 +32,8 @@ pub struct ControlConnection {
     pub redis: MultiplexedConnection,
     /// The task that reads the socket. It ends when Redis hangs up.
     driver: JoinHandle<()>,
-    /// Stays set if the caller is cancelled, since its command may be a paused write that would hold up the next.
+    /// Whether a command is under way. If its caller is cancelled, this stays set and the connection is not
+    /// used again, since the command may be a paused write that would hold up the next.
     is_busy: bool,
 }
 
@@ -46,7 +47,7 @@ pub struct ControlManager {
     pub dialer: Dialer,
     pub target: Target,
     /// How long Redis has for each reply.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl ManageConnection for ControlManager {
@@ -61,9 +62,9 @@ impl ManageConnection for ControlManager {
             login = user.iter().fold(login, |login, user| login.set_username(String::from_utf8_lossy(user)));
         }
         let stream = self.dialer.dial(server).await?;
-        let config = AsyncConnectionConfig::new().set_response_timeout(Some(self.patience));
+        let config = AsyncConnectionConfig::new().set_response_timeout(Some(self.timeout));
         let opening = MultiplexedConnection::new_with_config(&login, stream, config);
-        let (mut redis, driver) = timeout(self.patience, opening).await.map_err(io::Error::from)??;
+        let (mut redis, driver) = timeout(self.timeout, opening).await.map_err(io::Error::from)??;
         let driver = tokio::spawn(driver);
         match Cmd::new().arg(&naming(false)).exec_async(&mut redis).await {
             Err(error) if error.is_io_error() => Err(error),
@@ -81,37 +82,31 @@ impl ManageConnection for ControlManager {
 }
 
 /// Each connection serves one caller at a time, so that a paused write holds up no other command.
-pub struct ControlPool(pub KeyedPools<Target, ControlManager>);
+pub type ControlPools = KeyedPools<Target, ControlManager>;
 
-impl Default for ControlPool {
-    fn default() -> Self {
-        Self(KeyedPools::new(IDLE))
-    }
-}
-
-impl ControlPool {
-    /// Does the work on an idle connection to the manager's target, or else on a new one.
+impl ControlManager {
+    /// Does the work on an idle connection to the target, or else on a new one.
     pub async fn run<T>(
-        &self,
-        manager: ControlManager,
+        self,
+        pools: &ControlPools,
         work: impl AsyncFnOnce(&mut MultiplexedConnection) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        let (mut pooled, mut new) = (self.0.check_out(&manager.target), None);
+        let (mut pooled, mut new) = (pools.check_out(&self.target), None);
         let connection = match &mut pooled {
             Some(pooled) => &mut **pooled,
-            None => new.insert(manager.connect().await?),
+            None => new.insert(self.connect().await?),
         };
-        connection.redis.set_response_timeout(manager.patience);
+        connection.redis.set_response_timeout(self.timeout);
         connection.is_busy = true;
         let outcome = work(&mut connection.redis).await;
         if outcome.as_ref().is_err_and(ends_the_connection) {
             // The target's other connections have most likely met the same end.
-            self.0.close(|target| *target == manager.target);
+            pools.close(|target| *target == self.target);
             return outcome;
         }
         connection.is_busy = false;
-        if let Some(new) = new.filter(|_| self.0.connections() < MAX_POOLED) {
-            self.0.add(manager.target.clone(), manager, new);
+        if let Some(new) = new.filter(|_| pools.connections() < MAX_POOLED) {
+            pools.add(self.target.clone(), self, new);
         }
         outcome
     }

@@ -1,4 +1,4 @@
-//! Asks the Sentinels for the primary, and asks the servers themselves when the answer is in doubt.
+//! Asks the Sentinels for the primary, and asks the servers themselves when the Sentinels disagree.
 
 use std::{cell::RefCell, collections::HashMap, time::Duration};
 
@@ -12,12 +12,12 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     direct::DirectClient,
-    errors::{is_refusal, past_a_dead_connection, problem},
+    errors::{is_refusal, problem, retry_if_dropped},
 };
 use crate::config::{Address, Credentials};
 
 /// Once a Sentinel has answered, how long the rest have. A silent one must not delay a failover.
-const STRAGGLERS: Duration = Duration::from_millis(400);
+const STRAGGLER_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// A primary and its epoch. A Sentinel that has not heard of a failover yet has an older one.
 type Opinion = (u64, Address);
@@ -39,6 +39,7 @@ pub struct Sentinels {
 }
 
 impl Sentinels {
+    /// Of the primaries that the Sentinels name, returns the one with the best role and then the highest epoch.
     pub async fn primary(
         &self,
         client: &DirectClient,
@@ -52,7 +53,8 @@ impl Sentinels {
         opinions.dedup();
         let (followed, named) = (self.followed.borrow().clone(), opinions.clone());
         if let Some(followed) = followed.filter(|it| named.iter().all(|(_, primary)| *primary != it.1)) {
-            // A Sentinel that was silent this time may still know better. If none was, it is a last resort.
+            // No Sentinel names the primary that is being followed. One that was silent this time may still do
+            // so, and then it keeps the rank of its epoch. If all have answered, it ranks last.
             let rank = if is_complete { 0 } else { named.partition_point(|(epoch, _)| *epoch < followed.0) };
             opinions.insert(rank, followed);
         }
@@ -115,7 +117,7 @@ impl Sentinels {
         while let Some(answer) = asking.next().await {
             match answer {
                 Ok(first) => {
-                    let rest: Vec<_> = asking.take_until(sleep(STRAGGLERS)).collect().await;
+                    let rest: Vec<_> = asking.take_until(sleep(STRAGGLER_TIMEOUT)).collect().await;
                     return Ok(rest.into_iter().flatten().chain([first]).collect());
                 }
                 Err(error) => why = why.or(Some(error.to_string())),
@@ -125,12 +127,12 @@ impl Sentinels {
     }
 }
 
-/// `HELLO` tells what `ROLE` does, and needs no permission.
+/// Asks with `HELLO`, which gives the role as `ROLE` does but needs no permission.
 async fn role_of(client: &DirectClient, node: &Address) -> Role {
     let mut question = redis::cmd("HELLO");
     question.arg(2);
-    let answer = past_a_dead_connection(|| client.query_on::<HashMap<String, Value>>(node, 0, &question));
-    match timeout(STRAGGLERS, answer).await {
+    let answer = retry_if_dropped(|| client.query_on::<HashMap<String, Value>>(node, 0, &question));
+    match timeout(STRAGGLER_TIMEOUT, answer).await {
         Ok(Ok(fields)) => match fields.get("role").and_then(|it| String::from_redis_value_ref(it).ok()) {
             Some(role) if role != "master" => Role::Replica,
             _ => Role::Primary,

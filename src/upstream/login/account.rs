@@ -6,33 +6,39 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{capabilities::Permissions, rights::OperatorRights, shared_check::SharedCheck};
+use super::{capabilities::Permissions, rights::OperatorRights};
 use crate::{
     config::Credentials,
-    upstream::link::{Node, Pool},
+    upstream::{
+        link::{Failure, Node, Pool},
+        shared_answer::SharedAnswer,
+    },
 };
 
 const AUTHENTICATED_FOR: Duration = Duration::from_secs(600);
+const AUTH_CHECKS_AT_ONCE: usize = 8;
 
 pub struct Account {
     pub credentials: Option<Credentials>,
     pub rights: Rc<OperatorRights>,
-    /// When Redis last accepted the credentials. The two spellings of one login share this, and the rights.
+    /// When Redis last accepted the credentials.
     accepted: Rc<Cell<Option<Instant>>>,
     pub permissions: Permissions,
-    pub(in crate::upstream) check: SharedCheck,
+    /// Redis's reply to a new connection with these credentials.
+    pub(in crate::upstream) auth_check: SharedAnswer<Result<Vec<u8>, Failure>>,
     pools: RefCell<Vec<(Rc<Node>, Rc<Pool>)>>,
 }
 
 impl Account {
-    /// `twin` is the other spelling of the same login.
+    /// `AUTH password` and `AUTH default password` are one login. `twin` is the account of the other spelling,
+    /// with which this one shares its rights and the time of its acceptance.
     pub(in crate::upstream) fn new(credentials: Option<Credentials>, twin: Option<&Rc<Self>>) -> Self {
         Self {
             credentials,
             rights: twin.map(|twin| twin.rights.clone()).unwrap_or_default(),
             accepted: twin.map(|twin| twin.accepted.clone()).unwrap_or_default(),
             permissions: Permissions::default(),
-            check: SharedCheck::default(),
+            auth_check: SharedAnswer::new(AUTH_CHECKS_AT_ONCE),
             pools: RefCell::default(),
         }
     }
@@ -51,7 +57,7 @@ impl Account {
         pool
     }
 
-    /// An account with no client left needs no connection in reserve either.
+    /// Closes unused pooled connections. Once no client is left, the one in reserve is closed too.
     pub(in crate::upstream) fn close_idle(&self, has_clients: bool) {
         let mut pools = self.pools.borrow_mut();
         pools.retain(|(node, _)| has_clients && !node.is_retired.get());
@@ -66,7 +72,8 @@ impl Account {
         Rc::ptr_eq(&self.accepted, &other.accepted)
     }
 
-    /// An open connection outlives its password, so this cannot undo a refusal.
+    /// Counts use of the account as a fresh acceptance. This never undoes a refusal, because an open
+    /// connection keeps working after its password has changed.
     #[inline]
     pub fn note_in_use(&self, now: Instant) {
         self.accepted.update(|accepted| accepted.and(Some(now)));

@@ -13,7 +13,7 @@ use crate::{
     config::Credentials,
     upstream::{
         activity::Activity,
-        control::{ControlClient, is_refusal, past_a_dead_connection},
+        control::{ControlClient, is_refusal, retry_if_dropped},
     },
 };
 
@@ -23,37 +23,37 @@ const MAX_TRIED: usize = 8;
 #[derive(Default)]
 pub struct BorrowedCredentials {
     /// One of the refused users is tried again this often, since each refusal lands in Redis's `ACL LOG`.
-    rest: Duration,
+    retry_after: Duration,
     last_retry: Cell<Option<Instant>>,
-    /// How much the sidecar had had to do when users were last tried.
+    /// The count of [`Activity`] when users were last tried.
     activity: Cell<u64>,
     last_allowed: RefCell<Option<Option<Credentials>>>,
     refused: RefCell<foldhash::HashMap<Option<Credentials>, (Instant, RedisError)>>,
 }
 
 impl BorrowedCredentials {
-    pub fn resting(rest: Duration) -> Self {
-        Self { rest, ..Self::default() }
+    pub fn retrying_after(retry_after: Duration) -> Self {
+        Self { retry_after, ..Self::default() }
     }
 
-    /// The next piece of work is tried as everybody again.
+    /// Lets the next piece of work be tried as every user again.
     pub fn forget_refusals(&self) {
         self.refused.take();
     }
 
-    /// `work` must be safe to repeat.
+    /// Does the work as each candidate in turn, until Redis allows it. The work must be safe to repeat.
     pub(in crate::upstream) async fn run_among<T>(
         &self,
         logins: &Logins,
         work: impl AsyncFn(ControlClient) -> RedisResult<T>,
     ) -> RedisResult<T> {
-        if self.rest.is_zero() {
+        if self.retry_after.is_zero() {
             self.forget_refusals();
         }
         for user in self.candidates(logins) {
-            match past_a_dead_connection(|| work(logins.control.acting_as(user.clone()))).await {
+            match retry_if_dropped(|| work(logins.control.acting_as(user.clone()))).await {
                 Err(error) if is_refusal(&error) => {
-                    if self.rest > Duration::ZERO {
+                    if self.retry_after > Duration::ZERO {
                         logins.control.close_all_of(user.as_ref());
                     }
                     self.refused.borrow_mut().insert(user, (Instant::now(), error));
@@ -71,6 +71,7 @@ impl BorrowedCredentials {
         Err(latest.unwrap_or_else(|| io::Error::other("no user may do this").into()))
     }
 
+    /// Returns the users to try, in order: those who have not been refused, and then at most one who has.
     fn candidates(&self, logins: &Logins) -> Vec<Option<Credentials>> {
         let mut known = vec![logins.control.credentials()];
         if !logins.control.has_own_credentials() {
@@ -91,11 +92,11 @@ impl BorrowedCredentials {
                 chosen.push(user.clone());
             }
         }
-        let has_rested = |since: Instant| now >= since + self.rest;
+        let has_waited = |since: Instant| now >= since + self.retry_after;
         if let Some((user, (at, _))) =
             refused.iter().filter(|(user, _)| may_try(user)).min_by_key(|(_, (at, _))| *at)
-            && has_rested(*at)
-            && self.last_retry.get().is_none_or(has_rested)
+            && has_waited(*at)
+            && self.last_retry.get().is_none_or(has_waited)
         {
             self.last_retry.set(Some(now));
             chosen.push(user.clone());

@@ -39,7 +39,7 @@ pub struct Capabilities {
     pub write: Option<WriteCapabilities>,
 }
 
-/// What one of snowshed's additions needs of a key's ACL.
+/// What a command that snowshed adds to a client's needs of a key's ACL.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     Read,
@@ -47,7 +47,7 @@ pub enum Access {
     Script,
 }
 
-/// Keys of which it is known whether the user has an access to them.
+/// One key or a prefix of keys, and whether the user has one kind of access to them.
 pub struct Scope {
     pub access: Access,
     pub start: Vec<u8>,
@@ -56,6 +56,7 @@ pub struct Scope {
     pub is_allowed: bool,
 }
 
+/// Redis's answers about one user, each with the time until which it is believed.
 #[derive(Default)]
 pub struct Permissions {
     peek: Cell<Option<(Instant, Option<Peek>)>>,
@@ -79,17 +80,17 @@ impl Permissions {
         self.write.get().is_some_and(|(_, known)| !known.scripts)
     }
 
-    /// Gives what was known before, however long ago.
+    /// Returns the previous answer, even if it had lapsed.
     pub fn learn_peek(&self, peek: Option<Peek>, until: Instant) -> Option<Option<Peek>> {
         self.peek.replace(Some((until, peek))).map(|(_, before)| before)
     }
 
-    /// Gives what was known before, however long ago.
+    /// Returns the previous answer, even if it had lapsed.
     pub fn learn_writes(&self, write: WriteCapabilities, until: Instant) -> Option<WriteCapabilities> {
         self.write.replace(Some((until, write))).map(|(_, before)| before)
     }
 
-    /// `None` if Redis has to be asked.
+    /// Whether the user has this access to the key, or `None` if Redis has to be asked.
     pub fn allows(&self, access: Access, key: &[u8], now: Instant) -> Option<bool> {
         self.scopes_until.get().filter(|until| now < *until)?;
         let scopes = self.scopes.borrow();

@@ -9,6 +9,7 @@ use std::{
 use super::account::Account;
 use crate::upstream::link::{Link, Listener, Login, Mode, Node, Opening, Pool, Purpose};
 
+/// Which of an identity's shared links to one server a command takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Main,
@@ -21,6 +22,7 @@ pub enum Lane {
 
 struct Lanes {
     node: Rc<Node>,
+    /// The main link, the spare one, and the one for leases.
     links: [Option<Rc<Link>>; 3],
     pool: Rc<Pool>,
 }
@@ -53,7 +55,7 @@ impl Identity {
         })
     }
 
-    /// While Redis lets no new connection in, the main link serves for the other lanes too.
+    /// Opens a lane's link. While Redis refuses new logins, the main link serves for the other lanes too.
     #[cold]
     fn open_lane(&self, lanes: &mut Lanes, index: usize) -> Rc<Link> {
         let main = lanes.links[0].clone().filter(|main| main.is_open());

@@ -10,11 +10,9 @@ mod capabilities;
 mod identity;
 mod registry;
 mod rights;
-mod shared_check;
 
 pub use account::Account;
 pub use borrowed::BorrowedCredentials;
 pub use capabilities::{Access, Capabilities, Peek, Permissions, Scope, TRUSTED_FOR, WriteCapabilities};
 pub use identity::{Identity, Lane};
 pub use registry::Logins;
-pub use shared_check::Answer;

@@ -16,13 +16,13 @@ use crate::{
     },
 };
 
-const IDLE: Duration = Duration::from_secs(10);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The shorter limit for credentials whose user has since logged in with newer ones.
-const IDLE_IF_OUTDATED: Duration = Duration::from_secs(1);
+const IDLE_TIMEOUT_IF_OUTDATED: Duration = Duration::from_secs(1);
 /// Unused logins have to be bounded, because a user with `nopass` accepts any number of passwords.
 const MAX_IDLE: usize = 256;
 
-/// `AUTH password` logs in as `default`, a name that `HELLO` has to spell out.
+/// Returns the same login with or without the user `default`, which `AUTH` may leave out and `HELLO` may not.
 fn other_spelling(credentials: &Credentials) -> Option<Credentials> {
     const DEFAULT: &[u8] = b"default";
     let user = match credentials.user.as_deref() {
@@ -36,8 +36,8 @@ fn other_spelling(credentials: &Credentials) -> Option<Credentials> {
 type IdentityKey = (*const Account, u32, bool);
 
 pub struct Logins {
-    pub control: ControlClient,
-    pub counters: Rc<SidecarCounters>,
+    pub(in crate::upstream) control: ControlClient,
+    pub(in crate::upstream) counters: Rc<SidecarCounters>,
     accounts: RefCell<foldhash::HashMap<Option<Credentials>, Rc<Account>>>,
     identities: RefCell<foldhash::HashMap<IdentityKey, Rc<Identity>>>,
     /// How many accounts and identities there may be before they are swept ahead of time.
@@ -138,7 +138,7 @@ impl Logins {
                 identity.last_wanted.set(now);
             }
             let is_outdated = account.last_accepted() < latest_logins.get(&account.user()).copied().flatten();
-            let idle = if is_outdated { IDLE_IF_OUTDATED } else { IDLE };
+            let idle = if is_outdated { IDLE_TIMEOUT_IF_OUTDATED } else { IDLE_TIMEOUT };
             is_in_use || now < identity.last_wanted.get() + idle && kept.next().is_some()
         });
         drop(latest_logins);

@@ -17,7 +17,7 @@ const REVIEW_AFTER: Duration = Duration::from_secs(50);
 /// Harmless commands of Redis's `@admin` category. Hosted services lack some of them.
 const ADMIN_COMMANDS: [&str; 3] = ["SLOWLOG LEN", "ACL USERS", "LATENCY LATEST"];
 
-/// What Redis last said about one account.
+/// Whether one account may use `INFO` and `SNOWSHED`, as Redis last said.
 #[derive(Default)]
 pub struct OperatorRights {
     pub may_see_info: Cell<bool>,

@@ -7,7 +7,6 @@ use std::{
 
 use redis::RedisResult;
 use tokio::{
-    sync::Mutex,
     task::spawn_local,
     time::{sleep, timeout},
 };
@@ -21,23 +20,24 @@ use crate::{
         control::{ControlClient, Layout},
         link::{Failure, Node, STALL},
         login::{BorrowedCredentials, Logins},
+        shared_answer::SharedAnswer,
     },
 };
 
-const OFTEN: Duration = Duration::from_millis(250);
-/// How many turns of [`OFTEN`] pass between questions to a Cluster that has no trouble.
-const SELDOM: u32 = 20;
+/// The time between two questions to the Sentinels, or to a Cluster that is in trouble.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// A Cluster that has no trouble is asked only once in this many polls.
+const POLLS_WHEN_CALM: u32 = 20;
 
 pub struct Discovery {
     router: Rc<Router>,
     logins: Rc<Logins>,
-    /// False for a single server, which is all that there is to know.
+    /// False for a single server, whose route never changes.
     can_change: bool,
-    /// When the last attempt began, and how it went.
-    last: Mutex<Option<(Instant, Result<(), Failure>)>>,
-    credentials: BorrowedCredentials,
+    attempts: SharedAnswer<Result<(), Failure>>,
+    layout_credentials: BorrowedCredentials,
     /// The credentials for asking which nodes have failed, which needs another permission.
-    witness: BorrowedCredentials,
+    failure_credentials: BorrowedCredentials,
     warning: Throttle,
 }
 
@@ -47,9 +47,9 @@ impl Discovery {
             router,
             logins,
             can_change: !matches!(topology, Topology::Single(_)),
-            last: Mutex::default(),
-            credentials: BorrowedCredentials::resting(Duration::from_secs(1)),
-            witness: BorrowedCredentials::resting(Duration::from_secs(60)),
+            attempts: SharedAnswer::new(1),
+            layout_credentials: BorrowedCredentials::retrying_after(Duration::from_secs(1)),
+            failure_credentials: BorrowedCredentials::retrying_after(Duration::from_secs(60)),
             warning: Throttle::default(),
         });
         if discovery.can_change {
@@ -63,14 +63,15 @@ impl Discovery {
         loop {
             drop(self.discover().await);
             self.find_failed_nodes().await;
-            sleep(OFTEN / 5).await;
+            sleep(POLL_INTERVAL / 5).await;
             for turn in 1.. {
-                let is_wanted = timeout(OFTEN, self.router.may_be_outdated.notified()).await.is_ok();
+                let is_wanted = timeout(POLL_INTERVAL, self.router.may_be_outdated.notified()).await.is_ok();
                 let (routes, now) = (self.router.routes(), Instant::now());
                 let is_troubled =
                     routes.primaries.iter().any(|node| node.is_down() || node.silence(now) >= STALL);
-                let is_due =
-                    !routes.is_complete || !self.router.is_cluster() || turn >= SELDOM && activity.take();
+                let is_due = !routes.is_complete
+                    || !self.router.is_cluster()
+                    || turn >= POLLS_WHEN_CALM && activity.take();
                 if is_wanted || is_troubled || is_due {
                     break;
                 }
@@ -78,14 +79,18 @@ impl Discovery {
         }
     }
 
-    /// A silent node is waited for, as a direct client would, until its Cluster gives it up.
+    /// Asks the Cluster whether it has declared a silent primary failed. Until it has, commands wait for that
+    /// node, as those of a direct client would.
     async fn find_failed_nodes(&self) {
-        let is_suspect =
-            |node: &Rc<Node>| !node.has_failed() && (node.is_down() || node.silence(Instant::now()) >= OFTEN);
+        let is_suspect = |node: &Rc<Node>| {
+            !node.has_failed() && (node.is_down() || node.silence(Instant::now()) >= POLL_INTERVAL)
+        };
         if self.router.is_cluster() && self.router.routes().primaries.iter().any(is_suspect) {
             let ask = async |control: ControlClient| control.failed_slots().await;
-            let (slots, routes) =
-                (self.witness.run_among(&self.logins, ask).await.unwrap_or_default(), self.router.routes());
+            let (slots, routes) = (
+                self.failure_credentials.run_among(&self.logins, ask).await.unwrap_or_default(),
+                self.router.routes(),
+            );
             let owners = slots.into_iter().filter_map(|slot| routes.owner_of(slot));
             owners.filter(|node| is_suspect(node)).for_each(|node| node.mark_failed());
         }
@@ -93,26 +98,24 @@ impl Discovery {
 
     /// Asks afresh where the primaries are. Callers that arrive together share one attempt.
     pub async fn discover(&self) -> Result<(), Failure> {
-        let asked = Instant::now();
-        let mut last = self.last.lock().await;
-        if let Some((_, outcome)) = last.as_ref().filter(|(began, _)| *began >= asked) {
-            return outcome.clone();
-        }
-        let began = Instant::now();
-        // Unboxed, this large future would be a part of every command that might have to wait for it.
-        let layout = Box::pin(self.ask()).await;
-        let outcome = layout.map(|layout| self.router.adopt(layout)).map_err(|error| {
-            if self.warning.allows(began) {
-                tracing::warn!("cannot find Redis's primaries: {error}");
-            }
-            Failure::not_sent(error)
-        });
-        last.insert((began, outcome)).1.clone()
+        let attempt = async {
+            // Unboxed, this large future would be a part of every command that might have to wait for it.
+            let layout = Box::pin(self.ask()).await;
+            layout.map(|layout| self.router.adopt(layout)).map_err(|error| {
+                if self.warning.allows(Instant::now()) {
+                    tracing::warn!("cannot find Redis's primaries: {error}");
+                }
+                Failure::not_sent(error)
+            })
+        };
+        self.attempts.get(attempt).await
     }
 
     async fn ask(&self) -> RedisResult<Layout> {
         match self.router.is_cluster() {
-            true => self.credentials.run_among(&self.logins, async |control| control.layout().await).await,
+            true => {
+                self.layout_credentials.run_among(&self.logins, async |control| control.layout().await).await
+            }
             false => self.logins.control.layout().await,
         }
     }

@@ -24,8 +24,8 @@ use crate::{
 const TICK: Duration = Duration::from_millis(50);
 /// A server that has said nothing for this long is asked whether it is still there.
 const HEARTBEAT: Duration = Duration::from_secs(11);
-/// A reply that takes longer than this is looked into, but no more often than once in this time.
-const SILENT: Duration = Duration::from_secs(1);
+/// A reply that takes longer than this is investigated. It is also the least time between investigations.
+const SLOW_REPLY: Duration = Duration::from_secs(1);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a silent connection that has been replaced is kept, in case it is only running a slow command.
 const GIVE_UP: Duration = Duration::from_secs(6);
@@ -34,7 +34,7 @@ const NO_ANSWER: &str = "it does not answer";
 
 /// What the watchers of all servers share.
 pub struct Health {
-    /// How long a `PING` may go unanswered, if any rule wants outages declared.
+    /// How long a `PING` may go unanswered before the breaker opens, if there is a breaker.
     pub breaker: Rc<Cell<Option<Duration>>>,
     pub is_cluster: bool,
     pub logins: Rc<Logins>,
@@ -47,15 +47,15 @@ impl Health {
         spawn_local(Watcher::new(self.clone(), node).run());
     }
 
-    /// Settles whether a failure on this server was an outage, if that makes any difference.
+    /// Finds out whether a failure on this server was an outage. That matters only if there is a breaker.
     pub(super) async fn examine(self: &Rc<Self>, node: &Rc<Node>) {
         // With the breaker open, a queue for the lock could outlast the outage and end in errors.
-        let Some(patience) = self.breaker.get().filter(|_| !node.is_down()) else { return };
+        let Some(time_limit) = self.breaker.get().filter(|_| !node.is_down()) else { return };
         let asked = Instant::now();
         // A broken connection fails many commands at once, and one answer does for them all.
         let mut examined = node.examined.lock().await;
         if !node.is_down() && examined.is_none_or(|at| at < asked) {
-            Watcher::new(self.clone(), node.clone()).examine(patience).await;
+            Watcher::new(self.clone(), node.clone()).examine(time_limit).await;
             *examined = Some(Instant::now());
         }
     }
@@ -72,13 +72,19 @@ struct Watcher {
     node: Rc<Node>,
     /// This connection stays open, so that a server which stops is noticed at once.
     probe: Option<Probe>,
-    next_look: Instant,
+    next_investigation: Instant,
     replica_warning: Throttle,
 }
 
 impl Watcher {
     fn new(health: Rc<Health>, node: Rc<Node>) -> Self {
-        Self { health, node, probe: None, next_look: Instant::now(), replica_warning: Throttle::default() }
+        Self {
+            health,
+            node,
+            probe: None,
+            next_investigation: Instant::now(),
+            replica_warning: Throttle::default(),
+        }
     }
 
     async fn run(mut self) {
@@ -89,29 +95,29 @@ impl Watcher {
             // A new connection may cost several round trips, which a distant server must be allowed.
             if self.node.is_down() {
                 self.examine(PING_TIMEOUT * 2).await;
-            } else if let Some(patience) = breaker.filter(|_| self.node.silence(Instant::now()) >= STALL) {
-                self.examine(patience).await;
+            } else if let Some(time_limit) = breaker.filter(|_| self.node.silence(Instant::now()) >= STALL) {
+                self.examine(time_limit).await;
             }
-            if !self.node.is_down() && Instant::now() >= self.next_look && self.look().await {
-                self.next_look = Instant::now() + SILENT;
+            if !self.node.is_down() && Instant::now() >= self.next_investigation && self.investigate().await {
+                self.next_investigation = Instant::now() + SLOW_REPLY;
             }
         }
     }
 
-    /// Looks into any sign of trouble, and returns false if there was none.
-    async fn look(&mut self) -> bool {
+    /// Investigates any sign of trouble, and returns false if there was none.
+    async fn investigate(&mut self) -> bool {
         let node = self.node.clone();
-        if node.silence(Instant::now()) >= SILENT {
-            self.look_into_silence().await;
+        if node.silence(Instant::now()) >= SLOW_REPLY {
+            self.investigate_silence().await;
         } else if node.has_said_readonly.take() && !self.health.is_cluster {
             self.leave_replica().await;
         } else if node.has_lost_link.take() {
             self.examine(PING_TIMEOUT).await;
         } else if node.last_heard.get().elapsed() >= HEARTBEAT {
-            match timeout(SILENT, self.probe().greet()).await {
+            match timeout(SLOW_REPLY, self.probe().greet()).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) => self.examine(PING_TIMEOUT).await,
-                Err(_) => self.look_into_silence().await,
+                Err(_) => self.investigate_silence().await,
             }
         } else {
             return false;
@@ -124,21 +130,22 @@ impl Watcher {
         self.probe.get_or_insert_with(|| Probe::open(&self.node, &self.health.logins.control))
     }
 
-    async fn examine(&mut self, patience: Duration) {
+    /// Marks the server up or down, by a `PING` or by repeating the read that it last turned away.
+    async fn examine(&mut self, time_limit: Duration) {
         let (node, canary) = (self.node.clone(), self.node.canary.borrow().clone());
         let answer = match &canary {
             Some(Canary { login, key }) => {
                 let link = Link::open(&node, login.opening(&node, Purpose::Private));
-                let answer = timeout(patience, link.call(&Batch::of(&[b"EXISTS", key]))).await;
+                let answer = timeout(time_limit, link.call(&Batch::of(&[b"EXISTS", key]))).await;
                 link.pipe.close("closed");
                 answer
             }
-            None => timeout(patience, self.probe().ping()).await,
+            None => timeout(time_limit, self.probe().ping()).await,
         };
         match answer {
             Ok(Ok(frame)) if Node::is_outage_reply(&frame) => node.mark_down(Failure::Refused(frame.into())),
             Ok(Ok(_) | Err(Failure::Refused(_))) => node.mark_up(),
-            // Whoever dialled has judged whether that was the server's fault.
+            // The code that failed to connect has already marked the server down, if it was to blame.
             Ok(Err(Failure::NotSent(_))) => {}
             Ok(Err(failure)) => node.mark_down(failure),
             Err(_) => {
@@ -153,19 +160,20 @@ impl Watcher {
         }
     }
 
-    /// A NAT or balancer may have forgotten the old connections, and tells nobody.
-    async fn look_into_silence(&mut self) {
-        let (_perhaps_silent, began) = (self.probe.take(), Instant::now());
+    /// Replaces the silent connections if new ones work, since a NAT or a balancer may have forgotten them.
+    async fn investigate_silence(&mut self) {
+        // The old probe may be one of the silent connections, so the question goes on a new one.
+        let (_old_probe, began) = (self.probe.take(), Instant::now());
         self.examine(PING_TIMEOUT).await;
         // A client with a connection to itself can reconnect, as it would to Redis.
         let is_silent = |pipe: &Rc<Pipe>| {
             pipe.listener.is_none()
-                && pipe.silent_since.get().is_some_and(|since| since + SILENT - TICK <= began)
+                && pipe.silent_since.get().is_some_and(|since| since + SLOW_REPLY - TICK <= began)
         };
         if self.node.is_down() || !self.node.pipes().iter().any(is_silent) {
             return;
         }
-        let limit = match timeout(SILENT, self.probe().write()).await {
+        let limit = match timeout(SLOW_REPLY, self.probe().write()).await {
             Ok(Ok(true)) => GIVE_UP,
             Ok(Ok(false)) => GIVE_UP_IF_MAYBE_PAUSED,
             _ => return self.probe = None,
@@ -189,7 +197,7 @@ impl Watcher {
         }
     }
 
-    /// After a failover, the same address often leads new connections to the new primary.
+    /// Reconnects after a `READONLY`, since after a failover the same address often leads to the new primary.
     async fn leave_replica(&mut self) {
         self.probe = None;
         let Ok(Ok(is_replica)) = timeout(PING_TIMEOUT, self.probe().greet()).await else {

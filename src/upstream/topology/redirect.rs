@@ -11,7 +11,7 @@ use rand::seq::IteratorRandom;
 use super::{discovery::Discovery, routes::Router};
 use crate::{
     config::Address,
-    protect::own_keys::lease_name,
+    protect::own_keys,
     resp::{
         Limits, Request, RequestScanner,
         reply::{self, Frames},
@@ -24,8 +24,8 @@ use crate::{
 
 /// A command whose keys are split between two servers has to wait for its slot to finish moving.
 const REDIRECT_TIMEOUT: Duration = Duration::from_secs(10);
-const PAUSE: Duration = Duration::from_millis(5);
-/// A reply this slow came to a command that was blocked, perhaps for days, and not going in circles.
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
+/// A command whose reply took this long was blocked in Redis, so that time does not count towards the timeout.
 const BLOCKED: Duration = Duration::from_secs(1);
 /// These errors are matched in full, since a script may use the same code for an error of its own.
 const TRY_AGAIN: [&str; 2] =
@@ -107,9 +107,9 @@ impl Redirects {
             if let (None, Redirect::Moved(_, to)) = (key, &redirect) {
                 moved = self.endpoint(link.node(), to).map(|to| self.router.node_at(&to));
             }
-            asked = self.heed(redirect, link.node());
+            asked = self.apply(redirect, link.node());
             if hop > 1 {
-                tokio::time::sleep(PAUSE).await;
+                tokio::time::sleep(RETRY_PAUSE).await;
             }
         }
         Err(Failure::not_sent("the Cluster keeps redirecting this command"))
@@ -120,8 +120,8 @@ impl Redirects {
         key.is_none() && self.router.is_cluster() && matches!(failure, Failure::NotSent(_))
     }
 
-    /// A script can return any error. Taken at its word, it could have every client's password sent
-    /// to a server of its choosing.
+    /// Whether a redirect comes from the Cluster itself. A script can return any error, and a forged redirect
+    /// would have every client's password sent to a server of the script's choosing.
     async fn is_genuine(
         &self,
         redirect: &Redirect<'_>,
@@ -138,15 +138,15 @@ impl Redirects {
         }
         let Some(key) = key else { return Ok(false) };
         // Only a key that is absent is sure to be redirected while its slot is moving.
-        let absent = lease_name(&lease_name(key, true), true);
-        let answer = link.call(&Batch::of(&[b"EXISTS", &absent])).await?;
+        let answer = link.call(&Batch::of(&[b"EXISTS", &own_keys::unused_name(key)])).await?;
         Ok(match Redirect::parse(&answer) {
             Some(Redirect::Moved(_, confirmed) | Redirect::Ask(confirmed)) => confirmed == to,
             _ => reply::is_error(&answer) && self.discovery.discover().await.is_ok() && is_known(),
         })
     }
 
-    /// A node that is not named is guessed from its port. A wrong guess only redirects again.
+    /// Returns the address that a redirect names. If it leaves out the host, the node is guessed from its
+    /// port, and a wrong guess only brings another redirect.
     fn endpoint(&self, from: &Node, to: &str) -> Option<Address> {
         let named = from.address.redirected_to(to)?;
         let (true, Address::Tcp { port: wanted, .. }) = (is_unnamed(to), &named) else { return Some(named) };
@@ -157,10 +157,10 @@ impl Redirects {
         known.choose(&mut rand::rng()).or(Some(neighbour).filter(fits))
     }
 
-    /// Updates the routes, and gives the server to try just once, if any.
-    pub fn heed(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
+    /// Updates the routes after a `MOVED`. After an `ASK`, returns the server to try for this one command.
+    pub fn apply(&self, redirect: Redirect<'_>, from: &Node) -> Option<Rc<Node>> {
         match redirect {
-            Redirect::Moved(slot, to) => drop(self.router.note_moved(slot, &self.endpoint(from, to)?)),
+            Redirect::Moved(slot, to) => self.router.note_moved(slot, &self.endpoint(from, to)?),
             Redirect::Ask(to) => return Some(self.router.wanted_node(&self.endpoint(from, to)?)),
             Redirect::TryAgain => {}
         }
@@ -178,7 +178,7 @@ fn has_script(batch: &Batch) -> bool {
     names.any(|name| name.starts_with(b"eval") || name.starts_with(b"fcall"))
 }
 
-/// `ASKING` covers one command, or one transaction.
+/// Sends the batch with an `ASKING` before each command or transaction, and leaves out the replies to those.
 async fn call_asking(link: &Link, batch: &Batch) -> Result<Vec<u8>, Failure> {
     let (mut asking, mut is_wanted, mut in_transaction) = (Batch::default(), Vec::new(), false);
     for request in requests(batch) {

@@ -20,8 +20,9 @@ use crate::{
 
 const SLOTS: usize = redis_protocol::types::REDIS_CLUSTER_SLOTS as usize;
 /// How long a former primary's connections stay open, so that a demoted one can finish what it was sent.
-const GRACE: Duration = Duration::from_millis(500);
-const IMPORTING: Duration = Duration::from_secs(10);
+const RETIREMENT_GRACE: Duration = Duration::from_millis(500);
+/// How long a node that is in no layout is kept after it was last wanted, as while it imports a slot.
+const KEEP_WANTED: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Default)]
 pub struct Routes {
@@ -54,16 +55,16 @@ impl Routes {
 }
 
 pub struct Router {
-    pub health: Rc<Health>,
+    pub(in crate::upstream) health: Rc<Health>,
     /// Notified whenever a server turns out to be gone, rather than slow.
     pub server_lost: Rc<Notify>,
     /// Notified when the routes may be out of date.
-    pub may_be_outdated: Notify,
+    pub(super) may_be_outdated: Notify,
     /// The clock that is read while no primary is known.
-    pub clock: Clock,
-    pub routes: RefCell<Rc<Routes>>,
+    pub(in crate::upstream) clock: Clock,
+    pub(in crate::upstream) routes: RefCell<Rc<Routes>>,
     /// The routes' nodes, and those that a redirect has named or that are read as replicas.
-    pub nodes: RefCell<Vec<Rc<Node>>>,
+    pub(in crate::upstream) nodes: RefCell<Vec<Rc<Node>>>,
     /// The layout that the routes were made from, unless a redirect has changed them since.
     adopted: RefCell<Option<Layout>>,
     is_under_sentinel: bool,
@@ -111,13 +112,19 @@ impl Router {
         self.routes.borrow().node_for(key).cloned()
     }
 
-    pub async fn examine_for(&self, key: Option<&[u8]>) {
+    /// Has the Sentinels or the Cluster asked for the routes without the usual wait.
+    pub fn recheck_soon(&self) {
+        self.may_be_outdated.notify_one();
+    }
+
+    /// After a command on this key has failed, finds out whether its server is down.
+    pub async fn check_health(&self, key: Option<&[u8]>) {
         if let Some(node) = self.node_for(key) {
             self.health.examine(&node).await;
         }
     }
 
-    /// A server that need not be a primary. If it is none, it is let go some seconds after it was last wanted.
+    /// Returns the node at an address, and keeps it for [`KEEP_WANTED`] even if it is not a primary.
     pub fn wanted_node(&self, address: &Address) -> Rc<Node> {
         let node = self.node_at(address);
         node.last_asked.set(Some(Instant::now()));
@@ -146,6 +153,7 @@ impl Router {
         self.health.logins.begin_epoch();
     }
 
+    /// Routes keys by this layout, and retires the servers that have left it.
     pub(super) fn adopt(&self, layout: Layout) {
         if self.adopted.borrow().as_ref() != Some(&layout) {
             let mut owners = vec![0; if self.is_cluster() { SLOTS } else { 0 }];
@@ -162,17 +170,16 @@ impl Router {
                 self.health.features.mark_outdated();
             }
         }
-        let is_importing = |node: &Node| node.last_asked.get().is_some_and(|at| at.elapsed() < IMPORTING);
-        let is_former =
-            |node: &mut Rc<Node>| !layout.primaries.contains(&node.address) && !is_importing(node);
+        let is_wanted = |node: &Node| node.last_asked.get().is_some_and(|at| at.elapsed() < KEEP_WANTED);
+        let is_former = |node: &mut Rc<Node>| !layout.primaries.contains(&node.address) && !is_wanted(node);
         for node in self.nodes.borrow_mut().extract_if(.., is_former) {
             spawn_local(retire(node));
         }
         self.adopted.replace(Some(layout));
     }
 
-    pub(super) fn note_moved(&self, slot: u16, to: &Address) -> Rc<Node> {
-        // The node that is asked for the layout may be the last to hear of this.
+    pub(super) fn note_moved(&self, slot: u16, to: &Address) {
+        // The next layout may come from a node that has not heard of the move, and must not retire this one.
         let node = self.wanted_node(to);
         let mut routes = Routes::clone(&self.routes());
         let owner = routes.primaries.iter().position(|known| Rc::ptr_eq(known, &node)).unwrap_or_else(|| {
@@ -185,15 +192,14 @@ impl Router {
             *place = owner as u16;
             self.install(routes);
             self.adopted.take();
-            self.may_be_outdated.notify_one();
+            self.recheck_soon();
         }
-        node
     }
 }
 
 async fn retire(node: Rc<Node>) {
     node.is_retired.set(true);
-    sleep(GRACE).await;
+    sleep(RETIREMENT_GRACE).await;
     node.canary.take();
     node.pipes().iter().for_each(|pipe| pipe.close("it is no longer a primary"));
 }

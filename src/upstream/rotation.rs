@@ -1,4 +1,4 @@
-//! Takes on new passwords and certificates for the connections that snowshed opens from now on.
+//! Rotates passwords and certificates: the new ones apply to the connections that snowshed opens from now on.
 
 use std::{cell::RefCell, io, rc::Rc, time::Duration};
 
@@ -7,18 +7,18 @@ use tokio::{task::spawn_local, time::sleep};
 use super::{auth_check::AuthChecks, login::Logins};
 use crate::config::{self, Credentials};
 
-const RETRY: Duration = Duration::from_secs(2);
+const RETRY_EVERY: Duration = Duration::from_secs(2);
 
-pub struct Renewal {
+pub struct Rotation {
     pub logins: Rc<Logins>,
     pub auth_checks: Rc<AuthChecks>,
     /// The credentials that were last read from the settings. Redis may not accept them yet.
     pub latest_credentials: RefCell<Option<Credentials>>,
 }
 
-impl Renewal {
+impl Rotation {
     /// The settings must be for the same servers. An error keeps the old certificates.
-    pub fn renew(self: &Rc<Self>, settings: &config::Upstream) -> io::Result<()> {
+    pub fn rotate(self: &Rc<Self>, settings: &config::Upstream) -> io::Result<()> {
         if self.latest_credentials.replace(settings.credentials.clone()) != settings.credentials {
             spawn_local(self.clone().switch_to(settings.credentials.clone()));
         }
@@ -40,7 +40,7 @@ impl Renewal {
             } else if !std::mem::replace(&mut has_warned, true) {
                 tracing::warn!("keeping the old credentials until Redis accepts the new ones");
             }
-            sleep(RETRY).await;
+            sleep(RETRY_EVERY).await;
         }
     }
 

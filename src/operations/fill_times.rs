@@ -21,7 +21,7 @@ use crate::{
 
 const TICK: Duration = Duration::from_millis(200);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(50);
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(10);
+const RETRY_AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// A rule with misses reads its hash this often, and less often the larger that is.
 const READ_EVERY: Duration = Duration::from_secs(2);
 const READ_LATER_PER_FIELD: Duration = Duration::from_millis(20);
@@ -48,7 +48,7 @@ struct Exchange {
 pub(super) async fn share(cache: Rc<Cache>, noticed: Rc<Losses>) {
     let losses = || noticed.count() + cache.upstream.counters.flushes.get();
     let (mut exchanges, mut activity) = (BTreeMap::<String, Exchange>::new(), cache.upstream.activity());
-    let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::resting(REST_AFTER_REFUSAL));
+    let [reader, writer] = [(); 2].map(|()| BorrowedCredentials::retrying_after(RETRY_AFTER_REFUSAL));
     loop {
         let (rules, mut is_refused) = (cache.rules().clone(), false);
         exchanges.retain(|name, _| rules.named(name).is_some());
@@ -77,7 +77,7 @@ impl Exchange {
     fn is_due(&self, cache: &Cache, rule: &ActiveRule, losses: u64) -> bool {
         let Some((at, misses, lost)) = self.read else { return true };
         let has_rested = at.elapsed() >= READ_EVERY + READ_LATER_PER_FIELD * self.stored.len() as u32;
-        let has_news = || own_lessons(cache, rule).iter().any(|(field, times)| self.is_news(field, *times));
+        let has_news = || own_times(cache, rule).iter().any(|(field, times)| self.is_news(field, *times));
         lost != losses || misses != activity_of(rule) && (has_rested || has_news())
     }
 
@@ -105,7 +105,7 @@ impl Exchange {
             true => self.is_news(field, *times),
             false => stored.len() < MAX_FIELDS,
         };
-        let news = own_lessons(cache, rule).into_iter().filter(is_news);
+        let news = own_times(cache, rule).into_iter().filter(is_news);
         let fields: Vec<_> = news.map(|(field, times)| (field, encode(times))).collect();
         let changed = stored.iter().filter(|(field, value)| self.stored.get(*field) != Some(value));
         let shapes: Vec<_> = changed
@@ -114,7 +114,7 @@ impl Exchange {
         if !shapes.is_empty() {
             cache.misses.handle(Event::Learned { rule: rule.state.id.get(), shapes }, Instant::now());
         }
-        self.agreed = own_lessons(cache, rule);
+        self.agreed = own_times(cache, rule);
         self.stored = stored;
         self.stored.extend(fields.iter().cloned());
         let write = async |control: ControlClient| {
@@ -135,7 +135,7 @@ impl Exchange {
 }
 
 /// Returns the rule's fill times on this sidecar, by their fields in the hash.
-fn own_lessons(cache: &Cache, rule: &ActiveRule) -> BTreeMap<Vec<u8>, SharedTimes> {
+fn own_times(cache: &Cache, rule: &ActiveRule) -> BTreeMap<Vec<u8>, SharedTimes> {
     let coordinator = cache.misses.coordinator();
     let shapes = coordinator.shared_times(rule.state.id.get());
     shapes.map(|(shape, times)| ([FIELD_PREFIX, shape].concat(), times)).collect()
