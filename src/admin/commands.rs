@@ -1,12 +1,14 @@
-//! The `SNOWSHED` command.
+//! What a client's connection may ask of the whole sidecar: the `SNOWSHED` command, and its `INFO` section.
 
 use std::{error::Error, rc::Rc};
 
+use futures_util::future::LocalBoxFuture;
 use tokio::task::spawn_blocking;
 
-use super::{Sidecar, fleet, incidents, inspect, sample, tables};
+use super::{Sidecar, fleet, incidents, info, inspect, sample, tables};
 use crate::{
     cache::{Cache, Caller},
+    client::Console,
     resp::{self, Request, encode, reply},
 };
 
@@ -36,7 +38,21 @@ const HELP: &[(&str, &str)] = &[
     ("HELP", "Print this help."),
 ];
 
-pub async fn run(sidecar: &Rc<Sidecar>, caller: &Caller, request: &Request) -> Vec<u8> {
+impl Console for Sidecar {
+    fn info(&self) -> String {
+        info::section(self)
+    }
+
+    fn max_memory(&self) -> Option<u64> {
+        self.settings().max_memory
+    }
+
+    fn command<'a>(self: Rc<Self>, caller: &'a Caller, request: &'a Request) -> LocalBoxFuture<'a, Vec<u8>> {
+        Box::pin(async move { run(&self, caller, request).await })
+    }
+}
+
+async fn run(sidecar: &Sidecar, caller: &Caller, request: &Request) -> Vec<u8> {
     match (request.arg(1).to_ascii_lowercase().as_slice(), request.arity()) {
         (b"help", 2) | (_, 1) => help(),
         (b"inspect", 3) => {

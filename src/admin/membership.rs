@@ -56,7 +56,7 @@ impl Membership {
     }
 }
 
-pub fn hash_of_rules(settings: &Settings) -> String {
+fn hash_of_rules(settings: &Settings) -> String {
     let text: String = settings.rules.iter().map(|rule| config::describe_rule(rule)).collect();
     hex::encode(&sha1_smol::Sha1::from(text).digest().bytes()[..6])
 }

@@ -3,7 +3,6 @@
 //! Nothing here is on the data path.
 
 mod commands;
-mod console;
 pub mod fleet;
 mod history;
 mod incidents;

@@ -1,6 +1,6 @@
 //! Takes on new certificates, passwords and tokens at a reload.
 
-use std::{cell::RefCell, io, rc::Rc};
+use std::{cell::RefCell, io};
 
 use tokio_rustls::TlsAcceptor;
 
@@ -13,12 +13,12 @@ use crate::{
 #[derive(Default)]
 pub struct Secrets {
     pub acceptor: RefCell<Option<TlsAcceptor>>,
-    pub admin_token: Rc<RefCell<Option<Secret>>>,
+    pub admin_token: RefCell<Option<Secret>>,
 }
 
 impl Secrets {
     /// Renews every secret. One that is invalid keeps its old value, and none is switched on or off.
-    pub(super) fn renew(&self, upstream: &Rc<Upstream>, old: &Settings, new: &Settings) -> io::Result<()> {
+    pub(super) fn renew(&self, upstream: &Upstream, old: &Settings, new: &Settings) -> io::Result<()> {
         if old.admin_token.is_some() && new.admin_token.is_some() {
             self.admin_token.replace(new.admin_token.clone());
         }

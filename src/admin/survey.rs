@@ -4,18 +4,14 @@
 
 use std::{cell::RefCell, cmp::Reverse, time::Instant};
 
-use redis::{InfoDict, RedisResult, Value};
+use redis::{InfoDict, RedisResult};
 use serde::Serialize;
 
 use super::wave::{Expiry, Wave};
 use crate::{
     cache::Cache,
-    config::Address,
-    operations::sweep::database_sizes,
-    protect::{
-        envelope::{self, Stored},
-        own_keys,
-    },
+    operations::sweep::{Step, Sweep, database_sizes},
+    protect::envelope::{self, Stored},
     upstream::{BorrowedCredentials, ControlClient},
 };
 
@@ -74,15 +70,16 @@ impl Survey {
                 maxmemory_policy: info.get("maxmemory_policy"),
                 evicted_keys: info.get("evicted_keys"),
             });
-            let database = |(number, keys)| Database { cache, control, node, number, keys };
-            let mut listed: Vec<_> = database_sizes(&text).into_iter().map(database).collect();
-            listed.sort_unstable_by_key(|database| Reverse(database.keys));
-            databases.extend(listed.into_iter().take(MAX_DATABASES));
+            let mut sizes = Vec::from_iter(database_sizes(&text));
+            sizes.sort_unstable_by_key(|(_, size)| Reverse(*size));
+            databases
+                .extend(sizes.into_iter().take(MAX_DATABASES).map(|(db, size)| ((node.clone(), db), size)));
         }
-        self.keys = databases.iter().map(|database| database.keys).sum();
+        self.keys = databases.iter().map(|(_, size)| size).sum();
         let (mut expiries, mut is_complete) = (Vec::new(), true);
-        for database in databases.iter().filter(|database| database.keys > 0) {
-            let (sample, weight) = database.sample((SAMPLE * database.keys).div_ceil(self.keys)).await?;
+        for (database, size) in databases.into_iter().filter(|(_, size)| *size > 0) {
+            let wanted = (SAMPLE * size).div_ceil(self.keys);
+            let (sample, weight) = sample(cache, Sweep::of(control, vec![database]), size, wanted).await?;
             self.sampled += sample.len() as u64;
             is_complete &= weight <= 1.0;
             expiries.extend(sample.into_iter().flatten().map(|expiry| Expiry { weight, ..expiry }));
@@ -102,66 +99,40 @@ impl Survey {
     }
 }
 
-struct Database<'a> {
-    cache: &'a Cache,
-    control: &'a ControlClient,
-    node: &'a Address,
-    number: u32,
-    keys: u64,
+/// Samples one database of this `size`. Returns each sampled key's expiry, and how many keys each stands for.
+async fn sample(
+    cache: &Cache,
+    sweep: Sweep<'_>,
+    size: u64,
+    wanted: u64,
+) -> RedisResult<(Vec<Option<Expiry>>, f64)> {
+    let (mut sweep, mut sample) = (sweep.at_most(2 * wanted.div_ceil(BATCH), wanted.min(BATCH)), Vec::new());
+    while (sample.len() as u64) < wanted
+        && let Some(step) = sweep.step().await?
+    {
+        sample.extend(expiries(cache, &step).await?);
+    }
+    let weight = if sweep.has_reached_end { 1.0 } else { size as f64 / sample.len().max(1) as f64 };
+    Ok((sample, weight))
 }
 
-impl Database<'_> {
-    /// Returns a sample of the keys' expiries, and how many keys each stands for. `SCAN` goes in the order of
-    /// hashes, so its first keys are a fair sample.
-    async fn sample(&self, wanted: u64) -> RedisResult<(Vec<Option<Expiry>>, f64)> {
-        let (mut cursor, mut sample) = (0_u64, Vec::new());
-        for _ in 0..2 * wanted.div_ceil(BATCH) {
-            let mut scan = redis::cmd("SCAN");
-            scan.arg(cursor).arg("COUNT").arg(wanted.min(BATCH));
-            let keys: Vec<Vec<u8>>;
-            (cursor, keys) = self.control.query_on(self.node, self.number, &scan).await?;
-            if !keys.is_empty() {
-                sample.extend(self.expiries(&keys).await?);
-            }
-            if cursor == 0 || sample.len() as u64 >= wanted {
-                break;
-            }
+/// A value in an envelope expires at its `expire_at`, and any other at its TTL.
+async fn expiries(cache: &Cache, step: &Step<'_>) -> RedisResult<Vec<Option<Expiry>>> {
+    let (rules, keys) = (cache.rules().clone(), Vec::from_iter(&step.keys));
+    let is_protected = |key: &[u8]| rules.find(step.db, key).is_some();
+    let protected: Vec<_> = step.keys.iter().filter(|key| is_protected(key)).collect();
+    let (ttls, mut headers) = (step.ttls(&keys).await?, step.headers(&protected).await?.into_iter());
+    let expiry = |(key, ttl_ms): (&Vec<u8>, Option<u64>)| {
+        let is_protected = is_protected(key);
+        let start = if is_protected { headers.next() } else { None };
+        let mut in_ms = ttl_ms?;
+        if let Some(Ok(start)) = start
+            && let Stored::Wrapped(header, _) = envelope::open(&start)
+            && let Some(lifetime) = header.lifetime
+        {
+            in_ms = in_ms.min(lifetime.expire_at.since(cache.upstream.time_at(key, Instant::now())));
         }
-        let weight = if cursor == 0 { 1.0 } else { self.keys as f64 / sample.len().max(1) as f64 };
-        Ok((sample, weight))
-    }
-
-    async fn expiries(&self, keys: &[Vec<u8>]) -> RedisResult<Vec<Option<Expiry>>> {
-        let (rules, mut questions) = (self.cache.rules().clone(), redis::pipe());
-        let is_protected = |key: &[u8]| rules.find(self.number, key).is_some();
-        // A protected key need not be a string.
-        questions.ignore_errors();
-        for key in keys {
-            questions.cmd("PTTL").arg(key);
-            if is_protected(key) {
-                questions.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
-            }
-        }
-        let answers: Vec<Value> = self.control.pipeline_on(self.node, self.number, &questions).await?;
-        let (mut answers, now) = (answers.iter(), Instant::now());
-        let expiry = |key: &Vec<u8>| {
-            let is_protected = is_protected(key);
-            let (ttl, start) = (answers.next(), if is_protected { answers.next() } else { None });
-            let Some(Value::Int(real_ms)) = ttl else { return None };
-            let mut in_ms = u64::try_from(*real_ms).ok()?;
-            if let Some(Value::BulkString(start)) = start
-                && let Stored::Wrapped(header, _) = envelope::open(start)
-                && let Some(lifetime) = header.lifetime
-            {
-                in_ms = in_ms.min(lifetime.expire_at.since(self.cache.upstream.time_at(key, now)));
-            }
-            (in_ms > 0 && !own_keys::is_own(key)).then(|| Expiry {
-                key: key.clone(),
-                is_protected,
-                in_ms,
-                weight: 1.0,
-            })
-        };
-        Ok(keys.iter().map(expiry).collect())
-    }
+        (in_ms > 0).then(|| Expiry { key: key.clone(), is_protected, in_ms, weight: 1.0 })
+    };
+    Ok(keys.into_iter().zip(ttls).map(expiry).collect())
 }

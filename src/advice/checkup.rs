@@ -1,12 +1,15 @@
 //! What `snowshed doctor` makes of the facts that it has gathered.
 
-use std::{collections::HashMap, fmt, time::Duration};
+use std::{fmt, time::Duration};
 
 use bytesize::ByteSize;
+use redis::InfoDict;
 
 use super::{RuleNote, Sample};
-use crate::protect::coordinator::{Library, Reason};
-use crate::protect::rules::{Rule, Span};
+use crate::protect::{
+    coordinator::{Library, Reason},
+    rules::{Rule, Span},
+};
 
 const NEARLY_FULL: f64 = 0.9;
 /// Fragmentation below this many bytes says nothing, whatever its ratio.
@@ -18,7 +21,7 @@ const NOTABLE_MISSES: u64 = 10;
 const SMALL_JITTER: f64 = 0.05;
 const LARGE_JITTER: f64 = 0.5;
 /// This much jitter spreads a burst of expiries well enough, however long the TTL is.
-const AMPLE_JITTER: Duration = Duration::from_secs(60);
+const AMPLE_JITTER_MS: u64 = 60_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Level {
@@ -55,21 +58,13 @@ impl fmt::Display for Finding {
     }
 }
 
-/// A server's reply to `INFO`.
-pub struct Info<'a>(HashMap<&'a str, &'a str>);
+/// A field of a server's `INFO`, or an empty text if it has none.
+fn text(info: &InfoDict, name: &str) -> String {
+    info.get(name).unwrap_or_default()
+}
 
-impl<'a> Info<'a> {
-    pub fn parse(text: &'a str) -> Self {
-        Self(text.lines().filter_map(|line| line.split_once(':')).collect())
-    }
-
-    pub fn text(&self, name: &str) -> &'a str {
-        self.0.get(name).copied().unwrap_or_default()
-    }
-
-    pub fn number(&self, name: &str) -> u64 {
-        self.text(name).parse().unwrap_or(0)
-    }
+fn number(info: &InfoDict, name: &str) -> u64 {
+    info.get(name).unwrap_or(0)
 }
 
 /// Which of two commands a server has. They show what it can do, whatever version it claims: Kvrocks says 4.0.
@@ -81,10 +76,10 @@ pub struct Commands {
     pub has_getex: bool,
 }
 
-pub fn version(info: &Info, commands: Commands) -> Finding {
+pub fn version(info: &InfoDict, commands: Commands) -> Finding {
     let claim = |name: &str| {
-        let number = info.text(&format!("{}_version", name.to_ascii_lowercase()));
-        (!number.is_empty()).then(|| format!("{name} {number}"))
+        let version = text(info, &format!("{}_version", name.to_ascii_lowercase()));
+        (!version.is_empty()).then(|| format!("{name} {version}"))
     };
     let name = ["Valkey", "Kvrocks", "Dragonfly", "Redis"].into_iter().find_map(claim);
     let name = name.as_deref().unwrap_or("an unknown server");
@@ -98,24 +93,24 @@ pub fn version(info: &Info, commands: Commands) -> Finding {
     }
 }
 
-pub fn role(info: &Info, expects_cluster: bool, expects_replicas: bool) -> Option<Finding> {
-    Some(if info.text("redis_mode") == "sentinel" || info.text("server_mode") == "sentinel" {
+pub fn role(info: &InfoDict, expects_cluster: bool, expects_replicas: bool) -> Option<Finding> {
+    Some(if text(info, "redis_mode") == "sentinel" || text(info, "server_mode") == "sentinel" {
         Level::Fault.of("this is a Sentinel: use a redis+sentinel://host:port/name URL")
-    } else if info.number("cluster_enabled") == 1 && !expects_cluster {
+    } else if number(info, "cluster_enabled") == 1 && !expects_cluster {
         Level::Fault.of("this is a Cluster node: use a redis+cluster:// URL")
-    } else if info.text("role") == "slave" {
+    } else if text(info, "role") == "slave" {
         Level::Fault.of("this is a replica, which takes no fills or leases: point `upstream` at its primary")
-    } else if expects_replicas && info.number("connected_slaves") == 0 {
+    } else if expects_replicas && number(info, "connected_slaves") == 0 {
         Level::Warning.of("no replica is connected, so there is none to fail over to: add one")
     } else {
         return None;
     })
 }
 
-pub fn eviction_policy(info: &Info) -> Finding {
+pub fn eviction_policy(info: &InfoDict) -> Finding {
     const ONLY_WITH_TTL: &str = "only keys with a TTL are evicted, so writes fail if the others fill it";
-    let policy = info.text("maxmemory_policy");
-    let (level, advice) = match policy {
+    let policy = text(info, "maxmemory_policy");
+    let (level, advice) = match policy.as_str() {
         "allkeys-lfu" => (Level::Ok, "it keeps the most used keys, which suits a cache".into()),
         "allkeys-lru" => {
             (Level::Ok, "it suits a cache; allkeys-lfu also keeps hot keys through a crawl".into())
@@ -145,12 +140,12 @@ pub fn eviction_policy(info: &Info) -> Finding {
     level.of(format!("maxmemory-policy is {policy}: {advice}"))
 }
 
-pub fn memory(info: &Info) -> Vec<Finding> {
+pub fn memory(info: &InfoDict) -> Vec<Finding> {
     let (used, limit, evicted) =
-        (info.number("used_memory"), info.number("maxmemory"), info.number("evicted_keys"));
+        (number(info, "used_memory"), number(info, "maxmemory"), number(info, "evicted_keys"));
     let share = used as f64 / limit as f64;
     let usage = format!("memory: {} of {} used ({:.0}%)", ByteSize(used), ByteSize(limit), share * 100.0);
-    let mut findings = vec![match info.text("maxmemory_policy") {
+    let mut findings = vec![match text(info, "maxmemory_policy").as_str() {
         _ if limit == 0 => Level::Warning.of(format!(
             "maxmemory is not set, so Redis grows from its {} until the host kills it: set it to about 75% of the RAM",
             ByteSize(used)
@@ -164,7 +159,7 @@ pub fn memory(info: &Info) -> Vec<Finding> {
             "{evicted} keys have been evicted since Redis started: raise maxmemory, or shorten TTLs"
         )));
     }
-    let waste = info.number("used_memory_rss").saturating_sub(used);
+    let waste = number(info, "used_memory_rss").saturating_sub(used);
     if waste > NOTABLE_WASTE.max(used / 2) {
         findings.push(
             Level::Warning.of(format!("{} is lost to fragmentation: set activedefrag yes", ByteSize(waste))),
@@ -198,7 +193,7 @@ pub struct Matches {
     /// Keys that the rule's patterns match, but that an earlier rule, `except` or a sensitive word takes
     /// away.
     pub taken_away: u64,
-    pub longest_ttl: Option<Duration>,
+    pub longest_ttl_ms: Option<u64>,
 }
 
 /// Reports whether the rule protects any of the `scanned` keys, which are all of Redis's if `is_complete`.
@@ -226,15 +221,15 @@ pub fn coverage(
     }
 }
 
-pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
+pub fn jitter(rule: &Rule, longest_ttl_ms: Option<u64>) -> Finding {
     let span = rule.jitter.span;
-    let share = match (span, longest_ttl) {
+    let share = match (span, longest_ttl_ms) {
         (Span::Share(0.0) | Span::Fixed(Duration::ZERO), _) => {
             return Level::Ok
                 .of("no jitter, so TTLs are exact; `snowshed advise` finds keys that are safe to spread");
         }
         (Span::Share(share), _) => share,
-        (_, Some(ttl)) => span.of(ttl).as_secs_f64() / ttl.as_secs_f64(),
+        (_, Some(ttl)) => span.millis(ttl) as f64 / ttl as f64,
         (_, None) => return Level::Skipped.of("jitter: no key has a TTL to compare it with"),
     };
     let size = match span {
@@ -251,7 +246,7 @@ pub fn jitter(rule: &Rule, longest_ttl: Option<Duration>) -> Finding {
         true => ("-", "values are recomputed long before their TTL"),
         false => ("", "values live far beyond their TTL"),
     };
-    if share < SMALL_JITTER && longest_ttl.is_none_or(|ttl| span.of(ttl) < AMPLE_JITTER) {
+    if share < SMALL_JITTER && longest_ttl_ms.is_none_or(|ttl| span.millis(ttl) < AMPLE_JITTER_MS) {
         Level::Warning.of(format!(
             "{size} is too small: keys written together still expire together; set jitter = \"{sign}15%\""
         ))

@@ -11,8 +11,8 @@ use super::{
     sample::{Sample, Shape},
     suggest::{Advice, Kind, Suggestion, advise},
 };
-use crate::protect::coordinator::{Library, first_patience};
 use crate::protect::{
+    coordinator::{Library, first_patience},
     glob::Glob,
     rules::{Rule, Span},
 };

@@ -134,7 +134,7 @@ impl SoftExpiries {
             let step_began = Instant::now();
             let Some(step) = sweep.step().await? else { return Ok(()) };
             let (rules, left) = (self.cache.rules().clone(), expiry.window.saturating_sub(began.elapsed()));
-            let protected = step.keys.iter().filter_map(|key| Some((&key[..], rules.find(step.db, key)?)));
+            let protected = step.keys.iter().filter_map(|key| Some((key, rules.find(step.db, key)?)));
             // Without envelopes every cached copy is a plain string, so only known locks and state are spared.
             let includes_plain = |key, rule: &ActiveRule| {
                 let kind = self.cache.misses.refresh.kind(self.cache.key_id(step.db, key), step_began);
@@ -144,7 +144,7 @@ impl SoftExpiries {
                 .map(|(key, rule)| (key, expire_call(&script, key, rule, left, includes_plain(key, rule))))
                 .collect();
             tally.add(UNPROTECTED, step.keys.len() - calls.len());
-            for outcome in sweep.run::<String>(&step, &calls).await? {
+            for outcome in step.run::<String>(calls.into_iter()).await? {
                 match outcome {
                     Ok(word) => tally.add(&word, 1),
                     // SCAN also lists the keys that are outside the user's ACL patterns.

@@ -11,15 +11,15 @@ use std::{
 use redis::RedisResult;
 use tokio::time::sleep;
 
-use super::sweep::{Step, Sweep};
+use super::sweep::{KEYS_PER_STEP, Step, Sweep};
 use crate::{
     cache::{ActiveRule, Cache, Leftovers},
-    protect::envelope::{self, HEADER_LEN},
+    protect::envelope,
     upstream::{BorrowedCredentials, ControlClient},
 };
 
 /// A sample takes this many steps through each database.
-const SAMPLED_STEPS: usize = 10;
+const SAMPLED_STEPS: u64 = 10;
 /// A whole pass rests this long after each step, and so looks at about 1,000 keys a second.
 const REST: Duration = Duration::from_millis(100);
 /// A whole pass waits for an envelope to go, and looks at it again this often.
@@ -52,9 +52,9 @@ async fn repeat(
 
 async fn sample(cache: &Cache, control: &ControlClient, rules: &[Rc<ActiveRule>]) -> RedisResult<()> {
     let in_force = cache.rules().clone();
-    let mut sweep = Sweep::begin(control, b"*").await?.at_most(SAMPLED_STEPS);
+    let mut sweep = Sweep::begin(control, b"*").await?.at_most(SAMPLED_STEPS, KEYS_PER_STEP);
     while let Some(step) = sweep.step().await? {
-        finds_envelope(cache, &sweep, &step, rules).await?;
+        finds_envelope(cache, &step, rules).await?;
     }
     // After a reload the rules may cover other keys.
     if Rc::ptr_eq(&in_force, &cache.rules()) {
@@ -69,7 +69,7 @@ async fn sample(cache: &Cache, control: &ControlClient, rules: &[Rc<ActiveRule>]
 async fn pass(cache: &Cache, control: &ControlClient, rules: &[Rc<ActiveRule>]) -> RedisResult<()> {
     let (mut sweep, began) = (Sweep::begin(control, b"*").await?, Instant::now());
     while let Some(step) = sweep.step().await? {
-        while finds_envelope(cache, &sweep, &step, rules).await? {
+        while finds_envelope(cache, &step, rules).await? {
             sleep(RETRY).await;
         }
         sleep(REST).await;
@@ -84,22 +84,15 @@ async fn pass(cache: &Cache, control: &ControlClient, rules: &[Rc<ActiveRule>]) 
 }
 
 /// Looks at the step's keys that belong to these rules, and marks each rule that has an envelope.
-async fn finds_envelope(
-    cache: &Cache,
-    sweep: &Sweep<'_>,
-    step: &Step,
-    rules: &[Rc<ActiveRule>],
-) -> RedisResult<bool> {
+async fn finds_envelope(cache: &Cache, step: &Step<'_>, rules: &[Rc<ActiveRule>]) -> RedisResult<bool> {
     let in_force = cache.rules().clone();
     let rule_of = |key: &[u8]| {
         let found = in_force.find(step.db, key).filter(|rule| !rule.may_wrap);
         found.filter(|found| rules.iter().any(|rule| Rc::ptr_eq(&rule.state, &found.state)))
     };
-    let peek = |key| (key, redis::Cmd::getrange(key, 0, HEADER_LEN as isize - 1));
-    let peeks: Vec<_> =
-        step.keys.iter().map(Vec::as_slice).filter(|key| rule_of(key).is_some()).map(peek).collect();
+    let keys: Vec<_> = step.keys.iter().filter(|key| rule_of(key).is_some()).collect();
     let mut has_found = false;
-    for (start, (key, _)) in sweep.run::<Vec<u8>>(step, &peeks).await?.into_iter().zip(&peeks) {
+    for (start, key) in step.headers(&keys).await?.into_iter().zip(keys) {
         match start {
             Ok(start) if envelope::looks_wrapped(&start) => {
                 rule_of(key).inspect(|rule| rule.note_envelope(Instant::now()));

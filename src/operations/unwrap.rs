@@ -31,13 +31,12 @@ pub async fn unwrap(
     let (mut tally, mut seen) = (Unwrapped::default(), 0);
     while let Some(step) = sweep.step().await? {
         let call = |key| {
-            let mut call = sweep::eval(&script, key);
+            let mut call = sweep::eval(&script, Vec::as_slice(key));
             call.arg(began.elapsed().as_millis() as u64);
             (key, call)
         };
-        let calls: Vec<_> = step.keys.iter().map(Vec::as_slice).map(call).collect();
-        sweep.run(&step, &calls).await?.into_iter().for_each(|outcome| tally.count(outcome));
-        seen = sweep.size.min(seen + sweep::STEP);
+        step.run(step.keys.iter().map(call)).await?.into_iter().for_each(|outcome| tally.count(outcome));
+        seen = sweep.size.min(seen + sweep::KEYS_PER_STEP);
         progress(seen, sweep.size);
     }
     Ok(tally)

@@ -10,6 +10,8 @@ use super::{
 
 /// The window of `stale = "auto"` under a loader, and after a soft expiry.
 pub const AUTO_WINDOW: Span = Span::TtlUpTo(Duration::from_secs(60));
+/// This limit keeps a huge share of a huge TTL within what Redis and an envelope's header can hold.
+const LONGEST_SPAN_MS: u64 = 1 << 42;
 
 #[derive(Clone, Debug)]
 pub struct Rule {
@@ -20,7 +22,7 @@ pub struct Rule {
     pub patterns: Vec<Glob>,
     pub except: Vec<Glob>,
     pub db: Option<u32>,
-    /// The rule only counts. What is put in force for it is [`Rule::observing`].
+    /// Whether the rule only counts. Its copy from [`Rule::observing`] is then put in force in its place.
     pub observe: bool,
     pub jitter: Jitter,
     pub stale: Stale,
@@ -123,8 +125,8 @@ impl Rule {
         self.patterns.iter().find_map(|pattern| pattern.last_star(key))
     }
 
-    /// A sensitive word in the key that none of the patterns it fits spells out.
-    fn unasked_word(&self, key: &[u8]) -> Option<&'static str> {
+    /// Returns a sensitive word that the key has, and that none of the patterns which it fits spells out.
+    fn unlisted_word(&self, key: &[u8]) -> Option<&'static str> {
         let found = Words::found_in(key);
         if found.is_empty() {
             return None;
@@ -144,15 +146,18 @@ pub enum Span {
 }
 
 impl Span {
-    pub fn of(self, ttl: Duration) -> Duration {
-        match self {
-            // A client chooses the TTL, so the product may not fit.
-            Self::Share(share) => {
-                Duration::try_from_secs_f64(ttl.as_secs_f64() * share).unwrap_or(Duration::MAX)
-            }
-            Self::Fixed(length) => length,
-            Self::TtlUpTo(limit) => ttl.min(limit),
-        }
+    /// The span's length for a TTL, both in milliseconds.
+    #[inline]
+    pub fn millis(self, ttl_ms: u64) -> u64 {
+        let whole_millis = |length: Duration| {
+            length.as_secs().saturating_mul(1000).saturating_add(length.subsec_millis().into())
+        };
+        let millis = match self {
+            Self::Share(share) => (ttl_ms as f64 * share) as u64,
+            Self::Fixed(length) => whole_millis(length),
+            Self::TtlUpTo(limit) => whole_millis(limit).min(ttl_ms),
+        };
+        millis.min(LONGEST_SPAN_MS)
     }
 }
 
@@ -161,7 +166,8 @@ pub struct Jitter {
     pub span: Span,
     /// Whether the jitter is negative, and so moves the expiry earlier.
     pub early: bool,
-    /// Whether the user or a preset set the jitter, so that it is taken literally.
+    /// Whether the user or a preset set the jitter. The default one follows `stale` for its sign, and leaves
+    /// deadlines such as `EXAT` alone.
     pub chosen: bool,
 }
 
@@ -227,7 +233,8 @@ pub enum Coverage<'a> {
 #[derive(Debug, Default)]
 pub struct RuleSet {
     rules: Vec<Rc<Rule>>,
-    /// Every pattern's rule under its literal prefix, with the pattern if there is more to it.
+    /// Each pattern's rule, filed under the pattern's literal prefix. The pattern itself is there too, unless
+    /// every key with that prefix matches it.
     patterns: PrefixTree<(Option<Glob>, Rc<Rule>)>,
 }
 
@@ -260,7 +267,7 @@ impl RuleSet {
         if rule.except.iter().any(|pattern| pattern.matches(key)) {
             return Coverage::Excepted(rule);
         }
-        match rule.unasked_word(key) {
+        match rule.unlisted_word(key) {
             Some(word) => Coverage::SensitiveWord(rule, word),
             None => Coverage::Protected(rule),
         }

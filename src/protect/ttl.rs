@@ -1,14 +1,9 @@
 //! How long a protected write lives: its jitter and its stale window.
 
-use std::time::Duration;
-
 use super::{
     envelope::{Lifetime, UnixMillis},
-    rules::{AUTO_WINDOW, Rule, Span, Stale},
+    rules::{AUTO_WINDOW, Rule, Stale},
 };
-
-/// This limit keeps a huge share of a huge TTL within what Redis and the header can hold.
-const LONGEST_EXTRA_MS: u64 = 1 << 42;
 
 /// A throw of the dice, in `0.0..1.0`.
 #[derive(Clone, Copy, Debug)]
@@ -16,23 +11,25 @@ pub struct Roll(pub f64);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timing {
+    /// The TTL that the application asked for.
     pub asked_ms: u64,
     /// The time until the logical expiry.
     pub fresh_ms: u64,
+    /// How long after that the value may still be served.
     pub stale_ms: u64,
 }
 
 impl Timing {
     #[inline]
     pub fn new(rule: &Rule, asked_ms: u64, roll: Roll) -> Self {
-        let jitter = millis(rule.jitter.span, asked_ms);
+        let jitter = rule.jitter.span.millis(asked_ms);
         let jitter = if rule.jitter.early { jitter.min(asked_ms.saturating_sub(1)) } else { jitter };
         let shift = (((jitter + 1) as f64 * roll.0) as u64).min(jitter);
         let fresh_ms = if rule.jitter.early { asked_ms - shift } else { asked_ms + shift };
         let stale_ms = match rule.stale {
             Stale::Auto | Stale::Off => 0,
-            Stale::Window(span) if rule.jitter.early => millis(span, asked_ms).min(shift),
-            Stale::Window(span) => millis(span, asked_ms),
+            Stale::Window(span) if rule.jitter.early => span.millis(asked_ms).min(shift),
+            Stale::Window(span) => span.millis(asked_ms),
         };
         Self { asked_ms, fresh_ms, stale_ms }
     }
@@ -52,7 +49,7 @@ impl Timing {
     }
 }
 
-/// When the rule, which may have become stricter since the value was written, stops serving it.
+/// Returns when the rule stops serving a value. The rule may have become stricter since it was written.
 pub fn served_until(rule: &Rule, lifetime: Lifetime) -> UnixMillis {
     let end = lifetime.expire_at.plus(lifetime.stale_ms.min(stale_window(rule, lifetime.ttl_ms)));
     if rule.stale == Stale::Auto { end.min(lifetime.written_at.plus(lifetime.ttl_ms)) } else { end }
@@ -61,23 +58,10 @@ pub fn served_until(rule: &Rule, lifetime: Lifetime) -> UnixMillis {
 /// The longest that the rule lets a value with this TTL be served after its expiry.
 pub fn stale_window(rule: &Rule, asked_ms: u64) -> u64 {
     match rule.stale {
-        Stale::Auto => millis(AUTO_WINDOW, asked_ms),
-        Stale::Window(span) => millis(span, asked_ms),
+        Stale::Auto => AUTO_WINDOW.millis(asked_ms),
+        Stale::Window(span) => span.millis(asked_ms),
         Stale::Off => 0,
     }
-}
-
-#[inline]
-fn millis(span: Span, ttl_ms: u64) -> u64 {
-    let whole_millis = |length: Duration| {
-        length.as_secs().saturating_mul(1000).saturating_add(length.subsec_millis().into())
-    };
-    let millis = match span {
-        Span::Share(share) => (ttl_ms as f64 * share) as u64,
-        Span::Fixed(length) => whole_millis(length),
-        Span::TtlUpTo(limit) => whole_millis(limit).min(ttl_ms),
-    };
-    millis.min(LONGEST_EXTRA_MS)
 }
 
 /// Whether the value is an integer. Counters and rate limits stay exact, and `INCR` must be able to read
@@ -95,9 +79,14 @@ pub fn is_written_back(asked_ms: u64, reported_ms: u64) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use proptest::prelude::*;
 
-    use super::{super::rules::Jitter, *};
+    use super::{
+        super::rules::{Jitter, Span},
+        *,
+    };
 
     fn rule(span: Span, early: bool, stale: Stale) -> Rule {
         Rule { jitter: Jitter { span, early, chosen: true }, stale, ..Rule::with_defaults("*") }
@@ -114,7 +103,7 @@ mod tests {
         #[test]
         fn positive_jitter_never_shortens(span in spans(), ttl in 1..1_u64 << 41, roll in 0.0..1.0) {
             let timing = Timing::new(&rule(span, false, Stale::Auto), ttl, Roll(roll));
-            prop_assert!((ttl..=ttl + millis(span, ttl)).contains(&timing.fresh_ms));
+            prop_assert!((ttl..=ttl + span.millis(ttl)).contains(&timing.fresh_ms));
             prop_assert_eq!(timing.stale_ms, 0);
         }
 

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use tokio::{task::spawn_local, time::timeout};
 
 use super::{
+    access,
     api::Api,
     http::{REQUEST_TIMEOUT, Request, Response, TEXT, refuse, respond},
 };
@@ -53,7 +54,7 @@ enum Order {
 }
 
 pub async fn perform(api: &Rc<Api>, request: Request) -> Response {
-    if let Some(refusal) = api.token.refusal(&request) {
+    if let Some(refusal) = access::refusal(&api.sidecar, &request) {
         return refusal;
     }
     let order = match Order::read(request).await {

@@ -11,7 +11,7 @@ use serde::Serialize;
 use tokio::{sync::Mutex, task::spawn_blocking};
 
 use super::{
-    access::Token,
+    access,
     http::{Request, Response, refuse, respond},
 };
 use crate::{
@@ -34,7 +34,6 @@ const ANSWER_LIFE: Duration = Duration::from_secs(5);
 
 pub struct Api {
     pub sidecar: Rc<Sidecar>,
-    pub token: Token,
     pub survey: Cached<Survey>,
     pub fleet: Cached<Fleet>,
 }
@@ -121,7 +120,8 @@ struct State {
 
 impl Api {
     pub async fn state(&self, request: &Request) -> Response {
-        let (sidecar, cache, is_unlocked) = (&self.sidecar, &self.sidecar.cache, self.token.is_in(request));
+        let (sidecar, cache, is_unlocked) =
+            (&self.sidecar, &self.sidecar.cache, access::has_token(&self.sidecar, request));
         let span = request.uri().query().and_then(|query| query.strip_prefix("span=")?.parse().ok());
         cache.upstream.counters.dashboard_refreshes.add_one();
         let state = State {
@@ -151,14 +151,14 @@ impl Api {
     }
 
     pub async fn redis(&self, request: &Request) -> Response {
-        if let Some(refusal) = self.token.refusal(request) {
+        if let Some(refusal) = access::refusal(&self.sidecar, request) {
             return refusal;
         }
         json(self.survey.get(async || Survey::take(&self.sidecar.cache).await).await).await
     }
 
     pub async fn fleet(&self, request: &Request) -> Response {
-        if let Some(refusal) = self.token.refusal(request) {
+        if let Some(refusal) = access::refusal(&self.sidecar, request) {
             return refusal;
         }
         let sidecar = &self.sidecar;

@@ -14,7 +14,6 @@ use tokio::task::{JoinHandle, spawn_blocking, spawn_local};
 
 pub use self::access::LINK_LOG_TARGET;
 use self::{
-    access::Token,
     api::Api,
     http::{REQUEST_TIMEOUT, Request, Response, TEXT, allow_only, refuse, respond},
 };
@@ -46,14 +45,10 @@ const FILES: &[(&str, &str, &str)] = &[
 /// Binds the port, and serves it for as long as the process runs.
 pub async fn start(sidecar: Rc<Sidecar>, address: &Address) -> io::Result<()> {
     let listener = Listener::bind(address).await?;
-    let token = Token::announce(
-        sidecar.secrets.admin_token.clone(),
-        sidecar.settings().admin_token.as_ref(),
-        &listener.address,
-    );
+    access::announce(&sidecar, &listener.address);
     spawn_local(accept(
         listener,
-        Rc::new(Api { sidecar, token, survey: Default::default(), fleet: Default::default() }),
+        Rc::new(Api { sidecar, survey: Default::default(), fleet: Default::default() }),
     ));
     Ok(())
 }

@@ -2,14 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use redis::{RedisResult, Value, cmd};
+use redis::RedisResult;
 
 use crate::{
     advice::checkup::{Finding, Level, Matches},
     config::Address,
+    operations::sweep::Sweep,
     protect::{
-        envelope::{self, Stored},
-        own_keys,
+        envelope,
         rules::{Rule, RuleSet},
     },
     upstream::ControlClient,
@@ -85,39 +85,28 @@ impl<'a> Census<'a> {
         db: u32,
         shares: usize,
     ) -> RedisResult<()> {
-        let (deadline, mut cursor) = (Instant::now() + LONGEST_SCAN / shares as u32, 0_u64);
-        for _ in 0..MAX_KEYS.div_ceil(PAGE * shares) {
-            let keys: Vec<Vec<u8>>;
-            (cursor, keys) =
-                control.query_on(node, db, cmd("SCAN").arg(cursor).arg("COUNT").arg(PAGE)).await?;
-            let (mut questions, mut starts, mut askers) = (redis::pipe(), redis::pipe(), Vec::new());
-            for key in keys.iter().filter(|key| !own_keys::is_own(key)) {
-                if let Some(rule) =
-                    self.count(db, key).filter(|&rule| self.found[rule].0.keys <= TTLS_PER_RULE)
-                {
-                    questions.cmd("PTTL").arg(key);
-                    starts.cmd("GETRANGE").arg(key).arg(0).arg(envelope::HEADER_LEN - 1);
-                    askers.push(rule);
-                }
+        let (deadline, steps) =
+            (Instant::now() + LONGEST_SCAN / shares as u32, MAX_KEYS.div_ceil(PAGE * shares));
+        let mut sweep = Sweep::of(control, vec![(node.clone(), db)]).at_most(steps as u64, PAGE as u64);
+        while let Some(step) = sweep.step().await? {
+            let mut is_sampled =
+                |key| self.count(db, key).filter(|&it| self.found[it].0.keys <= TTLS_PER_RULE);
+            let (keys, rules): (Vec<_>, Vec<_>) =
+                step.keys.iter().filter_map(|key| Some((key, is_sampled(key)?))).unzip();
+            // Keys that this user may not read only leave their TTLs and envelopes unknown.
+            if !self.has_envelopes {
+                let starts = step.headers(&keys).await.unwrap_or_default();
+                self.has_envelopes = starts.iter().flatten().any(|start| envelope::looks_wrapped(start));
             }
-            if !askers.is_empty() && !self.has_envelopes {
-                let starts: Vec<Value> =
-                    control.pipeline_on(node, db, starts.ignore_errors()).await.unwrap_or_default();
-                self.has_envelopes = starts.iter().any(is_envelope);
+            for (rule, ms) in rules.into_iter().zip(step.ttls(&keys).await.unwrap_or_default()) {
+                let longest = &mut self.found[rule].0.longest_ttl_ms;
+                *longest = (*longest).max(ms.filter(|ms| *ms > 0));
             }
-            if !askers.is_empty() {
-                // Keys that this user may not read, or that have just moved, only leave a TTL unknown.
-                let ttls: Vec<i64> = control.pipeline_on(node, db, &questions).await.unwrap_or_default();
-                for (rule, ms) in askers.into_iter().zip(ttls).filter(|(_, ms)| *ms > 0) {
-                    let longest = &mut self.found[rule].0.longest_ttl;
-                    *longest = (*longest).max(Some(Duration::from_millis(ms as u64)));
-                }
-            }
-            if cursor == 0 || Instant::now() >= deadline {
+            if Instant::now() >= deadline {
                 break;
             }
         }
-        self.is_complete &= cursor == 0;
+        self.is_complete &= sweep.has_reached_end;
         Ok(())
     }
 
@@ -135,8 +124,4 @@ impl<'a> Census<'a> {
         }
         protector
     }
-}
-
-fn is_envelope(start: &Value) -> bool {
-    matches!(start, Value::BulkString(start) if !matches!(envelope::open(start), Stored::Plain(_)))
 }

@@ -24,7 +24,7 @@ use crate::{
     upstream::{ControlClient, Layout},
 };
 
-const SLOTS: usize = 1 << 14;
+const SLOTS: usize = redis_protocol::types::REDIS_CLUSTER_SLOTS as usize;
 const SAMPLE: Duration = Duration::from_secs(2);
 
 /// Prints the findings section by section, and counts the faults and warnings among them.
@@ -124,7 +124,7 @@ async fn examine(
         let findings = [
             (census.is_complete || census.scanned > 0)
                 .then(|| checkup::coverage(rule, note, matches, census.scanned, census.is_complete)),
-            Some(checkup::jitter(rule, matches.longest_ttl)),
+            Some(checkup::jitter(rule, matches.longest_ttl_ms)),
             config::caution(rule).map(|text| Level::Warning.of(text)),
         ];
         let running = sample.iter().flat_map(|sample| as_it_runs(rule, note, matches, sample));

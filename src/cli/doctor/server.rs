@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
-use redis::{Cmd, ErrorKind, FromRedisValue, RedisError, Value, cmd};
+use redis::{Cmd, ErrorKind, FromRedisValue, InfoDict, RedisError, Value, cmd};
 
 use crate::{
-    advice::checkup::{self, Commands, Finding, Info, Level},
+    advice::checkup::{self, Commands, Finding, Level},
     cache::guard::store,
     cache::scripts::with_acl_functions,
     config::{Address, Settings, Topology},
@@ -35,7 +35,7 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
         }
         Err(error) => return Visit { findings: vec![unreachable(&error)], databases: None },
     };
-    let (info, topology) = (Info::parse(&text), &settings.upstream.topology);
+    let (info, topology) = (InfoDict::new(&text), &settings.upstream.topology);
     let commands = Commands {
         has_hello: has(control, node, cmd("HELLO").arg(0)).await,
         has_getex: has(control, node, &cmd("GETEX")).await,
@@ -51,7 +51,7 @@ pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address)
     if findings.iter().any(|finding| finding.level == Level::Fault) {
         return Visit { findings, databases: None };
     }
-    if info.text("maxmemory_policy").is_empty() {
+    if info.get::<String>("maxmemory_policy").is_none_or(|policy| policy.is_empty()) {
         findings.push(Level::Skipped.of("memory: INFO tells of no limit or eviction policy"));
     } else {
         findings.extend(checkup::memory(&info));

@@ -56,11 +56,10 @@ fn id_comes_from_the_pattern_that_fits() {
 
 #[test]
 fn spans_follow_the_ttl_and_never_overflow() {
-    let seconds = Duration::from_secs;
-    assert_eq!(Span::Share(0.15).of(seconds(100)), seconds(15));
-    assert_eq!(Span::Fixed(seconds(3)).of(seconds(100)), seconds(3));
-    assert_eq!([10, 100].map(|ttl| AUTO_WINDOW.of(seconds(ttl))), [seconds(10), seconds(60)]);
-    assert_eq!(Span::Share(100.0).of(Duration::MAX), Duration::MAX);
+    assert_eq!(Span::Share(0.15).millis(100_000), 15_000);
+    assert_eq!(Span::Fixed(Duration::from_secs(3)).millis(100_000), 3000);
+    assert_eq!([10_000, 100_000].map(|ttl| AUTO_WINDOW.millis(ttl)), [10_000, 60_000]);
+    assert_eq!(Span::Share(100.0).millis(u64::MAX), LONGEST_SPAN_MS);
 }
 
 proptest! {
