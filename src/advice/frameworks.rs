@@ -11,6 +11,7 @@ use crate::{
 const MAX_GUESSES: usize = 256;
 
 pub struct Frameworks {
+    /// Each preset, with a pattern that recognises its keys and captures their prefix, if it has one.
     telltales: Vec<(&'static Preset, Option<Regex>)>,
     /// Finds where a prefix would end, for a library whose keys have no form of their own.
     first_part: Regex,

@@ -1,4 +1,4 @@
-//! What an application does that limits any rule.
+//! Finds the application's habits that limit what a rule can gain, such as small pools and deletes by tag.
 
 use std::collections::BTreeSet;
 

@@ -1,16 +1,15 @@
 //! Works out what each command on one key means, given those that came before it.
 
-use std::time::Duration;
+use std::{collections::VecDeque, time::Duration};
 
-use super::{
-    queries::Unanswered,
-    sample::{Query, Shape},
-};
+use super::sample::{Query, Shape};
 
-/// A write later than this has nothing to do with the read, nor a delete with the write.
+/// Two commands on a key that are further apart than this are taken to be unrelated.
 const RELATED_MS: u32 = 30_000;
 /// A key that was read this soon before it expired would have been refreshed early.
 const HOT_MS: u32 = 1000;
+/// How many misses a write looks through for one of its own connection.
+const MAX_SEARCHED: usize = 256;
 
 #[derive(Clone, Copy)]
 pub enum Event<'a> {
@@ -33,6 +32,7 @@ pub enum Event<'a> {
     Other,
 }
 
+/// The last thing that happened to a key, apart from misses.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Last {
     #[default]
@@ -43,6 +43,7 @@ enum Last {
     WriteWithoutTtl,
 }
 
+/// What has become of a key's latest miss.
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Miss {
     #[default]
@@ -55,9 +56,11 @@ enum Miss {
 /// What has happened to one key. Moments count from the start of the sample.
 #[derive(Default)]
 pub struct KeyHistory {
+    /// The position of the key's shape in the sampler's list.
     pub shape: usize,
     key: u64,
     unanswered: Unanswered,
+    /// Whether the key was being read until it expired.
     is_refresh: bool,
     missed_at: Duration,
     /// How many callers were told nil at `missed_at` or since, and have not written.
@@ -78,6 +81,7 @@ impl KeyHistory {
         Self { shape, key, ..Self::default() }
     }
 
+    /// Adds to the shape's figures what is known only at the end of the sample.
     pub fn conclude(&self, at: Duration, shape: &mut Shape) {
         shape.hottest_key_hits = shape.hottest_key_hits.max(self.hits.into());
         if self.miss == Miss::Open && at >= self.missed_at + shape.grace() {
@@ -85,6 +89,7 @@ impl KeyHistory {
         }
     }
 
+    /// Takes in the key's next command, and counts what it shows.
     pub fn follow(&mut self, event: Event, connection: u64, at: Duration, shape: &mut Shape) {
         let at_ms = at.as_millis() as u32;
         let is_recent = |then_ms: u32| at_ms.saturating_sub(then_ms) < RELATED_MS;
@@ -165,5 +170,35 @@ impl KeyHistory {
 
     fn expire_after(&mut self, ttl_ms: Option<u64>, at_ms: u32) {
         self.expiry_second = ttl_ms.and_then(|ms| u32::try_from((ms + u64::from(at_ms)) / 1000).ok());
+    }
+}
+
+/// One key's unanswered misses, as positions in its shape's queries, with the oldest first.
+#[derive(Default)]
+struct Unanswered(VecDeque<usize>);
+
+impl Unanswered {
+    fn forget(&mut self) {
+        self.0.clear();
+    }
+
+    fn add(&mut self, query: Query, shape: &mut Shape) {
+        // One caller has no reason to ask twice in one pipeline, so such a twin shows that the connection is
+        // shared.
+        let is_twin = |last: &Query| (last.at, last.connection) == (query.at, query.connection);
+        shape.counts.twin_reads +=
+            u64::from(self.0.back().is_some_and(|last| is_twin(&shape.queries[*last])));
+        self.0.push_back(shape.queries.len());
+        shape.queries.push(query);
+    }
+
+    /// Pairs a write with a miss of its own connection, or else with the oldest, since a pool may send the
+    /// write on any connection.
+    fn answer(&mut self, connection: u64, at: Duration, shape: &mut Shape) {
+        let own = self.0.iter().take(MAX_SEARCHED).position(|it| shape.queries[*it].connection == connection);
+        if let Some(position) = self.0.remove(own.unwrap_or(0)) {
+            let query = &mut shape.queries[position];
+            query.took = Some(at.saturating_sub(query.at));
+        }
     }
 }

@@ -23,9 +23,12 @@ pub fn django_prefix_len(key: &[u8]) -> usize {
     }
 }
 
+/// The start of a name, up to a separator.
 #[derive(Default)]
 struct Prefix {
+    /// How many different parts have been seen to follow it.
     continuations: usize,
+    /// Whether there were too many, so that the next part is an id.
     is_crowded: bool,
 }
 
@@ -55,6 +58,7 @@ impl Namer {
         })
     }
 
+    /// Whether the part that ends `name` may keep its own text, since its parent has had few such parts.
     fn admits(&mut self, name: &[u8], parent_len: usize, rest: &[u8]) -> bool {
         if self.prefixes.contains_key(name) {
             return true;

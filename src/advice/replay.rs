@@ -19,6 +19,7 @@ use crate::protect::{
     rules::Rule,
 };
 
+/// What a rule would have saved and cost during the sample.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Effects {
     /// The misses that were replayed, and how many of them would not have reached the database.

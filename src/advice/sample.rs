@@ -46,7 +46,7 @@ pub struct RuleNote {
     pub trouble: Option<String>,
     /// Whether the rule is on, in the words of `SNOWSHED RULES`.
     pub protection: String,
-    /// This field and the following ones count from the sidecar's start.
+    /// The rule's figures while on and off. These and the counts below are since the sidecar started.
     pub periods: Periods,
     pub saved: u64,
     pub misses: u64,

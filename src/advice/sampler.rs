@@ -11,8 +11,8 @@ use super::{
     frameworks::Frameworks,
     key_history::{Event, KeyHistory},
     names::Namer,
+    safety::Safety,
     sample::{Sample, Shape},
-    verdict::Verdict,
 };
 use crate::{
     command::{Class, Command, Condition, Expiry, HashOp, Set},
@@ -30,7 +30,7 @@ pub(super) const MAX_KEYS: usize = 50_000;
 /// Once half of the room is taken, the rest is kept for shapes with fewer keys than this.
 const FAIR_SHARE: u64 = 200;
 /// The room for queries is shared out among shapes as the room for keys is.
-pub(super) const MAX_QUERIES: usize = 50_000;
+const MAX_QUERIES: usize = 50_000;
 /// The replies to one pipeline come within this long.
 const TOGETHER: Duration = Duration::from_millis(1);
 const PICKLE: u8 = 0x80;
@@ -189,7 +189,7 @@ impl Sampler {
             |(db, name, word): &Label| self.positions.get(&(*db, self.namer.with_hindsight(name), *word));
         for (label, &position) in &self.positions {
             let shape = &self.shapes[position];
-            let is_stray = shape.counts.keys == 1 && !matches!(Verdict::of(shape), Verdict::Unsafe(_));
+            let is_stray = shape.counts.keys == 1 && !matches!(Safety::of(shape), Safety::Unsafe(_));
             if let Some(&home) = family(label).filter(|&&home| is_stray && home != position) {
                 homes[position] = home;
             }

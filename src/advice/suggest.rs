@@ -1,4 +1,4 @@
-//! Rules that select the cached shapes of a sample, and none of its others.
+//! Makes rules that select a sample's cached shapes, and none of its other shapes.
 
 use std::{cmp::Reverse, collections::BTreeSet, time::Instant};
 
@@ -6,8 +6,8 @@ use super::{
     names::{Namer, is_cut_short, is_named, pattern_of, specimen},
     outlook::{Gain, Outlook},
     replay::{Effects, replay},
+    safety::Safety,
     sample::{Sample, Shape},
-    verdict::Verdict,
 };
 use crate::{
     config::presets::{Choice, PRESETS},
@@ -50,13 +50,13 @@ pub struct Advice<'a> {
 
 struct Judged<'a> {
     shape: &'a Shape,
-    verdict: Verdict,
+    safety: Safety,
     specimen: Vec<u8>,
 }
 
 impl Judged<'_> {
     fn is_unsafe(&self) -> bool {
-        matches!(self.verdict, Verdict::Unsafe(_))
+        matches!(self.safety, Safety::Unsafe(_))
     }
 
     fn glob(&self) -> Glob {
@@ -76,7 +76,7 @@ impl Judged<'_> {
 }
 
 pub fn advise<'a>(sample: &'a Sample, now: Instant) -> Advice<'a> {
-    let judge = |shape| Judged { shape, verdict: Verdict::of(shape), specimen: specimen(&shape.name) };
+    let judge = |shape| Judged { shape, safety: Safety::of(shape), specimen: specimen(&shape.name) };
     let all: Vec<_> = sample.shapes.iter().map(judge).collect();
     let presets: Vec<_> = guesses(sample).into_iter().filter_map(|guess| recognise(guess, &all)).collect();
     // A library that keeps its own expiry does so in the keys that the application names, too.
@@ -88,23 +88,23 @@ pub fn advise<'a>(sample: &'a Sample, now: Instant) -> Advice<'a> {
         whole = whole.plus(outlook);
         outlook
     };
-    for judged @ Judged { shape, verdict, .. } in &all {
+    for judged @ Judged { shape, safety, .. } in &all {
         let is_in_preset = presets.iter().flat_map(|it| &it.shapes).any(|it| std::ptr::eq(*it, *shape));
-        let outcome = match verdict {
-            Verdict::Unsafe(why) => {
+        let outcome = match safety {
+            Safety::Unsafe(why) => {
                 advice.exposed.extend(shape.rule.as_ref().map(|_| shape));
                 Err(why.clone())
             }
-            Verdict::Cached if !is_in_preset && shape.rule.is_some() => {
+            Safety::Cached if !is_in_preset && shape.rule.is_some() => {
                 weigh(&Rule::with_defaults("*"), &[shape]);
                 continue;
             }
             _ if is_in_preset || shape.rule.is_some() => continue,
-            Verdict::Unproven(why) => Err(why.to_string()),
-            Verdict::Cached if advice.suggestions.len() >= MAX_RULES => {
+            Safety::Unproven(why) => Err(why.to_string()),
+            Safety::Cached if advice.suggestions.len() >= MAX_RULES => {
                 Err(format!("is not among the {MAX_RULES} busiest"))
             }
-            Verdict::Cached => {
+            Safety::Cached => {
                 rule_for(judged, &all, has_deadlines).and_then(|rule| match weigh(&rule, &[shape]) {
                     Outlook { gain: Gain::None, today, .. } => Err(why_little_is_saved(shape, today)),
                     Outlook { today, .. } => Ok((rule, today)),
@@ -134,7 +134,8 @@ pub fn advise<'a>(sample: &'a Sample, now: Instant) -> Advice<'a> {
         advice.suggestions.extend(jitter_rules(&preset, &all).into_iter().take(room));
         new_presets.extend(is_new.then_some(Suggestion { effects, ..preset }));
     }
-    // The first rule that matches decides, and a shorter name's `except` has the longer ones.
+    // The first rule that matches decides, even by its `except`. The rule for `user:*` excepts `user:*:*`, so
+    // rules for longer names have to come before it.
     advice.suggestions.sort_by_key(|it| Reverse(it.shapes[0].name.split(|&byte| byte == b':').count()));
     advice.suggestions.extend(new_presets);
     make_names_unique(&mut advice.suggestions, sample);
@@ -149,7 +150,7 @@ fn jitter_rules<'a>(preset: &Suggestion<'a>, all: &[Judged<'a>]) -> Vec<Suggesti
         let is_wanted = choice.preset.takes_anything()
             && preset.shapes.iter().any(|it| std::ptr::eq(*it, shape))
             && shape.rule.as_ref().is_none_or(|rule| rule.starts_with(choice.preset.name))
-            && judged.verdict == Verdict::Cached
+            && judged.safety == Safety::Cached
             && shape.ttl_ms.is_some()
             && shape.is_recomputed()
             && is_named(after_prefix(&shape.name, choice));
@@ -196,10 +197,11 @@ fn guesses(sample: &Sample) -> Vec<Choice> {
     guesses
 }
 
+/// Returns the preset's rules, if the sample shows well enough that the application uses that framework.
 fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
     let (mut rules, text) = (guess.rules(), Some(guess.to_string()));
     let own: Vec<_> = all.iter().filter(|it| it.shape.preset == text && !it.is_unsafe()).collect();
-    let cached = || own.iter().filter(|it| it.verdict == Verdict::Cached);
+    let cached = || own.iter().filter(|it| it.safety == Safety::Cached);
     let prefix_parts = guess.prefix.as_ref().map_or(1, |prefix| prefix.split(':').count());
     let groups: BTreeSet<_> =
         own.iter().filter_map(|it| it.shape.name.split(|&byte| byte == b':').nth(prefix_parts)).collect();
@@ -223,7 +225,7 @@ fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
     };
     // An application may keep anything under its framework's prefix.
     let is_suspect =
-        |it: &Judged| it.is_unsafe() || it.shape.counts.unasked_writes > 0 && it.verdict != Verdict::Cached;
+        |it: &Judged| it.is_unsafe() || it.shape.counts.unasked_writes > 0 && it.safety != Safety::Cached;
     for rule in &mut rules {
         for suspect in all.iter().filter(|it| is_suspect(it)) {
             if suspect.falls_under(rule) {
@@ -241,6 +243,7 @@ fn recognise<'a>(guess: Choice, all: &[Judged<'a>]) -> Option<Suggestion<'a>> {
     })
 }
 
+/// Makes a rule for one cached shape, with an `except` for each other shape that its pattern would take in.
 fn rule_for(cached: &Judged, all: &[Judged], sets_jitter: bool) -> Result<Rule, String> {
     let (shape, pattern) = (cached.shape, pattern_of(&cached.shape.name));
     if let Some(word) = sensitive_word(pattern.as_bytes()) {
@@ -253,7 +256,7 @@ fn rule_for(cached: &Judged, all: &[Judged], sets_jitter: bool) -> Result<Rule, 
         // `user:1:invitation` is not a `user:{n}`, and may be too rare to be in the sample.
         rule.except.push(Glob::new(format!("{pattern}:*").as_bytes()));
     }
-    for other in all.iter().filter(|other| other.verdict != Verdict::Cached) {
+    for other in all.iter().filter(|other| other.safety != Safety::Cached) {
         if !other.falls_under(&rule) {
             continue;
         } else if !other.glob().matches(&cached.specimen) {
@@ -265,7 +268,7 @@ fn rule_for(cached: &Judged, all: &[Judged], sets_jitter: bool) -> Result<Rule, 
     Ok(rule)
 }
 
-/// Rules are pasted beside those in force, and one pattern may come up in two databases.
+/// Renames the rules whose names are taken, by a rule in force or by the same pattern in another database.
 fn make_names_unique(suggestions: &mut [Suggestion], sample: &Sample) {
     let mut taken: foldhash::HashSet<_> = sample.rules.iter().map(|rule| rule.name.clone()).collect();
     let mut number = 0;

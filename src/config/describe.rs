@@ -135,7 +135,7 @@ impl Page {
         self.maybe("db", rule.db);
         self.set("observe", rule.observe);
         let jitter = format!("{}{}", if rule.jitter.early { "-" } else { "" }, span(rule.jitter.span));
-        // Setting the default is not the same as leaving it out, which also allows for the time of a fill.
+        // Setting the default is not the same as leaving it out, since only a jitter that is set moves deadlines.
         self.set(if rule.jitter.chosen { "jitter" } else { "# by default, jitter" }, jitter);
         let stale = match rule.stale {
             Stale::Auto => "auto".into(),

@@ -49,7 +49,7 @@ pub struct Flags {
     /// The most reads that are held for one key [default: no limit]
     #[arg(long, env = "SNOWSHED_MAX_HELD", value_name = "COUNT")]
     pub max_held: Option<String>,
-    /// Do not store a fill that began before its key was deleted; for cached copies only
+    /// Delete a key when a write of it may hold an outdated row; for cached copies only
     #[arg(long, env = "SNOWSHED_FENCE", value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     pub fence: Option<String>,
     /// The most fills in flight on this sidecar: a number, off or auto [default: auto]

@@ -16,9 +16,9 @@ const FORMAT: u32 = 1;
 const FALSE_POSITIVE_RATE: f64 = 0.01;
 /// The rate of a filter of a few bytes would be a matter of luck.
 const LEAST_CAPACITY: usize = 1000;
-/// Longer ids count as the same if they start alike.
+/// Only this many bytes of an id are compared.
 const LONGEST_ID: usize = 256;
-/// A ledger that grows past this is dropped.
+/// A ledger with more ids than this is deleted, which makes its filter inactive until the next load.
 pub const MAX_ADDED: usize = 3_000_000;
 
 /// The ledger's fields other than ids. The scripts name them too.
@@ -26,6 +26,7 @@ pub const MANIFEST: &[u8] = b"manifest";
 pub const TRUSTED: &[u8] = b"trusted";
 pub const LOADING: &[u8] = b"loading";
 
+/// The ledger's field for an id. Its `+` keeps it apart from the fields above.
 pub fn field_of(id: &[u8]) -> Vec<u8> {
     [b"+", significant(id)].concat()
 }
@@ -60,7 +61,8 @@ fn key(filter: &str, part: &str) -> Vec<u8> {
     own_keys::fleet_name(&format!("{{bloom:{filter}}}:{part}")).into()
 }
 
-/// The standard hash of a slice adds its length, in a way that may differ between builds.
+/// An id that is hashed by its bytes alone. Rust's own hash of a slice adds the length in a way that may differ
+/// between builds, and a stored filter must give the same answers in all of them.
 struct Id(SmallVec<[u8; 64]>);
 
 impl Id {
@@ -82,7 +84,7 @@ impl Snapshot {
         Bloom::new_for_fp_rate_with_seed(ids.max(LEAST_CAPACITY), FALSE_POSITIVE_RATE, seed).map(Self)
     }
 
-    /// The bytes must have matched their checksum: damaged bits would load in silence.
+    /// The caller must have verified the checksum, since damaged bits would not be noticed here.
     pub fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
         let is_usable = |bloom: &Bloom<Id>| !bloom.is_empty() && bloom.number_of_hash_functions() <= 32;
         Bloom::from_bytes(bytes).ok().filter(is_usable).map(Self)
@@ -190,6 +192,7 @@ pub struct Survey<'a> {
 }
 
 impl Survey<'_> {
+    /// Returns the manifest if the filter may be believed, or else why it may not.
     pub fn judge(&self) -> Result<Manifest, Inactive> {
         let manifest = Manifest::parse(self.manifest.ok_or(Inactive::Missing)?)?;
         match self.snapshot_bytes {

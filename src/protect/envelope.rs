@@ -30,7 +30,7 @@ impl UnixMillis {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
-    /// `None` wraps a value that itself starts with the magic, and so must never be stored bare.
+    /// This is `None` for a value that is wrapped only because it starts with the magic itself.
     pub lifetime: Option<Lifetime>,
     pub value_len: u32,
 }
@@ -53,6 +53,7 @@ pub enum Freshness {
 }
 
 impl Lifetime {
+    /// Moves the times on, if need be, so that the value counts as written no sooner than `earliest`.
     pub fn not_before(self, earliest: UnixMillis) -> Self {
         let shift = earliest.since(self.written_at);
         Self { written_at: self.written_at.plus(shift), expire_at: self.expire_at.plus(shift), ..self }
@@ -81,7 +82,7 @@ impl Lifetime {
 pub enum Stored<'a> {
     Plain(&'a [u8]),
     Wrapped(Header, &'a [u8]),
-    /// Written by a later release.
+    /// An envelope in a format that only a later release knows.
     Unreadable,
 }
 

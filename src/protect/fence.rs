@@ -18,21 +18,23 @@ pub enum Check {
     Change,
     /// The write answers a nil, and is in doubt if the key has a mark other than this. Zero is no mark.
     Fill { mark: u64 },
-    /// There are more writes than there were nils. Either this or an earlier one is an update, and the other
-    /// a fill.
+    /// There are more writes than there were nils. Of this write and an earlier one, one is an update and the
+    /// other a fill, and nothing tells which. So the key is deleted.
     Surplus,
 }
 
+/// The nils that this sidecar has given for one key.
 #[derive(Clone, Copy)]
 struct Nils {
+    /// How many nils no write has answered yet.
     unanswered: u32,
     /// How many of those had gone unanswered for a whole lease when another nil was given.
     overdue: u32,
-    /// The mark that the key had at the oldest of them.
+    /// The mark that the key had at the oldest unanswered nil.
     mark: u64,
     oldest: Instant,
     newest: Instant,
-    /// Until when a write that answers none is one too many.
+    /// Until this time, a write that answers no nil is a [`Check::Surplus`].
     surplus_until: Instant,
     lease: Duration,
 }
@@ -88,7 +90,7 @@ impl Fence {
     pub fn note_write(&mut self, key: KeyId, was_stored: bool, now: Instant) -> bool {
         let check = self.check(key, now);
         if let Some(nils) = self.keys.get(key, now).filter(|nils| nils.unanswered > 0) {
-            // Once a fill has been stored, nothing is in doubt, and the nils that failed can be let go.
+            // Once a fill has been stored, nothing is in doubt, and the overdue nils are forgotten.
             let unanswered = (nils.unanswered - 1).saturating_sub(if was_stored { nils.overdue } else { 0 });
             let overdue = if was_stored { 0 } else { nils.overdue.min(unanswered) };
             self.keys.note(key, Nils { unanswered, overdue, surplus_until: now + nils.lease, ..nils }, now);

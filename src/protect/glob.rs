@@ -19,7 +19,8 @@ pub struct Glob {
     tail: Option<Piece>,
 }
 
-/// A bit for each pair of neighbouring bytes, which rules out many patterns for one pass over a key.
+/// A small Bloom filter of a text's pairs of neighbouring bytes. One pass over a key then rules out many
+/// patterns, which matters for presets whose patterns all start with `*`.
 #[derive(Clone, Copy)]
 pub struct Pairs(u64);
 

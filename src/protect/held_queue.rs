@@ -1,7 +1,8 @@
-//! Decides which of a connection's held reads stall other replies, are in their way, or are overtaken.
+//! Keeps one connection's held reads in order, and finds those that must not be held any longer.
 //!
-//! Redis answers a connection's commands in order, so a held read keeps every later reply waiting. A
-//! command is named by its `seq`, which is its place in that order.
+//! Redis answers a connection's commands in order, so a held read *stalls* every later reply. It is
+//! *overtaken* if its connection goes on to write its key, since the read must not see that write. A command
+//! is named by its `seq`, which is its place in that order.
 
 use std::{
     collections::{BTreeMap, BTreeSet, VecDeque},

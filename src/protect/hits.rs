@@ -1,4 +1,7 @@
-//! Which connection has lately read which key. A write that follows may be state, not a cached copy.
+//! Remembers which connection has lately had a hit on which key.
+//!
+//! A value that is read and then written back, as a shopping cart is, is state and not a cached copy. Such a
+//! write keeps its exact TTL.
 
 use std::cell::Cell;
 
@@ -9,7 +12,7 @@ const BATCH: usize = 64;
 
 /// Remembers about the last 50,000 different hits, in 256 KiB.
 pub struct Hits {
-    /// Each bucket holds four tags, with the newest first.
+    /// Each bucket holds part of the hashes of four hits, with the newest first.
     buckets: Box<[Cell<[u32; 4]>]>,
     /// Hits are filed in batches. A bucket is rarely in the CPU's cache, and the CPU can fetch many at once.
     unfiled: [Cell<u64>; BATCH],

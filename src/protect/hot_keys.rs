@@ -13,7 +13,7 @@ use super::{
 /// A key is hot once it has had this many reads within [`WINDOW`].
 const READS: u32 = 5;
 const WINDOW: Duration = Duration::from_secs(10);
-/// Nothing is a hit while Redis is down, and the names must outlast that.
+/// A hot key is remembered for this long, so that it can be loaded again after an outage with no hits.
 const REMEMBERED: Duration = Duration::from_secs(600);
 const MAX_KEYS: usize = 10_000;
 const LONGEST_KEY: usize = 1024;
@@ -32,6 +32,7 @@ struct Entry {
     /// When the current window began, and how many reads it has had.
     window: (Instant, u32),
     last_hot: Option<Instant>,
+    /// Whether a refresh of the current value has been started.
     is_refreshed: bool,
 }
 

@@ -1,6 +1,6 @@
 //! Reads a list with one id per line, as psql, mysql and spreadsheets write them.
 //!
-//! A line too many costs a filter nothing, and a line too few is a false refusal. So headings and borders
+//! An extra id costs a filter nothing, while a missing one hides a real row. So headings and borders
 //! go into the filter with the rest; they are only told apart so that a list with no id is seen to be empty.
 
 use std::borrow::Cow;
@@ -120,7 +120,8 @@ fn has_columns(cell: &str) -> bool {
         || cell.contains(char::is_whitespace) && has_number() && !is_vertical()
 }
 
-/// psql underlines a column's name and mysql boxes it. In CSV, only the name itself gives it away.
+/// Counts the lines of the heading. psql underlines a column's name and mysql boxes it. In CSV, only the name
+/// itself gives it away.
 fn heading_lines(text: &str) -> usize {
     let mut lines = lines(text);
     match [lines.next(), lines.next(), lines.next()].map(Option::unwrap_or_default) {
@@ -150,9 +151,8 @@ fn cell(line: &str) -> &str {
     framed.unwrap_or(line).trim_matches(SEPARATORS).trim()
 }
 
-/// An id may have these marks in it, or be one column among others, as from `psql -A` or mysql's `\G`,
-/// or be wrapped in brackets or tags.
-/// A spreadsheet keeps a number as text with `'7` or `="7"`.
+/// Returns every part of a line that could be the id. It may be one column among others, as from `psql -A` or
+/// mysql's `\G`, or be wrapped in brackets or tags. A spreadsheet keeps a number as text with `'7` or `="7"`.
 fn columns(cell: &str) -> impl Iterator<Item = &str> {
     let columns = cell.split(|letter| letter == '|' || SEPARATORS.contains(&letter));
     let is_mark = |letter: char| letter.is_whitespace() || "()[]{}<>=".contains(letter);

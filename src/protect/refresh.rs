@@ -11,7 +11,7 @@ use super::recent::{KeyId, KeyMap};
 const HOT_READS: u32 = 4;
 /// A key that nobody has read for this long is forgotten.
 const IDLE: Duration = Duration::from_secs(1);
-/// Somebody else may change a TTL, so it is looked up again after this many reads, and at least [`IDLE`].
+/// Somebody else may change a TTL, so it is looked up again after this many reads, but no sooner than [`IDLE`].
 const READS_PER_RECHECK: u32 = 64;
 /// Over time, lookups add at most one command to this many reads.
 const READS_PER_LOOKUP: u32 = 32;
@@ -45,8 +45,9 @@ struct Window {
 }
 
 struct Tracked {
-    /// Counts from the last write or lookup.
+    /// The reads since the last write or lookup.
     reads: u32,
+    /// Whether the key has been read since the last sweep.
     was_read: bool,
     has_been_looked_up: bool,
     /// When the key was last written or looked up. An answer that was asked for earlier is out of date.

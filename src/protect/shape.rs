@@ -2,7 +2,7 @@
 
 pub const LONGEST_SHAPE: usize = 128;
 
-/// Replaces `out` with the key's shape: `post:17` becomes `post:{n}`, and a hash becomes `{h}`.
+/// Replaces `out` with the key's shape: `post:17` becomes `post:{n}`, and a digest or a UUID becomes `{h}`.
 pub fn shape_of(mut key: &[u8], out: &mut Vec<u8>) {
     out.clear();
     while let [first, ..] = key
@@ -38,6 +38,7 @@ const DIGIT: u8 = 1;
 const HEX_LETTER: u8 = 2;
 const OTHER_LETTER: u8 = 4;
 
+/// The kind of each byte, or 0 if it is neither a letter nor a digit.
 static KINDS: [u8; 256] = {
     let (mut table, mut byte) = ([0; 256], 0);
     while byte < 256 {

@@ -1,4 +1,7 @@
 //! Words that mark a key as a login, a lock or a limit rather than a cached copy.
+//!
+//! Every protected key is searched on every command, and nearly none has a word. So one pass of the shift-or
+//! algorithm looks for the first four letters of all the words at once, and only its few finds are spelled out.
 
 /// An underscore stands for any one character that is not a letter, or for none.
 pub const SENSITIVE_WORDS: [&str; 40] = [
@@ -49,7 +52,9 @@ pub const SENSITIVE_WORDS: [&str; 40] = [
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Words(u64);
 
+/// The pass compares this many of a word's first letters.
 const PLACES: usize = 4;
+/// The pass has 64 bits of state, one for each place of each group, so words have to share groups.
 const GROUPS: usize = 16;
 
 /// The words of each group. A group lets through any mixture of its words' first letters, so the short

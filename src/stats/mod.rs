@@ -1,4 +1,5 @@
-//! The sidecar's figures, and the diagnoses that are drawn from them.
+//! The sidecar's figures, and the diagnoses that are drawn from them. Other modules add to them, and `admin`
+//! shows them. Nothing here does I/O.
 
 mod comparison;
 mod counters;

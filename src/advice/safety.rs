@@ -1,9 +1,9 @@
-//! Judges whether a shape holds cached copies. In doubt, the answer is no.
+//! Judges whether a shape holds cached copies, and so is safe to protect. Without proof, the answer is no.
 
 use super::{names, sample::Shape, secrets};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Verdict {
+pub enum Safety {
     /// The shape's keys are missed, computed, stored and read back.
     Cached,
     /// The shape shows a sign that logins, locks, counters or queues have. The text gives the sign, and does
@@ -13,7 +13,7 @@ pub enum Verdict {
     Unproven(&'static str),
 }
 
-impl Verdict {
+impl Safety {
     pub fn of(shape: &Shape) -> Self {
         // Django names these keys itself, so only the name is judged. Their use would mislead, because Django
         // writes a page and its header together, whichever of the two has missed.
