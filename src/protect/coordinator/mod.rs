@@ -159,12 +159,6 @@ impl Coordinator {
         })
     }
 
-    /// How long the fill under way has taken so far.
-    pub fn fill_age(&self, subject: KeyId, now: Instant) -> Option<Duration> {
-        let flight = self.0.flights.get(subject).filter(|flight| flight.lease.record().is_some())?;
-        Some(now.saturating_duration_since(flight.lease.started()))
-    }
-
     /// The read on this connection that was told nil under the lease that is now being filled.
     pub fn nil_on(&self, subject: KeyId, connection: u64) -> Option<Origin> {
         let flight = self.0.flights.get(subject).filter(|flight| flight.lease.record().is_some())?;

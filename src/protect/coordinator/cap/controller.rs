@@ -254,6 +254,7 @@ impl Cap {
         };
         self.deaths = self.deaths.saturating_add(deaths).clamp(-most / 2, most);
         if evidence.passage == Passage::Overflow {
+            slowdown.into_iter().for_each(|slowdown| self.note_overflow(slowdown, load, tuning));
             return true;
         } else if !self.is_proven {
             // How many fills the database had been given becomes known only as sidecars report them.
@@ -261,7 +262,9 @@ impl Cap {
             if matches!(evidence.kind, Kind::Filled { usual, .. } if usual.is_settled) {
                 self.limit = self.limit.max(load.in_use / tuning.samples as usize);
             }
-            self.slowdown = self.slowdown.max(slowdown.unwrap_or_default());
+            // A write that comes long after its nil may be no fill at all, so no single one counts in full.
+            let most = self.slowdown * tuning.slow_factor;
+            self.slowdown = self.slowdown.max(slowdown.unwrap_or_default().min(most));
         }
         let is_in_round = match has_lapsed {
             true => self.is_proven && evidence.began >= self.engaged,
@@ -287,6 +290,15 @@ impl Cap {
             self.is_proven || self.round.count > 0 || self.before_cut.and_then(Mean::get).is_some();
         self.end_round(load, evidence.at, tuning);
         is_of_use
+    }
+
+    /// Fills that went past the cap may use up the limit, so that no permit is granted and no round ends.
+    /// A quick one shows that the database has room for all of them, so the limit moves toward their number.
+    fn note_overflow(&mut self, slowdown: f64, load: Load, tuning: &Tuning) {
+        if slowdown < tuning.slow_factor.sqrt() * self.tolerated && load.in_use >= self.limit {
+            self.limit = self.limit.saturating_mul(2).min(load.in_use.saturating_add(tuning.growth));
+            self.slowdown = (self.slowdown * slowdown).sqrt();
+        }
     }
 
     fn end_round(&mut self, load: Load, now: f64, tuning: &Tuning) {
@@ -328,4 +340,25 @@ pub fn millis(time: std::time::Duration) -> f64 {
 
 fn noise(tuning: &Tuning) -> f64 {
     millis(tuning.noise)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The limit after twenty fills that went past a new cap and took this long, where 10 ms is usual.
+    fn limit_after_overflow(millis: f64) -> Option<usize> {
+        let tuning = Tuning::default();
+        let mut controller =
+            Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
+        let kind = Kind::Filled { usual: Usual { millis: Some(10.0), is_settled: true }, has_lapsed: false };
+        let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, passage: Passage::Overflow };
+        (0..20).for_each(|_| controller.note(evidence, Load { in_use: 90, queued: 10 }, &tuning));
+        controller.limit(evidence.at)
+    }
+
+    #[test]
+    fn only_quick_fills_past_the_cap_make_room_for_its_queue() {
+        assert_eq!([10.0, 200.0].map(limit_after_overflow), [Some(93), Some(3)]);
+    }
 }
