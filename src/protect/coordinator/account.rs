@@ -28,8 +28,9 @@ impl Account {
 pub enum Reason {
     /// The fill was late, or waiting for this shape has lately been in vain.
     NoFill,
-    /// The key already had `max_held` waiters.
+    /// The key already had `max_held` waiters, or the client's pool seems to be used up.
     PoolFull,
+    /// Holding the read would have delayed other replies on its connection.
     SharedConnection,
     /// The fill takes longer than the client, or `wait`, allows.
     ClientTimeout,

@@ -52,74 +52,33 @@ pub type Misses = SmallVec<[Miss; 1]>;
 
 #[derive(Clone, Debug)]
 pub enum Event {
-    Missed {
-        read: ReadId,
-        reader: Reader,
-        misses: Misses,
-    },
+    /// A read has found no fresh value for these subjects.
+    Missed { read: ReadId, reader: Reader, misses: Misses },
     /// Follows [`Action::Reread`], with what is still missing.
-    Reread {
-        read: ReadId,
-        misses: Misses,
-    },
+    Reread { read: ReadId, misses: Misses },
     /// The read must be answered now.
-    Cancelled {
-        read: ReadId,
-        why: Cancel,
-    },
+    Cancelled { read: ReadId, why: Cancel },
     /// Another reply on the read's connection has been waiting behind it.
-    Stalled {
-        read: ReadId,
-        since: Instant,
-    },
+    Stalled { read: ReadId, since: Instant },
     /// Follows [`Action::Claim`], [`Action::TakeOver`] and [`Action::Poll`], with their `version`.
-    Observed {
-        subject: KeyId,
-        version: u64,
-        record: Seen,
-        value: Presence,
-    },
+    Observed { subject: KeyId, version: u64, record: Seen, value: Presence },
     /// A read has found a fresh value.
-    Hit {
-        subject: KeyId,
-    },
+    Hit { subject: KeyId },
     /// Redis has answered a write that was sent at `sent`.
-    Wrote {
-        subject: KeyId,
-        connection: u64,
-        sent: Instant,
-        effect: Effect,
-    },
+    Wrote { subject: KeyId, connection: u64, sent: Instant, effect: Effect },
     /// One database has been flushed, or all.
-    Flushed {
-        db: Option<u32>,
-        sent: Instant,
-    },
+    Flushed { db: Option<u32>, sent: Instant },
     /// Other sidecars have shared the fill times of these shapes.
-    Learned {
-        rule: RuleId,
-        shapes: Vec<(Vec<u8>, SharedTimes)>,
-    },
+    Learned { rule: RuleId, shapes: Vec<(Vec<u8>, SharedTimes)> },
     /// Follows [`Action::Budget`].
-    Budget {
-        scope: Scope,
-        reply: BudgetReply,
-    },
+    Budget { scope: Scope, reply: BudgetReply },
     /// The rule's loader would like to refresh the subject.
-    LoadWanted {
-        load: ReadId,
-        miss: Miss,
-        length: Duration,
-    },
+    LoadWanted { load: ReadId, miss: Miss, length: Duration },
     /// Follows [`Action::Load`], with how long the value took to fetch if there was one.
-    LoadEnded {
-        load: ReadId,
-        subject: KeyId,
-        record: Record,
-        took: Option<Duration>,
-    },
+    LoadEnded { load: ReadId, subject: KeyId, record: Record, took: Option<Duration> },
     /// Rules or caps have changed, so waiting reads are judged again.
     Reconfigured,
+    /// The time that the coordinator asked to be woken at has come.
     Timeout,
 }
 
@@ -156,53 +115,24 @@ pub enum Effect {
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Write `record` if Redis has exactly `replacing`, or nothing, then look at the record and the subject.
-    Claim {
-        subject: KeyId,
-        version: u64,
-        replacing: Seen,
-        record: Record,
-    },
-    /// The same, but not in place of nothing. It asks for one more nil under a lease that is late.
-    TakeOver {
-        subject: KeyId,
-        version: u64,
-        replacing: Record,
-        record: Record,
-    },
+    Claim { subject: KeyId, version: u64, replacing: Seen, record: Record },
+    /// Ask for one more nil under a lease that is late. It is a claim that fails if Redis has no record.
+    TakeOver { subject: KeyId, version: u64, replacing: Record, record: Record },
     /// Delete exactly this record. This must not overtake a claim.
-    Release {
-        subject: KeyId,
-        record: Record,
-    },
+    Release { subject: KeyId, record: Record },
     /// Look at the record, and then at the subject.
-    Poll {
-        subject: KeyId,
-        version: u64,
-    },
+    Poll { subject: KeyId, version: u64 },
     /// Ask Redis about the fleet's permits.
-    Budget {
-        scope: Scope,
-        call: BudgetCall,
-    },
+    Budget { scope: Scope, call: BudgetCall },
     /// Have the loader write `record`, and refresh the subject under it.
-    Load {
-        load: ReadId,
-        subject: KeyId,
-        record: Record,
-    },
-    Reread {
-        read: ReadId,
-    },
+    Load { load: ReadId, subject: KeyId, record: Record },
+    /// Send the read to Redis again, and report the result as [`Event::Reread`].
+    Reread { read: ReadId },
     /// The read's last action, with an outcome for each subject that it gets no fresh value for.
-    Answer {
-        read: ReadId,
-        outcomes: Outcomes,
-    },
+    Answer { read: ReadId, outcomes: Outcomes },
     /// No later action names the subject, until it misses again.
-    Forget {
-        subject: KeyId,
-    },
-    /// For operators only.
+    Forget { subject: KeyId },
+    /// Count this for operators. No decision depends on it.
     Report(Report),
 }
 
@@ -210,13 +140,14 @@ pub type Outcomes = SmallVec<[(KeyId, Outcome); 1]>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
-    /// Nil, with the lease or as one of its probes. Others wait for this caller's fill.
+    /// The caller gets nil, with the lease or as a probe. Others wait for this caller's fill.
     Leased,
-    /// Nil, although the subject has been filled meanwhile. The row may have changed during that fill, so
-    /// this caller loads it again, as it would have on plain Redis.
+    /// The caller gets nil, although the subject has been filled meanwhile. The row may have changed during
+    /// that fill, so this caller loads it again, as it would have on plain Redis.
     Reload,
-    /// Nil, although somebody else may be filling.
+    /// The caller gets nil, although somebody else may be filling.
     Unmerged(Reason),
+    /// The caller gets the old value.
     Stale,
     /// No permit came in time, and the rule's `overflow` is not a nil.
     Overflow,
@@ -238,11 +169,15 @@ pub enum Ending {
     Flushed,
     /// Nobody is filling after all.
     Released,
+    /// The lease's time has run out.
     Lapsed,
+    /// The key has another type, so no fill will satisfy the read.
     WrongType,
+    /// Redis had no room for the fill.
     WriteRefused,
 }
 
+/// Something that happened, for the counters and the log.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Report {
     /// A read has begun to wait for a fill, as one of this many.

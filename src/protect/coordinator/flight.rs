@@ -17,12 +17,14 @@ use crate::protect::recent::{KeyId, KeyMap};
 const MAX_FLIGHTS: usize = 16_384;
 /// A subject counts as one more flight for each time that its name is this long.
 const NAME_BYTES_PER_FLIGHT: usize = 256;
+/// How often Redis is asked whether an awaited fill has come. The pauses grow with the fill's age.
 const POLL: Duration = Duration::from_millis(10);
-/// For a fill that should be over long before the first of those.
+/// How often to poll for a fill that should be over well within `POLL`.
 const QUICK_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(40);
 /// While its reads queue for a permit, nobody is known to be filling the subject.
 const QUEUED_POLL: Duration = Duration::from_millis(150);
+/// The longest pause grows by this for each flight that is polled, so that many cost Redis little.
 const POLL_PER_FLIGHT: Duration = Duration::from_millis(1);
 
 pub struct Flight {
@@ -31,16 +33,16 @@ pub struct Flight {
     pub shape: ShapeId,
     pub lease: Lease,
     pub nils: Nils,
-    /// The reads that still need something of the subject, each with the index of its want.
+    /// The reads that still need something of the subject, each with the index of its miss.
     pub waiters: BTreeMap<ReadId, usize>,
-    /// How many of them are held.
+    /// How many of the waiters are held.
     pub held: usize,
     /// How many unanswered reads have missed the subject, whether or not they still wait for it.
     pub readers: usize,
     /// The read that won the lease here, and its connection and batch.
     pub holder: Option<(ReadId, u64, u64)>,
-    /// The one waiter that is getting a permit on behalf of all, and what for.
-    pub candidate: Option<(ReadId, Errand)>,
+    /// The one waiter that is getting a permit on behalf of all, and the role that it is to have.
+    pub candidate: Option<(ReadId, Role)>,
     /// Whether the subject has a value, which the lease's fill is to overwrite.
     pub has_value: bool,
     /// Whether a connection that got a nil under this lease has been told nil again.
@@ -60,13 +62,15 @@ pub struct Flight {
     is_touched: bool,
 }
 
+/// Why one read is chosen to run the query for a flight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Errand {
-    Lead,
-    /// To be told nil under a lease that is late.
+pub enum Role {
+    /// It takes the lease.
+    Leader,
+    /// It is told nil under a lease that is late, in case nobody is filling.
     Probe,
-    /// To load the row again, after a fill that may have missed a change.
-    Reload,
+    /// It loads the row again, after a fill that may have missed a change.
+    Reloader,
 }
 
 impl Flight {
@@ -87,7 +91,7 @@ pub struct Flights {
     touched: Vec<KeyId>,
     weight: usize,
     serial: u64,
-    /// How many are being polled.
+    /// How many flights are being polled.
     watched: u32,
     /// Polls fall on a grid, so that they travel together.
     grid: Option<Instant>,
@@ -117,7 +121,7 @@ impl Flights {
         self.table.get(&subject).map(Box::as_ref)
     }
 
-    /// The flight is rescheduled before the event is over.
+    /// Lends a flight to be changed, and marks it to be rescheduled before the event is over.
     pub fn touch(&mut self, subject: KeyId) -> Option<&mut Flight> {
         let flight = self.table.get_mut(&subject)?;
         if !std::mem::replace(&mut flight.is_touched, true) {
@@ -126,7 +130,7 @@ impl Flights {
         Some(flight)
     }
 
-    /// For a change that the flight's schedule already allows for.
+    /// Lends a flight for a change that does not affect its timers.
     pub fn get_mut(&mut self, subject: KeyId) -> Option<&mut Flight> {
         self.table.get_mut(&subject).map(Box::as_mut)
     }
@@ -137,7 +141,7 @@ impl Flights {
         Some(subject)
     }
 
-    /// The oldest first.
+    /// Lists the subjects, the oldest flight first.
     pub fn subjects(&self) -> impl Iterator<Item = KeyId> {
         self.by_age.values().copied()
     }
@@ -243,7 +247,8 @@ impl Flights {
         out.push(Action::Forget { subject });
     }
 
-    /// Looks at a few flights for each one that has begun, so that a large read costs no rescans.
+    /// Forgets idle flights while there are too many. It looks at no more than `budget` of them, so that a
+    /// table full of busy flights is not searched again for each new one.
     pub fn trim(&mut self, mut budget: usize, out: &mut Vec<Action>) {
         while self.weight > MAX_FLIGHTS && budget > 0 {
             budget -= 1;

@@ -1,6 +1,6 @@
 //! The names by which the coordinator knows reads, rules and shapes.
 
-/// Chosen by the driver. Later reads have higher ones.
+/// The driver chooses these ids, and gives later reads higher ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ReadId(pub u64);
 
@@ -17,7 +17,7 @@ pub struct ShapeId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Origin {
     pub connection: u64,
-    /// The same for commands that were received together.
+    /// Commands that were received together, as a pipeline is, have the same number here.
     pub batch: u64,
     /// How many bytes the connection had sent before the command.
     pub offset: u64,

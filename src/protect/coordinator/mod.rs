@@ -1,11 +1,16 @@
 //! Decides everything about a miss: who is told nil, who waits, and for how long.
 //!
 //! The coordinator is told of each [`Event`] with the time, and answers with [`Action`]s. It holds ids,
-//! never values. `lease` has a lease's states, `policy` says whether waiting pays, and `cap` rations nils.
-//! `verdict`, `permit` and `decide` take a read to its answer, and `follow` takes a flight to its fill.
+//! never values, and it has no socket or clock, so the simulator can run it unchanged.
+//!
+//! - `reads` keeps the reads that have missed, and `flight` the keys that they missed.
+//! - `lease` has a lease's states, `policy` says whether waiting pays, and `cap` rations nils.
+//! - `verdict` says what a read should do next, and `permit` and `decide` carry that out.
+//! - `follow` takes in what Redis, writers and time do to a flight.
 
 mod account;
 mod cap;
+mod context;
 mod decide;
 mod event;
 mod fill_times;
@@ -20,13 +25,12 @@ mod record;
 mod settings;
 mod shapes;
 mod tuning;
-mod turn;
 mod verdict;
 
 use std::time::{Duration, Instant};
 
 pub use account::{Account, Reason};
-pub use cap::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, BudgetView, Scope, Wanted};
+pub use cap::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, BudgetView, Scope, WantedPermit};
 pub use event::*;
 pub use fill_times::FillTimes;
 pub use ids::{Origin, ReadId, RuleId, ShapeId};
@@ -38,17 +42,17 @@ pub use tuning::Tuning;
 
 use self::{
     cap::{Admission, Request},
+    context::{Context, Core},
     flight::Flights,
     lease::State,
     policy::{Adaptive, HoldPolicy, patience_under},
-    turn::{Parts, Turn},
 };
 use super::{
     recent::{KeyId, Recent},
     rules::{Caps, Rule},
 };
 
-pub struct Coordinator(Parts);
+pub struct Coordinator(Core);
 
 /// What an operator sees of a subject's flight.
 #[derive(Clone, Copy, Debug)]
@@ -58,13 +62,13 @@ pub struct FlightView {
 }
 
 impl Coordinator {
-    /// Each sidecar needs another `seed`, for the tokens of its leases and permits.
+    /// Each sidecar needs its own `seed`, for the tokens of its leases and permits.
     pub fn new(seed: u64) -> Self {
         Self::with_policy(seed, Tuning::default(), Box::new(Adaptive::new(Tuning::default())))
     }
 
     pub fn with_policy(seed: u64, tuning: Tuning, policy: Box<dyn HoldPolicy>) -> Self {
-        Self(Parts {
+        Self(Core {
             tuning,
             policy,
             reads: Default::default(),
@@ -102,9 +106,9 @@ impl Coordinator {
 
     pub fn handle(&mut self, event: Event, now: Instant, out: &mut Vec<Action>) {
         let before = self.0.flights.len();
-        let turn = &mut Turn { parts: &mut self.0, unjudged: Vec::new(), now, out };
-        take_in(turn, event);
-        finish(turn);
+        let cx = &mut Context { core: &mut self.0, unjudged: Vec::new(), now, out };
+        take_in(cx, event);
+        finish(cx);
         self.0.flights.trim(self.0.flights.len().saturating_sub(before) * 4, out);
         self.0.admission.flush(now, |scope, call, is_engaged| {
             out.extend(call.map(|call| Action::Budget { scope, call }));
@@ -114,19 +118,19 @@ impl Coordinator {
         });
     }
 
-    /// When the coordinator wants an [`Event::Timeout`].
+    /// Says when the coordinator next needs an [`Event::Timeout`].
     pub fn next_timeout(&self) -> Option<Instant> {
-        let Parts { reads, flights, admission, .. } = &self.0;
+        let Core { reads, flights, admission, .. } = &self.0;
         [reads.next_deadline(), flights.next_timeout(), admission.next_timeout()].into_iter().flatten().min()
     }
 
-    /// Whether no hit or write needs to be reported.
+    /// Whether there is no miss to keep track of, so that hits and writes need not be reported.
     #[inline]
     pub fn is_idle(&self) -> bool {
         self.0.flights.len() == 0 && !self.0.unfilled.is_in_use()
     }
 
-    /// Whether no hit or write of this subject needs to be reported.
+    /// Whether this subject has no miss to keep track of, so that its hits and writes need not be reported.
     #[inline]
     pub fn ignores(&self, subject: KeyId, now: Instant) -> bool {
         self.0.flights.get(subject).is_none() && !self.0.is_unfilled(subject, now)
@@ -217,111 +221,106 @@ pub fn first_patience(rule: &Rule, library: Library) -> Duration {
     patience_under(&rule.into(), library.timeout(), &tuning).unwrap_or(tuning.unknown_patience)
 }
 
-fn take_in(turn: &mut Turn, event: Event) {
-    let (now, parts) = (turn.now, &mut *turn.parts);
+fn take_in(cx: &mut Context, event: Event) {
+    let (now, core) = (cx.now, &mut *cx.core);
     match event {
         Event::Missed { read, reader, misses } => {
-            parts.reads.begin(read, reader);
-            decide::missed(turn, read, &misses);
+            core.reads.begin(read, reader);
+            decide::missed(cx, read, &misses);
         }
         Event::Reread { read, misses } => {
-            if parts.reads.get(read).is_some_and(|read| read.is_rereading) {
-                decide::missed(turn, read, &misses);
+            if core.reads.get(read).is_some_and(|read| read.is_rereading) {
+                decide::missed(cx, read, &misses);
             }
         }
-        Event::Cancelled { read, why } => decide::cancel(turn, read, why),
+        Event::Cancelled { read, why } => decide::cancel(cx, read, why),
         Event::Stalled { read, since } => {
-            if let Some(stalled) = parts.reads.touch(read).filter(|read| read.stalled_since.is_none()) {
+            if let Some(stalled) = core.reads.touch(read).filter(|read| read.stalled_since.is_none()) {
                 stalled.stalled_since = Some(since);
-                turn.unjudged.push(read);
+                cx.unjudged.push(read);
             }
         }
         Event::Observed { subject, version, record, value } => {
-            follow::observed(turn, subject, version, record, value)
+            follow::observed(cx, subject, version, record, value)
         }
         Event::Hit { subject } => {
-            parts.unfilled.take(subject, now);
-            follow::appeared(turn, subject, false);
+            core.unfilled.take(subject, now);
+            follow::appeared(cx, subject, false);
         }
         Event::Wrote { subject, connection, sent, effect } => {
-            follow::wrote(turn, subject, connection, sent, effect)
+            follow::wrote(cx, subject, connection, sent, effect)
         }
         Event::Flushed { db, sent } => {
             let is_flushed =
-                |it: &KeyId| parts.flights.get(*it).is_some_and(|it| db.is_none_or(|db| db == it.db));
-            let subjects: Vec<_> = parts.flights.subjects().filter(is_flushed).collect();
-            subjects.into_iter().for_each(|subject| follow::void(turn, subject, Ending::Flushed, sent));
+                |it: &KeyId| core.flights.get(*it).is_some_and(|it| db.is_none_or(|db| db == it.db));
+            let subjects: Vec<_> = core.flights.subjects().filter(is_flushed).collect();
+            subjects.into_iter().for_each(|subject| follow::void(cx, subject, Ending::Flushed, sent));
         }
         Event::Learned { rule, shapes } => {
             shapes
                 .iter()
-                .for_each(|(name, times)| parts.shapes.rule_mut(rule).adopt(name, *times, &parts.tuning));
+                .for_each(|(name, times)| core.shapes.rule_mut(rule).adopt(name, *times, &core.tuning));
         }
-        Event::Budget { scope, reply } => parts.admission.take_reply(scope, reply, now),
-        Event::LoadWanted { load, miss, length } => begin_load(turn, load, miss, length),
+        Event::Budget { scope, reply } => core.admission.take_reply(scope, reply, now),
+        Event::LoadWanted { load, miss, length } => begin_load(cx, load, miss, length),
         Event::LoadEnded { load, subject, record, took } => {
-            parts.admission.hand_back(load, now);
-            took.into_iter().for_each(|took| parts.recent_fills.record(took, now));
-            if parts.flights.get(subject).is_some_and(|flight| flight.lease.record() == Some(record)) {
-                follow::end(
-                    turn,
-                    subject,
-                    if took.is_some() { Ending::Filled } else { Ending::Released },
-                    now,
-                );
+            core.admission.hand_back(load, now);
+            took.into_iter().for_each(|took| core.recent_fills.record(took, now));
+            if core.flights.get(subject).is_some_and(|flight| flight.lease.record() == Some(record)) {
+                follow::end(cx, subject, if took.is_some() { Ending::Filled } else { Ending::Released }, now);
             }
         }
-        Event::Reconfigured => turn.unjudged = parts.reads.ids(),
+        Event::Reconfigured => cx.unjudged = core.reads.ids(),
         Event::Timeout => {
-            parts.admission.expire(&mut parts.shapes, now);
-            while let Some(subject) = parts.flights.pop_due(now) {
-                parts.flights.touch(subject);
+            core.admission.expire(&mut core.shapes, now);
+            while let Some(subject) = core.flights.pop_due(now) {
+                core.flights.touch(subject);
             }
-            turn.unjudged.extend(std::iter::from_fn(|| parts.reads.pop_due(now)));
+            cx.unjudged.extend(std::iter::from_fn(|| core.reads.pop_due(now)));
         }
     }
 }
 
 /// A load is a query like any fill, and needs a permit and a lease like one. It does not queue, because
 /// the loader tries again by itself.
-fn begin_load(turn: &mut Turn, load: ReadId, miss: Miss, length: Duration) {
-    let (now, rule) = (turn.now, miss.shape.rule);
-    let is_free = matches!(turn.parts.flights.join(&miss, now).lease.state(), State::Free(_));
-    let priority = turn.parts.shapes.rule(rule).settings.priority;
+fn begin_load(cx: &mut Context, load: ReadId, miss: Miss, length: Duration) {
+    let (now, rule) = (cx.now, miss.shape.rule);
+    let is_free = matches!(cx.core.flights.join(&miss, now).lease.state(), State::Free(_));
+    let priority = cx.core.shapes.rule(rule).settings.priority;
     let request =
         Request { rules: [rule].into(), priority, arrived: now, time: miss.time, length, is_exempt: false };
     if is_free
-        && turn.parts.admission.take_now(load, request, now)
-        && let Some((terms, flight)) =
-            turn.terms(load, miss.subject).zip(turn.parts.flights.touch(miss.subject))
+        && cx.core.admission.take_now(load, request, now)
+        && let Some((terms, flight)) = cx.terms(load, miss.subject).zip(cx.core.flights.touch(miss.subject))
     {
-        let record = flight.lease.assume(lease::Terms { length, ..terms }, true, now);
+        let record = flight.lease.assume(lease::LeaseTerms { length, ..terms }, true, now);
         flight.holder = None;
-        turn.parts.changed.push(miss.subject);
-        turn.out.push(Action::Load { load, subject: miss.subject, record });
+        cx.core.changed.push(miss.subject);
+        cx.out.push(Action::Load { load, subject: miss.subject, record });
     } else {
-        turn.parts.admission.hand_back(load, now);
+        cx.core.admission.hand_back(load, now);
     }
 }
 
-/// Works until nothing follows from the event any more.
-fn finish(turn: &mut Turn) {
-    let (now, most_steps) = (turn.now, 1000 * (10 + turn.parts.reads.len() + turn.parts.flights.len()));
+/// Works through the consequences of an event. Each one can mark further reads and flights for another
+/// look, so this goes on until none is marked.
+fn finish(cx: &mut Context) {
+    let (now, most_steps) = (cx.now, 1000 * (10 + cx.core.reads.len() + cx.core.flights.len()));
     for step in 0.. {
         debug_assert!(step < most_steps, "the coordinator is going round in circles");
-        if let Some(subject) = turn.parts.changed.pop() {
-            while turn.parts.changed.pop_if(|other| *other == subject).is_some() {}
-            reconsider_waiters(turn, subject);
-        } else if !turn.unjudged.is_empty() {
-            std::mem::take(&mut turn.unjudged).into_iter().for_each(|read| decide::consider_all(turn, read));
-        } else if decide::settle_next(turn) {
-        } else if let Some(read) = turn.parts.admission.next_admitted(now) {
-            decide::consider_all(turn, read);
-        } else if let Some(subject) = turn.parts.flights.next_touched() {
-            let wanted = follow::review(turn, subject);
-            let Parts { flights, shapes, .. } = &mut *turn.parts;
+        if let Some(subject) = cx.core.changed.pop() {
+            while cx.core.changed.pop_if(|other| *other == subject).is_some() {}
+            reconsider_waiters(cx, subject);
+        } else if !cx.unjudged.is_empty() {
+            std::mem::take(&mut cx.unjudged).into_iter().for_each(|read| decide::consider_all(cx, read));
+        } else if decide::settle_next(cx) {
+        } else if let Some(read) = cx.core.admission.next_admitted(now) {
+            decide::consider_all(cx, read);
+        } else if let Some(subject) = cx.core.flights.next_touched() {
+            let wanted = follow::review(cx, subject);
+            let Core { flights, shapes, .. } = &mut *cx.core;
             let fill_time = flights.get(subject).and_then(|flight| shapes.get(flight.shape).fills.typical());
-            flights.schedule(subject, wanted, fill_time, now, turn.out);
+            flights.schedule(subject, wanted, fill_time, now, cx.out);
         } else {
             return;
         }
@@ -330,16 +329,15 @@ fn finish(turn: &mut Turn) {
 
 /// A free lease goes to the waiter that has lost the least time. If it has to queue, though, the oldest
 /// waiter's place in the queue serves them all best.
-fn reconsider_waiters(turn: &mut Turn, subject: KeyId) {
-    let Some(waiters) = turn.parts.flights.touch(subject).map(|flight| flight.waiters.clone()) else {
+fn reconsider_waiters(cx: &mut Context, subject: KeyId) {
+    let Some(waiters) = cx.core.flights.touch(subject).map(|flight| flight.waiters.clone()) else {
         return;
     };
-    let parts = &*turn.parts;
+    let core = &*cx.core;
     let is_open = |it: &&flight::Flight| {
         matches!(it.lease.state(), State::Free(_))
-            && parts.admission.view(Scope::Rule(it.shape.rule), turn.now).queued == 0
+            && core.admission.view(Scope::Rule(it.shape.rule), cx.now).queued == 0
     };
-    let first =
-        parts.flights.get(subject).filter(is_open).and_then(|it| parts.newest_waiter(it, |_, _| true));
-    first.into_iter().chain(waiters).for_each(|(read, index)| decide::consider(turn, read, index));
+    let first = core.flights.get(subject).filter(is_open).and_then(|it| core.newest_waiter(it, |_, _| true));
+    first.into_iter().chain(waiters).for_each(|(read, index)| decide::consider(cx, read, index));
 }

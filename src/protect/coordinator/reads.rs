@@ -18,13 +18,15 @@ use crate::protect::recent::{KeyId, Recent};
 /// How far a read has got with one of its subjects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
-    /// The want has not been judged yet, or waits for another read's permit or claim.
+    /// The miss has not been judged yet, or it waits for another read's permit or claim.
     Joined,
     /// The read is waiting for a permit.
     Queued,
+    /// Redis is being asked to give this read the lease.
     Claiming,
+    /// The read is waiting for another caller's fill.
     Held,
-    /// The subject may have a value now.
+    /// The subject may have a value now, so the read must look again.
     Changed,
     Decided(Outcome),
     /// The caller gets a nil that should lead to no query, since it has had one already or is only asking.
@@ -43,17 +45,17 @@ impl Stage {
 
 /// One subject that a read has missed.
 #[derive(Clone, Copy, Debug)]
-pub struct Want {
+pub struct PendingMiss {
     pub miss: Miss,
     pub stage: Stage,
     pub held_since: Option<Instant>,
     /// The situation that its hold was judged in.
     pub situation: Situation,
-    /// How often it has asked Redis for the lease.
+    /// How often the read has asked Redis for the lease.
     pub claims: u8,
 }
 
-/// How many of a read's wants are at the stages that matter, so that no fill has to look at them all.
+/// How many of a read's misses are at the stages that matter, so that no fill has to look at them all.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counts {
     pub open: usize,
@@ -76,15 +78,15 @@ impl Counts {
 
 pub struct Read {
     pub reader: Reader,
-    wants: SmallVec<[Want; 1]>,
+    misses: SmallVec<[PendingMiss; 1]>,
     counts: Counts,
-    /// How often it has looked at its keys.
+    /// How often the read has looked at its keys.
     pub rounds: u8,
     pub is_rereading: bool,
     pub cancelled: Option<Cancel>,
     pub stalled_since: Option<Instant>,
     pub has_queued: bool,
-    /// Whether it has queued in vain, so that its rule's `overflow` applies.
+    /// Whether the read has queued in vain, so that its rule's `overflow` applies.
     pub has_overflowed: bool,
     is_waiting: bool,
     deadline: Option<Instant>,
@@ -92,44 +94,45 @@ pub struct Read {
 }
 
 impl Read {
-    pub fn wants(&self) -> &[Want] {
-        &self.wants
+    pub fn misses(&self) -> &[PendingMiss] {
+        &self.misses
     }
 
     pub fn counts(&self) -> Counts {
         self.counts
     }
 
-    pub fn add(&mut self, want: Want) -> usize {
-        self.counts.adjust(want.stage, 1);
-        self.wants.push(want);
-        self.wants.len() - 1
+    pub fn add(&mut self, pending: PendingMiss) -> usize {
+        self.counts.adjust(pending.stage, 1);
+        self.misses.push(pending);
+        self.misses.len() - 1
     }
 
-    pub fn take_wants(&mut self) -> SmallVec<[Want; 1]> {
+    pub fn take_misses(&mut self) -> SmallVec<[PendingMiss; 1]> {
         self.counts = Counts::default();
-        std::mem::take(&mut self.wants)
+        std::mem::take(&mut self.misses)
     }
 
     pub fn set_situation(&mut self, index: usize, situation: Situation) {
-        self.wants[index].situation = situation;
+        self.misses[index].situation = situation;
     }
 
-    /// Gives the want as it was.
-    pub fn move_on(&mut self, index: usize, stage: Stage, now: Instant) -> Want {
-        let before = self.wants[index];
+    /// Moves one miss to another stage, and returns it as it was before.
+    pub fn set_stage(&mut self, index: usize, stage: Stage, now: Instant) -> PendingMiss {
+        let before = self.misses[index];
         self.counts.adjust(before.stage, -1);
         self.counts.adjust(stage, 1);
         let held_since = before.held_since.or((stage == Stage::Held).then_some(now));
         let claims = before.claims.saturating_add(u8::from(stage == Stage::Claiming));
-        self.wants[index] = Want { stage, held_since, claims, ..before };
+        self.misses[index] = PendingMiss { stage, held_since, claims, ..before };
         before
     }
 }
 
-/// What a connection's latest batch has been given. Its caller acts on none of it until it has it all.
+/// The most that a connection's latest pipeline has been granted. Its caller runs no query until it has
+/// every reply, so a permit or a lease that one of its reads gets affects the others.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum BatchHas {
+pub enum BatchGrant {
     Nothing,
     Permit,
     Lease,
@@ -141,7 +144,7 @@ pub struct Reads {
     /// The waiting reads of each connection and batch.
     waiting: BTreeSet<(u64, u64, ReadId)>,
     waiting_connections: usize,
-    batches: Recent<(u64, BatchHas)>,
+    batches: Recent<(u64, BatchGrant)>,
     touched: Vec<ReadId>,
 }
 
@@ -163,7 +166,7 @@ impl Reads {
         self.table.len()
     }
 
-    /// In order of arrival.
+    /// Lists the reads in order of arrival.
     pub fn ids(&self) -> Vec<ReadId> {
         let mut ids: Vec<_> = self.table.keys().copied().collect();
         ids.sort_unstable();
@@ -174,7 +177,7 @@ impl Reads {
         self.table.get(&id)
     }
 
-    /// The read is looked at again before the event is over.
+    /// Lends a read to be changed, and marks it to be looked at again before the event is over.
     pub fn touch(&mut self, id: ReadId) -> Option<&mut Read> {
         let read = self.table.get_mut(&id)?;
         if !std::mem::replace(&mut read.is_touched, true) {
@@ -193,7 +196,7 @@ impl Reads {
     pub fn begin(&mut self, id: ReadId, reader: Reader) {
         let read = Read {
             reader,
-            wants: SmallVec::new(),
+            misses: SmallVec::new(),
             counts: Counts::default(),
             rounds: 0,
             is_rereading: false,
@@ -256,7 +259,7 @@ impl Reads {
         self.waiting_connections
     }
 
-    /// The same, or zero if this connection is among them.
+    /// How many other connections have a read that waits, or zero if this connection already has one.
     pub fn waiting_beside(&self, origin: Origin) -> usize {
         if self.is_waiting_on(origin.connection) { 0 } else { self.waiting_connections }
     }
@@ -272,14 +275,14 @@ impl Reads {
         Some(id)
     }
 
-    pub fn batch_has(&self, origin: Origin, now: Instant) -> BatchHas {
+    pub fn batch_grant(&self, origin: Origin, now: Instant) -> BatchGrant {
         let known = self.batches.get(KeyId(origin.connection), now);
-        known.filter(|(batch, _)| *batch == origin.batch).map_or(BatchHas::Nothing, |(_, has)| has)
+        known.filter(|(batch, _)| *batch == origin.batch).map_or(BatchGrant::Nothing, |(_, has)| has)
     }
 
-    /// If this is news, gives the batch's waiting reads.
-    pub fn note_batch(&mut self, origin: Origin, has: BatchHas, now: Instant) -> Vec<ReadId> {
-        if self.batch_has(origin, now) >= has {
+    /// Records what a batch has been granted. If that is new, returns its waiting reads, to be judged again.
+    pub fn note_batch(&mut self, origin: Origin, has: BatchGrant, now: Instant) -> Vec<ReadId> {
+        if self.batch_grant(origin, now) >= has {
             return Vec::new();
         }
         let Origin { connection, batch, .. } = origin;

@@ -9,7 +9,7 @@ pub struct Record {
     pub started: UnixMillis,
     pub length_ms: u64,
     pub nils: u32,
-    /// Says who may change it. Zero in a record of the first release.
+    /// Identifies the holder, who alone may release it. It is zero in a record of the first release.
     pub token: u64,
     /// Names the lease through all its takeovers. It has the bit [`WON_BY_EXISTS`] if an `EXISTS` won it.
     pub epoch: u64,
@@ -17,6 +17,7 @@ pub struct Record {
     pub overwrites: bool,
 }
 
+/// What Redis was seen to have under a lease's key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Seen {
     Absent,

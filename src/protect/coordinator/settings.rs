@@ -1,4 +1,4 @@
-//! As much of a rule as concerns misses.
+//! The settings of a rule that the coordinator needs.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use crate::protect::rules::{Caps, Overflow, Priority, Rule};
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
     pub observe: bool,
-    /// `None` is "auto", here and for `lease`.
+    /// `None` stands for "auto", here and in `lease`.
     pub wait: Option<Duration>,
     pub lease: Option<Duration>,
     pub client_timeout: Option<Duration>,

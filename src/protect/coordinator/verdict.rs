@@ -4,13 +4,13 @@ use std::time::Instant;
 
 use super::{
     account::Reason,
+    context::{Core, fill_of, waiter_of},
     event::{Cancel, MissKind},
-    flight::{Errand, Flight},
+    flight::{Flight, Role},
     ids::ReadId,
     lease::State,
     policy::{Fill, Situation},
-    reads::{BatchHas, Read, Stage},
-    turn::{Parts, fill_of, waiter_of},
+    reads::{BatchGrant, Read, Stage},
 };
 
 /// A lease that keeps slipping away must not keep a read, or Redis, busy.
@@ -18,70 +18,80 @@ const MAX_CLAIMS: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
-    /// Get a permit, and then run this errand for the flight.
-    Run(Errand),
+    /// Get a permit, and then be told nil in this role, so that the caller runs the query.
+    Query(Role),
     /// Wait for another read's claim.
     Join,
+    /// Wait for the fill, at most until this time.
     Hold(Instant, Situation),
+    /// Look at the subject again, since it may have a value.
     Reread,
+    /// Take the old value.
     Stale,
+    /// Get a permit, and then be told nil although somebody else may be filling.
     Nil(Reason),
-    /// A nil that should lead to no query, and so needs no permit.
+    /// Be told nil with no permit, since the caller is not expected to run another query.
     Pass(Reason),
 }
 
-pub fn judge(parts: &mut Parts, id: ReadId, index: usize, now: Instant) -> Option<Verdict> {
-    let is_unfilled = parts.is_unfilled(parts.reads.get(id)?.wants()[index].miss.subject, now);
-    let Parts { reads, flights, shapes, admission, policy, .. } = parts;
+/// Says what to do about one of a read's misses. It is `None` if the read or its flight is gone.
+pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<Verdict> {
+    let is_unfilled = core.is_unfilled(core.reads.get(id)?.misses()[index].miss.subject, now);
+    let Core { reads, flights, shapes, admission, policy, .. } = core;
     let read = reads.get(id)?;
-    let want = read.wants()[index];
-    let flight = flights.get(want.miss.subject)?;
-    let (fill, kind) = (fill_of(flight, shapes, admission, now), want.miss.kind);
-    let errand = flight.candidate.filter(|(candidate, _)| *candidate == id).map(|(_, errand)| errand);
+    let pending = read.misses()[index];
+    let flight = flights.get(pending.miss.subject)?;
+    let (fill, kind) = (fill_of(flight, shapes, admission, now), pending.miss.kind);
+    let role = flight.candidate.filter(|(candidate, _)| *candidate == id).map(|(_, role)| role);
+    // Under a fence, this is until when a caller that was told nil earlier may still write.
     let undrained_until = flight.nils.newest_listed().filter(|_| fill.settings.fence);
     let undrained_until =
         undrained_until.map(|nil| nil.at + policy.late_after(&fill, now)).filter(|at| now < *at);
     let may_wait = fill.settings.may_wait() && read.cancelled.is_none() && !is_unfilled;
     let mut hold = |fill: &Fill, situation| {
-        let waiter =
-            waiter_of(read, situation, want.held_since.is_some(), reads.waiting_beside(read.reader.origin));
+        let waiter = waiter_of(
+            read,
+            situation,
+            pending.held_since.is_some(),
+            reads.waiting_beside(read.reader.origin),
+        );
         let stall_ends = read.stalled_since.map(|since| since + fill.settings.max_stall);
         let until = stall_ends.into_iter().fold(policy.judge(&waiter, fill, now)?, Instant::min);
         if now < until { Ok(until) } else { Err(Reason::SharedConnection) }
     };
     let owes_a_fill =
-        reads.batch_has(read.reader.origin, now) == BatchHas::Lease && !is_won_by_its_batch(read, flight);
-    let verdict = match (flight.lease.state(), errand) {
+        reads.batch_grant(read.reader.origin, now) == BatchGrant::Lease && !is_won_by_its_batch(read, flight);
+    let verdict = match (flight.lease.state(), role) {
         _ if kind == MissKind::Exists && flight.has_told_a_read_nil => {
             return Some(Verdict::Pass(Reason::Other));
         }
-        (State::Free(_), Some(Errand::Reload)) => Verdict::Run(Errand::Reload),
-        (_, Some(Errand::Reload)) => Verdict::Reread,
-        (State::Free(_), _) if want.claims >= MAX_CLAIMS => Verdict::Nil(Reason::Other),
+        (State::Free(_), Some(Role::Reloader)) => Verdict::Query(Role::Reloader),
+        (_, Some(Role::Reloader)) => Verdict::Reread,
+        (State::Free(_), _) if pending.claims >= MAX_CLAIMS => Verdict::Nil(Reason::Other),
         // An `EXISTS` takes the lease only while others gain by waiting for such leases.
         (State::Free(_), _) if kind == MissKind::Exists => {
             match may_wait && hold(&Fill { started: now, ..fill }, Situation::AfterExists).is_ok() {
-                true => Verdict::Run(Errand::Lead),
+                true => Verdict::Query(Role::Leader),
                 false => Verdict::Nil(Reason::Other),
             }
         }
         // Under a fence, a fill that began now could not be told from the outdated one that is under way.
         (State::Free(_), _) => match undrained_until.filter(|_| may_wait && !owes_a_fill) {
             Some(_) if kind == MissKind::Stale => Verdict::Stale,
-            Some(drained) => hold(&fill, Situation::Ordinary).map_or(Verdict::Run(Errand::Lead), |until| {
+            Some(drained) => hold(&fill, Situation::Ordinary).map_or(Verdict::Query(Role::Leader), |until| {
                 Verdict::Hold(until.min(drained), Situation::Ordinary)
             }),
-            None => Verdict::Run(Errand::Lead),
+            None => Verdict::Query(Role::Leader),
         },
         // The caller of an `EXISTS` may only be asking, so a read takes its lease away.
         (State::Ours { record, .. } | State::Theirs(record), _)
-            if record.is_won_by_exists() && kind != MissKind::Exists && want.claims < MAX_CLAIMS =>
+            if record.is_won_by_exists() && kind != MissKind::Exists && pending.claims < MAX_CLAIMS =>
         {
-            Verdict::Run(Errand::Lead)
+            Verdict::Query(Role::Leader)
         }
         _ if kind == MissKind::Stale => Verdict::Stale,
         (State::Claiming { .. }, _) => Verdict::Join,
-        (_, Some(Errand::Probe)) => Verdict::Run(Errand::Probe),
+        (_, Some(Role::Probe)) => Verdict::Query(Role::Probe),
         _ if read.cancelled == Some(Cancel::InTheWay) => Verdict::Nil(Reason::SharedConnection),
         _ if is_unfilled => Verdict::Nil(Reason::NoFill),
         _ if !may_wait => Verdict::Nil(Reason::Other),
@@ -93,7 +103,7 @@ pub fn judge(parts: &mut Parts, id: ReadId, index: usize, now: Instant) -> Optio
             } else if owes_a_fill {
                 // Two callers that each hold a lease must not wait for each other.
                 Verdict::Nil(Reason::OwnFill)
-            } else if is_full && want.stage != Stage::Held {
+            } else if is_full && pending.stage != Stage::Held {
                 Verdict::Nil(Reason::PoolFull)
             } else {
                 match hold(&fill, situation) {
@@ -132,6 +142,7 @@ pub fn is_on_fillers_connection(read: &Read, flight: &Flight) -> bool {
         || is_won_by_its_batch(read, flight)
 }
 
+/// Whether the lease went to an earlier read in the same pipeline.
 fn is_won_by_its_batch(read: &Read, flight: &Flight) -> bool {
     let origin = read.reader.origin;
     matches!(flight.lease.state(), State::Ours { .. })

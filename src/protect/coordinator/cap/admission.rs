@@ -1,4 +1,4 @@
-//! Takes each permit through its gates, and from its nil to the fill that frees it.
+//! Takes each permit through its gates, and frees it when its fill comes or is given up.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -9,10 +9,11 @@ use smallvec::SmallVec;
 
 use super::{
     budget::{Budget, BudgetView},
-    controller::{Kind, Passage, Usual, millis, overdue_after},
+    controller::{AdmittedBy, Kind, UsualTime, millis, overdue_after},
     limiter::Limiter,
     messages::{BudgetCall, BudgetReply, Scope},
-    queue::{Entry, Ticket},
+    permit::{AwaitedFill, Gate, Permit, Request},
+    queue::{GateStatus, Ticket},
 };
 use crate::protect::{
     coordinator::{
@@ -20,56 +21,13 @@ use crate::protect::{
         shapes::Shapes,
         tuning::Tuning,
     },
-    envelope::UnixMillis,
     rules::{Caps, Priority},
 };
 
 /// More unanswered nils than this are a scan, and no database's queries.
-const MAX_SPENT: usize = 16_000;
+const MAX_AWAITED_FILLS: usize = 16_000;
 
-/// What a read asks for: one permit, which is counted under each of its rules.
-#[derive(Clone, Debug)]
-pub struct Request {
-    pub rules: SmallVec<[RuleId; 1]>,
-    pub priority: Priority,
-    pub arrived: Instant,
-    pub time: UnixMillis,
-    /// How long the permit lasts at most, once its nil has been given.
-    pub length: Duration,
-    /// The automatic cap lets the read pass, because no further query is expected of it.
-    pub is_exempt: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Gate {
-    Sidecar(Scope),
-    Fleet(Scope),
-}
-
-struct Permit {
-    ticket: Ticket,
-    gates: SmallVec<[Gate; 2]>,
-    /// How many of the gates it has passed. It is queued at the next.
-    passed: usize,
-    spent: Option<Spent>,
-}
-
-/// A permit whose nils have been given.
-#[derive(Clone, Copy)]
-struct Spent {
-    shape: ShapeId,
-    unfilled: usize,
-    /// When the nils were given, or when the last of them was answered.
-    since: Instant,
-    /// Whether its first fill is still to come, and will show how the database is doing.
-    is_sample: bool,
-    is_overdue: bool,
-    /// The longest that it has waited for one of its fills, once any has come.
-    slowest_fill: Option<Duration>,
-    next_check: Instant,
-}
-
-/// A scope's two gates.
+/// A scope's two gates: the limits of this sidecar, and the budget of the fleet.
 struct Gates {
     limiter: Limiter,
     budget: Budget,
@@ -104,8 +62,8 @@ impl Admission {
         self.scopes.get(&Scope::Rule(rule)).map(|gates| &gates.budget)
     }
 
-    fn passage(&self, read: ReadId, rule: RuleId) -> Passage {
-        self.budget(rule).map_or(Passage::Open, |budget| budget.passage(read))
+    fn admitted_by(&self, read: ReadId, rule: RuleId) -> AdmittedBy {
+        self.budget(rule).map_or(AdmittedBy::NoLimit, |budget| budget.admitted_by(read))
     }
 
     pub fn has_permit(&self, read: ReadId) -> bool {
@@ -151,26 +109,26 @@ impl Admission {
         Some(time.map_or(self.tuning.shortest_lease, |time| time.mul_f64(self.tuning.slow_factor)))
     }
 
-    fn usual(&self, shape: ShapeId, shapes: &Shapes) -> Usual {
+    fn usual(&self, shape: ShapeId, shapes: &Shapes) -> UsualTime {
         let baseline = shapes.baseline(shape, |own| own.usual().is_some());
         let typical = shapes.get(shape).fills.typical().filter(|_| !baseline.is_settled());
-        Usual {
+        UsualTime {
             millis: baseline.usual().into_iter().chain(typical).min().map(millis),
             is_settled: baseline.is_settled(),
         }
     }
 
     /// Where the read's request stands, if it has made one.
-    pub fn entry(&self, read: ReadId) -> Option<Entry> {
+    pub fn status(&self, read: ReadId) -> Option<GateStatus> {
         let permit = self.permits.get(&read)?;
         Some(match permit.gates.get(permit.passed) {
-            None => Entry::Granted,
-            Some(Gate::Fleet(scope)) if !self.scopes[scope].budget.is_full() => Entry::Asking,
-            Some(_) => Entry::Queued,
+            None => GateStatus::Granted,
+            Some(Gate::Fleet(scope)) if !self.scopes[scope].budget.is_full() => GateStatus::Asking,
+            Some(_) => GateStatus::Queued,
         })
     }
 
-    pub fn ask(&mut self, read: ReadId, request: Request, now: Instant) -> Entry {
+    pub fn ask(&mut self, read: ReadId, request: Request, now: Instant) -> GateStatus {
         let Request { rules, priority, arrived, time, length, is_exempt } = request;
         let mut gates = SmallVec::new();
         for scope in rules.iter().map(|rule| Scope::Rule(*rule)).chain([Scope::AllRules]) {
@@ -183,39 +141,39 @@ impl Admission {
             );
         }
         let ticket = Ticket { read, priority, arrived, time, length, is_exempt };
-        self.permits.insert(read, Permit { ticket, gates, passed: 0, spent: None });
+        self.permits.insert(read, Permit { ticket, gates, passed: 0, awaited: None });
         self.advance(read, 0, now)
     }
 
-    /// Gives a permit to one who cannot wait, if there is room as far as this sidecar knows. Otherwise the
+    /// Gives a permit to a load, which cannot queue, if there is room as far as this sidecar knows. Otherwise the
     /// request has to be handed back.
     pub fn take_now(&mut self, read: ReadId, request: Request, now: Instant) -> bool {
-        let mut entry = self.ask(read, request, now);
+        let mut status = self.ask(read, request, now);
         while let Some(Permit { ticket, gates, passed, .. }) =
-            self.permits.get(&read).filter(|_| entry == Entry::Asking)
+            self.permits.get(&read).filter(|_| status == GateStatus::Asking)
             && let (ticket, passed, Gate::Fleet(scope)) = (*ticket, *passed, gates[*passed])
             && let view = self.view(scope, now)
             && view.limit.is_none_or(|limit| view.in_use < limit)
         {
-            self.gates(scope).budget.hold(&gate_ticket(ticket, scope), Passage::Open, now);
-            entry = self.advance(read, passed + 1, now);
+            self.gates(scope).budget.hold(&gate_ticket(ticket, scope), AdmittedBy::NoLimit, now);
+            status = self.advance(read, passed + 1, now);
         }
-        entry == Entry::Granted
+        status == GateStatus::Granted
     }
 
     /// Takes the permit through as many gates as will let it pass, after the first `passed`.
-    fn advance(&mut self, read: ReadId, mut passed: usize, now: Instant) -> Entry {
-        let Some(Permit { ticket, gates, .. }) = self.permits.get(&read) else { return Entry::Queued };
-        let (ticket, gates, mut entry) = (*ticket, gates.clone(), Entry::Granted);
-        while let Some(&gate) = gates.get(passed).filter(|_| entry == Entry::Granted) {
-            entry = match gate {
+    fn advance(&mut self, read: ReadId, mut passed: usize, now: Instant) -> GateStatus {
+        let Some(Permit { ticket, gates, .. }) = self.permits.get(&read) else { return GateStatus::Queued };
+        let (ticket, gates, mut status) = (*ticket, gates.clone(), GateStatus::Granted);
+        while let Some(&gate) = gates.get(passed).filter(|_| status == GateStatus::Granted) {
+            status = match gate {
                 Gate::Sidecar(scope) => self.gates(scope).limiter.enter(gate_ticket(ticket, scope), now),
                 Gate::Fleet(scope) => self.gates(scope).budget.enter(gate_ticket(ticket, scope), now),
             };
-            passed += usize::from(entry == Entry::Granted);
+            passed += usize::from(status == GateStatus::Granted);
         }
         self.permits.entry(read).and_modify(|permit| permit.passed = passed);
-        entry
+        status
     }
 
     /// Lets a queued read through without room. The automatic cap still counts its query, and sees how it fares.
@@ -224,7 +182,7 @@ impl Admission {
         let (ticket, passed) = (permit.ticket, permit.passed);
         match permit.gates.get(passed) {
             Some(&Gate::Fleet(scope)) if self.scopes[&scope].budget.automatic_limit(now).is_some() => {
-                self.gates(scope).budget.hold(&gate_ticket(ticket, scope), Passage::Overflow, now);
+                self.gates(scope).budget.hold(&gate_ticket(ticket, scope), AdmittedBy::Overflow, now);
                 self.permits.entry(read).and_modify(|permit| {
                     permit.gates.truncate(passed + 1);
                     permit.passed = passed + 1;
@@ -234,7 +192,7 @@ impl Admission {
         }
     }
 
-    /// The next read whose [`Entry`] has changed.
+    /// The next read whose [`GateStatus`] has changed.
     pub fn next_admitted(&mut self, now: Instant) -> Option<ReadId> {
         let (read, has_passed) = self.busy.iter().find_map(|scope| {
             let Gates { limiter, budget, .. } = self.scopes.get_mut(scope)?;
@@ -246,7 +204,8 @@ impl Admission {
         Some(read)
     }
 
-    /// Ends an event. `call` is given each call to make, and `engaged` each cap that has engaged or lifted.
+    /// Finishes an event. For each busy scope, `out` is given any call to make to Redis, and whether the
+    /// automatic cap is now engaged if that has changed.
     pub fn flush(&mut self, now: Instant, mut out: impl FnMut(Scope, Option<BudgetCall>, Option<bool>)) {
         self.busy.retain(|scope| {
             let Some(Gates { limiter, budget, was_engaged }) = self.scopes.get_mut(scope) else {
@@ -268,14 +227,14 @@ impl Admission {
 
     /// Ends a permit that has led to no nil, or a request for one.
     pub fn hand_back(&mut self, read: ReadId, now: Instant) {
-        let Some(Permit { ticket, gates, passed, spent, .. }) = self.permits.remove(&read) else { return };
-        if let Some(spent) = spent {
-            self.checks.remove(&(spent.next_check, read));
+        let Some(Permit { ticket, gates, passed, awaited, .. }) = self.permits.remove(&read) else { return };
+        if let Some(awaited) = awaited {
+            self.checks.remove(&(awaited.next_check, read));
         }
         for gate in gates.into_iter().take(passed + 1) {
             match gate {
                 Gate::Sidecar(scope) => {
-                    self.gates(scope).limiter.leave(&gate_ticket(ticket, scope), spent.is_some())
+                    self.gates(scope).limiter.leave(&gate_ticket(ticket, scope), awaited.is_some())
                 }
                 Gate::Fleet(scope) => self.gates(scope).budget.leave(&gate_ticket(ticket, scope), now),
             }
@@ -283,7 +242,7 @@ impl Admission {
     }
 
     /// Keeps the permit until its `nils` are answered, or until they are not expected to be.
-    pub fn spend(
+    pub fn await_fill(
         &mut self,
         read: ReadId,
         nils: usize,
@@ -297,7 +256,7 @@ impl Admission {
             return self.hand_back(read, now);
         };
         let is_sample = is_sample && !permit.ticket.is_exempt;
-        let spent = Spent {
+        let awaited = AwaitedFill {
             shape,
             unfilled: nils,
             since: now,
@@ -309,8 +268,8 @@ impl Admission {
         let overdue = self.usual(shape, shapes).millis.map(|usual| overdue_after(usual, &self.tuning));
         let overdue = overdue
             .map_or(self.tuning.unknown_patience / 2, |millis| Duration::from_secs_f64(millis / 1000.0));
-        self.schedule(read, spent, now + overdue.min(permit.ticket.length));
-        if self.checks.len() > MAX_SPENT
+        self.schedule(read, awaited, now + overdue.min(permit.ticket.length));
+        if self.checks.len() > MAX_AWAITED_FILLS
             && let Some(&(_, oldest)) = self.checks.first()
             && !self.has_fixed_cap(oldest)
         {
@@ -318,10 +277,12 @@ impl Admission {
         }
     }
 
-    fn schedule(&mut self, read: ReadId, spent: Spent, next_check: Instant) {
-        self.checks.remove(&(spent.next_check, read));
+    fn schedule(&mut self, read: ReadId, awaited: AwaitedFill, next_check: Instant) {
+        self.checks.remove(&(awaited.next_check, read));
         self.checks.insert((next_check, read));
-        self.permits.entry(read).and_modify(|permit| permit.spent = Some(Spent { next_check, ..spent }));
+        self.permits
+            .entry(read)
+            .and_modify(|permit| permit.awaited = Some(AwaitedFill { next_check, ..awaited }));
     }
 
     /// A number that an operator chose is a promise, so such permits are kept for a whole lease.
@@ -344,34 +305,38 @@ impl Admission {
         shapes: &mut Shapes,
         now: Instant,
     ) {
-        let spent = self.permits.get(&read).and_then(|permit| permit.spent);
-        let is_past_cap = self.passage(read, shape.rule) == Passage::Overflow;
-        if spent.map_or(is_sample, |spent| spent.is_sample && is_sample) || is_past_cap {
-            let (kind, tuning) =
-                (Kind::Filled { usual: self.usual(shape, shapes), has_lapsed: spent.is_none() }, self.tuning);
+        let awaited = self.permits.get(&read).and_then(|permit| permit.awaited);
+        let is_past_cap = self.admitted_by(read, shape.rule) == AdmittedBy::Overflow;
+        if awaited.map_or(is_sample, |awaited| awaited.is_sample && is_sample) || is_past_cap {
+            let (kind, tuning) = (
+                Kind::Filled { usual: self.usual(shape, shapes), has_lapsed: awaited.is_none() },
+                self.tuning,
+            );
             let budget = &mut self.gates(Scope::Rule(shape.rule)).budget;
             budget.note(read, began, kind, now);
             if budget.automatic_limit(now).is_none() || budget.has_room_to_spare(now) {
                 shapes.update_baselines(shape, |baseline| {
                     baseline.record(now - began, now, &tuning);
-                    spent.into_iter().for_each(|spent| baseline.note_outcome(spent.is_overdue, &tuning));
+                    awaited
+                        .into_iter()
+                        .for_each(|awaited| baseline.note_outcome(awaited.is_overdue, &tuning));
                 });
             }
         }
-        match spent {
+        match awaited {
             // Some callers query for an `MGET`'s keys one by one. Others find no row for some, and are done.
-            Some(spent) if spent.unfilled > 1 => {
-                let slowest = spent.slowest_fill.unwrap_or_default().max(now - spent.since);
-                let spent = Spent {
-                    unfilled: spent.unfilled - 1,
+            Some(awaited) if awaited.unfilled > 1 => {
+                let slowest = awaited.slowest_fill.unwrap_or_default().max(now - awaited.since);
+                let awaited = AwaitedFill {
+                    unfilled: awaited.unfilled - 1,
                     since: now,
                     is_sample: false,
                     slowest_fill: Some(slowest),
-                    ..spent
+                    ..awaited
                 };
                 self.schedule(
                     read,
-                    spent,
+                    awaited,
                     now + slowest.mul_f64(self.tuning.slow_factor) + self.tuning.noise,
                 );
             }
@@ -382,47 +347,50 @@ impl Admission {
     /// Reports the nils whose fills are overdue, and frees the permits of those that are not coming.
     pub fn expire(&mut self, shapes: &mut Shapes, now: Instant) {
         while let Some(&(_, read)) = self.checks.first().filter(|(at, _)| *at <= now) {
-            let Some((permit, spent)) = self.permits.get(&read).and_then(|it| Some((it, it.spent?))) else {
+            let Some((permit, awaited)) = self.permits.get(&read).and_then(|it| Some((it, it.awaited?)))
+            else {
                 self.checks.pop_first();
                 continue;
             };
-            let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(spent.shape.rule), self.tuning);
-            if spent.is_sample && !spent.is_overdue {
-                let baseline = shapes.baseline(spent.shape, |own| own.has_outcomes(&tuning));
+            let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
+            if awaited.is_sample && !awaited.is_overdue {
+                let baseline = shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning));
                 self.gates(scope).budget.note(
                     read,
-                    spent.since,
+                    awaited.since,
                     Kind::Overdue { surprise: baseline.surprise(&tuning) },
                     now,
                 );
             }
-            let ends = spent.since + self.lifespan(read, &spent, shapes, now).min(ticket.length);
+            let ends = awaited.since + self.lifespan(read, &awaited, shapes, now).min(ticket.length);
             if now < ends {
                 // What is known of the database may change long before then.
                 self.schedule(
                     read,
-                    Spent { is_overdue: true, ..spent },
-                    ends.min(now + (now - spent.since) / 4 + tuning.noise),
+                    AwaitedFill { is_overdue: true, ..awaited },
+                    ends.min(now + (now - awaited.since) / 4 + tuning.noise),
                 );
                 continue;
-            } else if spent.is_sample {
-                self.gates(scope).budget.note(read, spent.since, Kind::Lapsed, now);
-                shapes.update_baselines(spent.shape, |baseline| baseline.note_outcome(true, &tuning));
+            } else if awaited.is_sample {
+                self.gates(scope).budget.note(read, awaited.since, Kind::Lapsed, now);
+                shapes.update_baselines(awaited.shape, |baseline| baseline.note_outcome(true, &tuning));
             }
             self.hand_back(read, now);
         }
     }
 
     /// The age at which a nil that is overdue is taken for one that nobody will answer.
-    fn lifespan(&self, read: ReadId, spent: &Spent, shapes: &Shapes, now: Instant) -> Duration {
-        let (rule, factor) = (spent.shape.rule, self.tuning.slow_factor);
-        match (self.crowded_time(spent.shape, shapes, now), self.passage(read, rule)) {
-            _ if spent.slowest_fill.is_some() => Duration::ZERO,
-            (_, passage) if passage == Passage::Overflow || self.has_fixed_cap(read) => Duration::MAX,
-            (Some(time), Passage::Granted) => time.mul_f64(factor),
+    fn lifespan(&self, read: ReadId, awaited: &AwaitedFill, shapes: &Shapes, now: Instant) -> Duration {
+        let (rule, factor) = (awaited.shape.rule, self.tuning.slow_factor);
+        match (self.crowded_time(awaited.shape, shapes, now), self.admitted_by(read, rule)) {
+            _ if awaited.slowest_fill.is_some() => Duration::ZERO,
+            (_, admitted_by) if admitted_by == AdmittedBy::Overflow || self.has_fixed_cap(read) => {
+                Duration::MAX
+            }
+            (Some(time), AdmittedBy::Permit) => time.mul_f64(factor),
             // The queries from before the cap may have been killed, and the database would then stand idle.
             (Some(time), _) => time.div_f64(factor.sqrt()),
-            _ if self.budget(rule).is_some_and(|it| it.has_quick_fill_since(spent.since)) => Duration::ZERO,
+            _ if self.budget(rule).is_some_and(|it| it.has_quick_fill_since(awaited.since)) => Duration::ZERO,
             _ => Duration::MAX,
         }
     }

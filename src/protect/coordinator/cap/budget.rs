@@ -9,9 +9,9 @@ use std::{
 };
 
 use super::{
-    controller::{Controller, Evidence, Kind, Load, Passage, Usual, millis},
-    messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, Wanted},
-    queue::{Entry, Place, Queue, Ticket},
+    controller::{AdmittedBy, Controller, Evidence, Kind, Load, UsualTime, millis},
+    messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, WantedPermit},
+    queue::{GateStatus, Place, Queue, Ticket},
 };
 use crate::protect::{
     coordinator::{ids::ReadId, tuning::Tuning},
@@ -19,9 +19,9 @@ use crate::protect::{
     rules::Priority,
 };
 
-/// An answer that takes longer than this is not waited for.
+/// While there is no limit, a read waits no longer than this for Redis to confirm that.
 const PROMPT: Duration = Duration::from_millis(100);
-/// A queued ticket is asked about within these bounds. Redis keeps its permit for it well beyond the second.
+/// A queued ticket is asked about within these bounds. Redis keeps its place for much longer.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
 /// A sidecar that holds permits under a fixed limit calls at least this often, to notice a flush or a failover.
 const CHECK_IN: Duration = Duration::from_millis(250);
@@ -45,7 +45,7 @@ pub struct BudgetView {
 struct Holder {
     ends: Instant,
     is_in_redis: bool,
-    passage: Passage,
+    admitted_by: AdmittedBy,
 }
 
 /// A call that Redis has yet to answer.
@@ -73,7 +73,7 @@ pub struct Budget {
     /// Tickets that Redis has and should forget, and permits in use that it does not know of.
     returned: Vec<u64>,
     unregistered: Vec<ReadId>,
-    /// Reads whose [`Entry`] has changed, and whether they have passed.
+    /// Reads whose [`GateStatus`] has changed, and whether they have passed.
     news: Vec<(ReadId, bool)>,
     /// Whether the last ticket that was asked for is still queued, so that a new one would be too.
     is_full: bool,
@@ -84,7 +84,7 @@ pub struct Budget {
     /// The permits and the queue of the other sidecars, and the size of the fleet.
     others: Load,
     sidecars: usize,
-    /// Redis's time at a moment of ours.
+    /// One moment on both this sidecar's clock and Redis's, to convert between them.
     clock: Option<(Instant, UnixMillis)>,
     fill_time: Duration,
 }
@@ -125,7 +125,7 @@ impl Budget {
     }
 
     /// While the automatic cap is engaged, how long a fill is expected to take.
-    pub fn crowded_time(&self, usual: Usual, now: Instant) -> Option<Duration> {
+    pub fn crowded_time(&self, usual: UsualTime, now: Instant) -> Option<Duration> {
         let millis = self.controller.crowded_time(usual, self.time(now), &self.tuning)?;
         let time = Duration::try_from_secs_f64(millis / 1000.0).ok().filter(|_| self.is_automatic)?;
         Some(time.min(self.tuning.memory))
@@ -165,35 +165,35 @@ impl Budget {
         self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
     }
 
-    fn passage_without_redis(&self, now: Instant) -> Passage {
-        if self.share(now).is_some() { Passage::Granted } else { Passage::Open }
+    fn admission_without_redis(&self, now: Instant) -> AdmittedBy {
+        if self.share(now).is_some() { AdmittedBy::Permit } else { AdmittedBy::NoLimit }
     }
 
     /// How the read passed this gate. One that has no permit here counts as having passed an open gate.
-    pub fn passage(&self, read: ReadId) -> Passage {
-        self.holders.get(&read).map_or(Passage::Open, |holder| holder.passage)
+    pub fn admitted_by(&self, read: ReadId) -> AdmittedBy {
+        self.holders.get(&read).map_or(AdmittedBy::NoLimit, |holder| holder.admitted_by)
     }
 
-    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> Entry {
+    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> GateStatus {
         self.clock.get_or_insert((ticket.arrived, ticket.time));
         if ticket.is_exempt && self.fixed_limit.is_none() {
-            return Entry::Granted;
+            return GateStatus::Granted;
         } else if self.queue.is_empty() && self.is_open(now) {
-            self.hold(&ticket, self.passage_without_redis(now), now);
-            return Entry::Granted;
+            self.hold(&ticket, self.admission_without_redis(now), now);
+            return GateStatus::Granted;
         }
         self.queue.insert(ticket.place(), ticket);
         if self.queue.len() <= self.tickets_in_a_call(now) {
             self.next_call = Some(now);
         }
-        if self.is_full || self.failed.is_some() { Entry::Queued } else { Entry::Asking }
+        if self.is_full || self.failed.is_some() { GateStatus::Queued } else { GateStatus::Asking }
     }
 
     /// Counts the read's permit as in use, whether or not there was room for it.
-    pub fn hold(&mut self, ticket: &Ticket, passage: Passage, now: Instant) {
-        let is_in_redis = passage == Passage::Granted && self.failed.is_none();
+    pub fn hold(&mut self, ticket: &Ticket, admitted_by: AdmittedBy, now: Instant) {
+        let is_in_redis = admitted_by == AdmittedBy::Permit && self.failed.is_none();
         let was_queued = self.queue.remove(&ticket.place()).is_some();
-        self.holders.insert(ticket.read, Holder { ends: now + ticket.length, is_in_redis, passage });
+        self.holders.insert(ticket.read, Holder { ends: now + ticket.length, is_in_redis, admitted_by });
         if !is_in_redis && self.limit(now).is_some() {
             self.unregistered.push(ticket.read);
             self.next_call = Some(now);
@@ -218,8 +218,12 @@ impl Budget {
             self.fill_time = now - began;
         }
         let was_limited = self.limit(now).is_some();
-        let evidence =
-            Evidence { began: self.time(began), at: self.time(now), kind, passage: self.passage(read) };
+        let evidence = Evidence {
+            began: self.time(began),
+            at: self.time(now),
+            kind,
+            admitted_by: self.admitted_by(read),
+        };
         self.controller.note(evidence, self.load(), &self.tuning);
         let is_shared = self.has_news_for_the_fleet(now) || was_limited && !self.stored.is_empty();
         if !is_shared && self.controller.surprise() == 0.0 {
@@ -269,7 +273,7 @@ impl Budget {
         }
         self.news.pop().or_else(|| {
             let ticket = *self.queue.values().next().filter(|_| self.is_open(now))?;
-            self.hold(&ticket, self.passage_without_redis(now), now);
+            self.hold(&ticket, self.admission_without_redis(now), now);
             Some((ticket.read, true))
         })
     }
@@ -346,7 +350,7 @@ impl Budget {
             let handicap =
                 if ticket.priority == Priority::Optional { self.tuning.longest_wait } else { Duration::ZERO };
             let waited_ms = (millis(now - ticket.arrived) - millis(handicap)) as i64;
-            sync.wanted.push(Wanted {
+            sync.wanted.push(WantedPermit {
                 ticket: ticket.read.0,
                 waited_ms,
                 length_ms: ticket.length.as_millis() as u64,
@@ -402,7 +406,7 @@ impl Budget {
         for (place, ahead) in call.wanted.iter().zip(synced.places) {
             match (self.queue.get(place).copied(), ahead) {
                 (Some(ticket), None) => {
-                    self.hold(&ticket, Passage::Granted, now);
+                    self.hold(&ticket, AdmittedBy::Permit, now);
                     self.news.push((ticket.read, true));
                 }
                 (_, Some(ahead)) => (first_place, own_queued) = (first_place.or(Some(ahead)), own_queued + 1),

@@ -13,17 +13,17 @@ pub struct Evidence {
     pub began: f64,
     pub at: f64,
     pub kind: Kind,
-    pub passage: Passage,
+    pub admitted_by: AdmittedBy,
 }
 
 /// How a read came by its nil.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Passage {
-    /// Its sidecar knew of no limit.
-    Open,
+pub enum AdmittedBy {
+    /// The read's sidecar knew of no limit.
+    NoLimit,
     /// There was room for it under the limit, so its fill shows how the database does at that limit.
-    Granted,
-    /// It had run out of patience, and was let through without room.
+    Permit,
+    /// The read had run out of patience, and was let through without room.
     Overflow,
 }
 
@@ -34,7 +34,7 @@ pub enum Kind {
         surprise: f64,
     },
     Filled {
-        usual: Usual,
+        usual: UsualTime,
         has_lapsed: bool,
     },
     /// The permit has run out with no fill.
@@ -43,7 +43,7 @@ pub enum Kind {
 
 /// How long a shape's fills take in a database that is not crowded, as far as one sidecar knows.
 #[derive(Clone, Copy, Debug)]
-pub struct Usual {
+pub struct UsualTime {
     pub millis: Option<f64>,
     pub is_settled: bool,
 }
@@ -72,7 +72,7 @@ pub struct Controller {
 struct Alarm {
     began: f64,
     surprise: f64,
-    /// How many of them came close together, and when the last did.
+    /// How many of the overdue fills came close together, and when the last of them did.
     crowd: f64,
     last: f64,
 }
@@ -93,7 +93,7 @@ struct Cap {
     lapsed: usize,
     /// Whether a whole round of fills has been seen.
     is_proven: bool,
-    /// Whether more fills have so far been no slower.
+    /// Whether raising the limit has so far made fills no slower, as in TCP's slow start.
     is_opening: bool,
     /// Of the latest fills that went past the cap, how many more died than came back.
     deaths: i32,
@@ -154,16 +154,16 @@ impl Controller {
     }
 
     /// How long a fill is expected to take while the cap is engaged.
-    pub fn crowded_time(&self, usual: Usual, now: f64, tuning: &Tuning) -> Option<f64> {
+    pub fn crowded_time(&self, usual: UsualTime, now: f64, tuning: &Tuning) -> Option<f64> {
         Some(self.cap(now)?.slowdown.max(1.0) * self.baseline(usual, tuning)?)
     }
 
     /// Noise is added, so that a fill of 3 ms in place of 1 ms is not taken for a crowd.
-    fn baseline(&self, usual: Usual, tuning: &Tuning) -> Option<f64> {
+    fn baseline(&self, usual: UsualTime, tuning: &Tuning) -> Option<f64> {
         Some(self.usual(usual)? + noise(tuning))
     }
 
-    fn usual(&self, usual: Usual) -> Option<f64> {
+    fn usual(&self, usual: UsualTime) -> Option<f64> {
         let quickest = self.quickest.filter(|_| !usual.is_settled);
         usual.millis.into_iter().chain(quickest).reduce(f64::min)
     }
@@ -237,23 +237,23 @@ impl Cap {
         }
     }
 
-    /// Takes in a fill with its slowdown, or a lapse. Says whether the cap is to stay.
+    /// Takes in a fill with its slowdown, or a permit that has lapsed. Says whether the cap is to stay.
     fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
-        let deaths = match (evidence.passage, slowdown) {
+        let deaths = match (evidence.admitted_by, slowdown) {
             // Until fills under the limit have come back, the origin may just be slower than a lease.
-            (Passage::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
+            (AdmittedBy::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
             // A fill that was given up for dead was only slow.
             _ if has_lapsed => -1,
             // When most have died, the last few survive only because the others are gone.
-            (Passage::Overflow, Some(_)) if self.deaths < most => -1,
+            (AdmittedBy::Overflow, Some(_)) if self.deaths < most => -1,
             // Where even a permit leads to no fill, rows are missing.
-            (Passage::Granted, None) => -1,
+            (AdmittedBy::Permit, None) => -1,
             _ => 0,
         };
         self.deaths = self.deaths.saturating_add(deaths).clamp(-most / 2, most);
-        if evidence.passage == Passage::Overflow {
+        if evidence.admitted_by == AdmittedBy::Overflow {
             slowdown.into_iter().for_each(|slowdown| self.note_overflow(slowdown, load, tuning));
             return true;
         } else if !self.is_proven {
@@ -268,7 +268,7 @@ impl Cap {
         }
         let is_in_round = match has_lapsed {
             true => self.is_proven && evidence.began >= self.engaged,
-            false => evidence.passage == Passage::Granted && evidence.began >= self.changed,
+            false => evidence.admitted_by == AdmittedBy::Permit && evidence.began >= self.changed,
         };
         match (slowdown, &mut self.before_cut) {
             (Some(slowdown), Some(before)) if !is_in_round && evidence.at >= self.engaged => {
@@ -301,6 +301,7 @@ impl Cap {
         }
     }
 
+    /// Sets the next limit from how slow the fills were under this one.
     fn end_round(&mut self, load: Load, now: f64, tuning: &Tuning) {
         let (round, before_cut) = (std::mem::take(&mut self.round), self.before_cut.take());
         let (slowdown, margin) = (round.get().unwrap_or(self.tolerated), tuning.slow_factor.sqrt());
@@ -351,8 +352,9 @@ mod tests {
         let tuning = Tuning::default();
         let mut controller =
             Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
-        let kind = Kind::Filled { usual: Usual { millis: Some(10.0), is_settled: true }, has_lapsed: false };
-        let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, passage: Passage::Overflow };
+        let kind =
+            Kind::Filled { usual: UsualTime { millis: Some(10.0), is_settled: true }, has_lapsed: false };
+        let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, admitted_by: AdmittedBy::Overflow };
         (0..20).for_each(|_| controller.note(evidence, Load { in_use: 90, queued: 10 }, &tuning));
         controller.limit(evidence.at)
     }

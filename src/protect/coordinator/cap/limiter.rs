@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::queue::{Entry, Queue, Ticket};
+use super::queue::{GateStatus, Queue, Ticket};
 use crate::protect::{
     coordinator::ids::ReadId,
     rules::{Caps, Priority},
@@ -15,22 +15,23 @@ const TICK: Duration = Duration::from_millis(5);
 pub struct Limiter {
     pub caps: Caps,
     fills: usize,
-    /// Nils given that the rate has not yet paid back.
+    /// The level of the leaky bucket for `max_miss_rate`. Each nil adds one, and time drains it.
     debt: f64,
+    /// When `debt` was last brought up to date.
     settled: Option<Instant>,
     queue: Queue,
     next_tick: Option<Instant>,
 }
 
 impl Limiter {
-    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> Entry {
+    pub fn enter(&mut self, ticket: Ticket, now: Instant) -> GateStatus {
         let is_first = self.queue.first_key_value().is_none_or(|(first, _)| ticket.place() < *first);
         if is_first && self.has_room(ticket.priority, now) {
             self.take(now);
-            return Entry::Granted;
+            return GateStatus::Granted;
         }
         self.queue.insert(ticket.place(), ticket);
-        Entry::Queued
+        GateStatus::Queued
     }
 
     /// A permit that has led to no nil costs the rate nothing.

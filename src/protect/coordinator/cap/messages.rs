@@ -34,11 +34,11 @@ pub struct BudgetSync {
     pub returned: Vec<u64>,
     /// Permits that are in use without Redis's knowledge, each with the milliseconds that it has left.
     pub taken: Vec<(u64, u64)>,
-    pub wanted: Vec<Wanted>,
+    pub wanted: Vec<WantedPermit>,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Wanted {
+pub struct WantedPermit {
     pub ticket: u64,
     /// The fleet's queue is in order of arrival. This is negative for a read that gives way to others.
     pub waited_ms: i64,

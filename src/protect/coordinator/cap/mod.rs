@@ -9,9 +9,11 @@ mod budget;
 mod controller;
 mod limiter;
 mod messages;
+mod permit;
 mod queue;
 
-pub use admission::{Admission, Request};
+pub use admission::Admission;
 pub use budget::BudgetView;
-pub use messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, Scope, Wanted};
-pub use queue::Entry;
+pub use messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, Scope, WantedPermit};
+pub use permit::Request;
+pub use queue::GateStatus;

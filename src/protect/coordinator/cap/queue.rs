@@ -9,7 +9,7 @@ use crate::protect::{coordinator::ids::ReadId, envelope::UnixMillis, rules::Prio
 
 /// What a gate says to a read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Entry {
+pub enum GateStatus {
     Granted,
     /// Redis is being asked, which takes about a round trip.
     Asking,

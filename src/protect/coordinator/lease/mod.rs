@@ -21,34 +21,28 @@ const CLOCK_SLACK: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
-    /// With what Redis was last seen to have.
+    /// Nobody is known to be filling. This holds what Redis was last seen to have, which a claim replaces.
     Free(Seen),
     /// Redis has not yet said who won.
-    Claiming {
-        by: ReadId,
-        record: Record,
-        tries: u8,
-    },
-    /// The lease is not `shared` if Redis has no record of it.
-    Ours {
-        record: Record,
-        shared: bool,
-    },
+    Claiming { by: ReadId, record: Record, tries: u8 },
+    /// A caller on this sidecar is filling. The lease is not `shared` if Redis has no record of it.
+    Ours { record: Record, shared: bool },
+    /// A caller on another sidecar is filling.
     Theirs(Record),
 }
 
-/// What a new lease is to be.
+/// The holder, the token and the length of a new lease.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct LeaseTerms {
     pub by: ReadId,
     pub token: u64,
     pub length: Duration,
     pub is_for_exists: bool,
 }
 
-/// What came of a look at Redis.
+/// How a lease has changed, which its waiters have to be told.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct News {
+pub struct LeaseChange {
     pub ended: Option<Ending>,
     /// This read has won the lease, or taken it over.
     pub granted: Option<ReadId>,
@@ -61,17 +55,19 @@ pub struct Lease {
     /// Replies to what was asked in an earlier state are ignored.
     version: u64,
     takeover: Option<(ReadId, Record)>,
-    /// Redis's time at a moment of ours.
+    /// One moment on both this sidecar's clock and Redis's, to convert between them.
     clock: (Instant, UnixMillis),
     started: Instant,
     /// When the lease gave its latest nil, or when this sidecar heard of that.
     last_nil: Instant,
     lapses: Instant,
-    /// The lease was valid at least until then.
+    /// The latest moment at which the lease is known to have been valid.
     confirmed: Instant,
+    /// The record of the lease before this one.
     last: Option<Record>,
     /// The epoch of the last void lease, and until when reads may have its fill.
     void: Option<(u64, Instant)>,
+    /// Whether a record has already gone from Redis before its time, as under eviction.
     has_vanished: bool,
 }
 
@@ -109,7 +105,7 @@ impl Lease {
         self.last_nil
     }
 
-    /// `None` unless somebody is filling.
+    /// The lease's record, if somebody is filling.
     pub fn record(&self) -> Option<Record> {
         match self.state {
             State::Ours { record, .. } | State::Theirs(record) => Some(record),
@@ -117,7 +113,7 @@ impl Lease {
         }
     }
 
-    /// The same, if Redis has it.
+    /// The lease's record, if somebody is filling and Redis has that record.
     pub fn shared_record(&self) -> Option<Record> {
         self.record().filter(|_| !matches!(self.state, State::Ours { shared: false, .. }))
     }
@@ -134,7 +130,8 @@ impl Lease {
         }
     }
 
-    /// A value that appears now may be an old row. Reads that arrived until the given moment may have it.
+    /// Is `Some` if a value that appears under this lease may be an old row. Reads that arrived up to the
+    /// moment inside may still have that value, since they came before the change.
     pub fn overwrites(&self) -> Option<Option<Instant>> {
         self.record().filter(|record| record.overwrites).map(|_| self.void.map(|(_, until)| until))
     }
@@ -153,7 +150,7 @@ impl Lease {
         self.version += 1;
     }
 
-    fn begin(&mut self, terms: Terms, replacing: Seen, now: Instant) -> Record {
+    fn begin(&mut self, terms: LeaseTerms, replacing: Seen, now: Instant) -> Record {
         (self.started, self.last_nil, self.confirmed) = (now, now, now);
         self.lapses = now + terms.length;
         Record {
@@ -170,7 +167,7 @@ impl Lease {
         self.void.is_some_and(|(epoch, _)| epoch == record.epoch)
     }
 
-    /// Ours or Theirs → Free, so that a claim can replace the record. Says whether there was a lease.
+    /// Treats the lease as free, so that a claim can replace its record. Says whether there was a lease.
     pub fn displace(&mut self) -> bool {
         let was_leased = self.record().is_some();
         if was_leased {
@@ -179,8 +176,8 @@ impl Lease {
         was_leased
     }
 
-    /// Free → Claiming.
-    pub fn claim(&mut self, terms: Terms, now: Instant, out: &mut Vec<Action>) {
+    /// Asks Redis for a lease that is free.
+    pub fn claim(&mut self, terms: LeaseTerms, now: Instant, out: &mut Vec<Action>) {
         if let State::Free(seen) = self.state {
             let record = self.begin(terms, seen, now);
             self.ask(terms.by, seen, record, 1, out);
@@ -192,8 +189,9 @@ impl Lease {
         out.push(Action::Claim { subject: self.subject, version: self.version, replacing, record });
     }
 
-    /// Free → Ours, with no claim: nobody else would wait for it, or the loader records it itself.
-    pub fn assume(&mut self, terms: Terms, shared: bool, now: Instant) -> Record {
+    /// Takes a free lease with no claim, because no other sidecar would wait for it, or because the loader
+    /// records it itself.
+    pub fn assume(&mut self, terms: LeaseTerms, shared: bool, now: Instant) -> Record {
         let record = self.begin(terms, Seen::Absent, now);
         let record = Record { overwrites: record.overwrites && !shared, ..record };
         self.enter(State::Ours { record, shared });
@@ -208,8 +206,8 @@ impl Lease {
     }
 
     /// Asks for one more nil. The lease then lasts at least `terms.length` from now.
-    pub fn take_over(&mut self, terms: Terms, now: Instant, out: &mut Vec<Action>) -> News {
-        let Some(replacing) = self.record() else { return News::default() };
+    pub fn take_over(&mut self, terms: LeaseTerms, now: Instant, out: &mut Vec<Action>) -> LeaseChange {
+        let Some(replacing) = self.record() else { return LeaseChange::default() };
         let length_ms = replacing.length_ms.max((now - self.started + terms.length).as_millis() as u64);
         let record =
             Record { nils: replacing.nils.saturating_add(1), length_ms, token: terms.token, ..replacing };
@@ -219,17 +217,17 @@ impl Lease {
         self.enter(self.state);
         self.takeover = Some((terms.by, record));
         out.push(Action::TakeOver { subject: self.subject, version: self.version, replacing, record });
-        News::default()
+        LeaseChange::default()
     }
 
-    fn win(&mut self, by: ReadId, record: Record, shared: bool, now: Instant) -> News {
+    fn win(&mut self, by: ReadId, record: Record, shared: bool, now: Instant) -> LeaseChange {
         self.lapses = self.started + Duration::from_millis(record.length_ms.min(LONGEST_FOLLOWED_MS));
         self.last_nil = now;
         self.enter(State::Ours { record, shared });
-        News { ended: None, granted: Some(by), has_changed: true }
+        LeaseChange { ended: None, granted: Some(by), has_changed: true }
     }
 
-    /// → Theirs, unless that lease is void or past its time.
+    /// Begins to wait for another sidecar's lease, unless that is void or past its time. Says whether it did.
     fn follow(&mut self, record: Record, now: Instant) -> bool {
         let age_ms = self.time(now).since(record.started);
         let left_ms = record.length_ms.saturating_sub(age_ms).min(LONGEST_FOLLOWED_MS);
@@ -243,8 +241,8 @@ impl Lease {
         true
     }
 
-    /// Theirs → Free, if it may have ended unseen.
-    pub fn doubt(&mut self, now: Instant) {
+    /// Forgets another sidecar's lease that nobody has polled lately, since it may have ended unseen.
+    pub fn forget_if_unconfirmed(&mut self, now: Instant) {
         if matches!(self.state, State::Theirs(_)) && now >= self.confirmed + TRUSTED {
             self.enter(State::Free(Seen::Absent));
         }
@@ -258,15 +256,15 @@ impl Lease {
         asked: Instant,
         now: Instant,
         out: &mut Vec<Action>,
-    ) -> News {
-        let changed = News { has_changed: true, ..News::default() };
+    ) -> LeaseChange {
+        let changed = LeaseChange { has_changed: true, ..LeaseChange::default() };
         match (self.state, seen) {
             _ if value == Presence::OtherType => self.end(Ending::WrongType, now, out),
             (State::Free(_), Seen::Taken(record)) if self.follow(record, now) => changed,
-            (State::Free(_), Seen::Unknown) => News::default(),
+            (State::Free(_), Seen::Unknown) => LeaseChange::default(),
             (State::Free(_), _) => {
                 self.state = State::Free(seen);
-                News::default()
+                LeaseChange::default()
             }
             (State::Claiming { record, .. }, _) if value == Presence::Present && !record.overwrites => {
                 self.end(Ending::Filled, now, out)
@@ -285,19 +283,19 @@ impl Lease {
             (State::Claiming { by, record, tries }, _) => {
                 let length = Duration::from_millis(record.length_ms);
                 let terms =
-                    Terms { by, token: record.token, length, is_for_exists: record.is_won_by_exists() };
+                    LeaseTerms { by, token: record.token, length, is_for_exists: record.is_won_by_exists() };
                 let record = self.begin(terms, seen, now);
                 self.ask(by, seen, record, tries + 1, out);
-                News::default()
+                LeaseChange::default()
             }
-            (State::Ours { shared: false, .. }, _) => News::default(),
+            (State::Ours { shared: false, .. }, _) => LeaseChange::default(),
             (State::Ours { record, .. } | State::Theirs(record), _) => {
                 self.compare(record, seen, value, asked, now, out)
             }
         }
     }
 
-    /// What has become of a lease that Redis had.
+    /// Works out what has become of a lease that Redis had, from the record that it has now.
     fn compare(
         &mut self,
         known: Record,
@@ -306,21 +304,21 @@ impl Lease {
         asked: Instant,
         now: Instant,
         out: &mut Vec<Action>,
-    ) -> News {
+    ) -> LeaseChange {
         let takeover = self.takeover.take();
-        let lost_takeover = News { has_changed: takeover.is_some(), ..News::default() };
+        let lost_takeover = LeaseChange { has_changed: takeover.is_some(), ..LeaseChange::default() };
         match (seen, takeover) {
             (Seen::Taken(record), Some((by, asked_for))) if record == asked_for => {
                 self.win(by, record, true, now)
             }
             (Seen::Unknown, Some((by, asked_for))) => self.win(by, asked_for, false, now),
-            (Seen::Unknown, None) => News::default(),
+            (Seen::Unknown, None) => LeaseChange::default(),
             (Seen::Taken(record), _) if record == known => {
                 self.confirmed = self.confirmed.max(asked);
                 lost_takeover
             }
             (Seen::Taken(record), _) if record.epoch == known.epoch && self.follow(record, now) => {
-                News { has_changed: true, ..News::default() }
+                LeaseChange { has_changed: true, ..LeaseChange::default() }
             }
             (Seen::Absent | Seen::Void, _) if value == Presence::Present => {
                 self.enter(State::Free(seen));
@@ -336,17 +334,17 @@ impl Lease {
             (Seen::Void, _) => self.end(Ending::Deleted, self.confirmed, out),
             (Seen::Taken(record), _) => {
                 let ending = if record.epoch == known.epoch { Ending::Lapsed } else { Ending::Deleted };
-                let news = self.end(ending, self.confirmed, out);
+                let change = self.end(ending, self.confirmed, out);
                 if !self.follow(record, now) {
                     self.state = State::Free(seen);
                 }
-                news
+                change
             }
         }
     }
 
-    /// Any state → Free. A void lease was valid until `at`.
-    pub fn end(&mut self, ending: Ending, at: Instant, out: &mut Vec<Action>) -> News {
+    /// Ends the lease in whatever state it is. If a delete or a flush ends it, it was valid until `at`.
+    pub fn end(&mut self, ending: Ending, at: Instant, out: &mut Vec<Action>) -> LeaseChange {
         let (subject, in_redis) = (self.subject, self.shared_record());
         let next = match ending {
             Ending::Deleted | Ending::Flushed => {
@@ -369,11 +367,11 @@ impl Lease {
         self.ended(ending)
     }
 
-    fn ended(&mut self, ending: Ending) -> News {
+    fn ended(&mut self, ending: Ending) -> LeaseChange {
         if matches!(ending, Ending::Filled | Ending::Lapsed) {
             (self.void, self.has_vanished) = (None, false);
         }
-        News { ended: Some(ending), granted: None, has_changed: true }
+        LeaseChange { ended: Some(ending), granted: None, has_changed: true }
     }
 }
 

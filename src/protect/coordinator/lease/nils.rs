@@ -12,7 +12,7 @@ const MAX_LISTED: usize = 256;
 pub struct Nil {
     pub origin: Origin,
     pub at: Instant,
-    /// Whose permit a write frees.
+    /// The read whose permit is freed when a write answers this nil.
     pub read: ReadId,
     /// Whether the key has been deleted or filled since, so that this nil's row may be out of date.
     pub is_void: bool,
@@ -24,11 +24,12 @@ pub struct Nil {
 
 #[derive(Default)]
 pub struct Nils {
-    /// The oldest first.
+    /// The nils that are kept one by one, the oldest first.
     listed: SmallVec<[Nil; 1]>,
-    /// Those past the bound, and those that were taken for a caller's second.
+    /// How many more there are: those past the bound, and those for a caller that was only looking again.
     unlisted: usize,
-    /// Events that arrive together are not always reported in the order of their times.
+    /// The time of the latest nil. It is kept apart, because events that arrive together
+    /// are not always reported in the order of their times.
     newest: Option<Instant>,
     /// How long the first fill took if it answered the oldest of several nils. Another write confirms that.
     pub unconfirmed: Option<Duration>,
@@ -54,7 +55,7 @@ impl Nils {
         self.listed.iter().find(|nil| !nil.is_void).map(|nil| nil.at)
     }
 
-    /// The latest on this connection.
+    /// Finds the latest nil that was given on this connection.
     pub fn on(&self, connection: u64) -> Option<&Nil> {
         self.listed.iter().rfind(|nil| nil.origin.connection == connection)
     }
@@ -71,13 +72,13 @@ impl Nils {
         (self.unlisted, self.newest) = (self.unlisted + 1, self.newest.max(Some(now)));
     }
 
-    /// Those that were given until `moment` may be answered with a row that is no longer current.
+    /// Marks the nils that were given up to `moment`, whose callers may write a row that is out of date.
     pub fn outdate(&mut self, moment: Instant) {
         self.listed.iter_mut().take_while(|nil| nil.at <= moment).for_each(|nil| nil.is_void = true);
     }
 
-    /// Takes the one that a write on this connection most likely answers: its own, unless that is far too
-    /// recent for a fill, since a pool lends the connection that it was given back last.
+    /// Takes the nil that a write on this connection most likely answers. That is the connection's own,
+    /// unless it is far too recent for a fill, as when a pool has lent the connection to another caller.
     pub fn answer(&mut self, connection: u64, typical: Option<Duration>, now: Instant) -> Option<Nil> {
         if self.listed.is_empty() {
             self.unlisted = self.unlisted.saturating_sub(1);
@@ -110,7 +111,8 @@ impl Nils {
         answered
     }
 
-    /// Drops those that have outlived the lifespan of their kind, and says when the next one will have.
+    /// Drops valid nils that are older than `valid`, and void ones that are older than `void`. Says when
+    /// the next one is to be dropped.
     pub fn forget(&mut self, valid: Duration, void: Duration, now: Instant) -> Option<Instant> {
         let ends = |nil: &Nil| nil.at + if nil.is_void { void } else { valid };
         let outlived = self.listed.iter().take_while(|nil| now >= ends(nil)).count();

@@ -22,7 +22,7 @@ impl Rig {
 
     fn claim(&mut self, token: u64) -> Record {
         self.lease.claim(
-            Terms { by: READ, token, length: SECOND, is_for_exists: false },
+            LeaseTerms { by: READ, token, length: SECOND, is_for_exists: false },
             self.now,
             &mut self.out,
         );
@@ -36,7 +36,7 @@ impl Rig {
         }
     }
 
-    fn observe(&mut self, seen: Seen) -> News {
+    fn observe(&mut self, seen: Seen) -> LeaseChange {
         self.out.clear();
         self.lease.observe(seen, Presence::Absent, self.now, self.now, &mut self.out)
     }
@@ -46,7 +46,7 @@ impl Rig {
 fn takeover_that_meets_a_void_mark_grants_nothing() {
     let (mut rig, _) = Rig::won();
     rig.lease.take_over(
-        Terms { by: READ, token: 11, length: SECOND, is_for_exists: false },
+        LeaseTerms { by: READ, token: 11, length: SECOND, is_for_exists: false },
         rig.now,
         &mut rig.out,
     );

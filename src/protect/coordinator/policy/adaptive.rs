@@ -10,7 +10,7 @@ use super::{
     interface::{Fill, HoldEnd, HoldPolicy, Lateness, Situation, Waiter},
     library::Library,
     patience::{Patience, patience_under},
-    pool::{Pool, Release},
+    pool::{FruitlessWait, Pool},
 };
 use crate::protect::{
     coordinator::{
@@ -224,8 +224,8 @@ impl HoldPolicy for Adaptive {
             }
             let (subject, waiting) = (fill.subject, waiter.waiting);
             let was_on_fillers_connection = waiter.situation.is_on_fillers_connection();
-            let release = Release { subject, waited, was_on_fillers_connection, waiting, late_after };
-            self.pools.entry(waiter.library).or_default().note_release(release, now, &tuning);
+            let wait = FruitlessWait { subject, waited, was_on_fillers_connection, waiting, late_after };
+            self.pools.entry(waiter.library).or_default().note_fruitless_wait(wait, now, &tuning);
         }
         let unit = fill.settings.wait.map_or(late_after, |wait| wait.min(late_after)).max(tuning.noise);
         let credit = self.credit_of(waiter, fill, now);

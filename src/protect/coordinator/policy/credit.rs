@@ -44,7 +44,8 @@ impl Credit {
         }
     }
 
-    /// A fill has come in time, so the shape can afford a missing row now and then. That ends no pause.
+    /// A fill has come in time, so the shape can afford a missing row now and then. This earns
+    /// nothing during a pause.
     pub fn accrue(&mut self, now: Instant, tuning: &Tuning) {
         if !self.is_paused(now) && self.balance < tuning.most_credit / 2.0 {
             self.balance += 1.0 / f64::from(tuning.samples);

@@ -58,7 +58,7 @@ pub enum Situation {
     Ordinary,
     /// The nil went to the waiter's own connection. The waiter may be a pool's next caller, or the filler.
     OwnConnection,
-    /// The same, for the first read that follows that nil, which may be the filler looking once more.
+    /// This is the first read on that connection since its nil, so it may be the filler looking once more.
     FirstRepeat,
     /// The lease was won by an `EXISTS`, whose caller may never fill.
     AfterExists,
@@ -105,8 +105,9 @@ pub enum Lateness {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HoldEnd {
     Value,
-    /// With how long the read was held, which leaves out any time in a queue.
+    /// The read got nil after it was held for this long, which leaves out any time in a queue.
     Nil(Duration),
+    /// The client closed its connection after the read was held for this long.
     HungUp(Duration),
     /// The read was told nil beside a value, and its caller has not filled the key. So it is only polling.
     NeverFilled,

@@ -38,7 +38,7 @@ struct Stall {
 
 /// A read that has been let go without its value.
 #[derive(Clone, Copy, Debug)]
-pub struct Release {
+pub struct FruitlessWait {
     pub subject: KeyId,
     pub waited: Duration,
     pub was_on_fillers_connection: bool,
@@ -102,13 +102,13 @@ impl Pool {
         }
     }
 
-    pub fn note_release(&mut self, release: Release, now: Instant, tuning: &Tuning) {
-        let Release { subject, waited, waiting, late_after, .. } = release;
+    pub fn note_fruitless_wait(&mut self, wait: FruitlessWait, now: Instant, tuning: &Tuning) {
+        let FruitlessWait { subject, waited, waiting, late_after, .. } = wait;
         let gap = tuning.noise + late_after / tuning.samples;
         let was_silent = waited * 2 >= late_after && self.uses.back().is_none_or(|at| *at + waited / 2 < now);
         match self.stall.as_mut().filter(|stall| stall.subject == subject && !stall.is_presumed) {
             Some(stall) => (stall.waiting, stall.backlog_ends) = (stall.waiting.max(waiting), now + gap),
-            None if was_silent && release.was_on_fillers_connection => {
+            None if was_silent && wait.was_on_fillers_connection => {
                 self.stall =
                     Some(Stall { subject, waiting, backlog_ends: now + gap, gap, is_presumed: false });
             }

@@ -1,4 +1,4 @@
-//! The coordinator's parts, and the work that one event has left to do on them.
+//! The coordinator's lasting state, and the context in which one event is handled.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use super::{
     fill_times::RecentFills,
     flight::{Flight, Flights},
     ids::ReadId,
-    lease::Terms,
+    lease::LeaseTerms,
     policy::{Fill, HoldPolicy, Situation, Waiter},
     reads::{Read, Reads, Stage},
     shapes::Shapes,
@@ -16,8 +16,8 @@ use super::{
 };
 use crate::protect::recent::{KeyId, Recent};
 
-/// What outlasts an event.
-pub struct Parts {
+/// The state that the coordinator keeps from one event to the next.
+pub struct Core {
     pub tuning: Tuning,
     pub policy: Box<dyn HoldPolicy>,
     pub reads: Reads,
@@ -32,7 +32,7 @@ pub struct Parts {
     pub changed: Vec<KeyId>,
 }
 
-/// What the policy is told of a flight's fill.
+/// Gathers the facts about a flight's fill that the holding policy goes by.
 pub fn fill_of<'a>(flight: &Flight, shapes: &'a Shapes, admission: &Admission, now: Instant) -> Fill<'a> {
     Fill {
         subject: flight.subject,
@@ -52,7 +52,7 @@ pub fn waiter_of(read: &Read, situation: Situation, is_held: bool, waiting: usiz
     Waiter { arrived, library, situation, is_held, waiting, stalled_since: read.stalled_since }
 }
 
-impl Parts {
+impl Core {
     pub fn late_after(&self, flight: &Flight, now: Instant) -> Duration {
         self.policy.late_after(&fill_of(flight, &self.shapes, &self.admission, now), now)
     }
@@ -67,8 +67,8 @@ impl Parts {
         self.unfilled.get(subject, now).is_some()
     }
 
-    /// Of these waiters, the one that has waited least. A reply cannot overtake another on its connection,
-    /// so an earlier waiter there takes its place.
+    /// Finds the eligible waiter that has waited least. A reply cannot overtake another on its connection,
+    /// so if that waiter's connection has an earlier one, the earlier one is chosen.
     pub fn newest_waiter(
         &self,
         flight: &Flight,
@@ -83,23 +83,24 @@ impl Parts {
     }
 }
 
-pub struct Turn<'a> {
-    pub parts: &'a mut Parts,
+/// One event's view of the coordinator: its state, the time, and the actions that have resulted so far.
+pub struct Context<'a> {
+    pub core: &'a mut Core,
     /// The reads whose verdicts must be worked out again.
     pub unjudged: Vec<ReadId>,
     pub now: Instant,
     pub out: &'a mut Vec<Action>,
 }
 
-impl Turn<'_> {
+impl Context<'_> {
     pub fn report(&mut self, report: Report) {
         self.out.push(Action::Report(report));
     }
 
-    /// Moves one of a read's wants to another stage, and keeps its flight's waiters in step.
-    pub fn move_on(&mut self, id: ReadId, index: usize, stage: Stage) {
-        let Parts { reads, flights, changed, .. } = self.parts;
-        let Some(before) = reads.touch(id).map(|read| read.move_on(index, stage, self.now)) else { return };
+    /// Moves one of a read's misses to another stage, and keeps its flight's waiters in step.
+    pub fn set_stage(&mut self, id: ReadId, index: usize, stage: Stage) {
+        let Core { reads, flights, changed, .. } = self.core;
+        let Some(before) = reads.touch(id).map(|read| read.set_stage(index, stage, self.now)) else { return };
         let Some(flight) = flights.touch(before.miss.subject) else { return };
         if !stage.is_open() {
             flight.waiters.remove(&id);
@@ -115,22 +116,23 @@ impl Turn<'_> {
         }
     }
 
-    /// Has the chosen waiters read again. The choice is given each one's id and time of arrival.
+    /// Makes waiters read the subject again. `is_chosen` picks them by their id and time of arrival.
     pub fn wake(&mut self, subject: KeyId, is_chosen: impl Fn(ReadId, Instant) -> bool) {
-        let Some(flight) = self.parts.flights.get(subject) else { return };
+        let Some(flight) = self.core.flights.get(subject) else { return };
         let is_woken = |id: ReadId| {
             flight.lease.claimant() != Some(id)
-                && self.parts.reads.get(id).is_some_and(|read| is_chosen(id, read.reader.arrived))
+                && self.core.reads.get(id).is_some_and(|read| is_chosen(id, read.reader.arrived))
         };
         let woken: Vec<_> =
             flight.waiters.iter().map(|(id, at)| (*id, *at)).filter(|it| is_woken(it.0)).collect();
-        // Touched reads are settled last in, first out.
-        woken.into_iter().rev().for_each(|(id, index)| self.move_on(id, index, Stage::Changed));
+        // Touched reads are settled last in, first out, so reversing keeps them in order of arrival.
+        woken.into_iter().rev().for_each(|(id, index)| self.set_stage(id, index, Stage::Changed));
     }
 
-    pub fn terms(&mut self, by: ReadId, subject: KeyId) -> Option<Terms> {
-        let length = self.parts.lease_length(self.parts.flights.get(subject)?, self.now);
-        self.parts.last_token += 1;
-        Some(Terms { by, token: self.parts.last_token, length, is_for_exists: false })
+    /// Draws up a new lease of the subject for a read, with a token that no other lease has.
+    pub fn terms(&mut self, by: ReadId, subject: KeyId) -> Option<LeaseTerms> {
+        let length = self.core.lease_length(self.core.flights.get(subject)?, self.now);
+        self.core.last_token += 1;
+        Some(LeaseTerms { by, token: self.core.last_token, length, is_for_exists: false })
     }
 }
