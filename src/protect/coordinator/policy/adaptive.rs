@@ -1,5 +1,5 @@
 //! The holding policy, which has four parts: a probe timer, a hold budget, patience, and a signal for a
-//! slow database. docs/protection.md explains each.
+//! slow database. docs/holding.md explains each.
 
 use std::time::{Duration, Instant};
 
