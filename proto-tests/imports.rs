@@ -1,5 +1,5 @@
 //! Checks the import rule of docs/architecture.md: a module uses only those before it, and no files import
-//! each other in a circle.
+//! each other in a circle. Also checks that the files which that page names exist.
 //!
 //! A name is followed through every `pub use` to the file that defines it, so a `mod.rs` that only
 //! re-exports is never part of a circle. Unit tests may import anything.
@@ -173,6 +173,18 @@ fn no_files_import_each_other_in_a_circle() {
     let found: Vec<String> =
         ["src", "proto-tests/simulator"].iter().flat_map(|it| circles(&Crate::read(it).graph())).collect();
     assert!(found.is_empty(), "these files import each other in a circle:\n{}", found.join("\n"));
+}
+
+#[test]
+fn every_path_in_the_map_of_the_code_exists() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let exists = |path: &&str| {
+        ["", "src", "src/protect/coordinator"].iter().any(|it| root.join(it).join(path).exists())
+    };
+    let paths = pattern(r"`([\w/]+(/|\.rs|\.lua|\.wire))`");
+    let named = paths.captures_iter(include_str!("../docs/architecture.md"));
+    let missing: Vec<_> = named.filter_map(|it| Some(it.get(1)?.as_str())).filter(|it| !exists(it)).collect();
+    assert!(missing.is_empty(), "docs/architecture.md names {missing:?}");
 }
 
 #[test]
