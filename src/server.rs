@@ -6,6 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use redis::InfoDict;
 use tokio::{
     io::AsyncWriteExt,
     signal::unix::{SignalKind, signal},
@@ -122,8 +123,10 @@ async fn greet_redis(sidecar: Rc<Sidecar>, service: Rc<Service>) {
     match upstream.exchange(&identity, Lane::Main, None, &Batch::of(&[b"INFO", b"server"])).await {
         Ok(info) => {
             identity.account.rights.may_see_info.set(!reply::is_error(&info));
-            reply::info_field(&info, "redis_version")
-                .inspect(|version| drop(service.redis_version.replace(version.to_string())));
+            let info = InfoDict::new(&String::from_utf8_lossy(reply::text(&info).unwrap_or_default()));
+            if let Some(version) = info.get("redis_version") {
+                service.redis_version.replace(version);
+            }
         }
         Err(failure) if failure.locks_out() && identity.account.credentials.is_some() => {
             let is_padded = |it: &Credentials| it.password.0.trim_ascii() != it.password.0;

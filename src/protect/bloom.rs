@@ -7,6 +7,7 @@
 use std::hash::{Hash, Hasher};
 
 use bloomfilter::Bloom;
+use redis::InfoDict;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -188,7 +189,7 @@ pub struct Survey<'a> {
     pub trusted: Option<&'a [u8]>,
     pub snapshot_bytes: usize,
     /// The server's `run_id`, if it is a primary.
-    pub server: Option<&'a str>,
+    pub server: Option<String>,
 }
 
 impl Survey<'_> {
@@ -197,7 +198,7 @@ impl Survey<'_> {
         let manifest = Manifest::parse(self.manifest.ok_or(Inactive::Missing)?)?;
         match self.snapshot_bytes {
             0 => Err(Inactive::Missing),
-            _ if self.server != Some(&manifest.server) => Err(Inactive::RolledBack),
+            _ if self.server.as_ref() != Some(&manifest.server) => Err(Inactive::RolledBack),
             bytes if bytes != manifest.bytes => Err(Inactive::Corrupt),
             _ if self.trusted != Some(manifest.generation.as_bytes()) => Err(Inactive::Invalidated),
             _ => Ok(manifest),
@@ -206,9 +207,9 @@ impl Survey<'_> {
 }
 
 /// The `run_id` in the text of `INFO server replication`, unless the server is a replica.
-pub fn primary_in(info: &[u8]) -> Option<&str> {
-    let field = |name| str::from_utf8(info).ok()?.lines().find_map(|line| line.strip_prefix(name));
-    field("run_id:").filter(|_| field("role:") == Some("master"))
+pub fn primary_in(info: &[u8]) -> Option<String> {
+    let info = InfoDict::new(str::from_utf8(info).ok()?);
+    info.get("run_id").filter(|_| info.get::<String>("role").is_some_and(|role| role == "master"))
 }
 
 #[cfg(test)]

@@ -65,13 +65,6 @@ pub fn field<'a>(frame: &'a [u8], name: &str) -> Option<&'a [u8]> {
     }
 }
 
-/// The value of `name` in a reply to `INFO`.
-pub fn info_field<'a>(frame: &'a [u8], name: &str) -> Option<&'a str> {
-    let mut lines = text(frame)?.split(|&byte| byte == b'\n');
-    let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
-    str::from_utf8(value.trim_ascii_end()).ok()
-}
-
 #[inline(always)]
 fn length(line: &[u8]) -> Option<(usize, usize)> {
     short_length(line).or_else(|| {

@@ -25,10 +25,6 @@ fuzz_target!(|input: &[u8]| {
         if frame[0] == b'$' {
             assert_eq!(reply::bulk(frame).is_none(), reply::is_nil(frame));
         }
-        std::hint::black_box((
-            reply::integer(frame),
-            reply::field(frame, "a"),
-            reply::info_field(frame, "a"),
-        ));
+        std::hint::black_box((reply::integer(frame), reply::field(frame, "a")));
     }
 });

@@ -23,7 +23,7 @@ async fn query<T: FromRedisValue>(control: &ControlClient, names: &Names, comman
 
 async fn server(control: &ControlClient, names: &Names) -> RedisResult<Option<String>> {
     let info: String = query(control, names, &cmd("INFO")).await?;
-    Ok(bloom::primary_in(info.as_bytes()).map(Into::into))
+    Ok(bloom::primary_in(info.as_bytes()))
 }
 
 /// The reason is [`Inactive::Checking`] if another load has replaced the snapshot meanwhile.
@@ -65,7 +65,7 @@ pub async fn inspect(control: &ControlClient, names: &Names) -> RedisResult<Repo
             manifest: manifest.as_deref(),
             trusted: trusted.as_deref(),
             snapshot_bytes: query(control, names, cmd("STRLEN").arg(&names.snapshot)).await?,
-            server: server.as_deref(),
+            server,
         };
         let snapshot = match survey.judge() {
             Ok(manifest) => download(control, names, &manifest).await?,

@@ -25,7 +25,7 @@ pub struct Visit {
 pub async fn visit(settings: &Settings, control: &ControlClient, node: &Address) -> Visit {
     let text = match control.query_on::<String>(node, 0, &cmd("INFO")).await {
         Ok(text) => text,
-        Err(error) if is_refusal(&error) => {
+        Err(error) if is_forbidden(&error) => {
             let text = format!("reachable, but version and memory need INFO: {error}");
             let databases: BTreeSet<_> = settings.rules.iter().map(|rule| rule.db.unwrap_or(0)).collect();
             return Visit {
@@ -73,7 +73,7 @@ fn is_unknown_command(error: &RedisError) -> bool {
 }
 
 /// Whether an ACL refused the command, or it has been renamed away.
-fn is_refusal(error: &RedisError) -> bool {
+fn is_forbidden(error: &RedisError) -> bool {
     error.code() == Some("NOPERM") || is_unknown_command(error)
 }
 
@@ -121,7 +121,7 @@ pub async fn permissions(control: &ControlClient, keys: &[(&str, Vec<u8>)]) -> V
                 "permissions: for rule {rule:?}, {user} lacks {}: grant that with ACL SETUSER; {SAME_FOR_CLIENTS}",
                 lacking.join(", ")
             ))),
-            Err(error) if is_refusal(&error) => {
+            Err(error) if is_forbidden(&error) => {
                 return vec![Level::Fault.of(format!(
                     "permissions: {user} may not run scripts, so no stale value is kept: \
                      grant +eval +time +multi +exec with ACL SETUSER; {SAME_FOR_CLIENTS}"
@@ -150,7 +150,7 @@ pub async fn filter(control: &ControlClient, name: &str) -> Finding {
     question.arg(MAY_ADD).arg(1).arg(&names.ledger);
     let may_add = control.query::<bool>(0, &names.ledger, &question).await;
     match store::inspect(control, &names).await.map(|report| report.snapshot.err()) {
-        Err(error) if is_refusal(&error) => {
+        Err(error) if is_forbidden(&error) => {
             Level::Fault.of(format!("may not be read, so it refuses nothing: {GRANT}"))
         }
         Err(error) => Level::Skipped.of(format!("its state: {error}")),
