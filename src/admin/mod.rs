@@ -1,6 +1,7 @@
 //! What operators see and do: `INFO`, the `SNOWSHED` command, the admin port and the fleet's records.
 //!
-//! Nothing here is on the data path.
+//! This module owns the [`Sidecar`], which is the state of the running process, and reloads its settings. It
+//! may read any module above it, and gives its orders through `operations`. Nothing here is on the data path.
 
 mod commands;
 pub mod fleet;

@@ -13,9 +13,9 @@ use crate::protect::{
 
 /// A rule is worth having if it saves this share of today's queries.
 const LEAST_SHARE_TODAY: f64 = 0.05;
-/// It is also worth having if it saves this many queries when one key expires.
+/// A rule is also worth having if it saves this many queries when one key expires.
 const LEAST_CROWD: f64 = 2.0;
-/// It is also worth having if, after a flush, it saves both this many queries and the share below.
+/// A rule is also worth having if, after a flush, it saves both this many queries and the share below.
 const LEAST_SAVED_AFTER_FLUSH: f64 = 5.0;
 const LEAST_SHARE_AFTER_FLUSH: f64 = 0.25;
 

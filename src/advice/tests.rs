@@ -67,7 +67,7 @@ impl Traffic {
         self.twice(key, "GET K", NIL).wait(20).twice(key, "SETEX K 60 row", OK).run(key, "GET K", HIT)
     }
 
-    /// By two callers.
+    /// Has two callers send the command.
     fn twice(&mut self, key: impl AsRef<[u8]> + Copy, line: &str, reply: &str) -> &mut Self {
         self.each(&[2, 1], key, line, reply)
     }

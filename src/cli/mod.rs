@@ -1,4 +1,6 @@
-//! The command line.
+//! The command line, with one file or folder for each subcommand.
+//!
+//! This module owns the runtime, the log and all that is printed. It may use every other module.
 
 mod advise;
 mod bloom;
@@ -51,7 +53,7 @@ enum Command {
     Warm(Flags),
     /// Turn every envelope back into the plain value, so that applications can use Redis directly
     Unwrap {
-        /// Only the keys that match
+        /// Unwrap only the keys that match
         #[arg(long = "match", value_name = "GLOB", default_value = "*")]
         pattern: std::ffi::OsString,
         #[command(flatten)]

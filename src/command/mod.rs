@@ -1,4 +1,7 @@
 //! What each command is: where its keys are, and what it takes to serve it.
+//!
+//! This module owns the table of commands. It looks at one request at a time, and knows nothing of rules,
+//! connections or what Redis holds.
 
 mod class;
 mod effect;

@@ -1,4 +1,7 @@
 //! Flags, variables and a TOML file become checked settings, or an error that says how to mend them.
+//!
+//! This module owns the name, the default and the limits of every setting. It reads files, and keeps no state:
+//! each call of [`load()`] makes new [`Settings`], which `admin` puts in force.
 
 mod address;
 mod caution;

@@ -1,6 +1,7 @@
 //! Work on the whole cache or the whole fleet, for commands, buttons and subcommands alike.
 //!
-//! None of it is on the data path. Errors are sentences for the operator.
+//! This module owns the settings in force and the operators' orders. It reaches Redis only on snowshed's own
+//! connections, so none of it is on the data path. Errors are sentences for the operator.
 
 mod expire;
 mod fill_times;

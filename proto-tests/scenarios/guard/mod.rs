@@ -1,7 +1,7 @@
 //! Bloom filters: what they refuse, how they learn of new ids, and how they fail open.
 
 mod additions;
-mod doubts;
+mod inactive;
 mod loading;
 mod topologies;
 

@@ -1,4 +1,6 @@
 //! Keeps this sidecar's record in Redis, and reads those of the others.
+//!
+//! This folder owns the hashes `snowshed:fleet:*`, and writes no other key.
 
 mod record;
 mod view;
@@ -15,7 +17,7 @@ use redis::{Cmd, RedisResult};
 use tokio::time::{sleep, timeout};
 
 use self::record::{GENERATION_SECONDS, Record};
-pub use self::view::{Member, View, Witness};
+pub use self::view::{Member, View, Viewer};
 use super::{Sidecar, Stage, membership::Membership, monitor};
 use crate::upstream::{BorrowedCredentials, ControlClient};
 
@@ -67,18 +69,18 @@ fn own_record(sidecar: &Sidecar) -> Record {
 
 /// Reads the fleet's records, and puts in a fresh one for this sidecar.
 pub async fn view(sidecar: &Sidecar) -> RedisResult<View> {
-    let read = async |control| View::read(&control, time(sidecar), witness(sidecar)).await;
+    let read = async |control| View::read(&control, time(sidecar), viewer(sidecar)).await;
     BorrowedCredentials::default().run(&sidecar.cache.upstream, read).await
 }
 
 /// Returns a view of this sidecar alone, for when Redis cannot be asked.
 pub fn view_of_itself(sidecar: &Sidecar) -> View {
-    View::of([], time(sidecar), witness(sidecar))
+    View::of([], time(sidecar), viewer(sidecar))
 }
 
-fn witness(sidecar: &Sidecar) -> Witness {
+fn viewer(sidecar: &Sidecar) -> Viewer {
     let own = (!sidecar.cache.rules().set.is_empty()).then(|| own_record(sidecar));
-    Witness { own, last_failure: sidecar.membership.last_failure.get() }
+    Viewer { own, last_failure: sidecar.membership.last_failure.get() }
 }
 
 /// Writes this sidecar's record every period, and as soon as its diagnosis or its rules change.

@@ -37,7 +37,7 @@ impl Member {
 pub struct View(pub Vec<Member>);
 
 /// The sidecar that reads the records.
-pub struct Witness {
+pub struct Viewer {
     /// The reader's own record, which is fresher than the one in Redis.
     pub own: Option<Record>,
     /// When the reader last failed to write its record. The others may have failed too, so their silence
@@ -46,22 +46,21 @@ pub struct Witness {
 }
 
 impl View {
-    pub async fn read(control: &ControlClient, now: u64, witness: Witness) -> RedisResult<Self> {
+    pub async fn read(control: &ControlClient, now: u64, viewer: Viewer) -> RedisResult<Self> {
         let mut stored = Vec::new();
         for key in record::keys(now).iter().rev() {
             stored.extend(control.query::<Vec<Vec<u8>>>(0, key.as_bytes(), &Cmd::hvals(key)).await?);
         }
         // A thousand records take long enough to parse that clients would notice.
-        let parse = move || Self::of(stored.iter().filter_map(|bytes| Record::decode(bytes)), now, witness);
+        let parse = move || Self::of(stored.iter().filter_map(|bytes| Record::decode(bytes)), now, viewer);
         Ok(spawn_blocking(parse).await.map_err(io::Error::other)?)
     }
 
     /// Of two records with one name, the later in `records` counts.
-    pub fn of(records: impl IntoIterator<Item = Record>, now: u64, witness: Witness) -> Self {
+    pub fn of(records: impl IntoIterator<Item = Record>, now: u64, viewer: Viewer) -> Self {
         let recent = records.into_iter().filter(|it| now.saturating_sub(it.time) <= GENERATION_SECONDS);
-        let by_name: BTreeMap<_, _> = recent.chain(witness.own).map(|it| (it.name.clone(), it)).collect();
-        let is_gone =
-            |it: &Record| now.saturating_sub(it.time.max(witness.last_failure)) > GONE_AFTER_SECONDS;
+        let by_name: BTreeMap<_, _> = recent.chain(viewer.own).map(|it| (it.name.clone(), it)).collect();
+        let is_gone = |it: &Record| now.saturating_sub(it.time.max(viewer.last_failure)) > GONE_AFTER_SECONDS;
         let mut configs = BTreeMap::<_, usize>::new();
         for record in by_name.values().filter(|it| !is_gone(it)) {
             *configs.entry(record.config.clone()).or_default() += 1;
@@ -121,7 +120,7 @@ mod tests {
             record("d", 995, "x", "avalanche"),
             record("long gone", 600, "y", "healthy"),
         ];
-        View::of(records, 1000, Witness { own: None, last_failure })
+        View::of(records, 1000, Viewer { own: None, last_failure })
     }
 
     #[test]

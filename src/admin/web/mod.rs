@@ -1,4 +1,7 @@
 //! The admin port: metrics, probes and the dashboard.
+//!
+//! This folder owns the HTTP server and the dashboard's page. It reads the [`Sidecar`]'s state, and changes
+//! something only in `actions`, which needs the admin token.
 
 mod access;
 mod actions;

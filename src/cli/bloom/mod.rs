@@ -36,7 +36,7 @@ const MAX_IDS: usize = 100_000_000;
 pub enum Command {
     /// Build a filter from one id per line, and swap it in for every sidecar
     Load {
-        /// As in a rule's `bloom`
+        /// The filter's name, as in a rule's `bloom`
         #[arg(value_parser = NonEmptyStringValueParser::new())]
         name: String,
         /// The ids, or - for standard input
@@ -49,7 +49,7 @@ pub enum Command {
     },
     /// Show each filter's state, age, size and false-positive rate
     Info {
-        /// By default, every filter that a rule names
+        /// The filter to show [default: every filter that a rule names]
         name: Option<String>,
         #[command(flatten)]
         flags: Flags,

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use redis::RedisResult;
 
 use crate::{
-    admin::fleet::{Member, View, Witness},
+    admin::fleet::{Member, View, Viewer},
     advice::checkup::{Finding, Level},
     config::Address,
     protect::rules::Rule,
@@ -18,7 +18,7 @@ const MAX_NAMED: usize = 5;
 pub async fn read(control: &ControlClient, primary: &Address) -> RedisResult<View> {
     let here = || SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     let now = control.time_on(primary).await.unwrap_or_else(|_| here());
-    View::read(control, now.as_secs(), Witness { own: None, last_failure: 0 }).await
+    View::read(control, now.as_secs(), Viewer { own: None, last_failure: 0 }).await
 }
 
 pub fn findings(view: &View) -> Vec<Finding> {

@@ -1,4 +1,6 @@
 //! Requests the application's busiest pages, so that it fills the cache before its visitors have to.
+//!
+//! This folder reads the list of pages and talks to the application. It never touches Redis.
 
 mod access_log;
 mod list;
