@@ -51,7 +51,7 @@ pub use plan::{
     treatment::Treatment,
 };
 pub use read::{
-    group::{Group, Part},
+    group::{Group, Part, needs_read},
     hashes,
     missed::{Asker, Read},
 };

@@ -14,7 +14,7 @@ use crate::{
         coordinator::{BudgetView, Coordinator, Library, RuleId, Scope},
         envelope::{Lifetime, UnixMillis},
         guard::RefusedIds,
-        rules::{OnOutage, Rule, RuleSet, Stale},
+        rules::{OnOutage, Overflow, Rule, RuleSet, Stale},
     },
     stats::{Comparison, Histogram, Periods, RuleCounters, Tally, Throttle, Trend, Trouble},
     upstream::Account,
@@ -45,7 +45,7 @@ pub struct RuleState {
     pub(super) refused_ids: RefCell<RefusedIds>,
     pub leftovers: Cell<Leftovers>,
     /// The user who missed last. The TTLs of hot keys are looked up as that user.
-    pub(super) reader: RefCell<Weak<Account>>,
+    reader: RefCell<Weak<Account>>,
     pub(super) lookups_rest_until: Cell<Option<Instant>>,
     /// For each database, when a key of `invalidated_by` last changed, as far as is known.
     changes: RefCell<BTreeMap<u32, UnixMillis>>,
@@ -53,6 +53,18 @@ pub struct RuleState {
     pub is_degraded: Cell<bool>,
     /// Whether an operator has switched protection on or off. Such an order outranks `observe`.
     pub switched: Cell<Option<bool>>,
+}
+
+impl RuleState {
+    /// Takes note of a client that has missed.
+    pub(super) fn note_reader(&self, library: Library, account: &Rc<Account>) {
+        self.libraries.borrow_mut().insert(library);
+        self.reader.replace(Rc::downgrade(account));
+    }
+
+    pub(super) fn last_reader(&self) -> Option<Rc<Account>> {
+        self.reader.borrow().upgrade()
+    }
 }
 
 pub struct ActiveRule {
@@ -93,6 +105,11 @@ impl ActiveRule {
     #[inline]
     pub fn refreshes_early(&self) -> bool {
         self.stale == Stale::Auto
+    }
+
+    /// Whether one of its features depends on the coordinator knowing of every nil.
+    pub(super) fn needs_every_nil(&self) -> bool {
+        self.fence || self.overflow != Overflow::Miss || self.on_outage == OnOutage::Miss
     }
 
     pub fn trouble(&self) -> Option<Trouble> {

@@ -61,10 +61,13 @@ impl<R: Clone> HeldQueue<R> {
 
     /// Adds a read that missed when its connection had sent `received` bytes.
     pub fn insert(&mut self, seq: u64, keys: &[KeyId], received: u64, read: R) {
+        let entries = keys.iter().map(|key| (*key, seq));
         if self.is_empty() {
-            self.others = None;
+            // Most connections hold one read at a time, and a whole tree is much quicker to build and to drop.
+            (self.others, self.by_key) = (None, entries.collect());
+        } else {
+            self.by_key.extend(entries);
         }
-        self.by_key.extend(keys.iter().map(|key| (*key, seq)));
         self.by_seq.insert(seq, Held { read, received, written_at: u64::MAX });
         self.stalling = self.stalling.min(seq);
     }
@@ -73,6 +76,10 @@ impl<R: Clone> HeldQueue<R> {
     /// reply does not count as stalled in that case, since both wait for the same fill.
     pub fn remove(&mut self, seq: u64, keys: &[KeyId]) -> bool {
         self.by_seq.remove(&seq);
+        if self.is_empty() {
+            self.by_key.clear();
+            return false;
+        }
         for key in keys {
             self.by_key.remove(&(*key, seq));
         }

@@ -34,7 +34,7 @@ impl ReplyScanner {
 #[inline(always)]
 fn element(input: &[u8]) -> Result<Option<(usize, u64)>, Malformed> {
     match input {
-        [b'+', b'O', b'K', b'\r', b'\n', ..] => Ok(Some((5, 0))),
+        [b'+', b'O', b'K', b'\r', b'\n', ..] | [b'$', b'-', b'1', b'\r', b'\n', ..] => Ok(Some((5, 0))),
         [b'$', line @ ..] if let Some((length, size)) = short_length(line) => {
             Ok(Some((1 + size + length + 2, 0)).filter(|(size, _)| *size <= input.len()))
         }

@@ -76,6 +76,12 @@ impl Guard {
         self.filters.borrow().iter().filter(|filter| filter.inactive().is_some()).count()
     }
 
+    /// Whether any rule has a marker.
+    #[inline]
+    pub(super) fn is_on(&self) -> bool {
+        self.has_markers.get()
+    }
+
     /// False if the command surely needs no [`FollowUp`].
     #[inline]
     pub fn may_follow(&self, command: &Command) -> bool {

@@ -20,7 +20,7 @@ use crate::{
         scripts,
     },
     protect::{
-        coordinator::{Event, ReadId, Record},
+        coordinator::{Event, Miss, MissKind, ReadId, Record},
         envelope::{self, FOR_EVER_MS, Header, Lifetime, UnixMillis},
         hot_keys::{HotKey, HotKeys},
         own_keys,
@@ -165,8 +165,9 @@ impl Load {
             || loader.busy.borrow().get(key.id, now).is_some()
             || loader.upstream.is_breaker_open(Some(&key.key));
         let rule = loader.loading_rule(key, now).filter(|_| !is_untimely)?;
-        let (id, miss) =
-            (misses.waiters.next_id(), misses.describe(key.id, key.db, &key.key, Target::String, &rule, now));
+        let (id, shape) = (misses.waiters.next_id(), misses.shape_of(&rule, &key.key, Target::String, now));
+        let (name_len, time) = (key.key.len(), loader.upstream.time_at(&key.key, now));
+        let miss = Miss { subject: key.id, db: key.db, shape, kind: MissKind::Absent, name_len, time };
         let record = misses
             .handle(Event::LoadWanted { load: id, miss, length: patience(&rule) + TIME_TO_STORE }, now)?;
         running.insert(key.id);

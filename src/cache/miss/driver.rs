@@ -25,8 +25,7 @@ use crate::{
     cache::{expiry::refresh::EarlyRefresh, rules::ActiveRule, telemetry::Telemetry},
     protect::{
         coordinator::{
-            Action, BudgetCall, Coordinator, Effect, Event, Miss, MissKind, Presence, Record, Report, Scope,
-            Seen,
+            Action, BudgetCall, Coordinator, Effect, Event, Presence, Record, Report, Scope, Seen, ShapeId,
         },
         recent::{KeyId, KeyMap},
         rules::{Caps, Priority},
@@ -114,29 +113,26 @@ impl MissDriver {
             || rule.priority == Priority::Optional && self.slow_fill.get().is_some_and(is_slow)
     }
 
-    /// How long keys of this shape have lately taken to fill; zero if that is not known.
-    #[inline]
+    /// How long keys of this shape have lately taken to fill, or zero if that is not known.
     pub fn fill_time(&self, rule: &ActiveRule, key: &[u8], now: Instant) -> Duration {
-        let (mut coordinator, rule) = (self.coordinator.borrow_mut(), rule.state.id.get());
-        if coordinator.rule(rule).fills.slow().is_none() {
+        // Asking for a shape makes a place for it, which hits alone must not use up.
+        if self.coordinator().rule(rule.state.id.get()).fills.slow().is_none() {
             return Duration::ZERO;
         }
-        let shape = coordinator.shape_of(rule, key, now);
-        coordinator.shape(shape).fills.slow().unwrap_or_default()
+        let shape = self.shape_of(rule, key, Target::String, now);
+        self.coordinator().shape(shape).fills.slow().unwrap_or_default()
     }
 
     /// The longest that a fill of this key is expected to take.
     pub fn lease_length(&self, rule: &ActiveRule, key: &[u8], now: Instant) -> Duration {
-        let mut coordinator = self.coordinator.borrow_mut();
-        let shape = coordinator.shape_of(rule.state.id.get(), key, now);
-        coordinator.lease_length(shape)
+        let shape = self.shape_of(rule, key, Target::String, now);
+        self.coordinator().lease_length(shape)
     }
 
     /// Counts a miss that could not be leased, such as a script's.
     pub fn note_unprotected(&self, rule: &ActiveRule, key: &[u8], now: Instant) {
-        let mut coordinator = self.coordinator.borrow_mut();
-        let shape = coordinator.shape_of(rule.state.id.get(), key, now);
-        coordinator.book_unprotected(shape);
+        let shape = self.shape_of(rule, key, Target::String, now);
+        self.coordinator.borrow_mut().book_unprotected(shape);
     }
 
     /// Waits until a read is held, when fill times are worth exchanging at once.
@@ -171,26 +167,10 @@ impl MissDriver {
         }
     }
 
-    /// What the coordinator is told about a subject that is absent.
-    pub fn describe(
-        &self,
-        subject: KeyId,
-        db: u32,
-        key: &[u8],
-        target: Target<&[u8]>,
-        rule: &ActiveRule,
-        now: Instant,
-    ) -> Miss {
+    #[inline]
+    pub fn shape_of(&self, rule: &ActiveRule, key: &[u8], target: Target<&[u8]>, now: Instant) -> ShapeId {
         let name = if let Target::Field(field) = target { &field_name(key, field) } else { key };
-        let shape = self.coordinator.borrow_mut().shape_of(rule.state.id.get(), name, now);
-        Miss {
-            subject,
-            db,
-            shape,
-            kind: MissKind::Absent,
-            name_len: name.len(),
-            time: self.upstream.time_at(key, now),
-        }
+        self.coordinator.borrow_mut().shape_of(rule.state.id.get(), name, now)
     }
 
     /// Tells the coordinator of an event, and carries out its actions. If the event asks for a load and that
@@ -260,14 +240,17 @@ impl MissDriver {
         loop {
             self.waiters.wake_scheduled();
             self.send_writes(Instant::now());
-            if let Some(due) = self.timer.get().map(Into::into).filter(|due| *due != timer.deadline()) {
+            let due = self.timer.get().into_iter().chain(self.writes.borrow().next_timeout()).min();
+            if let Some(due) = due.map(Into::into).filter(|due| *due != timer.deadline()) {
                 timer.as_mut().reset(due);
             }
             tokio::select! {
                 biased;
-                () = &mut timer, if self.timer.get().is_some() => {
-                    self.timer.set(None);
-                    self.handle(Event::Timeout, Instant::now());
+                () = &mut timer, if due.is_some() => {
+                    if self.timer.get() == due {
+                        self.timer.set(None);
+                        self.handle(Event::Timeout, Instant::now());
+                    }
                 }
                 () = self.has_work.notified() => {}
             }
@@ -281,7 +264,7 @@ impl MissDriver {
             (Rc::as_ptr(&subject.identity), self.upstream.is_cluster().then(|| slot_of(subject.key())))
         };
         let (mut releases, mut new_claims) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::<_, Vec<_>>::new());
-        let writes = self.writes.borrow_mut().take(is_awaited);
+        let writes = self.writes.borrow_mut().take(is_awaited, now);
         for write in writes {
             let groups = match write.claim.map(|claim| claim.replacing) {
                 None if !is_awaited(&write) => &mut releases,

@@ -1,8 +1,13 @@
 //! Gathers the writes of lease records, so that those of one turn of the event loop travel together.
 //!
+//! Nobody waits for a release, so those that come in quick succession are gathered for a little longer.
 //! A write may take several round trips, and the next write of the same record must not overtake it.
 
-use std::{collections::VecDeque, rc::Rc};
+use std::{
+    collections::VecDeque,
+    rc::Rc,
+    time::{Duration, Instant},
+};
 
 use super::subject::Subject;
 use crate::protect::{
@@ -12,6 +17,8 @@ use crate::protect::{
 
 /// A write under way may take a few kilobytes, and any number of reads may miss at once.
 const MAX_UNDER_WAY: usize = 1024;
+/// Releases are sent at most this often. Another sidecar polls a lease no more often than every 2 ms.
+const RELEASE_GAP: Duration = Duration::from_millis(1);
 
 pub struct Write {
     pub subject: Rc<Subject>,
@@ -34,6 +41,9 @@ pub struct WriteQueue {
     waiting: VecDeque<Write>,
     /// Each subject whose record is being written, with the writes that wait for that.
     under_way: KeyMap<Vec<Write>>,
+    /// The releases that wait for `next_release`.
+    gathered: KeyMap<Write>,
+    next_release: Option<Instant>,
 }
 
 impl WriteQueue {
@@ -49,17 +59,28 @@ impl WriteQueue {
         !self.waiting.is_empty()
     }
 
+    /// When [`Self::take`] has to be called even if nothing is pushed.
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.next_release.filter(|_| !self.gathered.is_empty())
+    }
+
     /// Takes the writes that may be sent now. Each that `is_awaited` must be ended with [`Self::finish`].
-    pub fn take(&mut self, is_awaited: impl Fn(&Write) -> bool) -> Vec<Write> {
+    pub fn take(&mut self, is_awaited: impl Fn(&Write) -> bool, now: Instant) -> Vec<Write> {
         let mut taken = Vec::with_capacity(self.waiting.len().min(MAX_UNDER_WAY));
         while let Some(write) = self.waiting.pop_front_if(|_| self.under_way.len() < MAX_UNDER_WAY) {
-            if let Some(behind) = self.under_way.get_mut(&write.subject.id) {
+            let id = write.subject.id;
+            if let Some(behind) = self.under_way.get_mut(&id) {
                 behind.push(write);
-                continue;
             } else if is_awaited(&write) {
-                self.under_way.insert(write.subject.id, Vec::new());
+                self.under_way.insert(id, Vec::new());
+                taken.extend(self.gathered.remove(&id).into_iter().chain([write]));
+            } else {
+                taken.extend(self.gathered.insert(id, write));
             }
-            taken.push(write);
+        }
+        if !self.gathered.is_empty() && self.next_release.is_none_or(|next| now >= next) {
+            self.next_release = Some(now + RELEASE_GAP);
+            taken.extend(self.gathered.drain().map(|(_, release)| release));
         }
         taken
     }
@@ -71,7 +92,7 @@ impl WriteQueue {
 
     /// Gives back the memory that a storm has taken.
     pub fn sweep(&mut self) {
-        if self.backlog() == 0 {
+        if self.backlog() == 0 && self.gathered.is_empty() {
             *self = Self::default();
         }
     }

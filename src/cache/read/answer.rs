@@ -5,7 +5,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::{
-    group::{Group, Hashes, Part},
+    group::{Group, Hashes, MissedSubjects, Part},
     hashes,
     lookup::{Found, Item},
 };
@@ -19,10 +19,12 @@ use crate::{
 /// What a miss gets instead of a nil.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Substitute {
+    /// The old value.
     Stale,
     Fallback,
     /// The application's "not found" marker.
     Marker,
+    /// An error that gives this reason.
     Error(&'static str),
 }
 
@@ -37,10 +39,10 @@ pub struct Answer<'a> {
 }
 
 /// What the reader of a key that missed or was due is given.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Got {
     Nil,
-    /// With its length.
+    /// A string of this length.
     String(usize),
     Hash,
 }
@@ -48,7 +50,7 @@ enum Got {
 type Given = KeyMap<Got>;
 
 impl Answer<'_> {
-    /// One for each part.
+    /// A reply for each part. Those that describe a key are made to agree with what its reader got.
     pub fn replies(&self, group: &Group) -> SmallVec<[Vec<u8>; 1]> {
         let mut given = (group.parts.len() > 1).then(Given::default);
         let mut replies: SmallVec<[_; 1]> =
@@ -82,49 +84,54 @@ impl Answer<'_> {
             Some(Err(refusal)) => return refusal.reply(),
             Some(Ok(items)) => items,
         };
-        let mut out = Vec::new();
+        let mut out = Vec::with_capacity(reply.len());
         if command.class == Class::MGet {
             encode::array(&mut out, items.len());
         }
-        // To an `MGET`, a key of another type is nil too.
-        let mut elements = reply::elements(reply).into_iter().flatten();
         for item in &items {
-            let may_exist = elements.next().is_some_and(reply::is_nil);
-            // A reader who is to load a row again may have seen its value while waiting for another key.
-            let is_due = match item.found {
-                Found::Plain(_) | Found::Fresh(..) => !self.nils.is_empty() && self.is_nil(self.id(item.key)),
-                found => matches!(found, Found::Due(_)),
-            };
-            let Some(rule) = item.missed_under().or(item.rule.filter(|_| is_due)) else {
-                cache.lookup().write_item(item, context, &mut out);
-                continue;
-            };
-            let (id, mut item) = (self.id(item.key), *item);
-            let substitute = self.substitute(&item);
-            let value = match item.found {
-                // Only the coordinator chooses a reader. A key may have fallen due since it was asked.
-                Found::Due(value) if !self.is_nil(id) => Some(value),
-                _ => substitute,
-            };
-            if let Some(given) = given.as_mut().filter(|_| value.is_some() || !may_exist) {
-                given.insert(id, value.map_or(Got::Nil, |value| Got::String(value.len())));
+            let got = self.write_item(*item, &mut out);
+            // To an `MGET`, a key of another type is nil too, so that nil does not show that the key is absent.
+            let may_exist = command.class == Class::MGet && item.is_nil;
+            if let Some((given, got)) = given.as_mut().zip(got.filter(|it| *it != Got::Nil || !may_exist)) {
+                given.insert(self.id(item.key), got);
             }
-            if let Some(substitute) = substitute {
-                encode::bulk(&mut out, substitute);
-                continue;
-            } else if value.is_none() {
-                rule.counters().fills_awaited.add_one();
-                // A value past its logical expiry is absent to other commands already.
-                if is_due || matches!(item.found, Found::Stale(_, old) if old.ends_at_ttl()) {
-                    cache.misses.refresh.withhold(id, Instant::now());
-                }
-                if is_due {
-                    item.found = Found::Nothing;
-                }
-            }
-            cache.lookup().write_item(&item, context, &mut out);
         }
         out
+    }
+
+    /// Appends one key's value or nil. Unless that is a plain hit, it also returns what the reader got.
+    #[inline]
+    fn write_item(&self, mut item: Item, out: &mut Vec<u8>) -> Option<Got> {
+        let &Self { cache, context, .. } = self;
+        // Only the coordinator chooses the reader who is told nil for a value. A key may have fallen due since
+        // it was asked, and a reader who is to load a row again may have seen it while waiting for another key.
+        let is_chosen = || !self.nils.is_empty() && self.is_nil(self.id(item.key));
+        let (is_withheld, mut got) = match item.found {
+            Found::Plain(_) | Found::Fresh(..) | Found::Due(_) if item.rule.is_some() && is_chosen() => {
+                (true, Some(Got::Nil))
+            }
+            Found::Plain(_) | Found::Fresh(..) => (false, None),
+            Found::Due(value) => (false, Some(Got::String(value.len()))),
+            // A value past its logical expiry is absent to other commands already.
+            Found::Stale(_, old) => (old.ends_at_ttl(), Some(Got::Nil)),
+            Found::Nothing => (false, Some(Got::Nil)),
+        };
+        got.take_if(|_| item.rule.is_none());
+        if let Some(substitute) = got.and_then(|_| self.substitute(&item)) {
+            encode::bulk(out, substitute);
+            return Some(Got::String(substitute.len()));
+        }
+        if let Some(rule) = item.rule.filter(|_| got == Some(Got::Nil)) {
+            rule.counters().fills_awaited.add_one();
+            if is_withheld {
+                cache.misses.refresh.withhold(self.id(item.key), Instant::now());
+            }
+            if !matches!(item.found, Found::Stale(..)) {
+                item.found = Found::Nothing;
+            }
+        }
+        cache.lookup().write_item(&item, context, out);
+        got
     }
 
     fn is_nil(&self, id: KeyId) -> bool {
@@ -151,18 +158,19 @@ impl Answer<'_> {
         if !self.substitutes.values().any(|substitute| matches!(substitute, Substitute::Error(_))) {
             return None;
         }
-        let (rule, why) = part.lacks(cache, rules, hashes, context).iter().find_map(|lack| {
-            match self.substitutes.get(&lack.id) {
-                Some(Substitute::Error(why)) => Some((lack.rule, why)),
-                _ => None,
-            }
+        let mut missed = MissedSubjects::new();
+        part.add_missed(&mut missed, cache, rules, hashes, context);
+        let (rule, why) = missed.iter().find_map(|subject| match self.substitutes.get(&subject.id) {
+            Some(Substitute::Error(why)) => Some((subject.rule, why)),
+            _ => None,
         })?;
         part.command.keys().for_each(|key| cache.telemetry.see_failed_read(db, key, rules.find(db, key)));
         Some(encode::error_reply(format_args!("ERR snowshed: rule {:?} {why}", rule.name)))
     }
 
     fn substitute<'i>(&self, item: &Item<'i>) -> Option<&'i [u8]> {
-        let (rule, substitute) = (item.rule?, *self.substitutes.get(&self.id(item.key))?);
+        let rule = item.rule.filter(|_| !self.substitutes.is_empty())?;
+        let substitute = *self.substitutes.get(&self.id(item.key))?;
         let counters = rule.counters();
         let (counter, value) = match (substitute, item.found) {
             (Substitute::Stale, Found::Stale(value, _) | Found::Due(value)) => {
@@ -192,7 +200,7 @@ fn agree(what: Inspect, reply: &[u8], got: Got, resp3: bool) -> Option<Vec<u8>> 
         (Inspect::Strlen, Got::String(length)) => encode::integer_reply(length as i64),
         (Inspect::Type, Got::String(_)) => "+string\r\n".into(),
         (Inspect::Type, Got::Hash) => "+hash\r\n".into(),
-        // The least that says "it is there, and about to go".
+        // This is the shortest TTL that still says that the key exists.
         (Inspect::Ttl | Inspect::Pttl, _) if matches!(reply::integer(reply), Some(-2 | 0)) => {
             encode::integer_reply(1)
         }

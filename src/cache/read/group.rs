@@ -33,9 +33,9 @@ use crate::{
 #[derive(Clone)]
 pub struct Part {
     pub command: Command,
-    /// Its place in the connection's replies. A transaction's parts share that of the `EXEC`.
+    /// The command's place among its connection's replies. A transaction's parts share that of the `EXEC`.
     pub seq: u64,
-    /// Redis's latest.
+    /// Redis's latest reply to the command.
     pub reply: Vec<u8>,
 }
 
@@ -45,8 +45,9 @@ pub struct Group {
     pub is_transaction: bool,
 }
 
-/// A protected subject that has no fresh value.
-pub struct Lack<'a> {
+/// A protected key or field that has no fresh value.
+#[derive(Clone, Copy)]
+pub struct MissedSubject<'a> {
     pub id: KeyId,
     pub key: &'a [u8],
     pub target: Target<&'a [u8]>,
@@ -54,51 +55,86 @@ pub struct Lack<'a> {
     pub found: Found<'a>,
 }
 
+pub type MissedSubjects<'a> = SmallVec<[MissedSubject<'a>; 1]>;
+
 /// Whether each hash exists, where its reply has left that open.
 pub type Hashes = KeyMap<bool>;
 
+/// Whether the reply to a lookup of a hash, or to an `EXISTS`, needs a `Read`. A hash's hit is counted here.
+#[inline]
+pub fn needs_read(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
+    match command.class {
+        Class::Hash(HashOp::Lookup) => {
+            !reply::is_error(reply) && !hashes::is_answered(cache, command, reply, context)
+        }
+        _ => {
+            context.tx_state == TxState::Alone
+                && rule_of_missed_exists(&cache.rules(), command, reply, context.db).is_some()
+        }
+    }
+}
+
+/// The rule under which an `EXISTS` that has found nothing is leased. Under a loader it takes no lease, which
+/// would keep the loader from its work.
+#[inline]
+fn rule_of_missed_exists<'r>(
+    rules: &'r ActiveRules,
+    command: &Command,
+    reply: &[u8],
+    db: u32,
+) -> Option<&'r Rc<ActiveRule>> {
+    let key = (reply == b":0\r\n" && command.is_single_exists()).then(|| command.key())?;
+    rules.find(db, key).filter(|rule| !rule.observe && rule.loader.is_none())
+}
+
 impl Part {
-    pub fn lacks<'a>(
+    /// Appends the subjects that the reply has no fresh value for.
+    pub fn add_missed<'a>(
         &'a self,
+        missed: &mut MissedSubjects<'a>,
         cache: &Cache,
         rules: &'a ActiveRules,
         hashes: &Hashes,
         context: &Context,
-    ) -> SmallVec<[Lack<'a>; 1]> {
+    ) {
         let (Self { command, reply, .. }, db) = (self, context.db);
-        let whole = |key, target, rule, found| Lack { id: cache.key_id(db, key), key, target, rule, found };
+        let whole =
+            |key, target, rule, found| MissedSubject { id: cache.key_id(db, key), key, target, rule, found };
         if command.is_read() {
-            let items = cache.lookup().look(rules, command, reply, context).unwrap_or_default().into_iter();
-            return items
-                .filter_map(|it| Some(whole(it.key, Target::String, it.missed_under()?, it.found)))
-                .collect();
+            let items = cache.lookup().look(rules, command, reply, context).unwrap_or_default();
+            missed.reserve(items.len());
+            return missed.extend(
+                items
+                    .iter()
+                    .filter_map(|it| Some(whole(it.key, Target::String, it.missed_under()?, it.found))),
+            );
         }
         let (key, is_lookup) = (command.key(), command.class == Class::Hash(HashOp::Lookup));
-        let Some(rule) = rules.find(db, key).filter(|_| is_lookup) else { return SmallVec::new() };
+        let Some(rule) = rules.find(db, key).filter(|_| is_lookup) else { return };
         let fields = match hashes::absent(command, reply) {
             Absent::Nothing if hashes::is_due(cache, command, reply, context) => {
-                return [whole(key, Target::Hash, rule, Found::Due(reply))].into();
+                return missed.push(whole(key, Target::Hash, rule, Found::Due(reply)));
             }
-            Absent::Nothing => SmallVec::new(),
+            Absent::Nothing => return,
             Absent::Fields(fields) => fields,
             Absent::AllFields(fields) if hashes.get(&cache.key_id(db, key)) == Some(&true) => fields,
             Absent::AllFields(_) | Absent::Hash => {
-                return [whole(key, Target::Hash, rule, Found::Nothing)].into();
+                return missed.push(whole(key, Target::Hash, rule, Found::Nothing));
             }
         };
-        let lack = |field| {
+        missed.extend(fields.into_iter().map(|field| {
             let id = cache.history.field_id(db, key, field);
-            Lack { id, key, target: Target::Field(field), rule, found: Found::Nothing }
-        };
-        fields.into_iter().map(lack).collect()
+            MissedSubject { id, key, target: Target::Field(field), rule, found: Found::Nothing }
+        }));
     }
 
+    /// Whether the reply does not tell an absent hash from absent fields.
     fn leaves_hash_open(&self) -> bool {
         self.command.class == Class::Hash(HashOp::Lookup)
             && matches!(hashes::absent(&self.command, &self.reply), Absent::AllFields(_))
     }
 
-    /// Such fields have been waited for in vain and never filled, so their hash most likely exists.
+    /// Whether all of the fields have been waited for in vain. Their hash then most likely exists.
     fn names_only_optional_fields(&self, cache: &Cache, db: u32) -> bool {
         let (rules, coordinator, key) = (cache.rules(), cache.misses.coordinator(), self.command.key());
         let Some(rule) = rules.find(db, key) else { return false };
@@ -111,31 +147,44 @@ impl Part {
 }
 
 impl Group {
-    pub fn has_missed(&self, cache: &Cache, context: &Context) -> bool {
-        self.parts
-            .iter()
-            .any(|part| !part.lacks(cache, &cache.rules(), &Hashes::default(), context).is_empty())
+    pub fn keys(&self) -> impl Iterator<Item = &[u8]> {
+        self.parts.iter().flat_map(|part| part.command.keys())
     }
 
-    /// The key of an `EXISTS` that has found nothing, if the group began with one. Under a loader it
-    /// takes no lease, which would keep the loader from its work.
-    pub fn unanswered_exists<'a>(
+    pub fn has_missed(&self, cache: &Cache, context: &Context) -> bool {
+        !self.missed(cache, &cache.rules(), &Hashes::default(), context).is_empty()
+    }
+
+    pub fn missed<'a>(
+        &'a self,
+        cache: &Cache,
+        rules: &'a ActiveRules,
+        hashes: &Hashes,
+        context: &Context,
+    ) -> MissedSubjects<'a> {
+        let mut missed = MissedSubjects::new();
+        self.parts.iter().for_each(|part| part.add_missed(&mut missed, cache, rules, hashes, context));
+        missed
+    }
+
+    /// The key of an `EXISTS` that has found nothing, if the group began with one.
+    pub fn missed_by_exists<'a>(
         &'a self,
         cache: &Cache,
         rules: &'a ActiveRules,
         context: &Context,
-    ) -> Option<Lack<'a>> {
-        let Part { command, .. } =
-            self.parts.first().filter(|it| it.command.is_single_exists() && it.reply == b":0\r\n")?;
-        let (key, db) = (command.key(), context.db);
-        let rule = rules.find(db, key).filter(|rule| !self.is_transaction && rule.loader.is_none())?;
-        Some(Lack { id: cache.key_id(db, key), key, target: Target::String, rule, found: Found::Nothing })
+    ) -> Option<MissedSubject<'a>> {
+        let Part { command, reply, .. } = self.parts.first().filter(|_| !self.is_transaction)?;
+        let (key, rule) = (command.key(), rule_of_missed_exists(rules, command, reply, context.db)?);
+        let id = cache.key_id(context.db, key);
+        Some(MissedSubject { id, key, target: Target::String, rule, found: Found::Nothing })
     }
 
     pub fn leaves_a_hash_open(&self) -> bool {
         self.parts.iter().any(Part::leaves_hash_open)
     }
 
+    /// Asks Redis whether the hashes exist that the replies leave open.
     pub async fn find_hashes(&self, caller: &Caller) -> Hashes {
         let (cache, identity) = (&caller.cache, caller.session.identity());
         let exists = async |key: &[u8]| {
@@ -189,7 +238,8 @@ impl Group {
         Some(self)
     }
 
-    /// In one piece, so that a shared connection can carry it: the client's own may be in another transaction.
+    /// Sends the transaction in one piece on a shared connection, since the client's own connection may be in
+    /// another transaction by now.
     async fn run_transaction(&self, caller: &Caller) -> Option<Vec<Vec<u8>>> {
         let (context, mut queue) = (caller.context(TxState::Queued, Instant::now()), Queue::default());
         for Part { command, .. } in &self.parts {

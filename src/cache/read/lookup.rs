@@ -26,29 +26,38 @@ use crate::{
     upstream::Upstream,
 };
 
+/// What a read has found under one key.
 #[derive(Clone, Copy)]
 pub enum Found<'a> {
-    /// A plain value's frame.
+    /// A value with no envelope. This is its whole frame, which is passed on as it is.
     Plain(&'a [u8]),
+    /// The value from an envelope.
     Fresh(&'a [u8], Option<Lifetime>),
+    /// The value from an envelope that is past its `expire_at`.
     Stale(&'a [u8], Lifetime),
     /// A hot key's value, which Redis is about to drop. One reader is told nil in its place.
     Due(&'a [u8]),
     Nothing,
 }
 
+/// One key of a read.
 #[derive(Clone, Copy)]
 pub struct Item<'a> {
     pub key: &'a [u8],
     pub rule: Option<&'a Rc<ActiveRule>>,
     pub found: Found<'a>,
-    /// A `GETEX` reads it.
+    /// Whether Redis itself has replied nil.
+    pub is_nil: bool,
+    /// Whether the read is a `GETEX`, which renews the TTL.
     is_renewed: bool,
-    /// Its value is due, but this reader must not be the one to refresh it.
+    /// Whether the value is due, but this reader must not be the one to refresh it.
     is_spared: bool,
 }
 
+pub type Items<'a> = SmallVec<[Item<'a>; 1]>;
+
 impl<'a> Item<'a> {
+    /// Whether the coordinator has to decide what the caller is told.
     #[inline]
     fn is_rationed(&self, context: &Context) -> bool {
         context.tx_state == TxState::Alone && self.missed_under().is_some()
@@ -95,14 +104,9 @@ impl Lookup<'_> {
             return self.open_one(command.key(), frames, context, out);
         }
         let rules = self.rules.borrow();
-        match self.look(&rules, command, frames, context) {
-            Ok(items) if items.iter().any(|item| item.is_rationed(context)) => {
-                if items.iter().any(|item| matches!(item.found, Found::Due(_))) {
-                    let ids = items.iter().map(|item| self.history.id(context.db, item.key));
-                    ids.for_each(|id| self.misses.refresh.bring_forward(id, context.now));
-                }
-                return false;
-            }
+        let is_rationed = |item: &Item| item.is_rationed(context);
+        match self.look_until(&rules, command, frames, context, is_rationed) {
+            Ok(items) if items.last().is_some_and(is_rationed) => return false,
             Ok(items) => {
                 encode::array(out, items.len());
                 items.iter().for_each(|item| self.write_item(item, context, out));
@@ -112,6 +116,7 @@ impl Lookup<'_> {
         true
     }
 
+    /// Does the same for a `GET`.
     #[inline(always)]
     pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut impl Sink) -> bool {
         match self.look_at(&self.rules.borrow(), key, frame, false, context) {
@@ -122,14 +127,33 @@ impl Lookup<'_> {
         true
     }
 
+    /// Judges what Redis has returned for each of the command's keys.
     pub fn look<'a>(
         &self,
         rules: &'a ActiveRules,
         command: &'a Command,
         frames: &'a [u8],
         context: &Context,
-    ) -> Result<SmallVec<[Item<'a>; 1]>, Refusal<'a>> {
-        let look = |(key, frame)| {
+    ) -> Result<Items<'a>, Refusal<'a>> {
+        self.look_until(rules, command, frames, context, |_| false)
+    }
+
+    #[inline]
+    fn look_until<'a>(
+        &self,
+        rules: &'a ActiveRules,
+        command: &'a Command,
+        frames: &'a [u8],
+        context: &Context,
+        is_last: impl Fn(&Item) -> bool,
+    ) -> Result<Items<'a>, Refusal<'a>> {
+        let mut values = match command.class {
+            Class::MGet => Some(reply::elements(frames).ok_or(Refusal::FromRedis(frames))?),
+            _ => None,
+        };
+        let mut items = Items::with_capacity(command.positions.len());
+        for key in command.keys() {
+            let frame = values.as_mut().map_or(frames, |values| values.take_frames(1));
             let mut item = self.look_at(rules, key, frame, command.positions.len() > 1, context)?;
             item.is_renewed = command.class == Class::GetEx;
             // Another `GETEX` is another caller's on a shared connection, and may have the old value.
@@ -138,13 +162,12 @@ impl Lookup<'_> {
             {
                 item.found = Found::Nothing;
             }
-            Ok(item)
-        };
-        if command.class != Class::MGet {
-            return Ok([look((command.key(), frames))?].into());
+            items.push(item);
+            if is_last(&item) {
+                break;
+            }
         }
-        let values = reply::elements(frames).ok_or(Refusal::FromRedis(frames))?;
-        command.keys().zip(values).map(look).collect()
+        Ok(items)
     }
 
     #[inline(always)]
@@ -180,7 +203,7 @@ impl Lookup<'_> {
                 is_spared = rule.is_marker(value) || self.misses.refresh.is_promised(id, context.now);
             }
         }
-        Ok(Item { key, rule, found, is_renewed: false, is_spared })
+        Ok(Item { key, rule, found, is_nil: reply::is_nil(frame), is_renewed: false, is_spared })
     }
 
     /// Counts a read that found a value, and says whether the key is due for an early refresh.
@@ -217,7 +240,7 @@ impl Lookup<'_> {
         if fill_time.is_zero() || is_resting || refresh.kind(id, now) != Kind::Copy {
             return;
         }
-        let reader = match rule.state.reader.borrow().upgrade() {
+        let reader = match rule.state.last_reader() {
             Some(account) => self.upstream.identity(&account, db, false),
             None => self.upstream.own_identity(db),
         };

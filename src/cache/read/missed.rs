@@ -10,27 +10,23 @@ use smallvec::SmallVec;
 use tokio::task::spawn_local;
 
 use super::{
-    answer::{Answer, Substitute},
-    group::{Group, Hashes, Lack, Part},
-    lookup::Found,
+    answer::Answer,
+    group::{Group, Part},
+    triage::{Findings, Triage},
 };
 use crate::{
     cache::{
         context::{Context, TxState},
         execute::caller::Caller,
-        guard,
-        miss::{subject::Target, waiters::Waiter},
-        rules::{ActiveRule, ActiveRules},
+        miss::waiters::Waiter,
+        rules::ActiveRules,
     },
-    protect::{
-        coordinator::{Cancel, Event, Miss, MissKind, Misses, Origin, Outcome, Outcomes, ReadId, Reader},
-        recent::KeyMap,
-        rules::Overflow,
-    },
+    protect::coordinator::{Cancel, Event, Origin, Outcome, Outcomes, ReadId, Reader},
 };
 
+/// Whoever passes a read's replies on to its client.
 pub trait Asker {
-    /// With a reply for each part of the read's group.
+    /// There is a reply for each part of the read's group.
     fn answer(&self, read: &Read, replies: &[Vec<u8>]);
 }
 
@@ -42,23 +38,17 @@ pub struct Read {
     arrived: Instant,
     rules: Rc<ActiveRules>,
     group: RefCell<Group>,
-    /// When Redis was asked for its replies.
+    /// When Redis was asked for the group's latest replies.
     asked: Cell<Instant>,
-    /// When its replies were judged. A value does not fall due while another key is waited for.
-    looked: Cell<Instant>,
-    /// Most reads need none of it.
-    findings: RefCell<Option<Box<Findings>>>,
+    /// When those replies were judged. A value does not fall due while another key is waited for.
+    judged: Cell<Instant>,
+    /// Most reads have none, and a crowd of them should take little memory.
+    findings: Cell<Option<Box<Findings>>>,
     cancelled: Cell<Option<Cancel>>,
     stalled_since: Cell<Option<Instant>>,
+    /// Whether the coordinator has been told of the read.
     is_reported: Cell<bool>,
     is_answered: Cell<bool>,
-}
-
-/// What the coordinator has no say in.
-#[derive(Default)]
-struct Findings {
-    substitutes: KeyMap<Substitute>,
-    hashes: Hashes,
 }
 
 impl Read {
@@ -79,8 +69,8 @@ impl Read {
             rules,
             group: group.into(),
             asked: Cell::new(arrived),
-            looked: Cell::new(arrived),
-            findings: RefCell::default(),
+            judged: Cell::new(arrived),
+            findings: Cell::new(None),
             cancelled: Cell::new(None),
             stalled_since: Cell::new(None),
             is_reported: Cell::new(false),
@@ -94,30 +84,22 @@ impl Read {
 
     /// The asker is answered later, never from within this call.
     pub fn start(self: Rc<Self>) {
-        let db = self.caller.session.current().db;
-        let is_guarded = |key| self.rules.find(db, key).is_some_and(|rule| rule.absence.is_some());
-        let group = self.group();
-        let must_ask =
-            group.leaves_a_hash_open() || group.parts.iter().flat_map(|it| it.command.keys()).any(is_guarded);
-        drop(group);
-        if !must_ask {
+        if !self.triage(&self.group(), self.arrived).needs_redis() {
             return self.report();
         }
         spawn_local(async move {
             let group = self.group().clone();
-            let hashes = Box::pin(group.find_hashes(&self.caller)).await;
-            let substitutes = Box::pin(self.screen(&group)).await;
-            self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
+            self.keep(Box::pin(self.triage(&group, Instant::now()).ask_redis()).await);
             self.report();
         });
     }
 
-    /// It missed a while ago, so it looks again first.
+    /// Starts a read that missed a while ago, and so has to look again first.
     pub fn start_late(self: Rc<Self>) {
         self.reread();
     }
 
-    /// Makes the command part of its group, unless the read is as good as answered.
+    /// Makes the command part of the read's group, unless the read is as good as answered.
     pub fn adopt(&self, part: Part) -> bool {
         let mut group = self.group.borrow_mut();
         let is_open = self.may_reread() && !group.is_transaction;
@@ -125,7 +107,7 @@ impl Read {
         is_open
     }
 
-    /// It must be answered now, with what it knows.
+    /// Has the read answered now, with the replies that it has.
     pub fn cancel(&self, why: Cancel) {
         if self.cancelled.get().is_none_or(|known| why < known) {
             self.cancelled.set(Some(why));
@@ -133,7 +115,7 @@ impl Read {
         }
     }
 
-    /// Another reply on its connection has been waiting behind it.
+    /// Takes note that another reply on the connection has been waiting behind this read.
     pub fn note_stalling(&self, since: Instant) {
         if self.stalled_since.get().is_none() {
             self.stalled_since.set(Some(since));
@@ -147,35 +129,22 @@ impl Read {
         }
     }
 
-    fn context(&self, now: Instant) -> Context {
-        Context { sent: self.asked.get(), ..self.caller.context(TxState::Alone, now) }
+    fn triage<'a>(&'a self, group: &'a Group, now: Instant) -> Triage<'a> {
+        let context = Context { sent: self.asked.get(), ..self.caller.context(TxState::Alone, now) };
+        Triage { caller: &self.caller, rules: &self.rules, group, context }
+    }
+
+    fn take_findings(&self) -> Findings {
+        self.findings.take().map(|findings| *findings).unwrap_or_default()
+    }
+
+    fn keep(&self, findings: Findings) {
+        let is_empty = findings.substitutes.is_empty() && findings.hashes.is_empty();
+        self.findings.set((!is_empty).then(|| findings.into()));
     }
 
     fn may_reread(&self) -> bool {
         !self.is_answered.get() && matches!(self.cancelled.get(), None | Some(Cancel::InTheWay))
-    }
-
-    fn lacks<'a>(&'a self, group: &'a Group, hashes: &Hashes, context: &Context) -> SmallVec<[Lack<'a>; 1]> {
-        group
-            .parts
-            .iter()
-            .flat_map(|part| part.lacks(&self.caller.cache, &self.rules, hashes, context))
-            .collect()
-    }
-
-    /// A stored value always wins, and during an outage nobody knows whether there is one.
-    async fn screen(&self, group: &Group) -> KeyMap<Substitute> {
-        let (cache, context) = (&self.caller.cache, self.context(Instant::now()));
-        let mut lacks = self.lacks(group, &Hashes::default(), &context);
-        lacks.extend(group.unanswered_exists(cache, &self.rules, &context).filter(|_| lacks.is_empty()));
-        lacks.retain(|lack| {
-            matches!((lack.target, lack.found), (Target::String, Found::Nothing))
-                && lack.rule.absence.is_some()
-                && !cache.upstream.is_breaker_open(Some(lack.key))
-        });
-        let keys: Vec<_> = lacks.iter().map(|lack| (&**lack.rule, lack.key)).collect();
-        let refused = lacks.iter().zip(guard::screen(&cache.guard, context.db, &keys).await);
-        refused.filter(|(_, is_refused)| *is_refused).map(|(lack, _)| (lack.id, Substitute::Marker)).collect()
     }
 
     async fn look_again(self: &Rc<Self>) {
@@ -183,12 +152,12 @@ impl Read {
             let (group, asked) = (self.group().clone(), Instant::now());
             let Some(newer) = group.reread(&self.caller, || self.may_reread()).await else { break };
             let hashes = newer.find_hashes(&self.caller).await;
-            // A command that has joined meanwhile has an older reply.
+            // A command that has joined meanwhile has an older reply, so then all are read once more.
             if self.may_reread() && newer.parts.len() == self.group().parts.len() {
                 self.group.replace(newer);
                 self.asked.set(asked);
                 if !hashes.is_empty() {
-                    self.findings.borrow_mut().get_or_insert_default().hashes = hashes;
+                    self.keep(Findings { hashes, ..self.take_findings() });
                 }
                 return if self.is_reported.get() { self.report() } else { self.clone().start() };
             }
@@ -199,88 +168,48 @@ impl Read {
         }
     }
 
-    /// Tells the coordinator what the latest replies lack.
+    /// Tells the coordinator what the latest replies have missed.
     fn report(self: &Rc<Self>) {
-        let (misses, now) = (&self.caller.cache.misses, Instant::now());
-        self.looked.set(now);
-        let missing = self.missing(now);
-        if self.is_reported.replace(true) {
-            return self.tell(Event::Reread { read: self.id, misses: missing });
+        let (driver, now, is_first) = (&self.caller.cache.misses, Instant::now(), !self.is_reported.get());
+        let mut findings = self.take_findings();
+        let misses = self.triage(&self.group(), now).misses(&mut findings, is_first);
+        self.keep(findings);
+        self.judged.set(now);
+        self.is_reported.set(true);
+        if !is_first {
+            return self.tell(Event::Reread { read: self.id, misses });
         }
         let (library, cancelled) = (self.caller.library.get(), self.cancelled.get());
         let reader = Reader { origin: self.origin, arrived: self.arrived, library, cancelled };
-        misses.waiters.enrol(self.id, self.clone());
-        misses.handle(Event::Missed { read: self.id, reader, misses: missing }, now);
+        driver.waiters.enrol(self.id, self.clone());
+        driver.handle(Event::Missed { read: self.id, reader, misses }, now);
         if let Some(since) = self.stalled_since.get() {
             self.tell(Event::Stalled { read: self.id, since });
         }
     }
 
-    fn missing(&self, now: Instant) -> Misses {
-        let (cache, context, group) = (&self.caller.cache, self.context(now), self.group());
-        let Findings { substitutes: earlier, hashes } =
-            self.findings.take().map(|it| *it).unwrap_or_default();
-        let (mut lacks, mut substitutes) = (self.lacks(&group, &hashes, &context), KeyMap::default());
-        if lacks.len() > 1 {
-            let mut seen = foldhash::HashSet::default();
-            lacks.retain(|lack| seen.insert(lack.id));
+    fn reply(&self, outcomes: &Outcomes) {
+        let (cache, rules, group) = (&self.caller.cache, &self.rules, self.group());
+        let (triage, mut findings) = (self.triage(&group, self.judged.get()), self.take_findings());
+        let context = &triage.context;
+        triage.add_substitutes(&mut findings, outcomes);
+        for (id, _) in outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Reload) {
+            cache.misses.refresh.withhold(*id, Instant::now());
         }
-        lacks.retain(|lack| {
-            let marker = earlier
-                .get(&lack.id)
-                .filter(|it| matches!((it, lack.found), (Substitute::Marker, Found::Nothing)));
-            let substitute = marker.copied().or_else(|| self.without_lease(lack, &context));
-            substitutes.extend(substitute.map(|substitute| (lack.id, substitute)));
-            matches!(substitute, None | Some(Substitute::Error(_)))
-        });
-        lacks.truncate(cache.misses.room_for_subjects());
-        let kind_of = |lack: &Lack| match lack.found {
-            Found::Nothing if substitutes.contains_key(&lack.id) => MissKind::Refused,
-            Found::Nothing => MissKind::Absent,
-            _ => MissKind::Stale,
-        };
-        let mut lacks: SmallVec<[_; 1]> = lacks.into_iter().map(|lack| (kind_of(&lack), lack)).collect();
-        if lacks.is_empty() && substitutes.is_empty() {
-            let lack = group.unanswered_exists(cache, &self.rules, &context);
-            lacks.extend(
-                lack.filter(|it| !earlier.contains_key(&it.id) && !cache.misses.is_degraded(it.rule, now))
-                    .map(|it| (MissKind::Exists, it)),
-            );
+        let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
+        nils.sort_unstable();
+        if nils.len() > 1 {
+            cache.history.share_roll(&nils, context.now);
         }
-        if !substitutes.is_empty() || !hashes.is_empty() {
-            self.findings.replace(Some(Box::new(Findings { substitutes, hashes })));
+        if let Some(rule) = group.keys().find_map(|key| rules.find(context.db, key)) {
+            // Each key that the application must now fetch has waited this long.
+            let waited = self.arrived.elapsed().saturating_mul(nils.len().max(1) as u32);
+            rule.state.comparison.borrow_mut().note_wait(waited);
         }
-        let misses = lacks.iter().map(|(kind, lack)| {
-            lack.rule.state.libraries.borrow_mut().insert(self.caller.library.get());
-            lack.rule.state.reader.replace(Rc::downgrade(&self.caller.session.current().account));
-            cache.misses.name(lack.id, lack.key, lack.target, lack.rule, &self.caller.session.current());
-            let miss = cache.misses.describe(lack.id, context.db, lack.key, lack.target, lack.rule, now);
-            Miss { kind: *kind, ..miss }
-        });
-        misses.collect()
+        let Findings { substitutes, hashes } = &findings;
+        let answer = Answer { cache, rules, hashes, substitutes, nils: &nils, context };
+        self.asker.answer(self, &answer.replies(&group));
     }
-
-    fn without_lease(&self, lack: &Lack, context: &Context) -> Option<Substitute> {
-        let (cache, rule) = (&self.caller.cache, lack.rule);
-        let is_degraded = cache.misses.is_degraded(rule, context.now);
-        if is_degraded && !self.is_reported.get() {
-            rule.counters().degraded_reads.add_one();
-        }
-        match lack.found {
-            Found::Stale(..) | Found::Due(_) if is_degraded => Some(Substitute::Stale),
-            Found::Stale(_, old) if rule.loader.is_some() => cache
-                .loader
-                .refresh_stale(lack.id, context.db, lack.key, old, context.now)
-                .then_some(Substitute::Stale),
-            _ => is_degraded.then(|| fallback_or(lack, "is degraded")),
-        }
-    }
-}
-
-/// A fallback is a string.
-fn fallback_or(lack: &Lack, why: &'static str) -> Substitute {
-    let has_fallback = lack.rule.fallback.is_some() && matches!(lack.target, Target::String);
-    if has_fallback { Substitute::Fallback } else { Substitute::Error(why) }
 }
 
 impl Waiter for Read {
@@ -295,7 +224,10 @@ impl Waiter for Read {
 
     fn answer(self: Rc<Self>, outcomes: Outcomes) {
         self.is_answered.set(true);
-        let fenced = self.fenced_nils(&outcomes);
+        let fenced = match self.rules.has_fence() && self.cancelled.get() != Some(Cancel::HungUp) {
+            true => self.triage(&self.group(), self.judged.get()).fenced_nils(&outcomes),
+            false => Vec::new(),
+        };
         if fenced.is_empty() {
             return self.reply(&outcomes);
         }
@@ -303,58 +235,5 @@ impl Waiter for Read {
             self.caller.cache.fencer().note_nils(&fenced, &self.caller.session.identity()).await;
             self.reply(&outcomes);
         });
-    }
-}
-
-impl Read {
-    /// The fenced strings that the caller will now go and fill.
-    fn fenced_nils(&self, outcomes: &Outcomes) -> Vec<(Rc<ActiveRule>, Box<[u8]>)> {
-        if !self.rules.has_fence() || self.cancelled.get() == Some(Cancel::HungUp) {
-            return Vec::new();
-        }
-        let (cache, db, group) = (&self.caller.cache, self.caller.session.current().db, self.group());
-        let nils = outcomes.iter().filter(|(_, outcome)| outcome.is_nil() || *outcome == Outcome::Overflow);
-        let mut nils: foldhash::HashSet<_> = nils.map(|(id, _)| *id).collect();
-        let keys =
-            group.parts.iter().filter(|part| part.command.is_read()).flat_map(|part| part.command.keys());
-        let fenced =
-            |key: &[u8]| Some((self.rules.find(db, key).filter(|rule| rule.fence)?.clone(), key.into()));
-        keys.filter(|key| nils.remove(&cache.key_id(db, key))).filter_map(fenced).collect()
-    }
-
-    fn reply(&self, outcomes: &Outcomes) {
-        let (context, group) = (&self.context(self.looked.get()), self.group());
-        let Findings { mut substitutes, hashes } = self.findings.take().map(|it| *it).unwrap_or_default();
-        let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
-        nils.sort_unstable();
-        for (id, _) in outcomes.iter().filter(|(_, outcome)| *outcome == Outcome::Reload) {
-            self.caller.cache.misses.refresh.withhold(*id, Instant::now());
-        }
-        if nils.len() > 1 {
-            self.caller.cache.history.share_roll(&nils, context.now);
-        }
-        let others = outcomes.iter().filter(|(_, outcome)| !outcome.is_nil());
-        substitutes.extend(others.map(|(subject, _)| (*subject, Substitute::Stale)));
-        if outcomes.iter().any(|(_, outcome)| *outcome == Outcome::Overflow) {
-            let why = "has too many fills in flight";
-            for lack in self.lacks(&group, &hashes, context) {
-                if let (Some(it @ Substitute::Stale), Found::Nothing) =
-                    (substitutes.get_mut(&lack.id), lack.found)
-                {
-                    let has_fallback = lack.rule.overflow == Overflow::Fallback;
-                    *it = if has_fallback { fallback_or(&lack, why) } else { Substitute::Error(why) };
-                }
-            }
-        }
-        let (cache, rules) = (&self.caller.cache, &self.rules);
-        let mut keys = group.parts.iter().flat_map(|part| part.command.keys());
-        if let Some(rule) = keys.find_map(|key| rules.find(context.db, key)) {
-            // Each key that the application must now fetch has waited this long.
-            let nils = outcomes.iter().filter(|(_, outcome)| outcome.is_nil()).count().max(1);
-            rule.state.comparison.borrow_mut().note_wait(self.arrived.elapsed().saturating_mul(nils as u32));
-        }
-        let answer =
-            Answer { cache, rules, hashes: &hashes, substitutes: &substitutes, nils: &nils, context };
-        self.asker.answer(self, &answer.replies(&group));
     }
 }

@@ -3,8 +3,9 @@
 //!
 //! This part owns each read from its miss until its answer. It may use all of the cache.
 
-pub mod answer;
+mod answer;
 pub mod group;
 pub mod hashes;
 pub mod lookup;
 pub mod missed;
+mod triage;

@@ -55,6 +55,12 @@ impl Shape {
         self.paused_until.is_some_and(|until| now < until)
     }
 
+    /// Whether the shape has never been seen filled, although many of its keys have been leased or waited for.
+    pub fn seems_unfillable(&self, now: Instant) -> bool {
+        let is_spent = |(since, open)| open >= MAX_OPEN_LEASES && now < since + OPEN_LEASES_PERIOD;
+        self.fills.typical().is_none() && (self.is_paused(now) || self.open_leases.is_some_and(is_spent))
+    }
+
     /// Counts one more lease in Redis, unless the shape has too many that nobody has filled.
     pub(super) fn may_record_lease(&mut self, now: Instant) -> bool {
         self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD);
