@@ -12,7 +12,7 @@ if e and e.timed then
   local left = redis.call('pttl', key)
   if left < 0 then e.ttl = ttl end
   if left < 0 or time + left > expire_at + e.stale then redis.call('pexpireat', key, expire_at + e.stale) end
-  if start(key) ~= '' then redis.call('setrange', key, 0, header(e.length, e)) end
+  if redis.call('type', key).ok == 'string' then redis.call('setrange', key, 0, header(e.length, e)) end
   return 'changed'
 end
 

@@ -13,7 +13,7 @@ use crate::{
             steps::write_peeks,
             treatment::Treatment,
         },
-        scripts::{self, Call},
+        scripts::Call,
     },
     resp::reply::{self, Frames},
     upstream::{Batch, Failure, Identity, Lane, Session, Upstream},
@@ -92,7 +92,9 @@ impl Envelopes<'_> {
         keys: &[&[u8]],
         treatment: Treatment,
     ) -> Result<Result<(), Vec<u8>>, Failure> {
-        let batch = scripts::TREAT.batch(Call::Whole, keys, treatment.arguments_of_treat());
+        // This may run long before the command, so it must not leave a bare value that starts with the magic.
+        let (script, arguments) = treatment.min(Treatment::Unwrap).script();
+        let batch = script.batch(Call::Whole, keys, arguments);
         let outcome = self.upstream.exchange(identity, Lane::Main, keys.first().copied(), &batch).await?;
         if !reply::is_error(&outcome) {
             return Ok(Ok(()));

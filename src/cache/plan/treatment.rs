@@ -33,21 +33,13 @@ impl Treatment {
         }
     }
 
-    /// The script that goes in front of a command, with its arguments.
+    /// The script that gives keys this treatment, with its arguments.
     pub fn script(self) -> (&'static Script, &'static [&'static [u8]]) {
         match self {
-            Self::PurgeDue | Self::Purge => (&scripts::TREAT, self.arguments_of_treat()),
+            Self::PurgeDue => (&scripts::PURGE, &[b""]),
+            Self::Purge => (&scripts::PURGE, &[]),
             Self::Unwrap => (&scripts::UNWRAP, &[]),
             Self::UnwrapAll => (&scripts::UNWRAP, &[b""]),
-        }
-    }
-
-    /// `treat.lua` may run long before the command, so it never leaves a value that starts with the magic.
-    pub fn arguments_of_treat(self) -> &'static [&'static [u8]] {
-        match self {
-            Self::PurgeDue => &[b"due"],
-            Self::Purge => &[b"purge"],
-            Self::Unwrap | Self::UnwrapAll => &[b"unwrap"],
         }
     }
 }

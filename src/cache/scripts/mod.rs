@@ -6,27 +6,32 @@ use regex::Regex;
 
 use crate::{resp::encode, upstream::Batch};
 
-/// `envelope::MAGIC`, which every script knows by that name.
-const MAGIC: &str = r"local MAGIC = '\245\0shed\193\158'";
-
-/// Its source, and the hash of that.
+/// A script's source, and the hash of that.
 pub struct Script(LazyLock<(String, String)>);
 
-/// Puts the envelope's functions in front.
+/// Puts those paragraphs of `envelope.lua` in front that the source uses, directly or through each other.
 pub fn with_envelope_functions(source: &str) -> String {
-    compact(&[include_str!("envelope.lua"), source].concat())
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let paragraphs = include_str!("envelope.lua").rsplit("\n\n").map(compact);
+    paragraphs.fold(compact(source), |script, paragraph| {
+        let mut words = paragraph.split(|letter| !is_word(letter));
+        let name = words.find(|word| !["local", "function"].contains(word)).filter(|name| !name.is_empty());
+        let is_used = script.split(|letter| !is_word(letter)).any(|word| Some(word) == name);
+        if is_used { format!("{paragraph}\n{script}") } else { script }
+    })
 }
 
-/// Puts the functions that ask about permissions in front. Its strings keep their spaces.
+/// Puts the functions that ask about permissions in front. The script's strings keep their spaces.
 pub fn with_acl_functions(source: &str) -> String {
     [include_str!("may.lua"), source].concat()
 }
 
-/// Drops what Redis need not read and hash on every call.
+/// Drops the comments and spaces, which Redis would read and hash on every call.
 fn compact(source: &str) -> String {
-    static SPACED: LazyLock<Regex> = LazyLock::new(|| Regex::new(r" *([=,()<>~+*/]|\.\.) *").expect("valid"));
+    static SPACED: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r" *([=,(){}<>~+*/]|\.\.) *").expect("valid"));
     let lines = source.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with("--"));
-    SPACED.replace_all(&[MAGIC].into_iter().chain(lines).collect::<Vec<_>>().join("\n"), "$1").into()
+    SPACED.replace_all(&lines.collect::<Vec<_>>().join("\n"), "$1").into()
 }
 
 macro_rules! script {
@@ -39,7 +44,7 @@ macro_rules! script {
     };
 }
 
-pub static TREAT: Script = script!(with_envelope_functions, "treat.lua");
+pub static PURGE: Script = script!(with_envelope_functions, "purge.lua");
 pub static VACATE: Script = script!(compact, "vacate.lua");
 pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
@@ -49,15 +54,16 @@ pub static MARK: Script = script!(compact, "mark.lua");
 pub static BUDGET: Script = script!(compact, "budget.lua");
 pub static REMOVE: Script = script!(compact, "remove.lua");
 pub static LOAD: Script = script!(with_envelope_functions, "load.lua");
-pub static UNWRAP: Script = script!(compact, "unwrap.lua");
-pub static REWRAP: Script = script!(compact, "rewrap.lua");
-pub static STAMP: Script = script!(compact, "stamp.lua");
-pub static RESTART: Script = script!(compact, "restart.lua");
+pub static UNWRAP: Script = script!(with_envelope_functions, "unwrap.lua");
+pub static REWRAP: Script = script!(with_envelope_functions, "rewrap.lua");
+pub static STAMP: Script = script!(with_envelope_functions, "stamp.lua");
+pub static RESTART: Script = script!(with_envelope_functions, "restart.lua");
 pub static CAPABILITIES: Script = script!(with_acl_functions, "capabilities.lua");
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
-    /// Redis then keeps it. A `NOSCRIPT` would not stop the command that a script goes with.
+    /// The source is sent, and Redis keeps it. A script that goes with a command needs this, because a
+    /// `NOSCRIPT` would not stop that command.
     Whole,
     ByHash,
 }
@@ -99,7 +105,7 @@ impl Script {
         if call == Call::Whole { ("EVAL", source) } else { ("EVALSHA", hash) }
     }
 
-    /// Keys are always declared, as some servers insist.
+    /// Appends a call. Its keys are always declared, since some servers insist on that.
     pub fn write<'k>(
         &self,
         out: &mut Vec<u8>,
