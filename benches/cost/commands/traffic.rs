@@ -82,6 +82,8 @@ pub fn miss_and_fill(script: &mut Script) {
 }
 
 pub fn mget_of_missing_keys(script: &mut Script) {
+    // An empty Redis would answer without even hashing the names.
+    cached(script, "other", SMALL);
     let keys = script.keys(BATCH);
     script.send(&with_keys("MGET", &keys), &array(&[NIL; BATCH]));
 }
