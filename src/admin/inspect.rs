@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::info::as_field_value;
 use crate::{
-    cache::{Caller, invalidation},
+    cache::{Caller, invalidated_by},
     command::Command,
     protect::{
         coordinator::{Record, Seen},
@@ -27,7 +27,7 @@ pub async fn describe(caller: &Caller, key: &[u8]) -> Result<Vec<u8>, Failure> {
     let start = ask(&[b"GETRANGE", key, b"0", (envelope::HEADER_LEN - 1).to_string().as_bytes()]).await?;
     let lease = ask(&[b"GET", &own_keys::lease_name(key, cache.upstream.is_cluster())]).await?;
     let (rules, read) = (cache.rules().clone(), Command::new(Request::new(b"GET", [key])));
-    invalidation::learn_changes(&cache.upstream, &identity, &rules, &read).await;
+    invalidated_by::learn_changes(&cache.upstream, &identity, &rules, &read).await;
     let is_outdated =
         |it| rules.find(identity.db, key).is_some_and(|rule| rule.is_outdated(identity.db, key, &it));
 

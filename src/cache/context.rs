@@ -7,9 +7,9 @@ use crate::upstream::{Access, Capabilities, Session, WriteCapabilities};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TxState {
     Alone,
-    /// An `EXEC` of ours would clear the client's watch.
+    /// The client has a `WATCH`, which an `EXEC` of snowshed's own would clear.
     Watching,
-    /// Inside the client's `MULTI`, where nothing can be tried again.
+    /// The command is inside the client's `MULTI`, where nothing can be tried again.
     Queued,
 }
 
@@ -18,7 +18,7 @@ pub enum TxState {
 pub enum Question {
     Peek,
     Writes,
-    /// To the key at this position.
+    /// Whether the user has this access to the key at this position.
     Access(Access, u32),
 }
 
@@ -32,13 +32,13 @@ pub struct Context {
     pub resp3: bool,
     pub tx_state: TxState,
     pub capabilities: Capabilities,
-    /// Later commands on the same keys are waiting, so an extra script is cheaper than a round trip.
+    /// Whether later commands on the same keys are waiting, so that an extra script is cheaper than a round trip.
     pub avoids_retries: bool,
-    /// It goes alone, so a plan that may need a second try saves nothing.
+    /// Whether the command is sent alone, so that no other command would wait for its second try.
     pub is_slow_path: bool,
-    /// Its transaction only reads and watches nothing, so a miss in it can be held.
+    /// Whether the command's transaction only reads and watches nothing, so that a miss in it can be held.
     pub is_repeatable: bool,
-    /// Its transaction is so large that a script is cheaper than a peek.
+    /// Whether the command's transaction is so large that a shared script is cheaper than a peek at each key.
     pub shares_scripts: bool,
     /// Redis ran the command at some moment between this and `now`.
     pub sent: Instant,

@@ -43,7 +43,6 @@ pub use execute::{
     writes,
 };
 pub use expiry::refresh::Kind;
-pub use invalidated_by as invalidation;
 pub use plan::{
     fold::{Folded, withheld},
     split::{CROSS_SLOT, spans_slots},
@@ -52,12 +51,22 @@ pub use plan::{
 };
 pub use read::{
     group::{Group, Part, needs_read},
-    hashes,
     missed::{Asker, Read},
 };
 pub use rules::{ActiveRule, ActiveRules, Leftovers, RuleState};
 
-use self::{expiry::history, miss::driver as misses, read::lookup};
+use self::{
+    expiry::history::KeyHistory,
+    fence::{FenceState, Fencer},
+    guard::Guard,
+    loader::Loader,
+    local::LocalTier,
+    miss::driver::MissDriver,
+    outage::Outage,
+    read::lookup::Lookup,
+    sampling::Samplers,
+    telemetry::Telemetry,
+};
 use crate::{
     config::Settings,
     protect::{coordinator::Event, recent::KeyId},
@@ -65,31 +74,31 @@ use crate::{
     upstream::Upstream,
 };
 
-const UPKEEP: Duration = Duration::from_millis(200);
+const SWEEP_INTERVAL: Duration = Duration::from_millis(200);
 
 pub struct Cache {
     pub upstream: Rc<Upstream>,
-    pub telemetry: Rc<telemetry::Telemetry>,
-    pub misses: Rc<misses::MissDriver>,
-    pub loader: Rc<loader::Loader>,
-    pub samplers: sampling::Samplers,
-    pub guard: guard::Guard,
-    pub outage: outage::Outage,
+    pub telemetry: Rc<Telemetry>,
+    pub misses: Rc<MissDriver>,
+    pub loader: Rc<Loader>,
+    pub samplers: Samplers,
+    pub guard: Guard,
+    pub outage: Outage,
     rules: RefCell<Rc<ActiveRules>>,
-    history: history::KeyHistory,
-    fence: fence::FenceState,
-    local: RefCell<Option<local::LocalTier>>,
+    history: KeyHistory,
+    fence: FenceState,
+    local: RefCell<Option<LocalTier>>,
     uncovered_warning: Throttle,
 }
 
 impl Cache {
     pub fn start(upstream: Rc<Upstream>, settings: &Settings) -> Rc<Self> {
-        let telemetry = Rc::<telemetry::Telemetry>::default();
-        let misses = misses::MissDriver::start(upstream.clone(), telemetry.clone());
+        let telemetry = Rc::<Telemetry>::default();
+        let misses = MissDriver::start(upstream.clone(), telemetry.clone());
         let cache = Rc::new(Self {
-            loader: loader::Loader::new(upstream.clone(), misses.clone()),
+            loader: Loader::new(upstream.clone(), misses.clone()),
             misses,
-            outage: outage::Outage::new(upstream.clone()),
+            outage: Outage::new(upstream.clone()),
             upstream,
             telemetry,
             guard: Default::default(),
@@ -101,15 +110,15 @@ impl Cache {
             uncovered_warning: Throttle::default(),
         });
         cache.apply(settings);
-        tokio::task::spawn_local(cache.clone().keep_up());
+        tokio::task::spawn_local(cache.clone().sweep_for_ever());
         cache
     }
 
     /// Takes on new rules and caps. A rule that keeps its name keeps what was learned about it.
     pub fn apply(&self, settings: &Settings) {
         let rules = Rc::new(self.rules().succeeded_by(settings.rules.clone()));
-        self.upstream.breaker.set(rules.rides_out_outages().then_some(settings.outage_timeout));
-        self.local.replace(local::LocalTier::new(&self.upstream, &rules, settings.local_memory));
+        self.upstream.breaker.set(rules.hides_outages().then_some(settings.outage_timeout));
+        self.local.replace(LocalTier::new(&self.upstream, &rules, settings.local_memory));
         self.guard.apply(&settings.rules, &self.upstream);
         self.misses.set_limits(settings.caps, settings.has_automatic_cap, settings.slow_fill);
         rules.iter().for_each(|rule| self.misses.define(rule));
@@ -119,30 +128,30 @@ impl Cache {
         self.misses.handle(Event::Reconfigured, Instant::now());
     }
 
-    /// Not to be kept across an `await`.
+    /// The rules in force. The result must not be kept across an `await`.
     #[inline]
     pub fn rules(&self) -> Ref<'_, Rc<ActiveRules>> {
         self.rules.borrow()
     }
 
-    /// `None` unless a rule asks for it. Not to be kept across an `await`.
+    /// The local tier, if a rule asks for one. The result must not be kept across an `await`.
     #[inline]
-    pub fn local(&self) -> Ref<'_, Option<local::LocalTier>> {
+    pub fn local(&self) -> Ref<'_, Option<LocalTier>> {
         self.local.borrow()
     }
 
     #[inline(always)]
-    pub fn lookup(&self) -> lookup::Lookup<'_> {
+    pub fn lookup(&self) -> Lookup<'_> {
         let Self { rules, upstream, history, misses, loader, telemetry, uncovered_warning, .. } = self;
-        lookup::Lookup { rules, upstream, history, misses, loader, telemetry, uncovered_warning }
+        Lookup { rules, upstream, history, misses, loader, telemetry, uncovered_warning }
     }
 
-    fn fencer(&self) -> fence::Fencer<'_> {
+    fn fencer(&self) -> Fencer<'_> {
         let Self { fence: state, upstream, history, misses, .. } = self;
-        fence::Fencer { state, upstream, history, misses }
+        Fencer { state, upstream, history, misses }
     }
 
-    /// What users may do has changed.
+    /// Forgets what was learned of each user's rights, because the ACL has changed.
     pub fn forget_permissions(&self) {
         self.upstream.logins.forget_capabilities();
         if let Some(local) = &*self.local() {
@@ -155,9 +164,9 @@ impl Cache {
         self.history.id(db, key)
     }
 
-    async fn keep_up(self: Rc<Self>) {
+    async fn sweep_for_ever(self: Rc<Self>) {
         loop {
-            tokio::time::sleep(UPKEEP).await;
+            tokio::time::sleep(SWEEP_INTERVAL).await;
             let now = Instant::now();
             self.misses.sweep(now);
             self.guard.sweep(now);

@@ -25,7 +25,7 @@ use crate::{
 pub enum Leftovers {
     #[default]
     Unknown,
-    /// The latest was met at this time.
+    /// An envelope was last seen at this time.
     Met(Instant),
     None,
 }
@@ -37,9 +37,9 @@ pub struct RuleState {
     pub hold_times: Histogram,
     pub trend: RefCell<Trend>,
     pub comparison: RefCell<Comparison>,
-    /// Its id in the coordinator.
+    /// The rule's id in the coordinator.
     pub id: Cell<RuleId>,
-    /// Those of the clients that have missed.
+    /// The libraries of the clients that have missed under the rule.
     pub libraries: RefCell<BTreeSet<Library>>,
     pub(super) cap_warning: Throttle,
     pub(super) refused_ids: RefCell<RefusedIds>,
@@ -49,7 +49,7 @@ pub struct RuleState {
     pub(super) lookups_rest_until: Cell<Option<Instant>>,
     /// For each database, when a key of `invalidated_by` last changed, as far as is known.
     changes: RefCell<BTreeMap<u32, UnixMillis>>,
-    /// By an operator's order.
+    /// Whether an operator has degraded the rule.
     pub is_degraded: Cell<bool>,
     /// Whether an operator has switched protection on or off. Such an order outranks `observe`.
     pub switched: Cell<Option<bool>>,
@@ -68,7 +68,7 @@ impl RuleState {
 }
 
 pub struct ActiveRule {
-    /// As it is in force, which differs from the settings while it only observes.
+    /// The rule as it is in force, which differs from its settings while it only observes.
     pub rule: Rc<Rule>,
     pub state: Rc<RuleState>,
     /// Whether its settings ask for envelopes, which other sidecars may write while this one only observes,
@@ -146,7 +146,7 @@ impl ActiveRule {
         }
     }
 
-    /// A key of `invalidated_by` may itself be one of the rule's.
+    /// Whether `invalidated_by` applies to this key. It does not apply to the keys that it lists itself.
     #[inline]
     pub fn can_outdate(&self, key: &[u8]) -> bool {
         !self.invalidated_by.is_empty() && self.invalidated_by.iter().all(|other| other.as_bytes() != key)
@@ -166,7 +166,7 @@ impl ActiveRule {
         self.state.changes.borrow_mut().insert(db, latest);
     }
 
-    /// Empty if the rule has none.
+    /// The application's "not found" marker, which is empty if the rule has none.
     pub fn marker(&self) -> &[u8] {
         self.absence.as_ref().map_or(&[], |absence| &absence.marker)
     }
@@ -179,13 +179,13 @@ impl ActiveRule {
 
 #[derive(Default)]
 pub struct ActiveRules {
-    /// As the settings have them.
+    /// The rules as the settings have them.
     pub set: Rc<RuleSet>,
     active: Vec<Rc<ActiveRule>>,
-    /// Those with an `invalidated_by`.
+    /// The rules that have an `invalidated_by`.
     dated: Vec<Rc<ActiveRule>>,
     has_fence: bool,
-    /// Their keys may still be in envelopes.
+    /// Earlier sets of rules, whose keys may still be in envelopes.
     former: Vec<Rc<RuleSet>>,
 }
 
@@ -247,7 +247,7 @@ impl ActiveRules {
         self.set.find(db, key).map(|rule| &self.active[rule.index])
     }
 
-    /// An expired envelope there must not make the key seem to exist.
+    /// The key that the command writes in another database, if an expired envelope could make it seem to exist.
     #[inline]
     pub fn protected_destination<'c>(&self, command: &'c Command) -> Option<(u32, &'c [u8])> {
         command.destination().filter(|(db, key)| self.may_be_wrapped(*db, key))
@@ -272,7 +272,7 @@ impl ActiveRules {
         self.active.iter()
     }
 
-    pub(super) fn rides_out_outages(&self) -> bool {
+    pub(super) fn hides_outages(&self) -> bool {
         self.iter().any(|rule| rule.on_outage == OnOutage::Miss)
     }
 }

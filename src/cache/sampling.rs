@@ -36,7 +36,7 @@ pub struct Sampling<'a> {
 }
 
 impl Samplers {
-    /// `None` if too many samples are being taken already.
+    /// Begins a sample, unless too many are being taken already.
     pub fn start(&self, now: Instant) -> Option<Sampling<'_>> {
         let mut running = self.running.borrow_mut();
         let index = running.iter().position(Option::is_none)?;
@@ -50,7 +50,7 @@ impl Samplers {
         self.is_any_on.get()
     }
 
-    /// `reply` is what the client gets.
+    /// Shows every running sample the command, with the reply that its client gets.
     #[cold]
     pub fn observe(
         &self,

@@ -80,7 +80,7 @@ impl Telemetry {
         self.redis_events.end_second();
     }
 
-    /// Called for each key that a `GET` or `MGET` answers, protected or not.
+    /// Takes in one key of a read, whether or not it is protected.
     #[inline]
     pub(super) fn see_read(&self, db: u32, key: &[u8], rule: Option<&Rc<ActiveRule>>, is_miss: bool) {
         if self.sampler.is_due() {

@@ -21,10 +21,10 @@ pub struct Caller {
     pub cache: Rc<Cache>,
     pub session: Session,
     pub id: u64,
-    /// How many bytes it has sent.
+    /// How many bytes the client has sent.
     pub received: Cell<u64>,
     pub has_left: Cell<bool>,
-    /// The one that it has named.
+    /// The library that the client has named.
     pub library: Cell<Library>,
     rereads: Semaphore,
     is_congested: Cell<bool>,
@@ -72,7 +72,7 @@ impl Caller {
             .await
     }
 
-    /// It is not reading its replies. Says whether that has just ended.
+    /// Notes whether the client is behind with reading its replies. Returns true if it has just caught up.
     #[inline]
     pub fn set_congested(&self, is_congested: bool) -> bool {
         let is_relieved = self.is_congested.replace(is_congested) && !is_congested;

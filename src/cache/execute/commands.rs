@@ -14,6 +14,7 @@ use crate::{
         },
         miss::voids,
         plan::{
+            builder::Builder,
             capabilities::Prober,
             fold::{self, Folded},
             planner::Planner,
@@ -50,25 +51,25 @@ impl Commands<'_> {
             return Ok(());
         }
         let (rules, identity) = (cache.rules(), self.session.current());
-        let planner = Planner {
+        let builder = Builder {
             command,
             context,
             rules: &rules,
             upstream: &cache.upstream,
             permissions: &identity.account.permissions,
-            expiry: ExpiryPolicy {
-                history: &cache.history,
-                refresh: &cache.misses.refresh,
-                coordinator: cache.misses.shared_coordinator(),
-                telemetry: &cache.telemetry,
-                context,
-            },
             fencer: cache.fencer(),
             has_markers: cache.guard.may_follow(command),
-            is_careful: false,
+            may_meet_envelope: false,
             plan,
         };
-        planner.choose()
+        let expiry = ExpiryPolicy {
+            history: &cache.history,
+            refresh: &cache.misses.refresh,
+            coordinator: cache.misses.shared_coordinator(),
+            telemetry: &cache.telemetry,
+            context,
+        };
+        Planner { builder, expiry }.choose()
     }
 
     /// Asks Redis whatever the planner needs to know.
@@ -89,7 +90,7 @@ impl Commands<'_> {
         }
     }
 
-    /// The values of a lookup come back as they are, still to be opened.
+    /// Turns the replies to a plan into the command's own. The values of a lookup are still to be opened.
     #[inline(always)]
     pub fn fold<'a>(
         &self,
@@ -203,7 +204,8 @@ impl Commands<'_> {
         }
     }
 
-    /// It goes out ahead of the write's reply, on the connection that the client's next command takes.
+    /// Moves the times in the headers on. The script goes out ahead of the write's reply, on the connection
+    /// that the client's next command takes.
     #[cold]
     fn restart(&self, command: &Command, lifetimes: &[Option<Lifetime>], context: &Context) {
         let (upstream, current) = (&self.cache.upstream, self.session.identity());

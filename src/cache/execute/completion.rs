@@ -21,7 +21,7 @@ pub struct Completion<'c> {
 
 pub enum Settled {
     Served,
-    /// Redis serves no key for now. With the reply that stands for its error, if there is one.
+    /// Redis serves no key for now. This has the reply to give in place of its error, if a rule allows one.
     Outage(Option<Vec<u8>>),
 }
 
@@ -77,7 +77,7 @@ impl Completion<'_> {
         Ok(Box::pin(self.cache.outage.add_replica_values(&self.session.identity(), command, answer)).await)
     }
 
-    /// The command's client gets an error or is disconnected, because Redis is down.
+    /// Counts a read whose client gets an error or is disconnected, because Redis is down.
     #[cold]
     pub fn count_failed_read(&self, command: &Command) {
         let (rules, db) = (self.cache.rules(), self.session.current().db);

@@ -77,7 +77,7 @@ impl Envelopes<'_> {
         Ok(frames.is_empty() || Frames(&frames).filter_map(reply::bulk).any(|start| !start.is_empty()))
     }
 
-    /// A frame for each key, or none if the user may not read strings.
+    /// Reads each key's header. The result is empty if the user may not read strings.
     async fn peek_at(&self, identity: &Identity, keys: &[&[u8]]) -> Result<Vec<u8>, Failure> {
         let Some(&first) = keys.first() else { return Ok(Vec::new()) };
         let Some(peek) = Prober(self.session).peek(first).await? else { return Ok(Vec::new()) };

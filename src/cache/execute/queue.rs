@@ -22,7 +22,7 @@ use crate::{
     upstream::{Batch, Failure, Lane, Link},
 };
 
-/// So many commands may bring scripts of their own, at some 200 bytes each.
+/// This many commands of a transaction may bring scripts of their own, at some 200 bytes each.
 const UNSHARED: usize = 64;
 
 pub struct Queued {
@@ -34,9 +34,9 @@ pub struct Queued {
 #[derive(Default)]
 pub struct Queue {
     entries: Vec<Queued>,
-    /// The first so many were sent as they came.
+    /// How many of the first entries were sent one by one, with no shared script.
     sent: usize,
-    /// Those of the rest, once it has been written.
+    /// The runs into which the other entries were gathered when they were written.
     runs: Vec<Run>,
     scripts: SentScripts,
     could_have_shared: usize,
@@ -59,17 +59,17 @@ impl Queue {
         self.commands().flat_map(Command::keys)
     }
 
-    /// Whether it can be run again with no effect.
+    /// Whether the transaction can be run again with no effect.
     pub fn only_reads(&self) -> bool {
         self.commands().all(Command::is_plain_read)
     }
 
-    /// Whether it can miss, and then wait for a fill.
+    /// Whether the transaction can miss, and then wait for a fill.
     pub fn may_be_held(&self) -> bool {
         self.only_reads() && self.commands().any(Command::is_lookup)
     }
 
-    /// Its later commands are to be kept until `EXEC`, so that they can share their scripts.
+    /// Whether the transaction's later commands are to be kept until `EXEC`, so that they can share scripts.
     pub fn is_large(&self) -> bool {
         self.could_have_shared >= UNSHARED
     }

@@ -33,7 +33,7 @@ pub struct SlowPath<'c> {
 }
 
 impl SlowPath<'_> {
-    /// The command's reply; that of a lookup is still to be opened.
+    /// Runs the command and returns its reply. The values of a lookup are still to be opened.
     pub async fn execute(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         let (upstream, identity, rules) =
             (&self.cache.upstream, self.session.identity(), self.cache.rules().clone());
@@ -91,7 +91,7 @@ impl SlowPath<'_> {
                 Err(treatment) => treatment,
             },
         };
-        let remedies = match self.remedies(command, treatment, plan.bare(), tx_state).await? {
+        let remedies = match self.remedies(command, treatment, plan.without_precautions(), tx_state).await? {
             Ok(remedies) => remedies,
             Err(refusal) => return Ok(refusal),
         };
@@ -153,7 +153,7 @@ impl SlowPath<'_> {
         if command.looks_into_strings()
             && let Some(peek) = Prober(self.session).peek(command.key()).await?
         {
-            bare.witness(command, treatment, peek, false);
+            bare.add_peeks(command, treatment, peek, false);
         }
         Ok(Ok(vec![bare]))
     }

@@ -54,7 +54,7 @@ pub fn note_write(cache: &Cache, command: &Command, reply: &[u8], context: &Cont
     ids.for_each(|id| cache.misses.note_write(id, connection, sent, effect, now));
 }
 
-/// The write may have been a fill, which nobody should go on waiting for once Redis is back.
+/// Takes in a write that got no reply. It may have been a fill, which nobody should wait for any longer.
 pub fn note_lost_write(cache: &Cache, command: &Command, context: &Context) {
     for id in subjects(cache, command, context.db).filter(|_| command.writes) {
         cache.misses.note_write(id, context.connection, context.now, Effect::Deleted, context.now);

@@ -19,10 +19,10 @@ use crate::{
 
 const LIFESPAN: Duration = Duration::from_secs(1);
 
-/// Longer than most fills, after which the old value is gone anyway.
+/// A failed renewal is remembered for longer than most fills take. After a fill the old value is gone anyway.
 const RENEWAL_LIFESPAN: Duration = Duration::from_secs(10);
 
-/// Longer than most fills, so that every row of one query still finds its roll.
+/// A roll is remembered for longer than most fills take, so that every row of one query still finds it.
 const ROLL_LIFESPAN: Duration = Duration::from_secs(30);
 
 /// A page's bulk read touches most of its cache, so its hits count for one or two of these only.
@@ -31,13 +31,13 @@ const BULK_PERIOD: Duration = Duration::from_millis(200);
 pub struct KeyHistory {
     hits: Hits,
     began: Instant,
-    /// Until when a bulk read's hit may count.
+    /// After this time, no hit of a read of many keys counts any more.
     bulk_until: Cell<Option<Instant>>,
     hasher: foldhash::quality::RandomState,
-    /// Written with no TTL. An `EXPIRE` may be the second half of that.
+    /// The keys that were just written with no TTL. An `EXPIRE` may be the second half of such a write.
     written: RefCell<Recent<Adopt>>,
     reported_ttl_ms: RefCell<Recent<u64>>,
-    /// By expired value and connection.
+    /// Each pair of an expired value and a connection whose `GETEX` was told nil for it.
     failed_renewals: RefCell<Recent<()>>,
     /// The keys that one read missed together share a roll for their jitter.
     rolls: RefCell<Recent<Roll>>,

@@ -39,10 +39,10 @@ impl ExpiryPolicy<'_> {
         self.coordinator.borrow().expects_fill(id, self.context.connection, self.context.now)
     }
 
-    /// What is read, changed and written back must not be forgotten early.
+    /// Whether the key was read, changed and written back. Such a value must not be forgotten early.
     #[inline]
     fn is_state(&self, id: KeyId, rule: &ActiveRule) -> bool {
-        rule.jitter.early && self.history.has_hit(id, self.context) && !self.is_fill(id)
+        rule.jitter.early && !self.is_fill(id) && self.history.has_hit(id, self.context)
     }
 
     #[inline]
@@ -89,7 +89,7 @@ impl ExpiryPolicy<'_> {
         if wraps { timing } else { Timing { stale_ms: 0, ..timing } }
     }
 
-    /// For a string that is written with no TTL.
+    /// Takes note of a string that is written with no TTL.
     pub fn note_string(&self, rule: Option<&ActiveRule>, key: &[u8], value: &[u8]) {
         let (id, Context { db, now, .. }) = (self.id(key), *self.context);
         let is_copy = rule.is_some_and(|rule| self.is_copy(rule, id, key, value));
@@ -101,7 +101,7 @@ impl ExpiryPolicy<'_> {
         }
     }
 
-    /// A hash that answers a miss is a cached copy, and no index of other keys.
+    /// Takes note of a write to a hash. One that answers a miss is a cached copy, and no index of other keys.
     pub fn note_hash(&self, rule: Option<&ActiveRule>, key: &[u8]) {
         let (id, now) = (self.id(key), self.context.now);
         if self.is_fill(id) {
@@ -124,7 +124,7 @@ impl ExpiryPolicy<'_> {
         (number * u64::from(unit) != asked_ms).then_some(number)
     }
 
-    /// For an `EXPIRE` or a `GETEX` on a key that may be in an envelope.
+    /// Chooses the TTL and the header for an `EXPIRE` or a `GETEX` on a key that may be in an envelope.
     pub fn stamp(&self, rule: &ActiveRule, command: &Command, asked_ms: u64) -> Stamp {
         let (key, is_read) = (command.key(), command.class == Class::GetEx);
         let id = self.id(key);

@@ -24,14 +24,14 @@ const PROMISE_LIFESPAN: Duration = Duration::from_millis(100);
 const LONGEST_WITHHELD: Duration = Duration::from_secs(5);
 const EXACT_LIFESPAN: Duration = Duration::from_secs(24 * 3600);
 /// Each refused `PTTL` lands in Redis's `ACL LOG`, so a rule's lookups rest this long after one.
-const REST_AFTER_REFUSAL: Duration = Duration::from_secs(60);
+const LOOKUP_PAUSE: Duration = Duration::from_secs(60);
 
 /// What a write says about its value.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
-    /// It can be recomputed, and so refreshed early.
+    /// The value can be recomputed, and so may be refreshed early.
     Copy,
-    /// It is a lock, or is read and written back.
+    /// The value is a lock, or is read and written back.
     State,
 }
 
@@ -92,7 +92,7 @@ impl EarlyRefresh {
         }
     }
 
-    /// Goes by the key's last write through this sidecar, as far as that is remembered.
+    /// The kind of the key's last write through this sidecar, as far as that is remembered.
     pub fn kind(&self, id: KeyId, now: Instant) -> Kind {
         self.exact.borrow().get(id, now).map_or(Kind::Copy, |()| Kind::State)
     }
@@ -143,7 +143,7 @@ impl EarlyRefresh {
         let (asked, question) = (Instant::now(), Batch::of(&[b"PTTL", key]));
         let answer = self.upstream.exchange(by, Lane::Reads, Some(key), &question).await.unwrap_or_default();
         if reply::has_code(&answer, "NOPERM") {
-            rule.state.lookups_rest_until.set(Some(asked + REST_AFTER_REFUSAL));
+            rule.state.lookups_rest_until.set(Some(asked + LOOKUP_PAUSE));
         }
         let left = reply::integer(&answer).and_then(|ms| ms.try_into().ok()).map(Duration::from_millis);
         self.deadlines.borrow_mut().learn(id, TtlReading { asked, left }, fill_time, Instant::now());

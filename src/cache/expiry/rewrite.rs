@@ -17,7 +17,7 @@ pub enum Ttl {
     Never,
 }
 
-/// A `SET` or the like with another TTL, and perhaps an envelope.
+/// A `SET` or the like that is given another TTL, and perhaps an envelope.
 #[derive(Clone, Copy, Debug)]
 pub struct Rewrite {
     pub ttl: Ttl,
@@ -37,7 +37,8 @@ impl Rewrite {
         Self { ttl, lifetime: Some(lifetime), condition: Condition::Always, returns_old: false }
     }
 
-    /// Stays with the kind of command that came, since an ACL may allow one kind and not the other.
+    /// Appends the rewritten command. A `SET` stays a `SET`, and a `SETEX` one of its kind, since an ACL may
+    /// allow only one of them.
     #[inline]
     pub fn write(&self, out: &mut impl Sink, command: &Command) {
         let request = &command.request;

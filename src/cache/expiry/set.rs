@@ -33,7 +33,7 @@ impl SetPolicy<'_> {
         self.upstream.time_at(self.command.key(), self.context.now)
     }
 
-    /// Under `invalidated_by`, every value says that it was written after the last change that is known.
+    /// Gives the value a header which says that it was written after the last known change of `invalidated_by`.
     pub fn date(&self, set: &Set, rule: &ActiveRule, rewrite: Option<Rewrite>) -> Planned<Option<Rewrite>> {
         let exact =
             |ttl, ms| Some((ttl, Timing { asked_ms: ms, fresh_ms: ms, stale_ms: 0 }.starting(self.time())));
@@ -109,7 +109,7 @@ impl SetPolicy<'_> {
         Ok(Some(Rewrite::new(set, ttl, wraps.then(|| timing.starting(self.time())))))
     }
 
-    /// With the first rule that protects one of the keys, if any does.
+    /// Rewrites an `MSETEX`, if it needs that. The first rule that protects one of its keys counts the jitter.
     pub fn protect_many<'r>(
         &self,
         rules: &'r ActiveRules,

@@ -4,10 +4,12 @@ use crate::{
     cache::scripts::{self, Call},
     command::{Class, Command},
     protect::ttl::Timing,
-    resp::reply,
 };
 
-/// A key that has just been filled, and so gets jitter though it has no envelope.
+/// What `stamp.lua` replies in place of an `EXPIRE`'s 1, if it has done more than run the command.
+pub const STAMPED: &[u8] = b":2\r\n";
+
+/// The type of a key that has just been filled, and so gets jitter although it has no envelope.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Adopt {
     String = 1,
@@ -18,22 +20,8 @@ pub enum Adopt {
 pub struct Stamp {
     pub timing: Timing,
     pub adopts: Option<Adopt>,
-    /// Otherwise any envelope is removed.
+    /// Whether the value is to be in an envelope. If not, any envelope is removed.
     pub wraps: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Absent,
-    /// The command alone was enough.
-    Plain,
-    Stamped,
-}
-
-impl Outcome {
-    pub fn of(frame: &[u8]) -> Option<Self> {
-        [Self::Absent, Self::Plain, Self::Stamped].get(usize::try_from(reply::integer(frame)?).ok()?).copied()
-    }
 }
 
 impl Stamp {

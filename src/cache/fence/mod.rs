@@ -1,6 +1,7 @@
 //! Carries out `fence`: marks each change in Redis, and has a script delete the writes that are in doubt.
 //!
-//! [`Fence`] decides which writes those may be.
+//! [`Fence`] decides which writes those may be. This part owns that state and the marks in Redis. The rest of
+//! the cache calls only [`Fencer`], and sends the [`Fencing`] that it gives for a write.
 
 use std::{
     cell::RefCell,
@@ -30,7 +31,7 @@ use crate::{
 
 /// What `fence.lua` replies when it has deleted a write.
 pub const DROPPED: &[u8] = b"+FENCED\r\n";
-/// Lua can pass on about twice as many.
+/// A write with more arguments is not run by the script. Lua can pass on about twice as many.
 const MAX_ARGUMENTS: usize = 4000;
 
 /// The sidecar's memory of the nils that it has given for fenced keys.
@@ -73,7 +74,8 @@ pub struct Mark {
     name: Vec<u8>,
     number: u64,
     lease: Duration,
-    /// A fill may follow in the same batch, and will have to see past this mark. That takes a script.
+    /// Whether the mark keeps the number before it, which takes a script. A fill that follows in the same
+    /// batch has to see past this mark.
     keeps_last: bool,
 }
 
@@ -239,7 +241,7 @@ impl Mark {
 }
 
 impl Checks {
-    /// `written` is the command as it would be sent without a fence.
+    /// Appends the script that runs the command, which would be sent as `written` without a fence.
     pub fn write(&self, out: &mut Vec<u8>, command: &Command, written: &[u8]) {
         let inner = reply::elements(written).into_iter().flatten().filter_map(reply::bulk);
         let arguments: Vec<_> = self.arguments.iter().map(Vec::as_slice).chain(inner).collect();

@@ -26,7 +26,7 @@ use crate::{
 /// How long a miss waits for the ledger before it gets nil.
 const CHECK_TIMEOUT: Duration = Duration::from_millis(500);
 
-/// For each id, whether it was new. The error is a reply, given if some sidecar may still refuse one.
+/// For each id, whether it was new. The error is the reply to give if some sidecar may still refuse an id.
 pub(super) type Added = Result<Vec<bool>, Vec<u8>>;
 
 pub struct Filter {
@@ -36,7 +36,7 @@ pub struct Filter {
     pub(super) loaded: RefCell<Option<(Manifest, Snapshot)>>,
     /// The connection on which the server was identified. A restarted server cannot answer on it.
     pub(super) link: RefCell<Option<Rc<Link>>>,
-    /// Whoever could last read the filter. Without credentials of its own, snowshed's identity keeps changing.
+    /// The user who could last read the filter. Without credentials of its own, snowshed keeps changing users.
     pub(super) keeper: RefCell<Rc<Identity>>,
     pub(super) wanted: Notify,
     /// Counts failed additions, and those among them that the other sidecars have been told of.
@@ -66,12 +66,12 @@ impl Filter {
         &self.names.filter
     }
 
-    /// Why it refuses nothing, if so.
+    /// The reason for which the filter refuses nothing, if there is one.
     pub fn inactive(&self) -> Option<Inactive> {
         self.inactive.get().or(self.has_untold_loss().then_some(Inactive::Invalidated))
     }
 
-    /// Of the snapshot in memory.
+    /// The manifest of the snapshot that is in memory.
     pub fn manifest(&self) -> Option<Manifest> {
         self.loaded.borrow().as_ref().map(|(manifest, _)| manifest.clone())
     }
@@ -123,7 +123,8 @@ impl Filter {
         Some((manifest.generation.clone(), positions, async { answer.await.ok() }))
     }
 
-    /// Goes on even if nobody awaits it. An id that the snapshot has is recorded too: the next one may lack it.
+    /// Adds the ids to the ledger, even if nobody awaits the result. An id that the snapshot has is recorded
+    /// too, since the next snapshot may lack it.
     pub(super) fn add(self: &Rc<Self>, ids: &[&[u8]]) -> JoinHandle<Added> {
         let (filter, fields) = (self.clone(), ids.iter().map(|id| bloom::field_of(id)).collect::<Vec<_>>());
         fields.iter().for_each(|field| *self.adding.borrow_mut().entry(field.clone()).or_default() += 1);

@@ -12,7 +12,7 @@ use tokio::{task::spawn_local, time::timeout};
 
 use super::{
     Filter, Guard,
-    marker::{self, Cap},
+    marker::{self, MarkerLimit},
 };
 use crate::{
     cache::{context::Context, rules::ActiveRules},
@@ -22,7 +22,7 @@ use crate::{
     upstream::{Access, Session},
 };
 
-/// After this the client gets its reply, and the work goes on.
+/// After this time the client gets its reply, and the work goes on without it.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Gives the reply to send in place of Redis's, if any.
@@ -45,7 +45,7 @@ pub async fn amend(reply: Vec<u8>, follow_ups: Vec<(Range<usize>, FollowUp)>) ->
     amended
 }
 
-/// The work starts now, so that it keeps the order of the client's commands.
+/// Starts whatever the guard must do after this reply. It starts now, to keep the order of the commands.
 pub fn follow_up(
     guard: &Guard,
     rules: &ActiveRules,
@@ -57,7 +57,7 @@ pub fn follow_up(
     if command.class == Class::Bloom {
         // The reply is to a substitute command, which asked only for permission.
         let is_permitted = !reply::is_error(reply) || reply::has_code(reply, "WRONGTYPE");
-        let filter = guard.addressed_by(command).filter(|_| is_permitted)?;
+        let filter = guard.named(command.key()).filter(|_| is_permitted)?;
         return Some(answer_for(&filter, command, context.resp3));
     }
     // A script that fails keeps what it had written by then.
@@ -69,19 +69,20 @@ pub fn follow_up(
         .map(|(filter, ids)| filter.add(ids).map(drop).boxed_local())
         .collect();
     let upstream = &session.upstream;
-    let mut caps = Vec::new();
+    let mut limits = Vec::new();
     let is_denied =
         |key| session.current().account.permissions.allows(Access::Script, key, context.now) == Some(false);
     if !context.capabilities.write.is_some_and(|capabilities| capabilities.scripts)
         || command.keys().any(is_denied)
     {
-        caps.extend(marker::caps(rules, context.db, command).into_iter().map(|cap| (context.db, cap)));
+        limits
+            .extend(marker::limits(rules, context.db, command).into_iter().map(|limit| (context.db, limit)));
     }
     // A script that goes with the command runs in the wrong database for this key.
-    caps.extend(command.destination().and_then(|(db, key)| Some((db, Cap::of(rules, db, key)?))));
-    for (db, cap) in caps {
+    limits.extend(command.destination().and_then(|(db, key)| Some((db, MarkerLimit::of(rules, db, key)?))));
+    for (db, limit) in limits {
         let writer = upstream.identity(&session.current().account, db, context.resp3);
-        work.push(spawn_local(cap.apply(upstream.clone(), writer)).map(drop).boxed_local());
+        work.push(spawn_local(limit.apply(upstream.clone(), writer)).map(drop).boxed_local());
     }
     (!work.is_empty()).then(|| timeout(TIMEOUT, join_all(work)).map(|_| None).boxed_local())
 }

@@ -15,31 +15,31 @@ use crate::{
 
 /// A key that may hold its rule's marker with too long a TTL.
 #[derive(Clone)]
-pub struct Cap {
+pub struct MarkerLimit {
     key: Vec<u8>,
     rule: Rc<ActiveRule>,
 }
 
-/// Those that must follow the command.
-pub fn caps(rules: &ActiveRules, db: u32, command: &Command) -> Vec<Cap> {
+/// The keys on which the command may leave a marker with too long a TTL.
+pub fn limits(rules: &ActiveRules, db: u32, command: &Command) -> Vec<MarkerLimit> {
     match command.class {
         _ if !command.writes || guard::can_carry_ttl(command) => Vec::new(),
         Class::Set(_) | Class::MSet | Class::MSetNx | Class::MSetEx => command
             .stored_values()
             .filter(|(key, value)| rules.find(db, key).is_some_and(|rule| rule.is_marker(value)))
-            .filter_map(|(key, _)| Cap::of(rules, db, key))
+            .filter_map(|(key, _)| MarkerLimit::of(rules, db, key))
             .collect(),
         Class::Expire(_)
         | Class::ExpireAt(_)
         | Class::GetEx
         | Class::Whole
         | Class::Bytes
-        | Class::Script => command.keys().filter_map(|key| Cap::of(rules, db, key)).collect(),
+        | Class::Script => command.keys().filter_map(|key| MarkerLimit::of(rules, db, key)).collect(),
         _ => Vec::new(),
     }
 }
 
-impl Cap {
+impl MarkerLimit {
     pub(super) fn of(rules: &ActiveRules, db: u32, key: &[u8]) -> Option<Self> {
         let rule = rules.find(db, key).filter(|rule| rule.absence.is_some() && !rule.observe)?;
         Some(Self { key: key.into(), rule: rule.clone() })
@@ -51,10 +51,10 @@ impl Cap {
 
     pub fn script(&self) -> Invocation {
         let arguments = vec![self.rule.marker().into(), self.longest_ms().to_string().into()];
-        Invocation { script: &scripts::CAP, key: self.key.clone(), arguments }
+        Invocation { script: &scripts::MARKER, key: self.key.clone(), arguments }
     }
 
-    /// Where the script cannot go with the command.
+    /// Shortens the TTL in a round trip of its own, where the script cannot go with the command.
     pub(super) async fn apply(self, upstream: Rc<Upstream>, writer: Rc<Identity>) -> Result<(), Failure> {
         let ask = async |identity: &Identity, batch: Batch| {
             upstream.exchange(identity, Lane::Main, Some(&self.key), &batch).await

@@ -1,4 +1,7 @@
 //! Answers misses on rows that do not exist with the application's marker, and keeps the filters complete.
+//!
+//! This part owns the filters and their copies in memory. A read meets it in [`screen`] before it takes a
+//! lease, and a write in [`follow_up`] before it is acknowledged. `store` serves `snowshed bloom` too.
 
 mod filter;
 mod follow_up;
@@ -34,7 +37,7 @@ const SLOWEST_FILL: Duration = Duration::from_secs(60);
 pub struct Guard {
     filters: RefCell<Vec<Rc<Filter>>>,
     has_markers: Cell<bool>,
-    /// Keys that got nil in place of a refusal, and how often. A fill shows that their row exists.
+    /// The keys that got nil in place of a refusal, and how often. A fill shows that their row exists.
     spared: RefCell<Recent<u32>>,
     hasher: foldhash::quality::RandomState,
 }
@@ -51,7 +54,7 @@ impl Default for Guard {
 }
 
 impl Guard {
-    /// A filter that stays configured keeps its snapshot.
+    /// Takes on new rules. A filter that stays configured keeps its snapshot.
     pub(super) fn apply(&self, rules: &RuleSet, upstream: &Rc<Upstream>) {
         let start = |name| {
             let filter = Filter::new(name, upstream);
@@ -82,7 +85,7 @@ impl Guard {
         self.has_markers.get()
     }
 
-    /// False if the command surely needs no [`FollowUp`].
+    /// Whether the command may need a [`FollowUp`].
     #[inline]
     pub fn may_follow(&self, command: &Command) -> bool {
         self.has_markers.get() && (command.writes || command.class == Class::Bloom)
@@ -93,12 +96,7 @@ impl Guard {
     pub(super) fn stand_in_for(&self, command: &Command) -> Option<Batch> {
         // No set has this member, and a full Redis allows either command.
         let name: &[u8] = if command.writes { b"SREM" } else { b"SISMEMBER" };
-        self.addressed_by(command).map(|_| Batch::of(&[name, command.key(), own_keys::MARK.as_bytes()]))
-    }
-
-    /// The filter that a `BF.*` command names, if it is one of snowshed's.
-    fn addressed_by(&self, command: &Command) -> Option<Rc<Filter>> {
-        self.named(command.key())
+        self.named(command.key()).map(|_| Batch::of(&[name, command.key(), own_keys::MARK.as_bytes()]))
     }
 
     fn key_id(&self, db: u32, key: &[u8]) -> KeyId {

@@ -34,7 +34,7 @@ pub async fn screen(guard: &Guard, db: u32, misses: &[(&ActiveRule, &[u8])]) -> 
     refused
 }
 
-/// False if the key is spared. Only a filter can be out of date, so only the id that it lacks gets a
+/// Returns false if the key is spared. Only a filter can be out of date, so only an id that it lacks gets a
 /// second chance.
 fn refuse(guard: &Guard, db: u32, (rule, key): (&ActiveRule, &[u8]), unlisted_id: Option<&[u8]>) -> bool {
     let now = Instant::now();

@@ -11,7 +11,7 @@ use crate::{
 
 const CHUNK: usize = 128 << 10;
 const FIELDS_AT_ONCE: usize = 1000;
-/// After this, the upload of a load that died is gone.
+/// If a load dies, Redis drops its upload after this time.
 const DRAFT_SECONDS: u64 = 600;
 const LOAD: &str = include_str!("load.lua");
 
@@ -51,7 +51,7 @@ pub(super) async fn download(
 pub struct Report {
     pub manifest: Option<Manifest>,
     pub snapshot: Result<Snapshot, Inactive>,
-    /// Ids in the ledger.
+    /// How many ids are in the ledger.
     pub added: usize,
 }
 
@@ -120,7 +120,7 @@ impl<'a> Load<'a> {
         self.carried.iter().filter_map(|field| bloom::id_in(field))
     }
 
-    /// On an error the old filter stays as it was.
+    /// Puts the snapshot in force. After an error, the old filter stays as it was.
     pub async fn publish(&self, snapshot: &Snapshot, ids: usize, unix_seconds: u64) -> RedisResult<()> {
         let manifest =
             Manifest::new(snapshot, ids, self.generation.clone(), self.server.clone(), unix_seconds);

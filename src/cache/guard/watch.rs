@@ -15,12 +15,12 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_millis(250);
-/// Slows the looks down to one in 2 s.
+/// Each failure lengthens the interval, and this many make it 2 s.
 const MAX_FAILURES: u32 = 56;
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// How much of the stored snapshot each look compares with the copy in memory.
 const SAMPLE: usize = 8 << 10;
-/// By name, so that a load which has just finished is left alone.
+/// This revokes one generation by its name, so that a load which has just finished is left alone.
 const REVOKE: &[u8] =
     b"if redis.call('hget', KEYS[1], 'trusted') == ARGV[1] then redis.call('hdel', KEYS[1], 'trusted') end";
 
@@ -38,7 +38,7 @@ struct Sighting {
     fields: usize,
 }
 
-/// Ends when the filter is no longer configured.
+/// Looks at the filter in Redis again and again, until it is no longer configured.
 pub(super) async fn watch(filter: Weak<Filter>) {
     let (mut watch, mut failures) = (Watch::default(), 0);
     while let Some(filter) = filter.upgrade() {

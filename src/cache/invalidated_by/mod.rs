@@ -38,7 +38,8 @@ pub fn rules_of<'a>(
     keys.filter_map(move |key| rules.find(db, key).filter(|rule| rule.can_outdate(key)))
 }
 
-/// If Redis does not say, values stay hits, as they are without snowshed.
+/// Asks when the command's rules last had a change. If Redis does not say, values stay hits, as they are
+/// without snowshed.
 pub async fn learn_changes(
     upstream: &Rc<Upstream>,
     identity: &Identity,

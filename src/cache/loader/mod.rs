@@ -1,4 +1,7 @@
 //! Refreshes a rule's values from the application's own endpoint, so that no caller has to.
+//!
+//! This part owns the list of hot keys and the loads under way. It takes its permits from the coordinator.
+//! The rest of the sidecar sees only [`Loader`].
 
 use std::{
     cell::{Cell, RefCell},
@@ -17,7 +20,7 @@ use crate::{
     cache::{
         miss::{driver::MissDriver, subject::Target},
         rules::{ActiveRule, ActiveRules},
-        scripts,
+        scripts::{self, Call},
     },
     protect::{
         coordinator::{Event, Miss, MissKind, ReadId, Record},
@@ -35,23 +38,23 @@ use crate::{
 const MAX_CONCURRENT: usize = 16;
 const RELOADS_AT_ONCE: usize = 4;
 const LARGEST_VALUE: usize = 8 << 20;
-/// Unless the rule sets `lease`.
+/// How long a load may take, unless the rule sets `lease`.
 const LOAD_TIMEOUT: Duration = Duration::from_secs(5);
-/// The lease outlasts the request by this, for the write.
+/// A load's lease outlasts its request by this much, to leave time for the write.
 const TIME_TO_STORE: Duration = Duration::from_millis(500);
 /// After a failure, callers fill the key for this long.
-const SHUNNED: Duration = Duration::from_secs(10);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(10);
 /// How soon a lease that somebody else had is asked for again.
 const RETRY: Duration = Duration::from_millis(100);
 const RELOAD_TRIES: usize = 100;
-const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+const PERCENT_ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 pub struct Loader {
     upstream: Rc<Upstream>,
     misses: Rc<MissDriver>,
     rules: RefCell<Rc<ActiveRules>>,
     running: RefCell<foldhash::HashSet<KeyId>>,
-    /// When the value that could not be refreshed was written.
+    /// For each key whose load has failed, when the value was written that it was to replace.
     failed: RefCell<Recent<UnixMillis>>,
     busy: RefCell<Recent<()>>,
     hot: RefCell<HotKeys>,
@@ -85,7 +88,7 @@ impl Loader {
             misses,
             rules: RefCell::default(),
             running: RefCell::default(),
-            failed: Recent::new(SHUNNED).into(),
+            failed: Recent::new(PAUSE_AFTER_FAILURE).into(),
             busy: Recent::new(RETRY).into(),
             hot: RefCell::default(),
             credentials: BorrowedCredentials::default(),
@@ -149,7 +152,8 @@ impl Loader {
         stream::iter(keys).for_each_concurrent(RELOADS_AT_ONCE, reload).await;
     }
 
-    /// `None` while somebody has the key's lease. The rules may have changed since it was read.
+    /// The rule whose loader may load the key now. There is none while somebody has the key's lease, and the
+    /// rules may have changed since the key was read.
     fn loading_rule(&self, key: &HotKey, now: Instant) -> Option<Rc<ActiveRule>> {
         let is_leased = self.misses.coordinator().flight(key.id).is_some_and(|flight| flight.is_leased);
         let rule = self.rules.borrow().find(key.db, &key.key).cloned();
@@ -169,7 +173,7 @@ impl Load {
         let (name_len, time) = (key.key.len(), loader.upstream.time_at(&key.key, now));
         let miss = Miss { subject: key.id, db: key.db, shape, kind: MissKind::Absent, name_len, time };
         let record = misses
-            .handle(Event::LoadWanted { load: id, miss, length: patience(&rule) + TIME_TO_STORE }, now)?;
+            .handle(Event::LoadWanted { load: id, miss, length: load_timeout(&rule) + TIME_TO_STORE }, now)?;
         running.insert(key.id);
         Some(Self {
             loader: loader.clone(),
@@ -206,7 +210,7 @@ impl Load {
         }
     }
 
-    /// Says whether the value was stored. Either way the lease is given back.
+    /// Loads the value, gives the lease back, and returns whether the value was stored.
     async fn fetch_and_store(&self) -> Result<bool, String> {
         let asked = Instant::now();
         let outcome = match self.fetch().await {
@@ -225,7 +229,7 @@ impl Load {
         let template = self.rule.loader.as_deref().unwrap_or_default();
         let server = Url::parse(template).map_err(|error| error.to_string())?;
         let target = target(template, &self.of.key).ok_or("the key would lead out of the loader's path")?;
-        let timeout = patience(&self.rule);
+        let timeout = load_timeout(&self.rule);
         match (Get { server: &server, host: None, target: &target, timeout, keep: Some(LARGEST_VALUE) })
             .send()
             .await?
@@ -255,7 +259,8 @@ impl Load {
         [stored].into_iter().chain(expiry).collect()
     }
 
-    /// The key is looked at last, since a fill that ends a lease has been stored by then.
+    /// Takes the lease, and returns whether the key still needs the load. The key is looked at last, since a
+    /// fill that ends a lease has been stored by then.
     async fn claim(&self) -> RedisResult<bool> {
         let mut take = redis::cmd("SET");
         take.arg(self.lease()).arg(self.record.encode()).arg("NX").arg("PX").arg(self.record.length_ms);
@@ -270,19 +275,16 @@ impl Load {
     }
 
     async fn release(&self) {
-        let mut call = redis::cmd("EVAL");
-        call.arg(scripts::SWAP.source()).arg(1).arg(self.lease()).arg(self.record.encode());
-        drop(self.query::<redis::Value>(&call).await);
+        let mut call = scripts::SWAP.command(Call::Whole, &[self.lease()]);
+        drop(self.query::<redis::Value>(call.arg(self.record.encode())).await);
     }
 
-    /// With no arguments it only looks. A refresh names one key, since a sharded service may keep the lease elsewhere.
+    /// Stores the value if the key is unchanged, and returns whether it was. With no arguments, this only looks.
+    /// A refresh declares just its key, since a sharded service may keep the lease elsewhere.
     async fn replace_if_unchanged(&self, arguments_of_set: &[Vec<u8>]) -> RedisResult<bool> {
         let (old, lease) = (self.of.lifetime, (self.replacing == Replacing::Nothing).then(|| self.lease()));
-        let mut call = redis::cmd("EVAL");
-        call.arg(scripts::LOAD.source())
-            .arg(1 + usize::from(lease.is_some()))
-            .arg(&self.of.key[..])
-            .arg(lease);
+        let keys: Vec<_> = [self.of.key.to_vec()].into_iter().chain(lease).collect();
+        let mut call = scripts::LOAD.command(Call::Whole, &keys);
         call.arg(old.written_at.0).arg(old.expire_at.0).arg(self.record.encode()).arg(arguments_of_set);
         self.query(&call).await
     }
@@ -305,14 +307,15 @@ impl Drop for Load {
     }
 }
 
-fn patience(rule: &ActiveRule) -> Duration {
+fn load_timeout(rule: &ActiveRule) -> Duration {
     rule.lease.unwrap_or(LOAD_TIMEOUT)
 }
 
 /// The path and query that ask for this key.
 fn target(template: &str, key: &[u8]) -> Option<String> {
     let rest = template.strip_prefix("http://")?;
-    let target = rest[rest.find(['/', '?'])?..].replace("{key}", &percent_encode(key, ENCODED).to_string());
+    let target =
+        rest[rest.find(['/', '?'])?..].replace("{key}", &percent_encode(key, PERCENT_ENCODED).to_string());
     let target = if target.starts_with('/') { target } else { format!("/{target}") };
     (!matches!(key, b"." | b"..")).then_some(target)
 }

@@ -36,7 +36,7 @@ pub struct LocalTier {
 }
 
 impl LocalTier {
-    /// `None` unless a rule asks for it.
+    /// Starts the local tier, if a rule asks for one.
     pub(super) fn new(upstream: &Rc<Upstream>, rules: &Rc<ActiveRules>, memory: u64) -> Option<Self> {
         let patterns = rules.iter().filter(|rule| rule.local.is_some()).flat_map(|rule| &rule.patterns);
         let prefixes: Vec<_> = patterns.map(|pattern| pattern.literal_prefix().to_vec()).collect();
@@ -118,7 +118,7 @@ impl LocalTier {
         });
     }
 
-    /// For a write that has run, or may have. Redis's own notice can come after the writer's reply.
+    /// Drops the copies of what a write has changed, or may have. Redis's own notice can come after the reply.
     pub(super) fn evict(&self, command: &Command, now: Instant) {
         if command.class == Class::Flush {
             self.clear();

@@ -36,7 +36,7 @@ struct Entry {
     until: Instant,
 }
 
-/// Kept by name alone, because that is all an invalidation says.
+/// A key's copies. They are found by its name alone, because that is all that an invalidation says.
 type Entries = SmallVec<[Entry; 1]>;
 
 #[derive(Clone)]

@@ -48,7 +48,7 @@ impl Trackers {
         Self { request: Batch::of(&request), near_cache, all: RefCell::default(), warning: Rc::default() }
     }
 
-    /// Whether any change to the key after `moment` will be reported. If not, sees to it for next time.
+    /// Whether any change to the key after `moment` will be reported. If not, this starts a tracker for later.
     pub fn has_watched_since(
         &self,
         upstream: &Upstream,

@@ -18,7 +18,7 @@ use super::{
     records::{Attempt, Observation, Records, may_run_scripts},
     reports::Reports,
     subject::{Subject, Target, field_name},
-    waiters::Waiters,
+    waiters::{USUAL_CAPACITY, Waiters},
     write_queue::{Claim, Write, WriteQueue},
 };
 use crate::{
@@ -39,8 +39,6 @@ const SUBJECTS_IN_A_COMMAND: usize = 256;
 /// Missing keys past these numbers get their nil without a lease, so that no `MGET` can exhaust memory.
 const MAX_SUBJECTS_IN_A_READ: usize = 1000;
 const MAX_SUBJECTS_CLAIMED: usize = 16_000;
-/// The tables keep this much room after a storm.
-const USUAL_CAPACITY: usize = 512;
 
 pub struct MissDriver {
     pub refresh: Rc<EarlyRefresh>,
@@ -94,13 +92,13 @@ impl MissDriver {
         self.reports.define(rule);
     }
 
-    /// The result must not be kept across an event.
+    /// The coordinator, to be asked questions. The result must not be kept across an event.
     #[inline]
     pub fn coordinator(&self) -> Ref<'_, Coordinator> {
         self.coordinator.borrow()
     }
 
-    /// For the planner, which borrows the coordinator only now and then.
+    /// The same for the planner, which borrows the coordinator only now and then.
     #[inline]
     pub fn shared_coordinator(&self) -> &RefCell<Coordinator> {
         &self.coordinator
@@ -146,7 +144,7 @@ impl MissDriver {
     }
 
     /// Says how to ask Redis about a subject that the next event names.
-    pub fn name(
+    pub fn register_subject(
         &self,
         id: KeyId,
         key: &[u8],
@@ -378,7 +376,7 @@ impl MissDriver {
         }
     }
 
-    /// Only Redis knows whether this write has left a value. If not, it had the effect `otherwise`.
+    /// Asks Redis whether a write has left a value. If it has not, it is reported with the effect `otherwise`.
     pub fn note_unknown_write(
         self: &Rc<Self>,
         id: KeyId,

@@ -162,7 +162,7 @@ impl Records {
         }
     }
 
-    /// Does the same for one record of a user who may not run scripts.
+    /// Deletes one record in two steps, for a user who may not run scripts.
     pub async fn release_in_steps(&self, Write { subject, record, .. }: &Write) {
         let get = Batch::of(&[b"GET", &subject.lease]);
         let seen = self.upstream.exchange(&subject.identity, Lane::Leases, Some(subject.key()), &get).await;

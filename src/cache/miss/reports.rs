@@ -77,10 +77,11 @@ impl Reports {
             Report::Unfilled { rule } => state(rule).counters.leases_unfilled.add_one(),
             Report::KeptLocal => self.counters.leases_kept_local.add_one(),
             Report::Filled { subject, rule, took } => {
-                state(rule).counters.fills.add_one();
-                state(rule).fill_times.record(took);
-                state(rule).trend.borrow_mut().note_fill(took);
-                state(rule).comparison.borrow_mut().note_fill(took, now);
+                let state = state(rule);
+                state.counters.fills.add_one();
+                state.fill_times.record(took);
+                state.trend.borrow_mut().note_fill(took);
+                state.comparison.borrow_mut().note_fill(took, now);
                 if let Some(subject) = named(subject) {
                     self.telemetry.see_fill(subject.identity.db, subject.key(), &subject.rule, took, now);
                 }

@@ -9,7 +9,7 @@ use std::{
 use crate::protect::coordinator::{Outcomes, ReadId};
 
 /// The tables keep this much room after a storm.
-const USUAL_CAPACITY: usize = 512;
+pub(super) const USUAL_CAPACITY: usize = 512;
 
 /// A read's side of the coordinator's actions. It is never called while an event is being handled.
 pub trait Waiter {
@@ -34,7 +34,7 @@ impl Waiters {
         ReadId(self.next_id.replace(self.next_id.get() + 1))
     }
 
-    /// The waiter is kept until it is answered.
+    /// Adds a waiter, which is kept until it is answered.
     pub fn enrol(&self, read: ReadId, waiter: Rc<dyn Waiter>) {
         self.by_id.borrow_mut().insert(read, waiter);
     }

@@ -23,7 +23,7 @@ const RELEASE_GAP: Duration = Duration::from_millis(1);
 pub struct Write {
     pub subject: Rc<Subject>,
     pub record: Record,
-    /// `None` for a release, which deletes exactly this record.
+    /// This is `None` for a release, which deletes exactly this record.
     pub claim: Option<Claim>,
 }
 

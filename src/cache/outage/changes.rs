@@ -8,12 +8,12 @@ use std::{
 
 /// A replica that counts as in sync has every write that is this much older than the outage.
 const REPLICATED_AFTER: Duration = Duration::from_secs(3);
-/// Past this, every key counts as changed.
+/// Once more keys than this have been changed, every key counts as changed.
 const MAX_KEYS: usize = 100_000;
 
 #[derive(Default)]
 pub struct Changes {
-    /// By a hash of the database and the key. A collision costs only a miss.
+    /// When each key was changed, by a hash of its database and its name. A collision costs only a miss.
     keys: RefCell<foldhash::HashMap<u64, Instant>>,
     everything: Cell<Option<Instant>>,
     hasher: foldhash::quality::RandomState,
@@ -36,7 +36,8 @@ impl Changes {
         self.everything.get().is_some() || self.keys.borrow().contains_key(&self.hasher.hash_one((db, key)))
     }
 
-    /// Called while no server is known to be down. One may have been down for as long as `unnoticed`.
+    /// Forgets the changes that the replicas surely have. Call this only while no server is known to be down.
+    /// One may have been down for as long as `unnoticed`.
     pub fn forget_replicated(&self, unnoticed: Duration, now: Instant) {
         let is_recent = |at: &Instant| now < *at + REPLICATED_AFTER + unnoticed;
         self.everything.update(|at| at.filter(is_recent));

@@ -25,16 +25,16 @@ type Name = (u32, Box<[u8]>);
 
 /// A key that was filled here, so that Redis may hold an older value.
 struct Filled {
-    /// Any one of them may be the only one who may delete it.
+    /// The users who filled the key. Any one of them may be the only one who may delete it.
     by: SmallVec<[Filler; 1]>,
     at: Instant,
-    /// As Redis would return it, and until when it is served.
+    /// The value as Redis would return it, and the time until which it is served.
     frame: Option<(Vec<u8>, Instant)>,
 }
 
 struct Filler {
     identity: Rc<Identity>,
-    /// The value is the very one that this user wrote.
+    /// Whether the value that is kept is the very one that this user wrote.
     may_read: bool,
 }
 
@@ -127,7 +127,7 @@ impl Fills {
         self.filled.borrow().is_empty()
     }
 
-    /// Redis may hold a value for one of the keys that is older than a fill acknowledged here.
+    /// Whether Redis may hold a value for one of the keys that is older than a fill acknowledged here.
     #[inline]
     pub fn has_outdated(&self, db: u32, command: &Command) -> bool {
         let filled = self.filled.borrow();
@@ -144,7 +144,7 @@ impl Fills {
         Ok(())
     }
 
-    /// Says whether Redis let this user do it. If not, trying again would not change its mind.
+    /// Deletes the key as this user, and returns whether Redis allowed that. A refusal is not worth a retry.
     async fn delete_as(&self, filler: Rc<Identity>, key: &[u8]) -> Result<bool, Failure> {
         match self.upstream.exchange(&filler, Lane::Main, Some(key), &Batch::of(&[b"DEL", key])).await {
             Ok(frame) if Node::is_outage_reply(&frame) => {

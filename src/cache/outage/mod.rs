@@ -158,13 +158,13 @@ impl Outage {
         }
     }
 
-    /// Nothing that was filled here is left to tidy up.
+    /// Whether nothing that was filled here is left to tidy up.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.fills.is_empty()
     }
 
-    /// Redis may hold a value for one of the keys that is older than a fill acknowledged here.
+    /// Whether Redis may hold a value for one of the keys that is older than a fill acknowledged here.
     #[inline]
     pub fn has_outdated(&self, db: u32, command: &Command) -> bool {
         self.fills.has_outdated(db, command)

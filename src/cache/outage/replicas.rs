@@ -131,7 +131,7 @@ impl Standby {
         chosen
     }
 
-    /// Returns false if another read has given this replica up already.
+    /// Stops reading from the replica. Returns false if another read has given it up already.
     fn give_up(&self, replica: &Rc<Replica>) -> bool {
         self.chosen.borrow_mut().take_if(|chosen| Rc::ptr_eq(chosen, replica)).is_some()
     }

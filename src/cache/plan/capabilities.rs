@@ -9,8 +9,8 @@ use crate::{
     upstream::{Access, Account, Batch, Failure, Lane, Peek, Scope, Session, TRUSTED_FOR, WriteCapabilities},
 };
 
-/// For an answer that may say more about one key, or about the moment, than about the user.
-const DOUBTED_AFTER: Duration = Duration::from_secs(1);
+/// An answer that may say more about one key or one moment than about the user is believed only this long.
+const BRIEFLY_TRUSTED_FOR: Duration = Duration::from_secs(1);
 const PREFIXES_TRIED: usize = 4;
 /// With so many prefixes, it is worth a line in Redis's `ACL LOG` to ask about all keys at once.
 const MANY_SCOPES: usize = 8;
@@ -72,7 +72,7 @@ impl Prober<'_> {
             },
         };
         let is_sure = !reply::is_error(answer) || is_forbidden(answer);
-        let until = Instant::now() + if is_sure { TRUSTED_FOR } else { DOUBTED_AFTER };
+        let until = Instant::now() + if is_sure { TRUSTED_FOR } else { BRIEFLY_TRUSTED_FOR };
         let had_scripts = account.permissions.learn_writes(capabilities, until).is_none_or(|it| it.scripts);
         if had_scripts && !capabilities.scripts {
             // Redis's message may name a key, so only its code is shown.
@@ -142,7 +142,7 @@ fn name(account: &Account) -> String {
     format!("user \"{}\"", user.unwrap_or(b"default").escape_ascii())
 }
 
-/// The command itself is, whatever the key.
+/// Whether this error says that the command is not allowed on any key.
 fn is_forbidden(frame: &[u8]) -> bool {
     reply::mentions(frame, "permissions to run") || reply::mentions(frame, "unknown command")
 }

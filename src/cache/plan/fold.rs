@@ -9,7 +9,7 @@ use super::{
     treatment::Treatment,
 };
 use crate::{
-    cache::expiry::stamp::Outcome,
+    cache::expiry::stamp::STAMPED,
     command::{Class, Command, Inspect},
     protect::envelope::{self, FOR_EVER_MS, Header, Stored, UnixMillis},
     resp::{
@@ -45,7 +45,7 @@ pub fn envelope_in(peek: &[u8]) -> Option<Stored<'_>> {
     reply::bulk(peek).map(envelope::open).filter(|stored| !matches!(stored, Stored::Plain(_)))
 }
 
-/// In place of a reply that could show an envelope.
+/// The error that is given in place of a reply which could show an envelope.
 pub fn withheld() -> Vec<u8> {
     cannot_unwrap(b"the value was in one when the command ran")
 }
@@ -61,7 +61,7 @@ struct Replies<'a> {
 }
 
 impl<'a> Replies<'a> {
-    /// `None` if Redis discarded the plan's transaction.
+    /// Matches each step with its replies. Returns `None` if Redis discarded the plan's transaction.
     fn sort(plan: &Plan, frames: &'a [u8]) -> Option<Self> {
         let (mut replies, mut frames) = (Self { own: frames, ..Self::default() }, Frames(frames));
         for step in plan.steps.iter().filter(|_| plan.steps.len() > 1) {
@@ -84,7 +84,8 @@ impl<'a> Replies<'a> {
         Some(replies)
     }
 
-    fn is_in_doubt(&self, command: &Command, treatment: Treatment, time: UnixMillis) -> bool {
+    /// Whether the reply may be due to an envelope that the treatment would have removed.
+    fn needs_retry(&self, command: &Command, treatment: Treatment, time: UnixMillis) -> bool {
         let Self { own, seen, .. } = self;
         match command.class {
             Class::Typed | Class::Hash(_) | Class::Blocking => reply::has_code(own, "WRONGTYPE"),
@@ -102,7 +103,7 @@ impl<'a> Replies<'a> {
     }
 }
 
-/// The values of a lookup come back as they are, still to be opened.
+/// Folds the replies to a plan. The values of a lookup come back as they are, still to be opened.
 pub fn fold<'a>(
     plan: &Plan,
     command: &Command,
@@ -119,7 +120,7 @@ pub fn fold<'a>(
     }
     match (plan.form(), plan.retry) {
         (Form::Stamped(..), _) => return fold_stamped(plan, own),
-        (_, Some(treatment)) if replies.is_in_doubt(command, treatment, time) => {
+        (_, Some(treatment)) if replies.needs_retry(command, treatment, time) => {
             return Folded::Retry(treatment);
         }
         (Form::Set(_) | Form::SetMany(_) | Form::Replaced(_), _) if matches!(own, reply::OK | b":1\r\n") => {
@@ -150,7 +151,7 @@ fn fold_stamped<'a>(plan: &Plan, own: &'a [u8]) -> Folded<'a> {
     if reply::is_error(own) {
         return Folded::Retry(Treatment::Unwrap);
     }
-    if Outcome::of(own) != Some(Outcome::Stamped) {
+    if own != STAMPED {
         return Folded::Reply(own.into());
     } else if matches!(plan.form(), Form::Stamped(stamp, _) if stamp.wraps || stamp.timing.real_ms() != stamp.timing.asked_ms)
     {
@@ -166,6 +167,7 @@ pub fn count_jitter(plan: &Plan) {
     }
 }
 
+/// Takes the expired keys out of the count that Redis has given, if there are any.
 fn count_live(plan: &Plan, command: &Command, replies: &Replies, time: UnixMillis) -> Option<Vec<u8>> {
     let has_expired =
         |seen: &Option<Stored>| matches!(seen, Some(Stored::Wrapped(header, _)) if header.has_expired(time));
@@ -193,6 +195,7 @@ pub fn as_if_absent(what: Inspect, resp3: bool) -> Vec<u8> {
     }
 }
 
+/// What Redis would say of the value inside the envelope, if that differs from its reply.
 fn inspect(what: Inspect, header: Header, own: &[u8], time: UnixMillis, resp3: bool) -> Option<Vec<u8>> {
     if header.has_expired(time) {
         return Some(as_if_absent(what, resp3));

@@ -3,6 +3,7 @@
 //! This part keeps no state. It consults the rules, `expiry` and the optional features. The only commands that
 //! it sends itself are the probes of what a user may do.
 
+pub mod builder;
 pub mod capabilities;
 pub mod fold;
 pub mod planner;

@@ -25,7 +25,7 @@ pub struct Split<'a> {
 }
 
 impl<'a> Split<'a> {
-    /// `None` if the command has to be sent whole.
+    /// Splits the command by slot, unless it has to be sent whole.
     pub fn of(upstream: &Upstream, command: &'a Command) -> Option<Self> {
         let can_split = match command.class {
             Class::MSet => command.request.arity() % 2 == 1,

@@ -168,7 +168,8 @@ impl Plan {
         self.check.is_some() || self.steps.iter().any(|step| matches!(step, Step::Peek(_)))
     }
 
-    /// A delete counts too, because it is so short that its peek and its lease cost more than twice as much.
+    /// Whether a large transaction would gain from giving this command a script together with its neighbours.
+    /// A delete would, because it is so short that its peek and its lease cost more than twice as much.
     pub fn could_share_a_script(&self, command: &Command) -> bool {
         self.treatment().is_some()
             || matches!(command.class, Class::Delete | Class::Hash(HashOp::Delete)) && self.peeks()
@@ -279,7 +280,7 @@ impl Plan {
     }
 
     /// Has the reply withheld if it could show an envelope that has come since the keys were checked.
-    pub fn witness(&mut self, command: &Command, treatment: Treatment, peek: Peek, is_atomic: bool) {
+    pub fn add_peeks(&mut self, command: &Command, treatment: Treatment, peek: Peek, is_atomic: bool) {
         let at = self.own_step();
         if !command.writes && !is_atomic {
             self.steps.insert(at + 1, Step::Peek(peek));
@@ -289,7 +290,7 @@ impl Plan {
     }
 
     /// The plan without anything that it does about envelopes.
-    pub fn bare(&self) -> Self {
+    pub fn without_precautions(&self) -> Self {
         let keep = |step: &Step| match step {
             Step::Command(Form::Bare | Form::Stamped(..)) => Some(Step::Command(Form::AsItCame)),
             Step::Peek(_) | Step::Treat(..) | Step::Rewrap { .. } | Step::Multi | Step::Exec => None,

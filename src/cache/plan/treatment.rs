@@ -5,7 +5,7 @@ use crate::{
     protect::envelope::{Stored, UnixMillis},
 };
 
-/// The two that delete sort before the two that unwrap.
+/// Each of these is one script. The two that delete sort before the two that unwrap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Treatment {
     /// Deletes the value if it is due for a refresh, to make way for a fill by `SET NX`.

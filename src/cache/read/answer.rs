@@ -81,7 +81,7 @@ impl Answer<'_> {
         }
         let items = match command.is_read().then(|| cache.lookup().look(rules, command, reply, context)) {
             None => return reply.clone(),
-            Some(Err(refusal)) => return refusal.reply(),
+            Some(Err(error)) => return error.reply(),
             Some(Ok(items)) => items,
         };
         let mut out = Vec::with_capacity(reply.len());

@@ -18,9 +18,9 @@ use crate::{
 pub enum Absent<'a> {
     Nothing,
     Hash,
-    /// Other fields were there.
+    /// These fields are absent, but others were there.
     Fields(SmallVec<[&'a [u8]; 1]>),
-    /// These fields, or the whole hash: the reply does not say which.
+    /// These fields are absent, or else the whole hash is. The reply does not say which.
     AllFields(SmallVec<[&'a [u8]; 1]>),
 }
 
@@ -47,7 +47,7 @@ pub fn as_if_absent(command: &Command, resp3: bool) -> Vec<u8> {
     }
 }
 
-/// For a read that found all its fields: whether its caller may be chosen to refresh the hash early.
+/// Whether the caller of a read that found all its fields may be chosen to refresh the hash early.
 pub fn is_due(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let (rules, key, id) = (cache.rules(), command.key(), cache.key_id(context.db, command.key()));
     let Some(rule) = rules.find(context.db, key).filter(|rule| rule.refreshes_early()) else { return false };
@@ -59,13 +59,13 @@ pub fn is_due(cache: &Cache, command: &Command, reply: &[u8], context: &Context)
 
 /// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].
 pub fn is_answered(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
-    let is_rationed = context.tx_state == TxState::Alone
+    let needs_coordinator = context.tx_state == TxState::Alone
         && cache.rules().find(context.db, command.key()).is_some()
         && (!matches!(absent(command, reply), Absent::Nothing) || is_due(cache, command, reply, context));
-    if !is_rationed {
+    if !needs_coordinator {
         count(cache, command, reply, context);
     }
-    !is_rationed
+    !needs_coordinator
 }
 
 pub fn count(cache: &Cache, command: &Command, reply: &[u8], context: &Context) {

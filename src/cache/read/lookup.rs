@@ -59,7 +59,7 @@ pub type Items<'a> = SmallVec<[Item<'a>; 1]>;
 impl<'a> Item<'a> {
     /// Whether the coordinator has to decide what the caller is told.
     #[inline]
-    fn is_rationed(&self, context: &Context) -> bool {
+    fn needs_coordinator(&self, context: &Context) -> bool {
         context.tx_state == TxState::Alone && self.missed_under().is_some()
     }
 
@@ -71,12 +71,12 @@ impl<'a> Item<'a> {
 }
 
 /// The reply that is given instead of any values.
-pub enum Refusal<'a> {
+pub enum ErrorReply<'a> {
     FromRedis(&'a [u8]),
     Unreadable,
 }
 
-impl Refusal<'_> {
+impl ErrorReply<'_> {
     pub fn reply(&self) -> Vec<u8> {
         match self {
             Self::FromRedis(frame) => frame.to_vec(),
@@ -104,25 +104,25 @@ impl Lookup<'_> {
             return self.open_one(command.key(), frames, context, out);
         }
         let rules = self.rules.borrow();
-        let is_rationed = |item: &Item| item.is_rationed(context);
-        match self.look_until(&rules, command, frames, context, is_rationed) {
-            Ok(items) if items.last().is_some_and(is_rationed) => return false,
+        let needs_coordinator = |item: &Item| item.needs_coordinator(context);
+        match self.look_until(&rules, command, frames, context, needs_coordinator) {
+            Ok(items) if items.last().is_some_and(needs_coordinator) => return false,
             Ok(items) => {
                 encode::array(out, items.len());
                 items.iter().for_each(|item| self.write_item(item, context, out));
             }
-            Err(refusal) => out.extend_from_slice(&refusal.reply()),
+            Err(error) => out.extend_from_slice(&error.reply()),
         }
         true
     }
 
-    /// Does the same for a `GET`.
+    /// Does what [`Self::open`] does, for the one key of a `GET`.
     #[inline(always)]
     pub fn open_one(&self, key: &[u8], frame: &[u8], context: &Context, out: &mut impl Sink) -> bool {
         match self.look_at(&self.rules.borrow(), key, frame, false, context) {
-            Ok(item) if item.is_rationed(context) => return false,
+            Ok(item) if item.needs_coordinator(context) => return false,
             Ok(item) => self.write_item(&item, context, out),
-            Err(refusal) => out.extend_from_slice(&refusal.reply()),
+            Err(error) => out.extend_from_slice(&error.reply()),
         }
         true
     }
@@ -134,7 +134,7 @@ impl Lookup<'_> {
         command: &'a Command,
         frames: &'a [u8],
         context: &Context,
-    ) -> Result<Items<'a>, Refusal<'a>> {
+    ) -> Result<Items<'a>, ErrorReply<'a>> {
         self.look_until(rules, command, frames, context, |_| false)
     }
 
@@ -146,9 +146,9 @@ impl Lookup<'_> {
         frames: &'a [u8],
         context: &Context,
         is_last: impl Fn(&Item) -> bool,
-    ) -> Result<Items<'a>, Refusal<'a>> {
+    ) -> Result<Items<'a>, ErrorReply<'a>> {
         let mut values = match command.class {
-            Class::MGet => Some(reply::elements(frames).ok_or(Refusal::FromRedis(frames))?),
+            Class::MGet => Some(reply::elements(frames).ok_or(ErrorReply::FromRedis(frames))?),
             _ => None,
         };
         let mut items = Items::with_capacity(command.positions.len());
@@ -178,12 +178,12 @@ impl Lookup<'_> {
         frame: &'a [u8],
         is_one_of_many: bool,
         context: &Context,
-    ) -> Result<Item<'a>, Refusal<'a>> {
+    ) -> Result<Item<'a>, ErrorReply<'a>> {
         let rule = rules.find(context.db, key);
         let (mut found, value) = match reply::bulk(frame).map(envelope::open) {
             None if reply::is_nil(frame) => (Found::Nothing, &[][..]),
-            None => return Err(Refusal::FromRedis(frame)),
-            Some(Stored::Unreadable) => return Err(Refusal::Unreadable),
+            None => return Err(ErrorReply::FromRedis(frame)),
+            Some(Stored::Unreadable) => return Err(ErrorReply::Unreadable),
             Some(Stored::Plain(value)) => (Found::Plain(frame), value),
             Some(Stored::Wrapped(header, value)) => {
                 rule.inspect(|rule| rule.note_envelope(context.now));

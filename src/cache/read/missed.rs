@@ -42,7 +42,7 @@ pub struct Read {
     asked: Cell<Instant>,
     /// When those replies were judged. A value does not fall due while another key is waited for.
     judged: Cell<Instant>,
-    /// Most reads have none, and a crowd of them should take little memory.
+    /// These are boxed, since most reads have none and a crowd of reads should take little memory.
     findings: Cell<Option<Box<Findings>>>,
     cancelled: Cell<Option<Cancel>>,
     stalled_since: Cell<Option<Instant>>,
@@ -82,7 +82,7 @@ impl Read {
         self.group.borrow()
     }
 
-    /// The asker is answered later, never from within this call.
+    /// Hands the read to the coordinator. The asker is answered later, and never from within this call.
     pub fn start(self: Rc<Self>) {
         if !self.triage(&self.group(), self.arrived).needs_redis() {
             return self.report();

@@ -5,7 +5,7 @@
 
 mod answer;
 pub mod group;
-pub mod hashes;
+mod hashes;
 pub mod lookup;
 pub mod missed;
 mod triage;

@@ -79,7 +79,8 @@ impl<'a> Triage<'a> {
             missed = self.missed(&findings.hashes);
         }
         let earlier = std::mem::take(&mut findings.substitutes);
-        let (mut misses, mut seen, mut has_unfillable) = (Misses::new(), foldhash::HashSet::default(), false);
+        let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
+        let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
         for subject in &missed {
             let kind = match (earlier.get(&subject.id), subject.found) {
                 (Some(Substitute::Marker), Found::Nothing) => Err(Substitute::Marker),
@@ -92,15 +93,16 @@ impl<'a> Triage<'a> {
                 Err(Substitute::Error(_)) => MissKind::Refused,
                 Err(_) => continue,
             };
-            if misses.len() >= cache.misses.room_for_subjects() {
+            if misses.len() >= room {
                 continue;
             }
             let shape = cache.misses.shape_of(subject.rule, subject.key, subject.target, now);
             // One of the keys that nobody seems to fill is enough to take a permit, and to notice a fill.
             let is_unfillable = kind == MissKind::Absent
                 && !subject.rule.needs_every_nil()
-                && cache.misses.coordinator().shape(shape).seems_unfillable(now);
-            let is_left_out = is_unfillable && std::mem::replace(&mut has_unfillable, true);
+                && (unfillable == Some(shape)
+                    || cache.misses.coordinator().shape(shape).seems_unfillable(now));
+            let is_left_out = is_unfillable && unfillable.replace(shape).is_some();
             if !is_left_out && (missed.len() == 1 || seen.insert(subject.id)) {
                 misses.push(self.enter(subject, shape, kind));
             }
@@ -160,7 +162,7 @@ impl<'a> Triage<'a> {
         let (caller, &MissedSubject { id, key, target, rule, .. }) = (self.caller, subject);
         let (misses, reader) = (&caller.cache.misses, caller.session.current());
         rule.state.note_reader(caller.library.get(), &reader.account);
-        misses.name(id, key, target, rule, &reader);
+        misses.register_subject(id, key, target, rule, &reader);
         let name_len = key.len() + if let Target::Field(field) = target { field.len() } else { 0 };
         let (db, time) = (self.context.db, caller.cache.upstream.time_at(key, self.context.now));
         Miss { subject: id, db, shape, kind, name_len, time }

@@ -46,7 +46,7 @@ macro_rules! script {
 
 pub static PURGE: Script = script!(with_envelope_functions, "purge.lua");
 pub static VACATE: Script = script!(compact, "vacate.lua");
-pub static CAP: Script = script!(with_envelope_functions, "cap.lua");
+pub static MARKER: Script = script!(with_envelope_functions, "marker.lua");
 pub static SWAP: Script = script!(compact, "swap.lua");
 pub static RELEASE: Script = script!(compact, "release.lua");
 pub static FENCE: Script = script!(compact, "fence.lua");
@@ -84,10 +84,6 @@ impl Invocation {
 }
 
 impl Script {
-    pub fn source(&self) -> &str {
-        &self.0.0
-    }
-
     pub fn batch(&self, call: Call, keys: &[&[u8]], arguments: &[&[u8]]) -> Batch {
         let mut batch = Batch { frames: 1, ..Batch::default() };
         self.write(&mut batch.bytes, call, keys.iter().copied(), arguments);
@@ -95,7 +91,7 @@ impl Script {
     }
 
     /// The start of a command for a control connection, to which the arguments are still to be added.
-    pub fn command(&self, call: Call, keys: &[String]) -> redis::Cmd {
+    pub fn command(&self, call: Call, keys: &[impl redis::ToRedisArgs]) -> redis::Cmd {
         let (name, body) = self.opening(call);
         redis::cmd(name).arg(body).arg(keys.len()).arg(keys).take()
     }

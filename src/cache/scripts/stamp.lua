@@ -1,5 +1,5 @@
 -- Runs an EXPIRE, PEXPIRE or GETEX, and gives the key its jitter and envelope. stamp.rs packs ARGV[1].
--- Returns an `Outcome`, or for a GETEX the value.
+-- Returns the command's reply, except that STAMPED stands for a 1 if the key has been given more than that.
 local EXPIRE, PEXPIRE, GETEX, A_STRING, A_HASH, ABSENT, STAMPED = 1, 2, 3, 1, 2, 0, 2
 local call, key, outcome = redis.call, KEYS[1]
 local form, adopts, wraps, fresh, stale, asked = struct.unpack('>BBBI6I6s', ARGV[1])

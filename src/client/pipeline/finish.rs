@@ -4,13 +4,13 @@
 use std::time::Instant;
 
 use crate::{
-    cache::{Cache, Context, TxState, hashes, purge},
+    cache::{Cache, Context, needs_read, purge},
     client::{
         connection::Client,
         features::FollowUp,
         special::{cluster, own_keys},
     },
-    command::{Class, Command, HashOp},
+    command::{Class, Command},
     protect::own_keys::is_own,
     resp::{Request, Sink, encode, reply},
     upstream::IS_A_CLUSTER,
@@ -48,18 +48,7 @@ pub fn relay(
     out: &mut impl Sink,
 ) -> Finished {
     let cache = client.cache();
-    let has_missed = match command.class {
-        Class::Hash(HashOp::Lookup) => {
-            !reply::is_error(reply) && !hashes::is_answered(cache, command, reply, context)
-        }
-        _ => {
-            reply == b":0\r\n"
-                && command.is_single_exists()
-                && context.tx_state == TxState::Alone
-                && cache.rules().find(context.db, command.key()).is_some_and(|rule| !rule.observe)
-        }
-    };
-    if has_missed {
+    if needs_read(cache, command, reply, context) {
         return Finished::Missed;
     } else if !command.is_read() || reply::is_error(reply) {
         out.extend_from_slice(amend(client, command, reply, context).as_deref().unwrap_or(reply));
