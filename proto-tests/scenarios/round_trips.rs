@@ -12,6 +12,7 @@ const PIPELINES: &[&str] = &[
     "MULTI; SADD @{tag} #; SETEX @{tag}row 600 row; EXEC",
     "MULTI; DEL @#; HSET @# field row; EXEC",
     "SETEX @# 600 row; MULTI; TTL @#; GET @#; EXEC",
+    "MULTI; PTTL @#; SMEMBERS @#; EXEC",
     "SET @# row NX; GET @#",
     "SET @# row NX EX 600; GET @#",
     "SETNX @# row; EXPIRE @# 600",
@@ -28,11 +29,20 @@ const WITHOUT_ENVELOPES: &[&str] = &[
     "EVAL \"return redis.call('incr', KEYS[1])\" 1 @#; GET @#",
     "MSET @{tag}a row @{tag}b row; MGET @{tag}a @{tag}b",
 ];
+/// These take one more round trip, for the leases of all their misses together.
+const MISSES: &[&str] = &[
+    "GET @#",
+    "MGET @#a @#b",
+    "SETEX @#a 600 row; GET @#a; GET @#b",
+    "HGETALL @#",
+    "GET @#; SETEX @# 600 row",
+];
 /// A rule, the family of keys to use under it, and the round trips allowed. Envelopes may cost one more, and
 /// `invalidated_by` another.
-const RULES: [(&str, &str, u64); 4] = [
+const RULES: [(&str, &str, u64); 5] = [
     ("cache:*", "plain", 1),
     ("cache:*", "cache", 1),
+    ("guarded:* absent=NONE", "guarded", 1),
     ("stale:* stale=60s", "stale", 2),
     ("dated:* invalidated_by=changed", "dated", 3),
 ];
@@ -58,9 +68,9 @@ fn check(url: &str, relays: &[Relay]) {
         if !has_envelopes {
             sidecar.await_log("a sample has found no envelopes");
         }
-        for (number, pipeline) in
-            PIPELINES.iter().chain(WITHOUT_ENVELOPES.iter().filter(|_| !has_envelopes)).enumerate()
-        {
+        let hits = PIPELINES.iter().chain(WITHOUT_ENVELOPES.iter().filter(|_| !has_envelopes));
+        let pipelines = hits.map(|it| (it, most)).chain(MISSES.iter().map(|it| (it, most + 1)));
+        for (number, (pipeline, most)) in pipelines.enumerate() {
             let mut counts = (0..10)
                 .map(|it| round_trips(&sidecar, relays, pipeline, &format!("{family}:{number}:{it}:")));
             assert!(counts.any(|count| (1..=most).contains(&count)), "{pipeline} on {family} keys");

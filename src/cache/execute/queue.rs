@@ -207,7 +207,7 @@ impl Queue {
     }
 
     /// Leaves the marks from another connection. The transaction must not run before they are there.
-    pub async fn mark_changes(&self, caller: &Caller) {
+    async fn mark_changes(&self, caller: &Caller) {
         let (upstream, account) = (&caller.cache.upstream, &caller.session.identity().account);
         for (db, batch) in self.marks() {
             drop(

@@ -147,8 +147,9 @@ async fn retry_transaction(
         Some(failure) => Err(failure),
         None if pending.tx_state == TxState::Watching => Err(Failure::not_sent("the watch was lost")),
         None => {
-            // The voids and marks that went in front of the transaction were redirected with it.
-            join(queue.void_leases(&client.caller), queue.mark_changes(&client.caller)).await;
+            // Any voids and marks in front of the transaction were redirected with it, or it has met an
+            // envelope. If its keys cannot be readied, it gets Redis's own errors.
+            drop(join(queue.void_leases(&client.caller), queue.prepare(&client.caller)).await);
             exec::follow_redirects(client, queue.keys().next(), batch, !pending.footprint.is_repeatable).await
         }
     };

@@ -25,7 +25,10 @@ use crate::{
     },
     command::Command,
     protect::coordinator::Origin,
-    resp::{LARGE, Output, Sink, reply},
+    resp::{
+        LARGE, Output, Sink,
+        reply::{self, Frames},
+    },
     upstream::{Failure, Recipient, Redirect},
 };
 
@@ -193,9 +196,12 @@ impl Receiver {
     fn take_transaction_replies(&self, pending: Box<Pending>, frames: &[u8], now: Instant) {
         let (client, Some(transaction)) = (&self.client, &pending.transaction) else { return };
         let is_redirected = client.upstream().is_cluster() && Redirect::find(frames, None).is_some();
+        let results = || Frames(frames).last().and_then(reply::elements).into_iter().flatten();
+        let may_have_met_an_envelope =
+            transaction.skips_checks && results().any(|result| reply::has_code(result, "WRONGTYPE"));
         let setback = if is_redirected && !frames.starts_with(reply::OK) {
             Setback::Failed(Failure::MaybeApplied("a transaction was both refused and redirected".into()))
-        } else if is_redirected && pending.tx_state == TxState::Alone {
+        } else if is_redirected && pending.tx_state == TxState::Alone || may_have_met_an_envelope {
             Setback::Retry
         } else {
             client.features.note_answered(now);

@@ -17,7 +17,7 @@ use crate::{
         },
         special::{cluster, operator::asks_only_for_our_info},
     },
-    command::{Class, Command, Connection},
+    command::{Class, Command, Connection, Set},
     protect::{
         coordinator::{Cancel, Origin},
         recent::KeyId,
@@ -175,6 +175,11 @@ impl Sender {
             return false;
         };
         let Some(mut queue) = self.plan_transaction(commands, origin, now) else { return false };
+        let skips_checks = queue.entries().iter().any(|it| it.plan.check().is_some());
+        if skips_checks && !(footprint.is_repeatable && watched.is_none() && only_fails_on_envelopes(&queue))
+        {
+            return false;
+        }
 
         let origin = Origin { seq: origin.seq + 1, ..origin };
         let may_be_held = watched.is_none() && queue.may_be_held();
@@ -183,7 +188,8 @@ impl Sender {
             client.features.note_uncertain_write(command, client.session().current().db);
             self.overtake_reads(command, origin);
         }
-        if kind.is_some() {
+        if kind.is_some() || skips_checks {
+            let kind = kind.filter(|_| !skips_checks);
             client.order.borrow_mut().note_tentative(origin.seq, kind, client.key_ids(keys()));
         }
         if let Some(write) = commands.iter().find(|it| it.writes) {
@@ -197,16 +203,23 @@ impl Sender {
         let tx_state = if watched.is_some() { TxState::Watching } else { TxState::Alone };
         let mut pending = Pending::new(exec.clone(), Plan::default(), origin, tx_state, now);
         pending.footprint = footprint;
-        pending.transaction = Some(WholeTransaction { queue, batch, link: link.clone(), may_be_held }.into());
+        pending.transaction =
+            Some(WholeTransaction { queue, batch, link: link.clone(), may_be_held, skips_checks }.into());
         client.replies.borrow_mut().open_queued(&client.shared.spares);
         self.put_on_the_wire(&link, pending, now);
         true
     }
 
     fn retry_kind_of(&self, command: &Command) -> Option<RetryKind> {
-        let is_read = matches!(command.class, Class::Get | Class::MGet);
+        let ignores_outdated_values = match command.class {
+            Class::Get | Class::MGet => true,
+            Class::Set(form) => {
+                Set::parse(form, &command.request).is_some_and(|set| set.is_plain_overwrite())
+            }
+            _ => false,
+        };
         self.risk_of_being_split(command.keys())
-            .or(is_read.then_some(RetryKind::Read))
+            .or(ignores_outdated_values.then_some(RetryKind::Outdated))
             .or(command.family().map(RetryKind::Family))
     }
 
@@ -230,7 +243,6 @@ impl Sender {
             context.shares_scripts = queue.is_large();
             if client.features.need_a_step_before(command, origin.offset, context.db)
                 || client.caller.commands().plan(command, &context, &mut plan).is_err()
-                || plan.check().is_some()
             {
                 return None;
             }
@@ -390,4 +402,11 @@ impl Sender {
             held.cancel_all(Cancel::Overtaken);
         }
     }
+}
+
+/// Whether an envelope could only make the commands fail with `WRONGTYPE`, so that their keys need no check
+/// unless that happens.
+fn only_fails_on_envelopes(queue: &Queue) -> bool {
+    let mut to_check = queue.entries().iter().filter(|it| it.plan.check().is_some());
+    to_check.all(|it| matches!(it.command.class, Class::Hash(_) | Class::Typed))
 }

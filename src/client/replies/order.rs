@@ -18,8 +18,9 @@ use crate::{
 pub enum RetryKind {
     /// An envelope fails every command of a family.
     Family(Family),
-    /// Every read sees through a value that `invalidated_by` has outdated, before or after its removal.
-    Read,
+    /// A value that `invalidated_by` has outdated makes no difference to a read or an overwrite, whether it
+    /// has been removed yet or not.
+    Outdated,
     /// A moving slot redirects every command or transaction that has the same keys. This is a hash of them.
     SameKeys(u64),
 }

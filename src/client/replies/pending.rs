@@ -35,6 +35,8 @@ pub struct WholeTransaction {
     pub link: Rc<Link>,
     /// Whether the transaction only reads, and so may wait for a fill like any lookup.
     pub may_be_held: bool,
+    /// Whether it reads keys that were not checked for envelopes. It is sent again if it meets a wrong type.
+    pub skips_checks: bool,
 }
 
 impl Pending {
