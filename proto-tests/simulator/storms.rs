@@ -422,3 +422,15 @@ fn scan_does_not_slow_real_misses() {
     };
     compare(Setup::new(MS * 30), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
 }
+
+/// Each new sidecar would otherwise stall the fleet's lookups in a blocklist, or in a write-through cache.
+#[test]
+fn keys_that_were_never_filled_do_not_engage_the_cap() {
+    for rate in [50, 600] {
+        let traffic = |site: &mut Site| {
+            let tally = site.plan(rate, 6.0, |new, _| Key::missing(new.id));
+            site.finish(tally)
+        };
+        compare(Setup::new(MS * 3), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+    }
+}

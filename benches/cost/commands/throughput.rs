@@ -25,8 +25,6 @@ const RUN_MS: usize = 120;
 /// Each connection warms up with this many operations, unless they take too long.
 const WARM_UP_OPERATIONS: usize = 12;
 const LONGEST_WARM_UP: Duration = Duration::from_secs(3);
-/// A new sidecar takes a scan of keys that nobody fills for a stalled database, and caps it for some 5 s.
-const TIME_TO_RECOGNISE_A_SCAN: Duration = Duration::from_secs(8);
 const MEGABYTE: usize = 1_000_000;
 
 /// How a row's operations are spread over keys and connections.
@@ -36,8 +34,6 @@ enum Load {
     Repeated(usize),
     /// Every operation has keys that were never used before.
     NewKeys,
-    /// The same, and nobody fills the keys.
-    Scan,
     /// There is only one connection, which repeats one operation.
     Alone,
 }
@@ -60,7 +56,7 @@ const ROWS: [(Row, Load); 23] = [
     (Row::new("mget-miss", "`MGET` of 100 misses, then their fills", traffic::mget_and_fills), Load::NewKeys),
     (
         Row::new("mget-absent", "`MGET` of 100 new keys, never filled", traffic::mget_of_missing_keys),
-        Load::Scan,
+        Load::NewKeys,
     ),
     (Row::new("mget-again", "`MGET` of the same 100, never filled", traffic::mget_of_missing_keys), FEW_KEYS),
     (Row::new("page", "A cached page: `GET` of 100 kB", traffic::get::<100_000>), FEW_KEYS),
@@ -120,10 +116,6 @@ pub fn run(method: &Method) {
         for (topology, [ours, theirs]) in topologies.iter().zip(&backends) {
             let routes = [Route::snowshed(ours, row.settings), Route::relay(theirs)];
             let drivers = routes.map(|route| RefCell::new(Driver::warmed_up(route, row, *load, length)));
-            let began = Instant::now();
-            while matches!(load, Load::Scan) && began.elapsed() < TIME_TO_RECOGNISE_A_SCAN {
-                drivers.iter().for_each(|driver| _ = driver.borrow_mut().measure(length));
-            }
             let samples = method.interleave(&drivers, |driver| driver.borrow_mut().measure(length));
             let [ours, relay] = [&samples[0], &samples[1]];
             eprintln!(
@@ -173,7 +165,7 @@ impl<'a> Driver<'a> {
     fn warmed_up(route: Route<'a>, row: &'a Row, load: Load, length: Duration) -> Self {
         let (connections, repeated) = match load {
             Load::Repeated(operations) => (CONNECTIONS, operations),
-            Load::NewKeys | Load::Scan => (CONNECTIONS, 0),
+            Load::NewKeys => (CONNECTIONS, 0),
             Load::Alone => (1, 1),
         };
         let connect = |number| {
@@ -196,7 +188,7 @@ impl<'a> Driver<'a> {
     /// A run ends when its time is up, or when it has used all the new keys that were prepared for it.
     fn measure(&mut self, length: Duration) -> Sample {
         let mut limit = usize::MAX;
-        if let Load::NewKeys | Load::Scan = self.load {
+        if let Load::NewKeys = self.load {
             limit = ((self.pace * length.as_secs_f64()) as usize / CONNECTIONS).max(4);
             for it in &mut self.connections {
                 it.operations = it.script.operations(limit, self.row.write, it.port);

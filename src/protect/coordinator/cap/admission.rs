@@ -353,7 +353,9 @@ impl Admission {
                 continue;
             };
             let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
-            if awaited.is_sample && !awaited.is_overdue {
+            // Keys that nobody has ever been seen to fill may be flags, whose misses lead to no query.
+            let is_expected = self.usual(awaited.shape, shapes).millis.is_some();
+            if awaited.is_sample && !awaited.is_overdue && is_expected {
                 let baseline = shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning));
                 self.gates(scope).budget.note(
                     read,
