@@ -103,7 +103,8 @@ impl Budget {
     }
 
     pub fn automatic_limit(&self, now: Instant) -> Option<usize> {
-        self.controller.limit(self.time(now)).filter(|_| self.is_automatic)
+        // This is asked several times for each miss, and there is seldom a cap whose end needs the time.
+        (self.is_automatic && self.controller.has_cap()).then(|| self.controller.limit(self.time(now)))?
     }
 
     fn limit(&self, now: Instant) -> Option<usize> {

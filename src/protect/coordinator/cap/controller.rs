@@ -132,6 +132,11 @@ impl Controller {
         self.cap.as_ref().filter(|_| now < self.ends)
     }
 
+    /// Whether there is a cap, which may have ended by now.
+    pub fn has_cap(&self) -> bool {
+        self.cap.is_some()
+    }
+
     pub fn limit(&self, now: f64) -> Option<usize> {
         self.cap(now).map(|cap| cap.limit.max(1))
     }
