@@ -1,4 +1,4 @@
-//! Carries messages between a real coordinator, its clients and Redis, as `cache/misses.rs` does.
+//! Carries messages between a real coordinator, its clients and Redis, as `cache/miss/driver.rs` does.
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -8,8 +8,8 @@ use std::{
 use smallvec::SmallVec;
 use snowshed::protect::{
     coordinator::{
-        Action, Cancel, Coordinator, Effect, Event, Miss, MissKind, Misses, Origin, Outcome, Outcomes,
-        Presence, ReadId, Reader, Report, RuleId, Seen, Settings, SharedTimes, Tuning,
+        Action, Backlog, Cancel, Coordinator, Effect, Event, Miss, MissKind, Misses, Origin, Outcome,
+        Outcomes, Presence, ReadId, Reader, Report, RuleId, Seen, Settings, SharedTimes, Tuning,
     },
     envelope::UnixMillis,
     fence::Fence,
@@ -128,7 +128,7 @@ impl Sidecar {
 
     /// Counts its reads, flights, permits and names.
     pub fn leftovers(&self) -> [usize; 4] {
-        let [reads, flights, permits] = self.coordinator.load();
+        let Backlog { reads, flights, permits } = self.coordinator.backlog();
         [reads + self.reads.len(), flights, permits, self.named.len()]
     }
 
@@ -396,7 +396,8 @@ impl Sidecar {
             env.checks.note_action(self.id, &action, observed, &self.named, env.now);
             self.act(action, env);
         }
-        let (permits, most) = (self.coordinator.load()[2], self.policy.and_then(|it| it.caps.max_fills));
+        let (permits, most) =
+            (self.coordinator.backlog().permits, self.policy.and_then(|it| it.caps.max_fills));
         let is_within_cap = most.is_none_or(|most| permits <= most);
         env.checks.require(Promise::PermitsBalance, is_within_cap, || format!("{permits} are out"));
         let next = self.coordinator.next_timeout().map(|next| env.time(next));

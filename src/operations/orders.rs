@@ -192,7 +192,7 @@ impl Orders {
             }
             sleep(if refusal.is_some() { AWAITING_LOGIN } else { POLL }).await;
             // A held read sends no command, and must still be released when its rule is switched off.
-            let has_held_reads = || self.cache.misses.coordinator().load()[0] > 0;
+            let has_held_reads = || self.cache.misses.coordinator().backlog().reads > 0;
             if !activity.take() && !is_owed && !self.has_live_order() && !has_held_reads() {
                 activity.next().await;
             }

@@ -194,7 +194,7 @@ impl MissDriver {
                 Action::Release { subject, record } => write(subject, record, None),
                 Action::Poll { subject, version } => polls.extend(named(subject).map(|it| (it, version))),
                 Action::Budget { scope, call } => self.ask_for_budget(scope, call),
-                Action::Load { record, .. } => load = Some(record),
+                Action::Load { record } => load = Some(record),
                 Action::Reread { read } => self.waiters.schedule_reread(read),
                 Action::Answer { read, outcomes } => self.waiters.schedule_answer(read, outcomes),
                 Action::Forget { subject } => drop(self.subjects.borrow_mut().remove(&subject)),

@@ -124,8 +124,8 @@ pub enum Action {
     Poll { subject: KeyId, version: u64 },
     /// Ask Redis about the fleet's permits.
     Budget { scope: Scope, call: BudgetCall },
-    /// Have the loader write `record`, and refresh the subject under it.
-    Load { load: ReadId, subject: KeyId, record: Record },
+    /// Have the loader write `record`, and refresh the subject that it asked for under that lease.
+    Load { record: Record },
     /// Send the read to Redis again, and report the result as [`Event::Reread`].
     Reread { read: ReadId },
     /// The read's last action, with an outcome for each subject that it gets no fresh value for.

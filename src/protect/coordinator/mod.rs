@@ -61,6 +61,14 @@ pub struct FlightView {
     pub held: usize,
 }
 
+/// How much the coordinator has under way. All of it is zero once the traffic has stopped.
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    pub reads: usize,
+    pub flights: usize,
+    pub permits: usize,
+}
+
 impl Coordinator {
     /// Each sidecar needs its own `seed`, for the tokens of its leases and permits.
     pub fn new(seed: u64) -> Self {
@@ -142,9 +150,9 @@ impl Coordinator {
         self.0.reads.sweep(now);
     }
 
-    /// How many reads, flights and permits there are.
-    pub fn load(&self) -> [usize; 3] {
-        [self.0.reads.len(), self.0.flights.len(), self.0.admission.in_flight()]
+    pub fn backlog(&self) -> Backlog {
+        let Core { reads, flights, admission, .. } = &self.0;
+        Backlog { reads: reads.len(), flights: flights.len(), permits: admission.in_flight() }
     }
 
     pub fn flight(&self, subject: KeyId) -> Option<FlightView> {
@@ -296,7 +304,7 @@ fn begin_load(cx: &mut Context, load: ReadId, miss: Miss, length: Duration) {
         let record = flight.lease.assume(lease::LeaseTerms { length, ..terms }, true, now);
         flight.holder = None;
         cx.core.changed.push(miss.subject);
-        cx.out.push(Action::Load { load, subject: miss.subject, record });
+        cx.out.push(Action::Load { record });
     } else {
         cx.core.admission.hand_back(load, now);
     }
