@@ -1,4 +1,4 @@
-//! Shares what sidecars have learned, as `operations/lessons.rs` does. An exchange takes no time, and a
+//! Shares what sidecars have learned, as `operations/fill_times.rs` does. An exchange takes no time, and a
 //! flush loses nothing, since the sidecars put it back.
 
 use std::{collections::BTreeMap, time::Duration};

@@ -1,4 +1,4 @@
-//! Sends a sidecar's writes of lease records, one at a time for each key, as `cache/records.rs` does.
+//! Sends a sidecar's writes of lease records, one at a time for each key, as `cache/miss/write_queue.rs` does.
 
 use std::{collections::VecDeque, time::Duration};
 

@@ -232,19 +232,19 @@ pub fn jitter(rule: &Rule, longest_ttl_ms: Option<u64>) -> Finding {
         (_, Some(ttl)) => span.millis(ttl) as f64 / ttl as f64,
         (_, None) => return Level::Skipped.of("jitter: no key has a TTL to compare it with"),
     };
+    let (sign, harm) = match rule.jitter.early {
+        true => ("-", "values are recomputed long before their TTL"),
+        false => ("", "values live far beyond their TTL"),
+    };
     let size = match span {
         Span::Fixed(length) => {
             format!(
-                "jitter of {} ({:.1}% of the longest TTL left)",
+                "jitter of {sign}{} ({:.1}% of the longest TTL left)",
                 humantime::format_duration(length),
                 share * 100.0
             )
         }
-        _ => format!("jitter of {:.1}%", share * 100.0).replace(".0%", "%"),
-    };
-    let (sign, harm) = match rule.jitter.early {
-        true => ("-", "values are recomputed long before their TTL"),
-        false => ("", "values live far beyond their TTL"),
+        _ => format!("jitter of {sign}{:.1}%", share * 100.0).replace(".0%", "%"),
     };
     if share < SMALL_JITTER && longest_ttl_ms.is_none_or(|ttl| span.millis(ttl) < AMPLE_JITTER_MS) {
         Level::Warning.of(format!(

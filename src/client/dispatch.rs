@@ -82,13 +82,13 @@ impl Dispatcher {
             Ok(()) => {}
         }
         let context = self.sender.transaction_context(commands, Instant::now());
-        let probes = async {
+        let permissions = async {
             for command in commands {
-                client.caller.commands().plan_after_probes(command, context).await.ok()?;
+                client.caller.commands().plan_after_asking(command, context).await.ok()?;
             }
             Some(())
         };
-        join(probes, client.features.learn_changes(commands)).await;
+        join(permissions, client.features.learn_changes(commands)).await;
     }
 
     /// Gives back the connection that held the watch, once the whole transaction behind it has been answered.
@@ -126,10 +126,10 @@ impl Dispatcher {
             && !matches!(command.class, Class::Connection(_));
         if is_large {
             client.session().dedicate();
-            // Once any probe is done, the command can be sent without being copied. If a probe fails, so will
-            // the command.
+            // Once the user's permissions are known, the command can be sent without being copied. If Redis
+            // cannot be asked about them, the command will fail too.
             let context = client.caller.context(tx_state, Instant::now());
-            drop(Box::pin(client.caller.commands().plan_after_probes(&command, context)).await);
+            drop(Box::pin(client.caller.commands().plan_after_asking(&command, context)).await);
         }
         let Some(command) = self.pipeline(command, origin, Instant::now()) else {
             if is_large {
@@ -139,7 +139,7 @@ impl Dispatcher {
             return;
         };
         if tx_state == TxState::Queued && !transaction::ends_or_skips_queue(&command) {
-            return Box::pin(self.transactions.queue_after_probe(&self.sender, command, origin)).await;
+            return Box::pin(self.transactions.queue_after_asking(&self.sender, command, origin)).await;
         }
         client.open_entry();
         if command.class == Class::Connection(Connection::Exec) && tx_state == TxState::Queued {

@@ -23,7 +23,7 @@ use crate::{
 
 /// Whether a rule has `on_outage = "miss"`, so that clients stay connected while Redis is down.
 #[inline(always)]
-pub fn hide_outages(upstream: &Upstream) -> bool {
+pub fn are_outages_hidden(upstream: &Upstream) -> bool {
     upstream.breaker.get().is_some()
 }
 
@@ -55,7 +55,7 @@ impl Features {
 
     /// Whether any `GET` may be sent as it is, without being shown to a feature.
     #[inline(always)]
-    pub fn ignore_gets(&self) -> bool {
+    pub fn can_skip_gets(&self) -> bool {
         let cache = self.cache();
         cache.local().is_none() && cache.outage.is_empty() && !cache.rules().has_invalidators()
     }
@@ -143,7 +143,7 @@ impl Features {
     /// Redis has answered this client, so its login may be honoured in an outage that begins soon.
     #[inline(always)]
     pub fn note_answered(&self, now: Instant) {
-        if hide_outages(&self.cache().upstream) {
+        if are_outages_hidden(&self.cache().upstream) {
             self.caller.session.current().account.note_in_use(now);
         }
     }
@@ -174,7 +174,7 @@ impl Features {
 
     /// Whether the command's reply needs neither [`Self::sample`] nor [`Self::follow_up`].
     #[inline]
-    pub fn ignore_reply_to(&self, command: &Command) -> bool {
+    pub fn can_skip_reply_to(&self, command: &Command) -> bool {
         !self.are_sampling() && !self.cache().guard.may_follow(command) && !self.may_announce(command)
     }
 

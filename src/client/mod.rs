@@ -63,7 +63,7 @@ impl Service {
         let upstream = &self.shared.cache.upstream;
         loop {
             upstream.server_lost.notified().await;
-            if !features::hide_outages(upstream) {
+            if !features::are_outages_hidden(upstream) {
                 self.clients.0.borrow().values().for_each(|client| client.note_outage());
             }
         }

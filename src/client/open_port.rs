@@ -23,7 +23,7 @@ const HANDSHAKE_BYTES: usize = 4096;
 const LOOK_AGAIN: Duration = Duration::from_millis(25);
 
 fn would_be_refused(client: &Client) -> bool {
-    !features::hide_outages(client.upstream())
+    !features::are_outages_hidden(client.upstream())
         && client.upstream().node_for(None).is_some_and(|it| it.is_down())
 }
 

@@ -20,7 +20,7 @@ pub(super) const OVERFLOWS: &[(&str, Overflow)] =
 pub(super) const PRIORITIES: &[(&str, Priority)] =
     &[("normal", Priority::Normal), ("optional", Priority::Optional)];
 pub(super) const OUTAGES: &[(&str, OnOutage)] = &[("error", OnOutage::Error), ("miss", OnOutage::Miss)];
-/// Whether the guard only counts.
+/// The values of `guard`, each with whether the guard then only counts.
 pub(super) const GUARDS: &[(&str, bool)] = &[("enforce", false), ("shadow", true)];
 
 /// Each key of `invalidated_by` adds a command to every read under the rule.

@@ -71,8 +71,8 @@ impl Losses {
         Self { cache, warmer, reader, writer, is_suspected: Cell::new(false), count: Cell::new(0) }
     }
 
-    /// Has Redis asked what has happened, because one of snowshed's own keys has vanished.
-    pub fn suspect(&self) {
+    /// Makes the next poll ask Redis about flushes and restarts, because one of snowshed's keys has vanished.
+    pub fn check_soon(&self) {
         self.is_suspected.set(true);
     }
 
@@ -103,7 +103,8 @@ impl Losses {
                 _ if self.is_suspected.take() || lately.misses >= MANY_MISSES && lately.misses_often() => {
                     true
                 }
-                // An idle sidecar learns of a loss from its record in the fleet, which goes with the keys.
+                // An idle sidecar need not poll. Its record in the fleet vanishes with the other keys, and that
+                // reveals the loss.
                 _ => (refills || last_active.elapsed() < POLL) && asked.elapsed() >= POLL_WHEN_CALM,
             };
             if is_due && (refills || !rules.set.is_empty()) {

@@ -120,7 +120,7 @@ async fn write(sidecar: &Sidecar) -> RedisResult<()> {
         let control = control.hurried();
         let is_new: bool = control.query(0, key.as_bytes(), &Cmd::hset(&key, name, &value)).await?;
         if is_new && was_there {
-            sidecar.operations.losses.suspect();
+            sidecar.operations.losses.check_soon();
         }
         if is_new || !was_there {
             written_to.take();

@@ -15,7 +15,7 @@ use crate::{
         miss::voids,
         plan::{
             builder::Builder,
-            capabilities::Prober,
+            capabilities::PermissionChecker,
             fold::{self, Folded},
             planner::Planner,
             split::spans_slots,
@@ -73,18 +73,18 @@ impl Commands<'_> {
     }
 
     /// Asks Redis whatever the planner needs to know.
-    pub async fn plan_after_probes(&self, command: &Command, mut context: Context) -> Result<Plan, Failure> {
-        let prober = Prober(self.session);
+    pub async fn plan_after_asking(&self, command: &Command, mut context: Context) -> Result<Plan, Failure> {
+        let checker = PermissionChecker(self.session);
         loop {
             context.now = Instant::now();
             let mut plan = Plan::default();
             let Err(question) = self.plan(command, &context, &mut plan) else { return Ok(plan) };
             let (key, known) = (plan.keys(command).next().unwrap_or_default(), &mut context.capabilities);
             match question {
-                Question::Peek => known.peek = Some(prober.peek(key).await?),
-                Question::Writes => known.write = Some(prober.writes(key).await?),
+                Question::Peek => known.peek = Some(checker.peek(key).await?),
+                Question::Writes => known.write = Some(checker.writes(key).await?),
                 Question::Access(access, at) => {
-                    prober.access(access, known.peek.flatten(), command.request.arg(at as usize)).await?
+                    checker.access(access, known.peek.flatten(), command.request.arg(at as usize)).await?
                 }
             }
         }

@@ -8,7 +8,7 @@ use crate::{
     cache::{
         miss::voids,
         plan::{
-            capabilities::Prober,
+            capabilities::PermissionChecker,
             fold::{cannot_unwrap, envelope_in},
             steps::write_peeks,
             treatment::Treatment,
@@ -80,7 +80,7 @@ impl Envelopes<'_> {
     /// Reads each key's header. The result is empty if the user may not read strings.
     async fn peek_at(&self, identity: &Identity, keys: &[&[u8]]) -> Result<Vec<u8>, Failure> {
         let Some(&first) = keys.first() else { return Ok(Vec::new()) };
-        let Some(peek) = Prober(self.session).peek(first).await? else { return Ok(Vec::new()) };
+        let Some(peek) = PermissionChecker(self.session).peek(first).await? else { return Ok(Vec::new()) };
         let mut batch = Batch { frames: keys.len() as u32, ..Batch::default() };
         write_peeks(&mut batch.bytes, keys.iter().copied(), peek);
         self.upstream.exchange(identity, Lane::Reads, Some(first), &batch).await

@@ -11,7 +11,7 @@ use crate::{
         context::{Context, TxState},
         invalidated_by,
         plan::{
-            capabilities::Prober,
+            capabilities::PermissionChecker,
             fold::{Folded, withheld},
             split::Split,
             steps::{Form, Plan, Step},
@@ -83,7 +83,7 @@ impl SlowPath<'_> {
 
     async fn attempt(&self, command: &Command, tx_state: TxState) -> Result<Vec<u8>, Failure> {
         let context = Context { is_slow_path: true, ..self.context(tx_state) };
-        let plan = self.commands().plan_after_probes(command, context).await?;
+        let plan = self.commands().plan_after_asking(command, context).await?;
         let treatment = match plan.check() {
             Some(treatment) => treatment,
             None => match self.run(&plan, command, tx_state).await? {
@@ -151,7 +151,7 @@ impl SlowPath<'_> {
             },
         }
         if command.looks_into_strings()
-            && let Some(peek) = Prober(self.session).peek(command.key()).await?
+            && let Some(peek) = PermissionChecker(self.session).peek(command.key()).await?
         {
             bare.add_peeks(command, treatment, peek, false);
         }

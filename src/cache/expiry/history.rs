@@ -25,7 +25,8 @@ const RENEWAL_LIFESPAN: Duration = Duration::from_secs(10);
 /// A roll is remembered for longer than most fills take, so that every row of one query still finds it.
 const ROLL_LIFESPAN: Duration = Duration::from_secs(30);
 
-/// A page's bulk read touches most of its cache, so its hits count for one or two of these only.
+/// A hit in a read of many keys is remembered for one or two of these periods. One page reads most of its
+/// cache, so such a hit says little about a later write.
 const BULK_PERIOD: Duration = Duration::from_millis(200);
 
 pub struct KeyHistory {

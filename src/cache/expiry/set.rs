@@ -85,7 +85,7 @@ impl SetPolicy<'_> {
             Expiry::AfterMs(asked_ms) => Some(asked_ms),
             // A deadline is moved only earlier, and only where a rule asks for that.
             Expiry::AtMs(deadline) if rule.jitter.early && rule.jitter.chosen => {
-                // The probe also sets the clock.
+                // The check of the user's permissions also sets the clock.
                 self.context.write_capabilities()?;
                 let time = Some(self.time().0).filter(|&time| time > 0);
                 time.and_then(|time| deadline.checked_sub(time))

@@ -96,7 +96,7 @@ impl Watch {
 
     async fn condemn(&mut self, filter: &Filter, reason: Inactive, trusted: Option<Vec<u8>>) {
         let held = filter.loaded.take().map(|(manifest, _)| manifest.generation.into_bytes());
-        // Once it is revoked, Redis no longer shows why.
+        // A filter that was revoked looks merely invalidated in Redis. The first reason tells the operator more.
         let earlier = filter
             .inactive
             .get()
@@ -177,7 +177,7 @@ impl Watch {
         let verdict = match Frames(answer).find_map(reply::error) {
             Some(error) if error.starts_with(b"WRONGTYPE") => Err(Inactive::Corrupt),
             Some(error) => return Err(String::from_utf8_lossy(error).into()),
-            // A load came between the questions.
+            // A new filter was loaded between the two reads of its state, so the replies may not agree.
             None if state != state_after => Err(Inactive::Checking),
             None => survey
                 .judge()

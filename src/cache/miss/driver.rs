@@ -98,7 +98,7 @@ impl MissDriver {
         self.coordinator.borrow()
     }
 
-    /// The same for the planner, which borrows the coordinator only now and then.
+    /// The coordinator's cell, for the planner, which borrows it only when it has a question.
     #[inline]
     pub fn shared_coordinator(&self) -> &RefCell<Coordinator> {
         &self.coordinator

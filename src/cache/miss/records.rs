@@ -112,13 +112,13 @@ impl Records {
     /// there are none if they do not come in time, and each subject's presence.
     async fn ask_promptly(&self, writes: &[Write], commands: Batch) -> (Vec<u8>, Vec<Option<Presence>>) {
         let (upstream, first, count) = (&self.upstream, &writes[0].subject, commands.frames);
-        let (key, probes) = (Some(first.key()), Probes::of(writes));
+        let (key, checks) = (Some(first.key()), PresenceChecks::of(writes));
         let link = || upstream.node_for(key).map(|node| first.identity.link(&node, Lane::Leases));
         let is_stalled = |link: Rc<Link>| link.is_stalled(Instant::now());
         if upstream.is_breaker_open(key) || self.seems_paused.get() && link().is_some_and(is_stalled) {
             return (Vec::new(), vec![Some(Presence::Absent); writes.len()]);
         }
-        let batch = Batch { decisive: Some(0), ..probes.add_to(commands) };
+        let batch = Batch { decisive: Some(0), ..checks.add_to(commands) };
         let give_up = async {
             let (link, start) = (link(), Instant::now());
             while link.as_ref().is_some_and(|link| link.is_connecting()) && start.elapsed() < CONNECT_TIMEOUT
@@ -126,7 +126,7 @@ impl Records {
                 sleep(CLAIM_TIMEOUT / 4).await;
             }
             sleep(CLAIM_TIMEOUT).await;
-            let answers = self.read(first, &probes.add_to(Batch::default())).await;
+            let answers = self.read(first, &checks.add_to(Batch::default())).await;
             sleep(CLAIM_TIMEOUT).await;
             answers
         };
@@ -136,13 +136,13 @@ impl Records {
                 self.seems_paused.set(false);
                 let mut replies = replies.unwrap_or_default();
                 let end = Frames(&replies).take_frames(count).len();
-                let values = probes.presences(&replies[end..], upstream);
+                let values = checks.presences(&replies[end..], upstream);
                 replies.truncate(end);
                 (replies, values)
             }
             answers = Box::pin(give_up) => {
                 self.seems_paused.set(true);
-                (Vec::new(), probes.presences(&answers, upstream))
+                (Vec::new(), checks.presences(&answers, upstream))
             }
         }
     }
@@ -184,13 +184,13 @@ impl Records {
     }
 
     pub async fn presence(&self, subject: &Subject) -> Presence {
-        let answer = self.read(subject, &subject.and_probe(Batch::default())).await;
+        let answer = self.read(subject, &subject.and_check_presence(Batch::default())).await;
         subject.presence_in(&mut Frames(&answer), &self.upstream)
     }
 
     async fn look(&self, subject: &Subject) -> Observation {
         // In this order, a record that a fill has removed is seen together with the fill.
-        let batch = subject.and_probe(Batch::of(&[b"GET", &subject.lease]));
+        let batch = subject.and_check_presence(Batch::of(&[b"GET", &subject.lease]));
         let replies = self.read(subject, &Batch { decisive: Some(1), ..batch }).await;
         let mut frames = Frames(&replies);
         (seen_in(frames.take_frames(1)), subject.presence_in(&mut frames, &self.upstream))
@@ -210,13 +210,14 @@ impl Records {
         let strings = subjects.iter().filter(|subject| subject.is_string()).map(|subject| subject.key());
         let names: Vec<_> = subjects.iter().map(|subject| &subject.lease[..]).chain(strings).collect();
         let hashes = subjects.iter().filter(|subject| !subject.is_string());
-        let batch = hashes.fold(Batch::from(&Request::new(b"MGET", names)), |batch, it| it.and_probe(batch));
+        let batch =
+            hashes.fold(Batch::from(&Request::new(b"MGET", names)), |batch, it| it.and_check_presence(batch));
         let replies = self.read(first, &batch).await;
-        let mut probes = Frames(&replies);
-        let mut values = reply::elements(probes.take_frames(1))?;
+        let mut checks = Frames(&replies);
+        let mut values = reply::elements(checks.take_frames(1))?;
         let records = Frames(values.take_frames(subjects.len() as u32));
         let observe = |(subject, record): (&Rc<Subject>, &[u8])| {
-            let answers = if subject.is_string() { &mut values } else { &mut probes };
+            let answers = if subject.is_string() { &mut values } else { &mut checks };
             (seen_in(record), subject.presence_in(answers, &self.upstream))
         };
         Some(subjects.iter().zip(records).map(observe).collect())
@@ -224,13 +225,13 @@ impl Records {
 }
 
 /// The commands that follow claims, to see whether a fill has come since their reads missed.
-struct Probes<'a> {
+struct PresenceChecks<'a> {
     writes: &'a [Write],
     /// The keys are most likely all absent, which one `EXISTS` can confirm.
     is_shared: bool,
 }
 
-impl<'a> Probes<'a> {
+impl<'a> PresenceChecks<'a> {
     fn of(writes: &'a [Write]) -> Self {
         let is_likely_absent =
             |it: &Write| !matches!(it.subject.target, Target::Field(_)) && !it.subject.rule.wraps();
@@ -240,7 +241,7 @@ impl<'a> Probes<'a> {
     fn add_to(&self, batch: Batch) -> Batch {
         let subjects = self.writes.iter().map(|write| &write.subject);
         if !self.is_shared {
-            return subjects.fold(batch, |batch, subject| subject.and_probe(batch));
+            return subjects.fold(batch, |batch, subject| subject.and_check_presence(batch));
         }
         batch.and(&[&b"EXISTS"[..]].into_iter().chain(subjects.map(|it| it.key())).collect::<Vec<_>>())
     }

@@ -64,7 +64,7 @@ impl Subject {
     }
 
     /// Appends the commands that show whether the subject is there.
-    pub fn and_probe(&self, batch: Batch) -> Batch {
+    pub fn and_check_presence(&self, batch: Batch) -> Batch {
         match &self.target {
             Target::String => batch.and(&[b"GET", self.key()]),
             Target::Hash => batch.and(&[b"EXISTS", self.key()]),
@@ -72,7 +72,7 @@ impl Subject {
         }
     }
 
-    /// Takes the replies to [`Self::and_probe`] from the front of `frames`. A value that is due counts as absent.
+    /// Takes the replies to [`Self::and_check_presence`] from the front of `frames`. A value that is due counts as absent.
     pub fn presence_in(&self, frames: &mut reply::Frames, upstream: &Upstream) -> Presence {
         let answer = frames.take_frames(if matches!(self.target, Target::Field(_)) { 2 } else { 1 });
         let needs_a_fill = |header: Header| {

@@ -15,10 +15,10 @@ const PREFIXES_TRIED: usize = 4;
 /// With so many prefixes, it is worth a line in Redis's `ACL LOG` to ask about all keys at once.
 const MANY_SCOPES: usize = 8;
 
-/// One probe of each kind runs at a time, and those who waited for it take its outcome.
-pub struct Prober<'a>(pub &'a Session);
+/// One check of each kind runs at a time, and those who waited for it take its outcome.
+pub struct PermissionChecker<'a>(pub &'a Session);
 
-impl Prober<'_> {
+impl PermissionChecker<'_> {
     pub async fn peek(&self, key: &[u8]) -> Result<Option<Peek>, Failure> {
         let account = self.0.current().account.clone();
         let known = || account.permissions.at(Instant::now()).peek;

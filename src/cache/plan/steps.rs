@@ -279,7 +279,8 @@ impl Plan {
         taken
     }
 
-    /// Has the reply withheld if it could show an envelope that has come since the keys were checked.
+    /// Reads each key's header beside the command. If that shows an envelope which has appeared since the keys
+    /// were checked, the command's reply is not passed on.
     pub fn add_peeks(&mut self, command: &Command, treatment: Treatment, peek: Peek, is_atomic: bool) {
         let at = self.own_step();
         if !command.writes && !is_atomic {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use smallvec::SmallVec;
 
 use super::{
-    group::{Group, Hashes, MissedSubjects, Part},
+    group::{Group, HashExistence, MissedSubjects, Part},
     hashes,
     lookup::{Found, Item},
 };
@@ -31,7 +31,7 @@ pub enum Substitute {
 pub struct Answer<'a> {
     pub cache: &'a Cache,
     pub rules: &'a ActiveRules,
-    pub hashes: &'a Hashes,
+    pub hashes: &'a HashExistence,
     pub substitutes: &'a KeyMap<Substitute>,
     /// The subjects for which the coordinator has decided on nil, sorted.
     pub nils: &'a [KeyId],

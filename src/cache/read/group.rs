@@ -58,7 +58,7 @@ pub struct MissedSubject<'a> {
 pub type MissedSubjects<'a> = SmallVec<[MissedSubject<'a>; 1]>;
 
 /// Whether each hash exists, where its reply has left that open.
-pub type Hashes = KeyMap<bool>;
+pub type HashExistence = KeyMap<bool>;
 
 /// Whether the reply to a lookup of a hash, or to an `EXISTS`, needs a `Read`. A hash's hit is counted here.
 #[inline]
@@ -94,7 +94,7 @@ impl Part {
         missed: &mut MissedSubjects<'a>,
         cache: &Cache,
         rules: &'a ActiveRules,
-        hashes: &Hashes,
+        hashes: &HashExistence,
         context: &Context,
     ) {
         let (Self { command, reply, .. }, db) = (self, context.db);
@@ -129,7 +129,7 @@ impl Part {
     }
 
     /// Whether the reply does not tell an absent hash from absent fields.
-    fn leaves_hash_open(&self) -> bool {
+    fn is_ambiguous_about_hash(&self) -> bool {
         self.command.class == Class::Hash(HashOp::Lookup)
             && matches!(hashes::absent(&self.command, &self.reply), Absent::AllFields(_))
     }
@@ -152,14 +152,14 @@ impl Group {
     }
 
     pub fn has_missed(&self, cache: &Cache, context: &Context) -> bool {
-        !self.missed(cache, &cache.rules(), &Hashes::default(), context).is_empty()
+        !self.missed(cache, &cache.rules(), &HashExistence::default(), context).is_empty()
     }
 
     pub fn missed<'a>(
         &'a self,
         cache: &Cache,
         rules: &'a ActiveRules,
-        hashes: &Hashes,
+        hashes: &HashExistence,
         context: &Context,
     ) -> MissedSubjects<'a> {
         let mut missed = MissedSubjects::new();
@@ -181,11 +181,11 @@ impl Group {
     }
 
     pub fn leaves_a_hash_open(&self) -> bool {
-        self.parts.iter().any(Part::leaves_hash_open)
+        self.parts.iter().any(Part::is_ambiguous_about_hash)
     }
 
     /// Asks Redis whether the hashes exist that the replies leave open.
-    pub async fn find_hashes(&self, caller: &Caller) -> Hashes {
+    pub async fn find_hashes(&self, caller: &Caller) -> HashExistence {
         let (cache, identity) = (&caller.cache, caller.session.identity());
         let exists = async |key: &[u8]| {
             let answer = cache
@@ -196,7 +196,8 @@ impl Group {
         };
         let (optional, open): (Vec<_>, Vec<_>) = (self.parts.iter())
             .filter(|part| {
-                part.leaves_hash_open() && cache.rules().find(identity.db, part.command.key()).is_some()
+                part.is_ambiguous_about_hash()
+                    && cache.rules().find(identity.db, part.command.key()).is_some()
             })
             .partition(|part| part.names_only_optional_fields(cache, identity.db));
         let found = join_all(open.iter().map(|part| exists(part.command.key()))).await;
@@ -243,7 +244,7 @@ impl Group {
     async fn run_transaction(&self, caller: &Caller) -> Option<Vec<Vec<u8>>> {
         let (context, mut queue) = (caller.context(TxState::Queued, Instant::now()), Queue::default());
         for Part { command, .. } in &self.parts {
-            let plan = caller.commands().plan_after_probes(command, context).await.ok()?;
+            let plan = caller.commands().plan_after_asking(command, context).await.ok()?;
             queue.keep(Queued { command: command.clone(), plan, db: context.db });
         }
         let batch = queue.write_kept(Batch::of(&[b"MULTI"])).and(&[b"EXEC"]);

@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::{
     answer::Substitute,
-    group::{Group, Hashes, MissedSubject, MissedSubjects},
+    group::{Group, HashExistence, MissedSubject, MissedSubjects},
     lookup::Found,
 };
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
 #[derive(Default)]
 pub struct Findings {
     pub substitutes: KeyMap<Substitute>,
-    pub hashes: Hashes,
+    pub hashes: HashExistence,
 }
 
 pub struct Triage<'a> {
@@ -38,7 +38,7 @@ pub struct Triage<'a> {
 }
 
 impl<'a> Triage<'a> {
-    fn missed(&self, hashes: &Hashes) -> MissedSubjects<'a> {
+    fn missed(&self, hashes: &HashExistence) -> MissedSubjects<'a> {
         self.group.missed(&self.caller.cache, self.rules, hashes, &self.context)
     }
 
@@ -57,7 +57,7 @@ impl<'a> Triage<'a> {
     /// Finds out which hashes exist, and which keys the guard answers with a marker.
     pub async fn ask_redis(&self) -> Findings {
         let (cache, hashes) = (&self.caller.cache, self.group.find_hashes(self.caller).await);
-        let mut missed = self.missed(&Hashes::default());
+        let mut missed = self.missed(&HashExistence::default());
         missed.extend(self.missed_by_exists().filter(|_| missed.is_empty()));
         // A stored value always wins over a marker, and during an outage nobody knows whether there is one.
         missed.retain(|it| {

@@ -111,8 +111,8 @@ impl HeldReads {
             .is_some_and(|read| read.adopt(part()))
     }
 
-    /// A command on this key is being sent, which no held read may see. If it is their fill, they may see
-    /// it unless it had arrived when they missed: it then has this offset.
+    /// Cancels the held reads of a key that a later command is about to change. If that command is their
+    /// fill, `fill_at` is its offset in the input, and only reads that missed after it arrived are cancelled.
     pub fn overtake(&self, key: KeyId, fill_at: Option<u64>) {
         let overtaken = self.queue.borrow_mut().overtake(key, fill_at);
         overtaken.iter().for_each(|read| read.cancel(Cancel::Overtaken));

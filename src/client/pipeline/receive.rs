@@ -235,11 +235,11 @@ impl Receiver {
             && client.replies.borrow_mut().is_looking_up(origin.seq + 1, command.key())
             && client.cache().rules().find(context.db, command.key()).is_some()
         {
-            return self.release_preface(self.preface.replace(Some(part().into())));
+            return self.send_kept_reply(self.preface.replace(Some(part().into())));
         }
         let mut withheld = Vec::new();
         client.replies.borrow_mut().fill(origin.seq, Some(context.now), |out| {
-            if client.features.ignore_reply_to(command) {
+            if client.features.can_skip_reply_to(command) {
                 finished = relay(client, command, reply, context, out);
                 return matches!(finished, Finished::Written);
             }
@@ -283,7 +283,7 @@ impl Receiver {
         }
     }
 
-    fn release_preface(&self, preface: Option<Box<Part>>) {
+    fn send_kept_reply(&self, preface: Option<Box<Part>>) {
         if let Some(part) = preface {
             self.client.answer(part.seq, &part.reply);
         }
@@ -291,10 +291,10 @@ impl Receiver {
 
     /// Lets out the reply that was kept back for the lookup in place `seq`, which was not held after all.
     #[inline(always)]
-    fn release_preface_of(&self, seq: u64) {
+    fn send_kept_reply_of(&self, seq: u64) {
         match self.preface.take() {
             Some(part) if part.seq + 1 != seq => self.preface.set(Some(part)),
-            preface => self.release_preface(preface),
+            preface => self.send_kept_reply(preface),
         }
     }
 }
@@ -316,7 +316,7 @@ impl Recipient for Receiver {
         }) {
             self.receive_in_full(seq, frames, now);
         }
-        self.release_preface_of(seq);
+        self.send_kept_reply_of(seq);
         self.client.write_or_wake();
     }
 
@@ -339,7 +339,7 @@ impl Recipient for Receiver {
 
     fn recall(&self, seq: u64) {
         self.set_aside(seq, 0);
-        self.release_preface_of(seq);
+        self.send_kept_reply_of(seq);
         self.client.wake();
     }
 }

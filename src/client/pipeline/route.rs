@@ -29,7 +29,7 @@ impl Route {
         // also keeps the other nodes from running what follows a command that cuts its client off.
         let is_worth_trying = |node: &Rc<Node>| {
             !node.is_down()
-                || !features::hide_outages(upstream) && matches!(upstream.topology, Topology::Single(_))
+                || !features::are_outages_hidden(upstream) && matches!(upstream.topology, Topology::Single(_))
         };
         let node = session.node_for(key).filter(is_worth_trying)?;
         let best_lane = || session.current().lane_for(&node, writes, now);

@@ -91,7 +91,7 @@ impl Sender {
         let client = &self.client;
         !client.session().is_dedicated()
             && !client.order.borrow().has_tentative()
-            && client.features.ignore_gets()
+            && client.features.can_skip_gets()
     }
 
     /// Sends the command, or gives it back if it has to be a barrier command.
@@ -138,7 +138,7 @@ impl Sender {
         let (mut replies, spares) = (client.replies.borrow_mut(), &client.shared.spares);
         if tx_state == TxState::Alone
             && command.request.bytes().len() < LARGE
-            && features.ignore_reply_to(&command)
+            && features.can_skip_reply_to(&command)
             && let Some(store) = PlainStore::take_from(&mut plan)
         {
             let (request, key) = command.request.into_parts();

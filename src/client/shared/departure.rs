@@ -1,7 +1,7 @@
 //! Clients that have hung up with commands still to run.
 //!
 //! A stalled Redis finds such commands in its sockets when it wakes, and runs them before any that are
-//! sent later. Here they may first need a login check or a probe, so later writes to their keys wait.
+//! sent later. Here they may first need a check of the login or its permissions, so later writes to their keys wait.
 
 use std::{
     cell::{Cell, RefCell},

@@ -95,7 +95,7 @@ impl Login {
     /// Lets Redis judge a client that has not logged in.
     pub async fn admit(&self) -> Result<(), Vec<u8>> {
         // Unless outages are hidden, the command needs Redis anyway, so standing in for it gains nothing.
-        self.admit_if(features::hide_outages(self.client.upstream())).await
+        self.admit_if(features::are_outages_hidden(self.client.upstream())).await
     }
 
     /// As [`Self::admit`], for a command that the sidecar can answer while Redis is down.

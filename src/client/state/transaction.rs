@@ -166,9 +166,9 @@ impl Transactions {
         is_planned
     }
 
-    pub async fn queue_after_probe(&self, sender: &Sender, command: Command, origin: Origin) {
+    pub async fn queue_after_asking(&self, sender: &Sender, command: Command, origin: Origin) {
         let context = self.queue_context(Instant::now());
-        match self.client.caller.commands().plan_after_probes(&command, context).await {
+        match self.client.caller.commands().plan_after_asking(&command, context).await {
             Ok(plan) => self.queue(sender, Queued { command, plan, db: context.db }, origin, Instant::now()),
             Err(failure) => self.refuse_to_queue(&self.client.report_next_failure(&failure)),
         }

@@ -22,7 +22,8 @@ use crate::protect::{
 /// A key that keeps coming and going must not keep a read busy for ever.
 const MAX_ROUNDS: u8 = 8;
 
-/// Begins a round of a read. Nils that earlier rounds decided on stand.
+/// Takes in the misses of a read's first look at Redis, or of a later one. A key for which the read was
+/// already to get nil keeps that nil.
 pub fn missed(cx: &mut Context, id: ReadId, misses: &Misses) {
     let Some(read) = cx.core.reads.touch(id) else { return };
     (read.is_rereading, read.rounds) = (false, read.rounds + 1);
@@ -146,7 +147,7 @@ pub fn consider(cx: &mut Context, id: ReadId, index: usize) {
         None | Some(Verdict::Join) => cx.set_stage(id, index, Stage::Joined),
         Some(Verdict::Reread) => cx.set_stage(id, index, Stage::Changed),
         Some(Verdict::Stale) => cx.set_stage(id, index, Stage::Decided(Outcome::Stale)),
-        Some(Verdict::Pass(why)) => cx.set_stage(id, index, Stage::Passed(why)),
+        Some(Verdict::NilWithoutPermit(why)) => cx.set_stage(id, index, Stage::Passed(why)),
         Some(Verdict::Hold(until, situation)) => {
             cx.core.reads.touch(id).into_iter().for_each(|read| read.set_situation(index, situation));
             cx.set_stage(id, index, Stage::Held);
@@ -172,7 +173,8 @@ pub fn consider(cx: &mut Context, id: ReadId, index: usize) {
 /// Takes the subject's lease for a read: in Redis if anybody may wait for it, and otherwise only here.
 fn lead(cx: &mut Context, id: ReadId, index: usize, miss: Miss) {
     let now = cx.now;
-    // A shape that has only ever been waited for in vain is most likely flags, whose leases would be wasted.
+    // If reads of a shape have only ever waited in vain, its keys are probably flags that nobody fills, so
+    // leases for them would be wasted.
     let shape = cx.core.shapes.get(miss.shape);
     let has_waited = cx.core.reads.get(id).is_some_and(|read| read.misses()[index].held_since.is_some());
     let is_awaited = cx.core.shapes.settings(miss.shape).may_wait()

@@ -15,7 +15,7 @@ use crate::protect::recent::{KeyId, KeyMap};
 
 /// Past this, the oldest flights that no read is part of are forgotten.
 const MAX_FLIGHTS: usize = 16_384;
-/// A subject counts as one more flight for each time that its name is this long.
+/// Long names take memory too, so each this many bytes of a name count as one more flight.
 const NAME_BYTES_PER_FLIGHT: usize = 256;
 /// How often Redis is asked whether an awaited fill has come. The pauses grow with the fill's age.
 const POLL: Duration = Duration::from_millis(10);

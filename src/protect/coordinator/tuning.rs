@@ -20,8 +20,8 @@ pub struct Tuning {
     pub probe_rounds: u32,
     /// Readers who come within this share of a fill are one burst, and need no second query.
     pub burst_share: f64,
-    /// How much fruitless waiting an account allows at first, and after a pause. The unit is the time
-    /// after which a fill is late.
+    /// The credit with which a shape starts, and starts again after a pause. One unit pays for waiting in
+    /// vain until a fill is late.
     pub first_credit: f64,
     /// The most credit that saved queries can earn, at one unit each.
     pub most_credit: f64,
@@ -45,7 +45,7 @@ pub struct Tuning {
     /// How much evidence, with no quick fill since, engages the cap.
     pub surprise_to_engage: f64,
     /// How long a sidecar relies on what Redis last said of the cap, and how long an unneeded cap stays.
-    pub refresh: Duration,
+    pub cap_recheck: Duration,
     /// How long a change of pace takes to become the usual one.
     pub settling: Duration,
 }
@@ -71,7 +71,7 @@ impl Default for Tuning {
             growth: 3,
             surprise_to_report: 4.0,
             surprise_to_engage: 20.0,
-            refresh: Duration::from_secs(2),
+            cap_recheck: Duration::from_secs(2),
             settling: Duration::from_secs(30),
         }
     }

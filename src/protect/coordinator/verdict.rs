@@ -31,7 +31,7 @@ pub enum Verdict {
     /// Get a permit, and then be told nil although somebody else may be filling.
     Nil(Reason),
     /// Be told nil with no permit, since the caller is not expected to run another query.
-    Pass(Reason),
+    NilWithoutPermit(Reason),
 }
 
 /// Says what to do about one of a read's misses. It is `None` if the read or its flight is gone.
@@ -63,7 +63,7 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
         reads.batch_grant(read.reader.origin, now) == BatchGrant::Lease && !is_won_by_its_batch(read, flight);
     let verdict = match (flight.lease.state(), role) {
         _ if kind == MissKind::Exists && flight.has_told_a_read_nil => {
-            return Some(Verdict::Pass(Reason::Other));
+            return Some(Verdict::NilWithoutPermit(Reason::Other));
         }
         (State::Free(_), Some(Role::Reloader)) => Verdict::Query(Role::Reloader),
         (_, Some(Role::Reloader)) => Verdict::Reread,
@@ -108,15 +108,15 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
             } else {
                 match hold(&fill, situation) {
                     Ok(until) => Verdict::Hold(until, situation),
-                    Err(Reason::OwnFill) => Verdict::Pass(Reason::OwnFill),
+                    Err(Reason::OwnFill) => Verdict::NilWithoutPermit(Reason::OwnFill),
                     Err(why) => Verdict::Nil(why),
                 }
             }
         }
     };
     Some(match verdict {
-        Verdict::Nil(_) | Verdict::Pass(_) if flight.has_value => Verdict::Reread,
-        Verdict::Nil(why) if kind == MissKind::Exists => Verdict::Pass(why),
+        Verdict::Nil(_) | Verdict::NilWithoutPermit(_) if flight.has_value => Verdict::Reread,
+        Verdict::Nil(why) if kind == MissKind::Exists => Verdict::NilWithoutPermit(why),
         verdict => verdict,
     })
 }

@@ -36,7 +36,7 @@ pub fn naming(resp3: bool) -> [&'static [u8]; 4] {
 }
 
 pub async fn connect(node: &Node, pipe: &Pipe, mut opening: Opening) -> Result<Connection, Failure> {
-    if node.has_failed() && pipe.purpose != Purpose::Probe {
+    if node.has_failed() && pipe.purpose != Purpose::HealthCheck {
         return Err(Failure::not_sent(format_args!("the Cluster has declared {} failed", node.address)));
     } else if let Some(connection) = opening.connection.take() {
         return Ok(connection);

@@ -83,7 +83,7 @@ pub enum Purpose {
     Dedicated,
     AuthCheck,
     /// The link is for asking whether the server is there.
-    Probe,
+    HealthCheck,
 }
 
 /// What a link's handle and its task share.

@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::probe::Probe;
+use super::health_link::HealthLink;
 use crate::{
     stats::Throttle,
     upstream::{
@@ -71,7 +71,7 @@ struct Watcher {
     health: Rc<Health>,
     node: Rc<Node>,
     /// This connection stays open, so that a server which stops is noticed at once.
-    probe: Option<Probe>,
+    health_link: Option<HealthLink>,
     next_investigation: Instant,
     replica_warning: Throttle,
 }
@@ -81,7 +81,7 @@ impl Watcher {
         Self {
             health,
             node,
-            probe: None,
+            health_link: None,
             next_investigation: Instant::now(),
             replica_warning: Throttle::default(),
         }
@@ -114,7 +114,7 @@ impl Watcher {
         } else if node.has_lost_link.take() {
             self.examine(PING_TIMEOUT).await;
         } else if node.last_heard.get().elapsed() >= HEARTBEAT {
-            match timeout(SLOW_REPLY, self.probe().greet()).await {
+            match timeout(SLOW_REPLY, self.health_link().greet()).await {
                 Ok(Ok(_)) => {}
                 Ok(Err(_)) => self.examine(PING_TIMEOUT).await,
                 Err(_) => self.investigate_silence().await,
@@ -125,9 +125,9 @@ impl Watcher {
         true
     }
 
-    fn probe(&mut self) -> &mut Probe {
-        self.probe.take_if(|probe| !probe.is_open());
-        self.probe.get_or_insert_with(|| Probe::open(&self.node, &self.health.logins.control))
+    fn health_link(&mut self) -> &mut HealthLink {
+        self.health_link.take_if(|link| !link.is_open());
+        self.health_link.get_or_insert_with(|| HealthLink::open(&self.node, &self.health.logins.control))
     }
 
     /// Marks the server up or down, by a `PING` or by repeating the read that it last turned away.
@@ -140,7 +140,7 @@ impl Watcher {
                 link.pipe.close("closed");
                 answer
             }
-            None => timeout(time_limit, self.probe().ping()).await,
+            None => timeout(time_limit, self.health_link().ping()).await,
         };
         match answer {
             Ok(Ok(frame)) if Node::is_outage_reply(&frame) => node.mark_down(Failure::Refused(frame.into())),
@@ -150,7 +150,7 @@ impl Watcher {
             Ok(Err(failure)) => node.mark_down(failure),
             Err(_) => {
                 node.mark_down(NO_ANSWER);
-                self.probe = None;
+                self.health_link = None;
                 // Without a breaker, a slow Redis is waited for, as a direct client would.
                 if self.health.breaker.get().is_some() {
                     let is_given_up = |pipe: &Rc<Pipe>| pipe.listener.is_none() || pipe.is_awaited_promptly();
@@ -162,8 +162,8 @@ impl Watcher {
 
     /// Replaces the silent connections if new ones work, since a NAT or a balancer may have forgotten them.
     async fn investigate_silence(&mut self) {
-        // The old probe may be one of the silent connections, so the question goes on a new one.
-        let (_old_probe, began) = (self.probe.take(), Instant::now());
+        // The old link may be one of the silent connections, so the question goes on a new one.
+        let (_old_link, began) = (self.health_link.take(), Instant::now());
         self.examine(PING_TIMEOUT).await;
         // A client with a connection to itself can reconnect, as it would to Redis.
         let is_silent = |pipe: &Rc<Pipe>| {
@@ -173,10 +173,10 @@ impl Watcher {
         if self.node.is_down() || !self.node.pipes().iter().any(is_silent) {
             return;
         }
-        let limit = match timeout(SLOW_REPLY, self.probe().write()).await {
+        let limit = match timeout(SLOW_REPLY, self.health_link().write()).await {
             Ok(Ok(true)) => GIVE_UP,
             Ok(Ok(false)) => GIVE_UP_IF_MAYBE_PAUSED,
-            _ => return self.probe = None,
+            _ => return self.health_link = None,
         };
         // A server that has just woken up needs a moment to get round to everybody.
         sleep(TICK * 2).await;
@@ -191,7 +191,7 @@ impl Watcher {
         for pipe in silent {
             pipe.recall_from(0);
             let is_overdue = pipe.silent_since.get().is_some_and(|since| since.elapsed() >= limit);
-            if is_overdue || matches!(pipe.purpose, Purpose::AuthCheck | Purpose::Probe) {
+            if is_overdue || matches!(pipe.purpose, Purpose::AuthCheck | Purpose::HealthCheck) {
                 pipe.close("the connection has gone silent");
             }
         }
@@ -199,9 +199,9 @@ impl Watcher {
 
     /// Reconnects after a `READONLY`, since after a failover the same address often leads to the new primary.
     async fn leave_replica(&mut self) {
-        self.probe = None;
-        let Ok(Ok(is_replica)) = timeout(PING_TIMEOUT, self.probe().greet()).await else {
-            return self.probe = None;
+        self.health_link = None;
+        let Ok(Ok(is_replica)) = timeout(PING_TIMEOUT, self.health_link().greet()).await else {
+            return self.health_link = None;
         };
         let address = &self.node.address;
         if !is_replica {

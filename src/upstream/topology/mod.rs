@@ -6,7 +6,7 @@
 
 mod discovery;
 mod health;
-mod probe;
+mod health_link;
 mod redirect;
 mod routes;
 

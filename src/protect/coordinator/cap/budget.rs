@@ -141,7 +141,7 @@ impl Budget {
 
     pub fn view(&self, now: Instant) -> BudgetView {
         let (limit, Load { in_use, queued }) = (self.limit(now), self.load());
-        match limit.filter(|_| self.heard.is_some_and(|at| now < at + self.tuning.refresh)) {
+        match limit.filter(|_| self.heard.is_some_and(|at| now < at + self.tuning.cap_recheck)) {
             Some(_) => BudgetView { limit, in_use, queued, share: self.share(now) },
             None => BudgetView {
                 limit,
@@ -162,7 +162,7 @@ impl Budget {
             return self.share(now).is_none_or(|share| self.holders.len() < share);
         }
         // An overdue fill here may mean that others have engaged the cap already.
-        let trusted = if self.controller.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.refresh };
+        let trusted = if self.controller.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.cap_recheck };
         self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
     }
 
@@ -291,7 +291,7 @@ impl Budget {
     }
 
     pub fn next_timeout(&self) -> Option<Instant> {
-        let retry = self.failed.map(|at| at + self.tuning.refresh);
+        let retry = self.failed.map(|at| at + self.tuning.cap_recheck);
         match &self.call {
             Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
             None => {
@@ -312,7 +312,7 @@ impl Budget {
         }
         self.next_call = None;
         let (time, limit) = (self.time(now), self.limit(now));
-        self.unshared.retain(|evidence| time < evidence.at + millis(self.tuning.refresh));
+        self.unshared.retain(|evidence| time < evidence.at + millis(self.tuning.cap_recheck));
         let is_proposing = self.is_automatic
             && (self.automatic_limit(now).is_some() || !self.unshared.is_empty())
             && (self.has_news_for_the_fleet(now) || !self.stored.is_empty());

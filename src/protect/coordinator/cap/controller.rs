@@ -95,7 +95,8 @@ struct Cap {
     is_proven: bool,
     /// Whether raising the limit has so far made fills no slower, as in TCP's slow start.
     is_opening: bool,
-    /// Of the latest fills that went past the cap, how many more died than came back.
+    /// Among recent reads that were let past the cap, the number whose fills never came, less the number
+    /// whose fills did.
     deaths: i32,
 }
 
@@ -163,7 +164,8 @@ impl Controller {
         Some(self.cap(now)?.slowdown.max(1.0) * self.baseline(usual, tuning)?)
     }
 
-    /// Noise is added, so that a fill of 3 ms in place of 1 ms is not taken for a crowd.
+    /// The usual fill time plus a margin for noise, so that a fill of 3 ms in place of 1 ms is not taken for
+    /// a crowded database.
     fn baseline(&self, usual: UsualTime, tuning: &Tuning) -> Option<f64> {
         Some(self.usual(usual)? + noise(tuning))
     }
@@ -192,9 +194,9 @@ impl Controller {
             }
         };
         let Some(cap) = &mut self.cap else { return };
-        // An origin that is merely slow would set off the alarm again, until its pace has become the usual one.
+        // A database that is merely slow would set off the alarm again, until its pace has become the usual one.
         if load.queued > 0 || cap.is_proven && slowdown.is_some() && cap.slowdown >= tuning.slow_factor {
-            self.ends = self.ends.max(at + millis(tuning.refresh) + age * tuning.slow_factor);
+            self.ends = self.ends.max(at + millis(tuning.cap_recheck) + age * tuning.slow_factor);
         }
         if !cap.note(evidence, slowdown, load, tuning) {
             (self.cap, self.alarm, self.ends) = (None, None, at);
@@ -220,7 +222,7 @@ impl Controller {
         self.ends = self.ends.max(at + period);
         if alarm.surprise >= tuning.surprise_to_engage && alarm.crowd >= tuning.samples.into() {
             self.cap = Some(Cap::new(at, tuning));
-            self.ends = at + millis(tuning.refresh) + period * tuning.growth as f64;
+            self.ends = at + millis(tuning.cap_recheck) + period * tuning.growth as f64;
         }
     }
 }
@@ -247,11 +249,12 @@ impl Cap {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
         let deaths = match (evidence.admitted_by, slowdown) {
-            // Until fills under the limit have come back, the origin may just be slower than a lease.
+            // Until fills under the limit have come back, the database may just be slower than a lease.
             (AdmittedBy::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
             // A fill that was given up for dead was only slow.
             _ if has_lapsed => -1,
-            // When most have died, the last few survive only because the others are gone.
+            // Once most of these queries have timed out, the rest succeed only because the load has gone, so
+            // they do not show a recovery.
             (AdmittedBy::Overflow, Some(_)) if self.deaths < most => -1,
             // Where even a permit leads to no fill, rows are missing.
             (AdmittedBy::Permit, None) => -1,
@@ -313,7 +316,7 @@ impl Cap {
         let is_no_quicker = before_cut.and_then(Mean::get).is_some_and(|before| slowdown * margin > before);
         let is_low = self.limit <= if is_no_quicker { tuning.samples as usize } else { tuning.growth };
         if slowdown >= tuning.slow_factor * self.tolerated && is_low {
-            // The origin is slow, and not crowded.
+            // The database is slow, and not crowded.
             (self.tolerated, self.is_opening) = (slowdown, true);
         }
         self.tolerated = self.tolerated.min(slowdown).max(1.0);

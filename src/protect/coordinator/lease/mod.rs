@@ -13,8 +13,8 @@ use super::{
 };
 use crate::protect::{envelope::UnixMillis, recent::KeyId};
 
-const MAX_CLAIMS: u8 = 3;
-/// How long word of another sidecar's lease is good for, with nobody polling it.
+const MAX_TRIES_OF_A_CLAIM: u8 = 3;
+/// How long another sidecar's lease is believed to exist after Redis last showed it, if nobody polls it.
 const TRUSTED: Duration = Duration::from_millis(20);
 const LONGEST_FOLLOWED_MS: u64 = 3_600_000;
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
@@ -276,7 +276,9 @@ impl Lease {
             (State::Claiming { .. }, _) if value == Presence::Present && seen != Seen::Unknown => {
                 self.end(Ending::Filled, now, out)
             }
-            (State::Claiming { by, record, tries }, _) if seen == Seen::Unknown || tries >= MAX_CLAIMS => {
+            (State::Claiming { by, record, tries }, _)
+                if seen == Seen::Unknown || tries >= MAX_TRIES_OF_A_CLAIM =>
+            {
                 out.push(Action::Report(Report::KeptLocal));
                 self.win(by, record, false, now)
             }

@@ -31,7 +31,8 @@ pub struct Nils {
     /// The time of the latest nil. It is kept apart, because events that arrive together
     /// are not always reported in the order of their times.
     newest: Option<Instant>,
-    /// How long the first fill took if it answered the oldest of several nils. Another write confirms that.
+    /// A fill time that may be wrong, because several nils were open and the write may have answered any of
+    /// them. It is learned only if a second write follows.
     pub unconfirmed: Option<Duration>,
     /// The longest that any nil has waited for its write.
     pub slowest: Duration,

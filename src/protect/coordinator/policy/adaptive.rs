@@ -1,4 +1,4 @@
-//! The holding policy, which has four parts: a probe timer, a hold budget, patience, and a signal for a
+//! The holding policy, which has four parts: a probe timer, credit, patience, and a signal for a
 //! slow database. docs/holding.md explains each.
 
 use std::time::{Duration, Instant};
@@ -29,9 +29,10 @@ pub struct Adaptive {
     pools: HashMap<Library, Pool>,
     credit: HashMap<(Payer, Library, Situation), Credit>,
     lateness: HashMap<RuleId, LateFills>,
-    /// For each shape, whether its last fill came after a second read.
+    /// For each shape, whether its last filler read the key a second time before it wrote.
     reads_twice: HashMap<ShapeId, bool>,
-    /// When each shape was last waited for in vain, and for long, unless duplicate fills have since shown a slow query.
+    /// When a read of each shape last waited long and got nil, which suggests a missing row. A duplicate fill
+    /// removes the entry, since it shows that the query was only slow.
     missing_rows: HashMap<ShapeId, Instant>,
 }
 
@@ -66,7 +67,7 @@ impl LateFills {
     }
 
     /// Whether, since this fill began, another has been late and none has been begun and done in time.
-    fn explain(&self, fill: &Fill) -> bool {
+    fn suggest_a_slow_database(&self, fill: &Fill) -> bool {
         !self.has_overtaken(fill)
             && self.latest.iter().flatten().any(|(other, at)| *other != fill.subject && *at > fill.started)
     }
@@ -81,7 +82,8 @@ impl Adaptive {
     fn credit(&mut self, fill: &Fill, library: Library, situation: Situation) -> &mut Credit {
         let is_known = fill.times.typical().is_some();
         let payer = if is_known { Payer::Shape(fill.shape) } else { Payer::Rule(fill.shape.rule) };
-        // A shape's first fill shows that it is no flag, but says nothing about who else waits in vain.
+        // A first fill shows that the shape's keys are cached copies, so its ordinary credit starts afresh.
+        // It says nothing about reads in other situations, which inherit their rule's credit.
         let inherited = self.credit.get(&(Payer::Rule(fill.shape.rule), library, situation)).copied();
         let first =
             inherited.filter(|_| situation != Situation::Ordinary).unwrap_or(Credit::new(&self.tuning));
@@ -96,7 +98,7 @@ impl Adaptive {
     /// Slowness is only a guess, so waiting on account of it has a budget of its own.
     fn is_database_slow(&mut self, fill: &Fill, now: Instant) -> bool {
         fill.times.typical().is_some()
-            && self.lateness.get(&fill.shape.rule).is_some_and(|late| late.explain(fill))
+            && self.lateness.get(&fill.shape.rule).is_some_and(|late| late.suggest_a_slow_database(fill))
             && !self.credit(fill, Library::default(), Situation::SlowDatabase).is_paused(now)
     }
 

@@ -1,4 +1,4 @@
-//! The hold budget: waiting that saves queries earns credit, and waiting in vain spends it.
+//! The credit for holding: waiting that saves queries earns credit, and waiting in vain spends it.
 
 use std::time::{Duration, Instant};
 

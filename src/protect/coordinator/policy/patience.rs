@@ -13,7 +13,7 @@ pub struct Patience {
     hang_up: Option<(Duration, Pause)>,
     /// The age of the last hang-up that was taken for a cancelled request.
     cancelled: Option<Duration>,
-    /// When the read arrived that is trying a longer wait than any has survived.
+    /// One read at a time may try a longer wait than any client has sat through. This is when it arrived.
     scout: Option<Instant>,
 }
 

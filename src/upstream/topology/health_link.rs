@@ -12,17 +12,21 @@ use crate::{
     },
 };
 
-pub struct Probe {
+pub struct HealthLink {
     link: Rc<Link>,
-    /// The credentials that the probe last tried. They need not be right: even `NOAUTH` shows that Redis is
+    /// The credentials that the link last tried. They need not be right: even `NOAUTH` shows that Redis is
     /// there.
     login: Option<Option<Credentials>>,
     control: ControlClient,
 }
 
-impl Probe {
+impl HealthLink {
     pub fn open(node: &Rc<Node>, control: &ControlClient) -> Self {
-        Self { link: Link::open(node, Opening::bare(Purpose::Probe)), login: None, control: control.clone() }
+        Self {
+            link: Link::open(node, Opening::bare(Purpose::HealthCheck)),
+            login: None,
+            control: control.clone(),
+        }
     }
 
     pub fn is_open(&self) -> bool {
