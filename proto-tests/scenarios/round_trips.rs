@@ -69,7 +69,9 @@ fn check(url: &str, relays: &[Relay]) {
             sidecar.await_log("a sample has found no envelopes");
         }
         let hits = PIPELINES.iter().chain(WITHOUT_ENVELOPES.iter().filter(|_| !has_envelopes));
-        let pipelines = hits.map(|it| (it, most)).chain(MISSES.iter().map(|it| (it, most + 1)));
+        // The guard looks at a miss first, so a lease may be claimed after its fill, and has to be released.
+        let for_misses = most + 1 + u64::from(family == "guarded");
+        let pipelines = hits.map(|it| (it, most)).chain(MISSES.iter().map(|it| (it, for_misses)));
         for (number, (pipeline, most)) in pipelines.enumerate() {
             let mut counts = (0..10)
                 .map(|it| round_trips(&sidecar, relays, pipeline, &format!("{family}:{number}:{it}:")));
