@@ -181,6 +181,22 @@ fn near_the_limit_the_client_that_holds_the_most_is_closed() {
 }
 
 #[test]
+fn closing_a_client_for_its_replies_spares_the_connection_that_it_shares() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::to(redis.url()).set("max_memory=96MiB").start();
+    let [mut hog, mut modest] = [(); 2].map(|()| sidecar.client());
+    hog.ok(["SET", "big", &"x".repeat(2_000_000)]);
+    assert_eq!([hog.call("INCR n"), modest.call("INCR n")], [1, 2]);
+    redis.freeze();
+    hog.write(&["MULTI", "GET big", "INCR n", "EXEC"].map(|it| it.encode()).concat().repeat(100));
+    assert!(hog.is_quiet());
+    modest.send("INCR other");
+    redis.thaw();
+    assert_eq!(modest.read(), 1);
+    sidecar.await_stat("clients_evicted", 1);
+}
+
+#[test]
 fn an_mget_of_very_many_absent_keys_leases_only_its_first_thousand() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");

@@ -2,11 +2,7 @@
 //! `invalidated_by`, `on_outage = "miss"` and the samplers. The rest of `client` asks its questions here,
 //! and does not know which feature answers them.
 
-use std::{
-    cell::{Cell, RefCell},
-    rc::Rc,
-    time::Instant,
-};
+use std::{cell::RefCell, rc::Rc, time::Instant};
 
 use futures_util::{
     FutureExt,
@@ -30,8 +26,9 @@ pub fn are_outages_hidden(upstream: &Upstream) -> bool {
 pub struct Features {
     caller: Rc<Caller>,
     known_changes: RefCell<Option<Box<KnownChanges>>>,
-    /// How many of the client's changes to keys of `invalidated_by` have yet to be announced to the fleet.
-    announcements: Rc<Cell<usize>>,
+    /// This has one more owner for each of the client's changes to a key of `invalidated_by` that has yet to
+    /// be announced to the fleet.
+    announcements: Rc<()>,
 }
 
 /// The rules with `invalidated_by` whose last change Redis was asked about for this client. The answer does
@@ -108,7 +105,7 @@ impl Features {
 
     /// Whether the client's next command would see every change that its earlier ones have made.
     pub fn are_up_to_date(&self) -> bool {
-        self.announcements.get() == 0
+        Rc::strong_count(&self.announcements) == 1
     }
 
     /// Whether this read may find an outdated value, which later commands on its keys must not see.
@@ -206,9 +203,13 @@ impl Features {
     }
 
     fn count_until_done(&self, announcement: FollowUp) -> FollowUp {
-        let count = self.announcements.clone();
-        count.update(|count| count + 1);
-        Box::pin(announcement.inspect(move |_| count.update(|count| count - 1)))
+        let expected = self.expect_announcement();
+        Box::pin(announcement.inspect(move |_| drop(expected)))
+    }
+
+    /// Until the result is dropped, the client is not [up to date](Self::are_up_to_date).
+    pub fn expect_announcement(&self) -> Rc<()> {
+        self.announcements.clone()
     }
 
     /// The usual reply to a write, if Redis's says that the fence has dropped it.

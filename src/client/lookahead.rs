@@ -6,13 +6,12 @@ use std::{pin::Pin, task::Context, time::Duration};
 use bytes::BytesMut;
 use tokio::time::{Sleep, sleep};
 
-use super::pipeline::LARGEST_SHARED;
+use super::pipeline::{LARGEST_SHARED, MULTI};
 use crate::{
     command::Command,
     resp::{Limits, ReplyScanner, Request, RequestScanner},
 };
 
-const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 const EXEC: &[u8] = b"*1\r\n$4\r\nEXEC\r\n";
 /// How long the rest of a half-written command is waited for, before the `MULTI` gets its reply.
 const PATIENCE: Duration = Duration::from_millis(50);

@@ -90,9 +90,12 @@ impl Command {
         self.is_lookup() || self.is_single_exists()
     }
 
-    /// Whether the command only reads keys, so that it may be run again with a lookup that has missed.
+    /// Whether the command only reads the keys that it names, so that it may be run again with a lookup that
+    /// has missed.
     pub fn is_plain_read(&self) -> bool {
-        !self.writes && (self.is_lookup() || matches!(self.class, Class::Inspect(_) | Class::Typed))
+        !self.writes
+            && (self.is_lookup() || matches!(self.class, Class::Inspect(_) | Class::Typed))
+            && !self.is("sort_ro")
     }
 
     /// Whether the command tells of one key's TTL, existence or the like.

@@ -13,4 +13,4 @@ mod receive;
 mod route;
 mod send;
 
-pub use send::{LARGEST_SHARED, Sender};
+pub use send::{LARGEST_SHARED, MULTI, Sender};

@@ -62,6 +62,9 @@ impl Receiver {
     }
 
     pub fn hold(&self, group: Group, origin: Origin, sent: Instant) {
+        if group.is_transaction {
+            self.client.order.borrow_mut().note_reading_transaction();
+        }
         self.held.get_or_init(|| HeldReads::new(self.client.clone())).hold(group, origin, sent);
     }
 
@@ -184,9 +187,12 @@ impl Receiver {
         }
         if let Some(voids) = client.caller.commands().void_found_leases(&pending.plan, command, frames) {
             let (receiver, reply) = (self.clone(), reply.into_owned());
+            // Any announcement of this change begins only once the command is concluded.
+            let announcement = client.features.expect_announcement();
             return drop(tokio::task::spawn_local(async move {
                 voids.await;
                 receiver.conclude(&pending.command, pending.origin, &reply, &context);
+                drop(announcement);
                 receiver.client.write_or_wake();
             }));
         }
@@ -330,7 +336,8 @@ impl Recipient for Receiver {
     fn can_take(&self, size: usize) -> bool {
         let client = &self.client;
         client.note_intake(size.saturating_sub(client.bytes_held.arriving.replace(size)));
-        !client.is_evicted.get()
+        // Closing a shared link would disconnect other clients, so a reply that nobody wants is read if it fits.
+        !client.is_evicted.get() || client.shared.memory.can_spare(size)
     }
 
     fn can_recall(&self) -> bool {

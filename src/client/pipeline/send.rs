@@ -28,6 +28,7 @@ use crate::{
 
 /// A larger command would keep other clients waiting, and Redis may hang up on it.
 pub const LARGEST_SHARED: usize = 512 << 10;
+pub const MULTI: &[u8] = b"*1\r\n$5\r\nMULTI\r\n";
 
 pub struct Sender {
     pub client: Rc<Client>,
@@ -174,16 +175,21 @@ impl Sender {
         let Some(link) = link.filter(|link| watched.is_none_or(|watched| Rc::ptr_eq(watched, link))) else {
             return false;
         };
-        let Some(mut queue) = self.plan_transaction(commands, origin, now) else { return false };
+        // The commands run only at their `EXEC`, so what Redis was asked before that had come is too old.
+        let exec_offset = origin.offset + (MULTI.len() + footprint.bytes) as u64;
+        let Some(mut queue) = self.plan_transaction(commands, exec_offset, now) else { return false };
         let skips_checks = queue.entries().iter().any(|it| it.plan.check().is_some());
-        if skips_checks && !(footprint.is_repeatable && watched.is_none() && only_fails_on_envelopes(&queue))
-        {
+        if skips_checks && !(queue.only_reads() && watched.is_none() && only_fails_on_envelopes(&queue)) {
             return false;
         }
 
         let origin = Origin { seq: origin.seq + 1, ..origin };
         let may_be_held = watched.is_none() && queue.may_be_held();
-        client.order.borrow_mut().unanswered_reads += usize::from(may_be_held);
+        if may_be_held {
+            let mut order = client.order.borrow_mut();
+            order.unanswered_reads += 1;
+            order.note_reading_transaction();
+        }
         for command in commands.iter().filter(|_| !may_be_held) {
             client.features.note_uncertain_write(command, client.session().current().db);
             self.overtake_reads(command, origin);
@@ -235,13 +241,13 @@ impl Sender {
     }
 
     /// Plans every command, unless one of them needs a round trip before it can be sent.
-    fn plan_transaction(&self, commands: &[Command], origin: Origin, now: Instant) -> Option<Queue> {
+    fn plan_transaction(&self, commands: &[Command], exec_offset: u64, now: Instant) -> Option<Queue> {
         let (client, mut queue) = (&self.client, Queue::with_capacity(commands.len()));
         let mut context = self.transaction_context(commands, now);
         for command in commands {
             let mut plan = Plan::default();
             context.shares_scripts = queue.is_large();
-            if client.features.need_a_step_before(command, origin.offset, context.db)
+            if client.features.need_a_step_before(command, exec_offset, context.db)
                 || client.caller.commands().plan(command, &context, &mut plan).is_err()
             {
                 return None;
@@ -371,7 +377,10 @@ impl Sender {
     pub fn note_sending(&self, command: &Command, origin: Origin) {
         if command.may_be_held() {
             self.client.order.borrow_mut().unanswered_reads += 1;
-        } else if !command.can_follow_a_miss() {
+        } else if !command.can_follow_a_miss()
+            // An `EXPIRE` joins a held read of its key, but cannot join a transaction.
+            || command.writes && self.client.order.borrow().has_reading_transaction()
+        {
             self.overtake_reads(command, origin);
         }
     }

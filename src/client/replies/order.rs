@@ -38,6 +38,8 @@ struct Tables {
     later_writes: LaterWrites,
     /// The last tentative command on each key.
     tentative: KeyMap<(u64, Option<RetryKind>)>,
+    /// Whether a transaction that can wait for a fill may still be under way.
+    has_reading_transaction: bool,
 }
 
 impl Order {
@@ -74,6 +76,15 @@ impl Order {
                 tentative.remove(&key);
             }
         }
+    }
+
+    pub fn note_reading_transaction(&mut self) {
+        self.tables().has_reading_transaction = true;
+    }
+
+    #[inline]
+    pub fn has_reading_transaction(&self) -> bool {
+        self.tables.as_ref().is_some_and(|tables| tables.has_reading_transaction)
     }
 
     /// Notes that a command on this key is being sent, whose effect no earlier read may see.

@@ -11,13 +11,15 @@ pub struct Memory {
     container_limit: Option<u64>,
     unmeasured: Cell<usize>,
     is_tight: Cell<bool>,
+    /// The part of the limit that is kept in hand, as of the last measurement.
+    reserve: Cell<u64>,
 }
 
 impl Memory {
     pub fn new() -> Self {
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let container_limit = cgroup_limit(Path::new("/sys/fs/cgroup"), &groups);
-        Self { container_limit, unmeasured: Cell::new(0), is_tight: Cell::new(false) }
+        Self { container_limit, unmeasured: Cell::new(0), is_tight: Cell::new(false), reserve: Cell::new(0) }
     }
 
     /// Counts bytes that have come in, and says whether it is time to measure again.
@@ -31,16 +33,22 @@ impl Memory {
         self.is_tight.get()
     }
 
+    /// Whether the reserve has room for a growing buffer of this size, which may take twice as much.
+    pub fn can_spare(&self, size: usize) -> bool {
+        size as u64 <= self.reserve.get() / 2
+    }
+
     /// How much has to be freed to keep an eighth of the limit in hand.
     pub fn measure_excess(&self, max_memory: Option<u64>) -> usize {
         let (limit, used) = (max_memory.or(self.container_limit).unwrap_or(u64::MAX), resident());
         self.unmeasured.set(0);
         self.is_tight.set(used > TIGHT.min(limit / 2));
-        if used <= limit / 8 * 7 {
+        self.reserve.set(limit / 8);
+        if used <= limit - limit / 8 {
             return 0;
         }
         release_free_pages();
-        resident().saturating_sub(limit / 8 * 7) as usize
+        resident().saturating_sub(limit - limit / 8) as usize
     }
 }
 
