@@ -182,9 +182,10 @@ fn lead(cx: &mut Context, id: ReadId, index: usize, miss: Miss) {
         && (has_waited || !shape.is_paused(now) || shape.fills.typical().is_some());
     let is_reload =
         cx.core.flights.get(miss.subject).and_then(|it| it.candidate) == Some((id, Role::Reloader));
+    let subjects = cx.core.reads.get(id).map_or(0, |read| read.misses().len());
     let is_shared = miss.kind == MissKind::Stale
         || is_reload
-        || is_awaited && cx.core.shapes.get_mut(miss.shape).may_record_lease(now);
+        || is_awaited && cx.core.shapes.get_mut(miss.shape).may_record_lease(subjects, now);
     let Some(terms) = cx.terms(id, miss.subject) else { return };
     let terms = LeaseTerms { is_for_exists: miss.kind == MissKind::Exists, ..terms };
     cx.set_stage(id, index, Stage::Claiming);

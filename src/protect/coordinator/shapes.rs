@@ -18,6 +18,11 @@ const IDLE: Duration = Duration::from_secs(600);
 /// So that a scan cannot evict real values, Redis gets only so many unfilled leases of a shape in a period.
 const MAX_OPEN_LEASES: u32 = 10_000;
 const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
+/// A read is large if it has missed at least this many subjects.
+const LARGE_READ: usize = 32;
+/// A lease costs Redis nearly as much as its fill, and nobody waits for the keys of a job that walks through
+/// cold rows. So large reads get only so many leases of a shape in a period, unless a wait pays off.
+const MAX_LEASES_OF_LARGE_READS: u32 = 10_000;
 
 /// A shape's fill times, as sidecars share them. Each is `None` if it is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -45,6 +50,8 @@ pub struct Shape {
     pub account: Account,
     /// When the period began, and how many more leases were taken than filled in it.
     open_leases: Option<(Instant, u32)>,
+    /// How many leases large reads have taken since the period began, or since a wait last saved a query.
+    leases_of_large_reads: u32,
     last_used: Option<Instant>,
     /// Until when some of its reads are not held, for want of credit.
     pub(super) paused_until: Option<Instant>,
@@ -61,12 +68,18 @@ impl Shape {
         self.fills.typical().is_none() && (self.is_paused(now) || self.open_leases.is_some_and(is_spent))
     }
 
-    /// Counts one more lease in Redis, unless the shape has too many that nobody has filled.
-    pub(super) fn may_record_lease(&mut self, now: Instant) -> bool {
-        self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD);
+    /// Counts one more lease in Redis, unless the shape has had too many that were of no use. The read that
+    /// wants it has missed this many `subjects`.
+    pub(super) fn may_record_lease(&mut self, subjects: usize, now: Instant) -> bool {
+        if self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD).is_some() {
+            self.leases_of_large_reads = 0;
+        }
+        let is_large = subjects >= LARGE_READ;
         let (_, open) = self.open_leases.get_or_insert((now, 0));
-        let has_room = *open < MAX_OPEN_LEASES;
+        let has_room =
+            *open < MAX_OPEN_LEASES && !(is_large && self.leases_of_large_reads >= MAX_LEASES_OF_LARGE_READS);
         *open += u32::from(has_room);
+        self.leases_of_large_reads += u32::from(has_room && is_large);
         has_room
     }
 
@@ -217,11 +230,36 @@ impl Shapes {
 
     pub(super) fn book_saved(&mut self, id: ShapeId) {
         self.book(id, |account| account.saved += 1);
+        self.get_mut(id).leases_of_large_reads = 0;
     }
 
     pub(super) fn book_nil(&mut self, id: ShapeId, unmerged: Option<Reason>, held: Duration) {
         // A rule that only observes has not tried to merge anything, so its nils are no shortcoming.
         let unmerged = unmerged.filter(|_| !self.settings(id).observe);
         self.book(id, |account| account.note_nil(unmerged, held));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protect::rules::Rule;
+
+    #[test]
+    fn large_reads_stop_recording_leases_until_a_wait_pays_off_or_the_period_ends() {
+        let (mut shapes, now) = (Shapes::default(), Instant::now());
+        let rule = shapes.define("rows", (&Rule::with_defaults("row:*")).into());
+        let id = shapes.of_key(rule, b"row:1", now);
+        let use_up = |shape: &mut Shape| {
+            for _ in 0..MAX_LEASES_OF_LARGE_READS {
+                assert!(shape.may_record_lease(LARGE_READ, now));
+                shape.note_lease_filled();
+            }
+            assert!(!shape.may_record_lease(LARGE_READ, now) && shape.may_record_lease(LARGE_READ - 1, now));
+        };
+        use_up(shapes.get_mut(id));
+        shapes.book_saved(id);
+        use_up(shapes.get_mut(id));
+        assert!(shapes.get_mut(id).may_record_lease(LARGE_READ, now + OPEN_LEASES_PERIOD));
     }
 }
