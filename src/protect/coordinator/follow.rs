@@ -183,8 +183,10 @@ fn answer_nil(cx: &mut Context, subject: KeyId, connection: u64, is_fill: bool) 
     let (shape, oldest, newest) = (flight.shape, flight.nils.oldest_valid(), flight.nils.newest()?);
     let answered = flight.nils.answer(connection, shapes.get(shape).fills.typical(), now);
     let took = now - answered.map_or(newest, |nil| nil.at);
+    // A straggler from before the last fill or delete says nothing about the nils that were given since.
+    let is_straggler = answered.is_some_and(|nil| nil.is_void);
+    let since_oldest = oldest.filter(|_| !is_straggler).map(|oldest| now - oldest);
     // After nils that were far apart, a write may answer any of them, or be somebody else's altogether.
-    let since_oldest = oldest.map(|oldest| now - oldest);
     let is_clear = |time: &Duration| {
         time.saturating_sub(now - newest) <= time.mul_f64(tuning.burst_share).max(tuning.noise)
     };
