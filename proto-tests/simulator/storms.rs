@@ -124,6 +124,15 @@ fn short_timeout_is_learned_from_one_error_on_each_sidecar() {
     );
 }
 
+/// Readers who could not wait go on writing after the first fill, while a later reader reloads the row.
+#[test]
+fn stragglers_do_not_make_a_slow_query_seem_quick() {
+    let mut setup = Setup::new(SECOND * 2);
+    setup.client.timeout = SECOND;
+    let traffic = |site: &mut Site| (slow_report(site), site.world.shortest_fill_time());
+    compare(setup, traffic, |_, (_, learned)| *learned > Some(MS * 1650));
+}
+
 #[test]
 fn timeout_that_is_shortened_after_long_holds_is_learned_too() {
     let traffic = |site: &mut Site| {

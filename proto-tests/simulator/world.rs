@@ -45,6 +45,13 @@ impl World {
         self.app.tallies.len() - 1
     }
 
+    /// The shortest time that any sidecar takes for a typical fill. Plain Redis has none.
+    pub fn shortest_fill_time(&self) -> Option<Duration> {
+        self.setup.policy?;
+        let learned = self.sidecars.iter().flatten().flat_map(|it| it.coordinator.shared_times(it.rule));
+        learned.filter_map(|(_, times)| times.typical).min()
+    }
+
     pub fn plan(&mut self, after: Duration, act: Act) {
         self.acts_to_come += 1;
         self.env.send(self.env.now + after, Message::Act(act));
