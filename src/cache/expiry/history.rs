@@ -117,9 +117,9 @@ impl KeyHistory {
     }
 
     /// One query will load these keys. If they expired apart, each would need a query of its own next time.
-    pub fn share_roll(&self, ids: &[KeyId], now: Instant) {
+    pub fn share_roll(&self, ids: impl Iterator<Item = KeyId>, now: Instant) {
         let (mut rolls, roll) = (self.rolls.borrow_mut(), Roll(rand::random()));
-        ids.iter().for_each(|id| rolls.note(*id, roll, now));
+        ids.for_each(|id| rolls.note(id, roll, now));
     }
 
     #[inline]

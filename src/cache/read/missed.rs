@@ -139,8 +139,7 @@ impl Read {
     }
 
     fn keep(&self, findings: Findings) {
-        let is_empty = findings.substitutes.is_empty() && findings.hashes.is_empty();
-        self.findings.set((!is_empty).then(|| findings.into()));
+        self.findings.set((!findings.is_empty()).then(|| findings.into()));
     }
 
     fn may_reread(&self) -> bool {
@@ -198,15 +197,16 @@ impl Read {
         }
         let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
         nils.sort_unstable();
-        if nils.len() > 1 {
-            cache.history.share_roll(&nils, context.now);
+        let Findings { substitutes, hashes, unleased } = &findings;
+        let to_fetch = nils.len() + unleased.len();
+        if to_fetch > 1 {
+            cache.history.share_roll(nils.iter().chain(unleased).copied(), context.now);
         }
         if let Some(rule) = group.keys().find_map(|key| rules.find(context.db, key)) {
             // Each key that the application must now fetch has waited this long.
-            let waited = self.arrived.elapsed().saturating_mul(nils.len().max(1) as u32);
+            let waited = self.arrived.elapsed().saturating_mul(to_fetch.max(1) as u32);
             rule.state.comparison.borrow_mut().note_wait(waited);
         }
-        let Findings { substitutes, hashes } = &findings;
         let answer = Answer { cache, rules, hashes, substitutes, nils: &nils, context };
         self.asker.answer(self, &answer.replies(&group));
     }

@@ -18,7 +18,7 @@ use crate::{
     command::Class,
     protect::{
         coordinator::{Miss, MissKind, Misses, Outcome, Outcomes, ShapeId},
-        recent::KeyMap,
+        recent::{KeyId, KeyMap},
         rules::Overflow,
     },
 };
@@ -28,6 +28,14 @@ use crate::{
 pub struct Findings {
     pub substitutes: KeyMap<Substitute>,
     pub hashes: HashExistence,
+    /// The subjects that the caller will fill, but that the coordinator has not been told of.
+    pub unleased: Vec<KeyId>,
+}
+
+impl Findings {
+    pub fn is_empty(&self) -> bool {
+        self.substitutes.is_empty() && self.hashes.is_empty() && self.unleased.is_empty()
+    }
 }
 
 pub struct Triage<'a> {
@@ -68,7 +76,8 @@ impl<'a> Triage<'a> {
         let keys: Vec<_> = missed.iter().map(|it| (&**it.rule, it.key)).collect();
         let verdicts = missed.iter().zip(guard::screen(&cache.guard, self.context.db, &keys).await);
         let refused = verdicts.filter(|(_, is_refused)| *is_refused);
-        Findings { substitutes: refused.map(|(it, _)| (it.id, Substitute::Marker)).collect(), hashes }
+        let substitutes = refused.map(|(it, _)| (it.id, Substitute::Marker)).collect();
+        Findings { substitutes, hashes, unleased: Vec::new() }
     }
 
     /// The misses to tell the coordinator of. Each subject that is left out for good gets its substitute.
@@ -80,7 +89,8 @@ impl<'a> Triage<'a> {
         }
         let earlier = std::mem::take(&mut findings.substitutes);
         let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
-        let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
+        let (room, mut sampled) = (cache.misses.room_for_subjects(), None);
+        findings.unleased.clear();
         for subject in &missed {
             let kind = match (earlier.get(&subject.id), subject.found) {
                 (Some(Substitute::Marker), Found::Nothing) => Err(Substitute::Marker),
@@ -94,16 +104,21 @@ impl<'a> Triage<'a> {
                 Err(_) => continue,
             };
             if misses.len() >= room {
+                findings.unleased.push(subject.id);
                 continue;
             }
             let shape = cache.misses.shape_of(subject.rule, subject.key, subject.target, now);
-            // One of the keys that nobody seems to fill is enough to take a permit, and to notice a fill.
-            let is_unfillable = kind == MissKind::Absent
-                && !subject.rule.needs_every_nil()
-                && (unfillable == Some(shape)
-                    || cache.misses.coordinator().shape(shape).seems_unfillable(now));
-            let is_left_out = is_unfillable && unfillable.replace(shape).is_some();
-            if !is_left_out && (missed.len() == 1 || seen.insert(subject.id)) {
+            let (is_unfillable, is_walked) = {
+                let coordinator = cache.misses.coordinator();
+                let shape = coordinator.shape(shape);
+                (shape.seems_unfillable(now), is_first_report && shape.seems_walked(missed.len(), now))
+            };
+            // Where leases have been of no use, one is enough to take a permit, and to notice when that changes.
+            let needs_only_one =
+                (is_unfillable || is_walked) && kind == MissKind::Absent && !subject.rule.needs_every_nil();
+            if needs_only_one && sampled.replace(shape) == Some(shape) {
+                findings.unleased.extend((!is_unfillable).then_some(subject.id));
+            } else if missed.len() == 1 || seen.insert(subject.id) {
                 misses.push(self.enter(subject, shape, kind));
             }
         }

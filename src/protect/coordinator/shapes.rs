@@ -21,7 +21,7 @@ const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
 /// A read is large if it has missed at least this many subjects.
 const LARGE_READ: usize = 32;
 /// A lease costs Redis nearly as much as its fill, and nobody waits for the keys of a job that walks through
-/// cold rows. So large reads get only so many leases of a shape in a period, unless a wait pays off.
+/// cold rows. So after this many in a period, with no wait that paid off, a large read leases only one key.
 const MAX_LEASES_OF_LARGE_READS: u32 = 10_000;
 
 /// A shape's fill times, as sidecars share them. Each is `None` if it is not known.
@@ -68,18 +68,23 @@ impl Shape {
         self.fills.typical().is_none() && (self.is_paused(now) || self.open_leases.is_some_and(is_spent))
     }
 
-    /// Counts one more lease in Redis, unless the shape has had too many that were of no use. The read that
+    /// Whether a read that has missed this many `subjects` seems to be part of a walk through cold rows.
+    pub fn seems_walked(&self, subjects: usize, now: Instant) -> bool {
+        subjects >= LARGE_READ
+            && self.leases_of_large_reads >= MAX_LEASES_OF_LARGE_READS
+            && self.open_leases.is_some_and(|(since, _)| now < since + OPEN_LEASES_PERIOD)
+    }
+
+    /// Counts one more lease in Redis, unless the shape has too many that nobody has filled. The read that
     /// wants it has missed this many `subjects`.
     pub(super) fn may_record_lease(&mut self, subjects: usize, now: Instant) -> bool {
         if self.open_leases.take_if(|(since, _)| now >= *since + OPEN_LEASES_PERIOD).is_some() {
             self.leases_of_large_reads = 0;
         }
-        let is_large = subjects >= LARGE_READ;
         let (_, open) = self.open_leases.get_or_insert((now, 0));
-        let has_room =
-            *open < MAX_OPEN_LEASES && !(is_large && self.leases_of_large_reads >= MAX_LEASES_OF_LARGE_READS);
+        let has_room = *open < MAX_OPEN_LEASES;
         *open += u32::from(has_room);
-        self.leases_of_large_reads += u32::from(has_room && is_large);
+        self.leases_of_large_reads += u32::from(has_room && subjects >= LARGE_READ);
         has_room
     }
 
@@ -246,20 +251,20 @@ mod tests {
     use crate::protect::rules::Rule;
 
     #[test]
-    fn large_reads_stop_recording_leases_until_a_wait_pays_off_or_the_period_ends() {
+    fn large_reads_seem_a_walk_until_a_wait_pays_off_or_the_period_ends() {
         let (mut shapes, now) = (Shapes::default(), Instant::now());
         let rule = shapes.define("rows", (&Rule::with_defaults("row:*")).into());
         let id = shapes.of_key(rule, b"row:1", now);
         let use_up = |shape: &mut Shape| {
             for _ in 0..MAX_LEASES_OF_LARGE_READS {
-                assert!(shape.may_record_lease(LARGE_READ, now));
+                assert!(!shape.seems_walked(LARGE_READ, now) && shape.may_record_lease(LARGE_READ, now));
                 shape.note_lease_filled();
             }
-            assert!(!shape.may_record_lease(LARGE_READ, now) && shape.may_record_lease(LARGE_READ - 1, now));
+            assert!(shape.seems_walked(LARGE_READ, now) && !shape.seems_walked(LARGE_READ - 1, now));
         };
         use_up(shapes.get_mut(id));
         shapes.book_saved(id);
         use_up(shapes.get_mut(id));
-        assert!(shapes.get_mut(id).may_record_lease(LARGE_READ, now + OPEN_LEASES_PERIOD));
+        assert!(!shapes.get(id).seems_walked(LARGE_READ, now + OPEN_LEASES_PERIOD));
     }
 }
