@@ -49,6 +49,8 @@ pub struct Checks {
     given: foldhash::HashMap<(usize, Key), (Duration, u32)>,
     /// When each sidecar was last told that Redis has a lease on a key.
     seen_taken: foldhash::HashMap<(usize, Key), Duration>,
+    /// The leases that sidecars have taken without Redis. These go on whatever Redis has for the key.
+    own_leases: foldhash::HashSet<(usize, Key)>,
 }
 
 /// The most nils that a lease of this age may have given: 1, then 1 + 2, then 1 + 2 + 4, and so on.
@@ -121,6 +123,7 @@ impl Checks {
     /// A lease's age counts from its claim, however long Redis takes to answer that.
     fn note_claim(&mut self, sidecar: usize, key: Key, record: Record) {
         self.given.entry((sidecar, key)).or_insert((Duration::from_millis(record.started.0), 0));
+        self.own_leases.remove(&(sidecar, key));
     }
 
     /// The sidecar has been told what Redis has for the key's lease, or has given up on Redis.
@@ -139,6 +142,7 @@ impl Checks {
     pub fn note_lease_ended(&mut self, sidecar: usize, key: Key) {
         self.given.remove(&(sidecar, key));
         self.seen_taken.remove(&(sidecar, key));
+        self.own_leases.remove(&(sidecar, key));
     }
 
     /// The sidecar has given a nil with `Outcome::Leased`. If Redis did not grant it, the lease is the
@@ -147,7 +151,10 @@ impl Checks {
         let (began, nils) = self.given.entry((sidecar, key)).or_insert((now, 0));
         *nils += 1;
         let granted = self.granted.entry((sidecar, key)).or_default();
-        let is_own = self.seen_taken.get(&(sidecar, key)) != Some(&now);
+        if *granted == 0 && self.seen_taken.get(&(sidecar, key)) != Some(&now) {
+            self.own_leases.insert((sidecar, key));
+        }
+        let is_own = self.own_leases.contains(&(sidecar, key));
         let is_bounded = *granted > 0 || is_own && *nils <= most_nils(now - *began);
         *granted = granted.saturating_sub(1);
         self.require(Promise::LeasedNilsAreBounded, is_bounded, || format!("{key:?} has a nil too many"));
