@@ -62,33 +62,63 @@ fn transactions_reuse_their_connections() {
     assert!(opened < 30, "{opened} connections were opened");
 }
 
+const BATCH: u32 = 500;
+
+fn keys_of(batch: u32) -> Vec<String> {
+    (0..BATCH).map(|row| format!("cache:{}", batch * BATCH + row)).collect()
+}
+
+fn command(name: &str, keys: &[String]) -> Vec<String> {
+    [&[name.to_owned()], keys].concat()
+}
+
+fn fill(client: &mut Client, keys: &[String]) {
+    client.pipeline(keys.iter().map(|key| format!("SETEX {key} 9000 row")));
+}
+
+/// Reads and fills cold rows until a read is only partly leased. Gives that read's keys, not yet filled.
+fn walk(job: &mut Client, direct: &mut Client) -> Option<Vec<String>> {
+    for batch in 0..100 {
+        let keys = keys_of(batch);
+        assert!(job.call(command("MGET", &keys)).items().iter().all(Reply::is_nil));
+        let leases: Vec<_> = keys.iter().map(|key| format!("{key}~snowshed~fill")).collect();
+        if direct.call(command("EXISTS", &leases)) == 2 {
+            assert!(batch * BATCH >= 10_000);
+            return Some(keys);
+        }
+        fill(job, &keys);
+    }
+    None
+}
+
 #[test]
-fn a_walk_through_cold_rows_leases_one_key_of_each_read_and_is_still_merged() {
+fn a_walk_through_cold_rows_leases_two_keys_of_each_read_and_is_still_merged() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s reload=false");
+    let (mut job, mut visitor, mut direct) = (sidecar.client(), sidecar.client(), redis.client());
+    let keys = walk(&mut job, &mut direct).unwrap();
+    visitor.send(command("MGET", &keys));
+    sidecar.await_stat("reads_held", 2);
+    keys.chunks(50).for_each(|keys| fill(&mut job, keys));
+    assert!(visitor.read().items().iter().all(|value| *value == "row"));
+
+    let ttls = direct.pipeline(keys.iter().map(|key| format!("TTL {key}")));
+    assert!(ttls.iter().all(|ttl| ttl.int().abs_diff(ttls[0].int()) < 60), "the keys expire apart");
+    assert_eq!(sidecar.stat("fills_awaited"), sidecar.stat("fills"));
+}
+
+#[test]
+fn a_read_that_only_overlaps_one_of_a_walk_does_not_wait_for_it() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");
-    let (mut job, mut direct) = (sidecar.client(), redis.client());
-    let keys = |batch: u32| (0..500).map(move |row| format!("cache:{}", batch * 500 + row));
-    let mget = |batch| ["MGET".to_owned()].into_iter().chain(keys(batch)).collect::<Vec<_>>();
-    let fill = |job: &mut Client, batch| job.pipeline(keys(batch).map(|key| format!("SETEX {key} 9000 row")));
-    let mut is_sampled = |batch: &u32| {
-        assert!(job.call(mget(*batch)).items().iter().all(Reply::is_nil));
-        let leases = keys(*batch).map(|key| format!("{key}~snowshed~fill"));
-        let is_sampled =
-            direct.call(["EXISTS".to_owned()].into_iter().chain(leases).collect::<Vec<_>>()) == 1;
-        if !is_sampled {
-            fill(&mut job, *batch);
-        }
-        is_sampled
-    };
-    let batch = (0..200).find(&mut is_sampled).expect("every key of every read was leased");
-    assert!(batch >= 20);
+    let mut keys = walk(&mut sidecar.client(), &mut redis.client()).unwrap();
+    keys.splice(1.., keys_of(1000));
+    assert!(sidecar.client().call(command("MGET", &keys)).items().iter().all(Reply::is_nil));
+}
 
-    let mut visitor = sidecar.client();
-    visitor.send(mget(batch));
-    sidecar.await_stat("reads_held", 1);
-    fill(&mut job, batch);
-    assert_eq!(visitor.read().items()[0], "row");
-    let ttls = direct.pipeline(keys(batch).map(|key| format!("TTL {key}")));
-    let (least, most) = (ttls.iter().map(Reply::int).min(), ttls.iter().map(Reply::int).max());
-    assert!(most.unwrap() - least.unwrap() < 60, "one query loaded the keys, yet they expire apart");
+#[test]
+fn a_walk_under_a_cap_leases_every_key() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s max_fills=4");
+    assert_eq!(walk(&mut sidecar.client(), &mut redis.client()), None);
 }

@@ -35,6 +35,8 @@ pub struct Answer<'a> {
     pub substitutes: &'a KeyMap<Substitute>,
     /// The subjects for which the coordinator has decided on nil, sorted.
     pub nils: &'a [KeyId],
+    /// The subjects whose fills will pass unnoticed, sorted.
+    pub unleased: &'a [KeyId],
     pub context: &'a Context,
 }
 
@@ -122,7 +124,9 @@ impl Answer<'_> {
             return Some(Got::String(substitute.len()));
         }
         if let Some(rule) = item.rule.filter(|_| got == Some(Got::Nil)) {
-            rule.counters().fills_awaited.add_one();
+            if self.unleased.is_empty() || self.unleased.binary_search(&self.id(item.key)).is_err() {
+                rule.counters().fills_awaited.add_one();
+            }
             if is_withheld {
                 cache.misses.refresh.withhold(self.id(item.key), Instant::now());
             }

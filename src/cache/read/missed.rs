@@ -207,7 +207,7 @@ impl Read {
             let waited = self.arrived.elapsed().saturating_mul(to_fetch.max(1) as u32);
             rule.state.comparison.borrow_mut().note_wait(waited);
         }
-        let answer = Answer { cache, rules, hashes, substitutes, nils: &nils, context };
+        let answer = Answer { cache, rules, hashes, substitutes, nils: &nils, unleased, context };
         self.asker.answer(self, &answer.replies(&group));
     }
 }

@@ -28,7 +28,7 @@ use crate::{
 pub struct Findings {
     pub substitutes: KeyMap<Substitute>,
     pub hashes: HashExistence,
-    /// The subjects that the caller will fill, but that the coordinator has not been told of.
+    /// The subjects that the caller will fill, but that the coordinator has not been told of, sorted.
     pub unleased: Vec<KeyId>,
 }
 
@@ -89,9 +89,9 @@ impl<'a> Triage<'a> {
         }
         let earlier = std::mem::take(&mut findings.substitutes);
         let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
-        let (room, mut sampled) = (cache.misses.room_for_subjects(), None);
+        let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
         findings.unleased.clear();
-        for subject in &missed {
+        for (index, subject) in missed.iter().enumerate() {
             let kind = match (earlier.get(&subject.id), subject.found) {
                 (Some(Substitute::Marker), Found::Nothing) => Err(Substitute::Marker),
                 _ => self.kind_or_substitute(subject, is_first_report),
@@ -108,20 +108,29 @@ impl<'a> Triage<'a> {
                 continue;
             }
             let shape = cache.misses.shape_of(subject.rule, subject.key, subject.target, now);
-            let (is_unfillable, is_walked) = {
-                let coordinator = cache.misses.coordinator();
-                let shape = coordinator.shape(shape);
-                (shape.seems_unfillable(now), is_first_report && shape.seems_walked(missed.len(), now))
-            };
-            // Where leases have been of no use, one is enough to take a permit, and to notice when that changes.
-            let needs_only_one =
-                (is_unfillable || is_walked) && kind == MissKind::Absent && !subject.rule.needs_every_nil();
-            if needs_only_one && sampled.replace(shape) == Some(shape) {
-                findings.unleased.extend((!is_unfillable).then_some(subject.id));
-            } else if missed.len() == 1 || seen.insert(subject.id) {
+            let may_go_unleased = kind == MissKind::Absent && !subject.rule.needs_every_nil();
+            // The first and last keys stand for a walk's whole read. Another read waits only if it has both,
+            // and then wakes when all that lies between has been written.
+            if may_go_unleased
+                && is_first_report
+                && (1..missed.len() - 1).contains(&index)
+                && matches!(subject.target, Target::String)
+                && !subject.rule.fill_nx
+                && cache.misses.coordinator().may_lease_in_part(shape, missed.len(), now)
+            {
+                findings.unleased.push(subject.id);
+                continue;
+            }
+            // One of the keys that nobody seems to fill is enough to take a permit, and to notice a fill.
+            let is_unfillable = may_go_unleased
+                && (unfillable == Some(shape)
+                    || cache.misses.coordinator().shape(shape).seems_unfillable(now));
+            let is_left_out = is_unfillable && unfillable.replace(shape).is_some();
+            if !is_left_out && (missed.len() == 1 || seen.insert(subject.id)) {
                 misses.push(self.enter(subject, shape, kind));
             }
         }
+        findings.unleased.sort_unstable();
         if missed.is_empty()
             && let Some(subject) = self.missed_by_exists()
             && !earlier.contains_key(&subject.id)

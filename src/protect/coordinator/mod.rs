@@ -200,6 +200,12 @@ impl Coordinator {
         self.0.shapes.get(shape)
     }
 
+    /// Whether a read that has missed this many `subjects` needs leases for only a few. Under a cap it needs
+    /// them all, because its permit must last until its last key is written.
+    pub fn may_lease_in_part(&self, shape: ShapeId, subjects: usize, now: Instant) -> bool {
+        self.shape(shape).seems_walked(subjects, now) && !self.0.admission.is_capped(shape.rule, now)
+    }
+
     /// How long a read of this library may be held under the rule, once the fill time is known.
     pub fn patience(&self, rule: RuleId, library: Library, now: Instant) -> Duration {
         self.0

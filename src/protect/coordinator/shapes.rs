@@ -21,7 +21,7 @@ const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
 /// A read is large if it has missed at least this many subjects.
 const LARGE_READ: usize = 32;
 /// A lease costs Redis nearly as much as its fill, and nobody waits for the keys of a job that walks through
-/// cold rows. So after this many in a period, with no wait that paid off, a large read leases only one key.
+/// cold rows. So after this many in a period, with no wait that paid off, a large read leases only two keys.
 const MAX_LEASES_OF_LARGE_READS: u32 = 10_000;
 
 /// A shape's fill times, as sidecars share them. Each is `None` if it is not known.
@@ -69,8 +69,9 @@ impl Shape {
     }
 
     /// Whether a read that has missed this many `subjects` seems to be part of a walk through cold rows.
-    pub fn seems_walked(&self, subjects: usize, now: Instant) -> bool {
+    pub(super) fn seems_walked(&self, subjects: usize, now: Instant) -> bool {
         subjects >= LARGE_READ
+            && self.fills.typical().is_some()
             && self.leases_of_large_reads >= MAX_LEASES_OF_LARGE_READS
             && self.open_leases.is_some_and(|(since, _)| now < since + OPEN_LEASES_PERIOD)
     }
@@ -255,6 +256,7 @@ mod tests {
         let (mut shapes, now) = (Shapes::default(), Instant::now());
         let rule = shapes.define("rows", (&Rule::with_defaults("row:*")).into());
         let id = shapes.of_key(rule, b"row:1", now);
+        shapes.get_mut(id).fills.record(Duration::from_millis(5), &Tuning::default());
         let use_up = |shape: &mut Shape| {
             for _ in 0..MAX_LEASES_OF_LARGE_READS {
                 assert!(!shape.seems_walked(LARGE_READ, now) && shape.may_record_lease(LARGE_READ, now));

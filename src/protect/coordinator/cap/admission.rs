@@ -98,6 +98,12 @@ impl Admission {
         self.budget(rule)?.automatic_limit(now)
     }
 
+    /// Whether any limit applies to the rule's fills now.
+    pub fn is_capped(&self, rule: RuleId, now: Instant) -> bool {
+        let is_fixed = |scope| self.scopes.get(&scope).is_some_and(|it| it.limiter.caps != Caps::default());
+        is_fixed(Scope::Rule(rule)) || is_fixed(Scope::AllRules) || self.automatic_limit(rule, now).is_some()
+    }
+
     pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {
         self.budget(rule).is_some_and(|budget| budget.are_fills_dying(now))
     }
