@@ -2,10 +2,13 @@
 
 use std::time::Duration;
 
+use snowshed::protect::coordinator::Library;
+
 use crate::{
     dice::{Dice, Popularity},
     keys::Key,
     message::{Act, Visit},
+    runner::{in_parallel, seeds},
     setup::{Capacity, MS, SECOND, Setup},
     tally::Tally,
     world::World,
@@ -75,4 +78,14 @@ fn a_thousand_sidecars_survive_nine_tenths_of_the_load_that_one_does() {
         load >= 600 && tally.share(tally.failed) <= MOST_FAILED,
         "one survives {load}; a thousand: {tally:?}"
     );
+}
+
+/// The first reads that run out of patience flood the database. Once their queries have been seen to be
+/// killed, there must be no second flood.
+#[test]
+fn clients_with_a_short_timeout_flood_the_database_only_once() {
+    let mut flush = Flush::new(3);
+    (flush.setup.client.library, flush.setup.client.timeout) = (Library::default(), SECOND);
+    let failed = in_parallel(&seeds(0, 20), |seed| flush.run(400, *seed).failed);
+    assert!(failed.iter().all(|failed| *failed <= 400), "{failed:?}");
 }

@@ -392,9 +392,10 @@ impl Admission {
         let (rule, factor) = (awaited.shape.rule, self.tuning.slow_factor);
         match (self.crowded_time(awaited.shape, shapes, now), self.admitted_by(read, rule)) {
             _ if awaited.slowest_fill.is_some() => Duration::ZERO,
-            (_, admitted_by) if admitted_by == AdmittedBy::Overflow || self.has_fixed_cap(read) => {
-                Duration::MAX
-            }
+            _ if self.has_fixed_cap(read) => Duration::MAX,
+            // Slow fills lengthen the lease, and killed queries must not use up the limit for all that time.
+            (_, AdmittedBy::Overflow) if self.are_fills_dying(rule, now) => self.tuning.shortest_lease,
+            (_, AdmittedBy::Overflow) => Duration::MAX,
             (Some(time), AdmittedBy::Permit) => time.mul_f64(factor),
             // The queries from before the cap may have been killed, and the database would then stand idle.
             (Some(time), _) => time.div_f64(factor.sqrt()),

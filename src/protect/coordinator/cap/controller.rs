@@ -254,8 +254,8 @@ impl Cap {
             // A fill that was given up for dead was only slow.
             _ if has_lapsed => -1,
             // Once most of these queries have timed out, the rest succeed only because the load has gone, so
-            // they do not show a recovery.
-            (AdmittedBy::Overflow, Some(_)) if self.deaths < most => -1,
+            // they do not show a recovery. The margin keeps a few stray writes from undoing that.
+            (AdmittedBy::Overflow, Some(_)) if self.deaths < most / 2 => -1,
             // Where even a permit leads to no fill, rows are missing.
             (AdmittedBy::Permit, None) => -1,
             _ => 0,
