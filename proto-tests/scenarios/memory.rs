@@ -58,9 +58,10 @@ fn writes_that_are_all_sent_before_any_reply_is_read_are_not_kept() {
     client.ok(["SET", "big", &"x".repeat(1_000_000)]);
     client.write(&["SET", "plain", &long].encode().repeat(4000));
     client.write(&"GET big".encode().repeat(16));
-    client.write(&["SET", "plain", &long].encode().repeat(10_000));
-    assert!((0..14_016).all(|_| !client.read().is_error()));
-    gauge.grew_by_under(64);
+    client.write(&["SET", "plain", &long].encode().repeat(30_000));
+    assert!((0..34_016).all(|_| !client.read().is_error()));
+    // The sidecar keeps 16 MB of replies and as much input, of which the allocator may hold a few copies.
+    gauge.grew_by_under(128);
 }
 
 #[test]
