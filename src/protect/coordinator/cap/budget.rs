@@ -23,7 +23,8 @@ use crate::protect::{
 const PROMPT: Duration = Duration::from_millis(100);
 /// A queued ticket is asked about within these bounds. Redis keeps its place for much longer.
 const POLL: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(100)];
-/// A sidecar that holds permits under a fixed limit calls at least this often, to notice a flush or a failover.
+/// A sidecar that holds permits under a limit calls at least this often, to notice a flush, a failover, or that
+/// the fleet's queries are being killed.
 const CHECK_IN: Duration = Duration::from_millis(250);
 const MAX_TICKETS_IN_A_CALL: usize = 256;
 /// While Redis does not answer, at most this many tickets are kept for it to forget. Others expire there.
@@ -296,9 +297,9 @@ impl Budget {
             Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
             None => {
                 // How long a permit from before the cap lasts depends on the fleet's latest fills.
-                let is_draining = self.controller.is_draining();
-                let pause = if is_draining { PROMPT } else { CHECK_IN };
-                let has_permits = (self.fixed_limit.is_some() || is_draining) && !self.holders.is_empty();
+                let pause = if self.controller.is_draining() { PROMPT } else { CHECK_IN };
+                let is_limited = self.fixed_limit.is_some() || self.controller.has_cap();
+                let has_permits = is_limited && !self.holders.is_empty();
                 let check_in = self.heard.or(self.failed).filter(|_| has_permits).map(|at| at + pause);
                 let next = self.next_call.into_iter().chain(check_in).min();
                 next.map(|at| retry.map_or(at, |retry| retry.max(at)))
