@@ -394,7 +394,10 @@ impl Admission {
             _ if awaited.slowest_fill.is_some() => Duration::ZERO,
             _ if self.has_fixed_cap(read) => Duration::MAX,
             // Slow fills lengthen the lease, and killed queries must not use up the limit for all that time.
-            (_, AdmittedBy::Overflow) if self.are_fills_dying(rule, now) => self.tuning.shortest_lease,
+            // A read of several keys is left its lease, because its late fill could not undo the verdict.
+            (_, AdmittedBy::Overflow) if awaited.unfilled == 1 && self.are_fills_dying(rule, now) => {
+                self.tuning.shortest_lease
+            }
             (_, AdmittedBy::Overflow) => Duration::MAX,
             (Some(time), AdmittedBy::Permit) => time.mul_f64(factor),
             // The queries from before the cap may have been killed, and the database would then stand idle.
