@@ -76,13 +76,13 @@ fn fill(client: &mut Client, keys: &[String]) {
     client.pipeline(keys.iter().map(|key| format!("SETEX {key} 9000 row")));
 }
 
-/// Reads and fills cold rows until a read is only partly leased. Gives that read's keys, not yet filled.
+/// Reads and fills cold rows until a read takes no lease. Gives that read's keys, not yet filled.
 fn walk(job: &mut Client, direct: &mut Client) -> Option<Vec<String>> {
     for batch in 0..100 {
         let keys = keys_of(batch);
         assert!(job.call(command("MGET", &keys)).items().iter().all(Reply::is_nil));
         let leases: Vec<_> = keys.iter().map(|key| format!("{key}~snowshed~fill")).collect();
-        if direct.call(command("EXISTS", &leases)) == 2 {
+        if direct.call(command("EXISTS", &leases)) == 0 {
             assert!(batch * BATCH >= 10_000);
             return Some(keys);
         }
@@ -92,15 +92,12 @@ fn walk(job: &mut Client, direct: &mut Client) -> Option<Vec<String>> {
 }
 
 #[test]
-fn a_walk_through_cold_rows_leases_two_keys_of_each_read_and_is_still_merged() {
+fn the_unleased_keys_of_a_walk_expire_together_and_are_not_taken_for_missing_rows() {
     let redis = Redis::start();
-    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s reload=false");
-    let (mut job, mut visitor, mut direct) = (sidecar.client(), sidecar.client(), redis.client());
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");
+    let (mut job, mut direct) = (sidecar.client(), redis.client());
     let keys = walk(&mut job, &mut direct).unwrap();
-    visitor.send(command("MGET", &keys));
-    sidecar.await_stat("reads_held", 2);
     keys.chunks(50).for_each(|keys| fill(&mut job, keys));
-    assert!(visitor.read().items().iter().all(|value| *value == "row"));
 
     let ttls = direct.pipeline(keys.iter().map(|key| format!("TTL {key}")));
     assert!(ttls.iter().all(|ttl| ttl.int().abs_diff(ttls[0].int()) < 60), "the keys expire apart");
@@ -108,12 +105,13 @@ fn a_walk_through_cold_rows_leases_two_keys_of_each_read_and_is_still_merged() {
 }
 
 #[test]
-fn a_read_that_only_overlaps_one_of_a_walk_does_not_wait_for_it() {
+fn a_read_after_a_delete_does_not_wait_for_the_old_row_that_a_walk_is_loading() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");
-    let mut keys = walk(&mut sidecar.client(), &mut redis.client()).unwrap();
-    keys.splice(1.., keys_of(1000));
-    assert!(sidecar.client().call(command("MGET", &keys)).items().iter().all(Reply::is_nil));
+    let (keys, mut visitor) = (walk(&mut sidecar.client(), &mut redis.client()).unwrap(), sidecar.client());
+    assert_eq!(visitor.call(["DEL", &keys[250]]), 0);
+    assert!(visitor.call(command("MGET", &keys)).items().iter().all(Reply::is_nil));
+    assert_eq!(sidecar.stat("reads_held"), 0);
 }
 
 #[test]

@@ -91,7 +91,7 @@ impl<'a> Triage<'a> {
         let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
         let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
         findings.unleased.clear();
-        for (index, subject) in missed.iter().enumerate() {
+        for subject in &missed {
             let kind = match (earlier.get(&subject.id), subject.found) {
                 (Some(Substitute::Marker), Found::Nothing) => Err(Substitute::Marker),
                 _ => self.kind_or_substitute(subject, is_first_report),
@@ -109,14 +109,13 @@ impl<'a> Triage<'a> {
             }
             let shape = cache.misses.shape_of(subject.rule, subject.key, subject.target, now);
             let may_go_unleased = kind == MissKind::Absent && !subject.rule.needs_every_nil();
-            // The first and last keys stand for a walk's whole read. Another read waits only if it has both,
-            // and then wakes when all that lies between has been written.
+            // A walk's read leases none of its keys. If it leased only some, a reader who waited for those
+            // could be given the old row of another that had been deleted meanwhile.
             if may_go_unleased
                 && is_first_report
-                && (1..missed.len() - 1).contains(&index)
                 && matches!(subject.target, Target::String)
                 && !subject.rule.fill_nx
-                && cache.misses.coordinator().may_lease_in_part(shape, missed.len(), now)
+                && cache.misses.coordinator().may_skip_leases(shape, missed.len(), now)
             {
                 findings.unleased.push(subject.id);
                 continue;

@@ -200,9 +200,9 @@ impl Coordinator {
         self.0.shapes.get(shape)
     }
 
-    /// Whether a read that has missed this many `subjects` needs leases for only a few. Under a cap it needs
-    /// them all, because its permit must last until its last key is written.
-    pub fn may_lease_in_part(&self, shape: ShapeId, subjects: usize, now: Instant) -> bool {
+    /// Whether a read that has missed this many `subjects` may do without leases. Under a cap it needs them,
+    /// because its permit must last until its last key is written.
+    pub fn may_skip_leases(&self, shape: ShapeId, subjects: usize, now: Instant) -> bool {
         self.shape(shape).seems_walked(subjects, now) && !self.0.admission.is_capped(shape.rule, now)
     }
 

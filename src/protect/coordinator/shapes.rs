@@ -21,7 +21,7 @@ const OPEN_LEASES_PERIOD: Duration = Duration::from_secs(5);
 /// A read is large if it has missed at least this many subjects.
 const LARGE_READ: usize = 32;
 /// A lease costs Redis nearly as much as its fill, and nobody waits for the keys of a job that walks through
-/// cold rows. So after this many in a period, with no wait that paid off, a large read leases only two keys.
+/// cold rows. So after this many in a period, with no wait that paid off, a large read takes no lease.
 const MAX_LEASES_OF_LARGE_READS: u32 = 10_000;
 
 /// A shape's fill times, as sidecars share them. Each is `None` if it is not known.
