@@ -198,6 +198,19 @@ fn closing_a_client_for_its_replies_spares_the_connection_that_it_shares() {
 }
 
 #[test]
+fn a_partly_leased_mget_does_not_wait_for_the_old_row_of_a_deleted_key() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");
+    let keys = (0..1500).map(|number| format!("cache:{number}"));
+    let mget: Vec<_> = ["MGET".to_owned()].into_iter().chain(keys).collect();
+    let (mut job, mut visitor) = (sidecar.client(), sidecar.client());
+    assert!(job.call(mget.clone()).items().iter().all(Reply::is_nil));
+    assert_eq!(visitor.call("DEL cache:1200"), 0);
+    assert!(visitor.call(mget).items().iter().all(Reply::is_nil));
+    assert_eq!(sidecar.stat("reads_held"), 0);
+}
+
+#[test]
 fn an_mget_of_very_many_absent_keys_leases_only_its_first_thousand() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");

@@ -297,8 +297,13 @@ impl Sidecar {
                 outcomes: Outcomes::new(),
             },
         );
-        let reader =
-            Reader { origin, arrived: env.instant(arrived), library: self.client.library, cancelled };
+        let reader = Reader {
+            origin,
+            arrived: env.instant(arrived),
+            library: self.client.library,
+            cancelled,
+            has_unleased: false,
+        };
         env.trace(format_args!("    call {} is {read:?}", origin.batch));
         self.handle(Event::Missed { read, reader, misses }, env);
         self.watch_blocked_replies(id, env);

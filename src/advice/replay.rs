@@ -67,7 +67,8 @@ pub fn replay(rule: &Rule, shapes: &[&Shape], sample: &Sample, began: Instant) -
         for &query in shape.queries.iter().filter(|query| query.took.is_some() || query.at <= last_judged) {
             let batch = query.at.as_micros() as u64;
             let origin = Origin { connection: query.connection, batch, ..Origin::default() };
-            let reader = Reader { origin, arrived: began + query.at, library, cancelled: None };
+            let reader =
+                Reader { origin, arrived: began + query.at, library, cancelled: None, has_unleased: false };
             let miss = Miss {
                 subject: KeyId(query.key),
                 db: shape.db,

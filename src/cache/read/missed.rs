@@ -172,6 +172,7 @@ impl Read {
         let (driver, now, is_first) = (&self.caller.cache.misses, Instant::now(), !self.is_reported.get());
         let mut findings = self.take_findings();
         let misses = self.triage(&self.group(), now).misses(&mut findings, is_first);
+        let has_unleased = !findings.unleased.is_empty();
         self.keep(findings);
         self.judged.set(now);
         self.is_reported.set(true);
@@ -179,7 +180,7 @@ impl Read {
             return self.tell(Event::Reread { read: self.id, misses });
         }
         let (library, cancelled) = (self.caller.library.get(), self.cancelled.get());
-        let reader = Reader { origin: self.origin, arrived: self.arrived, library, cancelled };
+        let reader = Reader { origin: self.origin, arrived: self.arrived, library, cancelled, has_unleased };
         driver.waiters.enrol(self.id, self.clone());
         driver.handle(Event::Missed { read: self.id, reader, misses }, now);
         if let Some(since) = self.stalled_since.get() {

@@ -109,8 +109,7 @@ impl<'a> Triage<'a> {
             }
             let shape = cache.misses.shape_of(subject.rule, subject.key, subject.target, now);
             let may_go_unleased = kind == MissKind::Absent && !subject.rule.needs_every_nil();
-            // A walk's read leases none of its keys. If it leased only some, a reader who waited for those
-            // could be given the old row of another that had been deleted meanwhile.
+            // A walk's read leases none of its keys, so that no other read waits for a part of it.
             if may_go_unleased
                 && is_first_report
                 && matches!(subject.target, Target::String)

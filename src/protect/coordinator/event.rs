@@ -21,6 +21,8 @@ pub struct Reader {
     pub library: Library,
     /// Set if the read was cancelled before it missed.
     pub cancelled: Option<Cancel>,
+    /// Whether it has also missed keys that get no lease, and that its caller will fill.
+    pub has_unleased: bool,
 }
 
 /// A *subject* that has no fresh value: a key, or one field of a hash. A read names each subject once.

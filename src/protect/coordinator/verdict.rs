@@ -59,8 +59,10 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
         let until = stall_ends.into_iter().fold(policy.judge(&waiter, fill, now)?, Instant::min);
         if now < until { Ok(until) } else { Err(Reason::SharedConnection) }
     };
-    let owes_a_fill =
-        reads.batch_grant(read.reader.origin, now) == BatchGrant::Lease && !is_won_by_its_batch(read, flight);
+    // The delete of an unleased key voids nothing, so a read that waited could be given that key's old row.
+    let owes_a_fill = read.reader.has_unleased
+        || reads.batch_grant(read.reader.origin, now) == BatchGrant::Lease
+            && !is_won_by_its_batch(read, flight);
     let verdict = match (flight.lease.state(), role) {
         _ if kind == MissKind::Exists && flight.has_told_a_read_nil => {
             return Some(Verdict::NilWithoutPermit(Reason::Other));
