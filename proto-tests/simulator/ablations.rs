@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use snowshed::protect::{
     coordinator::{
-        Coordinator, FillTimes, Library, Reason, Settings, Tuning,
+        Coordinator, FillTimes, Library, Reason, Settings, ShapeId, Tuning,
         policy::{Adaptive, Fill, HoldEnd, HoldPolicy, Lateness, Situation, Waiter},
     },
     recent::KeyId,
@@ -79,6 +79,10 @@ impl HoldPolicy for OneTimeout {
 
     fn note_hold(&mut self, _: &Waiter, _: &Fill, _: HoldEnd, _: Instant) -> Option<Instant> {
         None
+    }
+
+    fn reads_twice(&self, _: ShapeId) -> bool {
+        false
     }
 
     fn note_fill(&mut self, _: &Fill, _: Duration, _: Instant) {}
@@ -170,6 +174,10 @@ impl HoldPolicy for Without {
             end => end,
         };
         self.1.note_hold(&self.waiter(waiter), fill, end, now)
+    }
+
+    fn reads_twice(&self, shape: ShapeId) -> bool {
+        self.0 != Rule::FirstRepeat && self.1.reads_twice(shape)
     }
 
     fn note_fill(&mut self, fill: &Fill, took: Duration, now: Instant) {

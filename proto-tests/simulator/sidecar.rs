@@ -187,7 +187,7 @@ impl Sidecar {
                 let Some(keys) = self.reads.get(&id).filter(may_reread).map(|read| read.keys.clone()) else {
                     return;
                 };
-                let misses = self.misses(&keys, &values, env);
+                let misses = self.misses(self.reads[&id].origin.connection, &keys, &values, env);
                 let missed = misses.iter().map(|miss| miss.subject).collect();
                 self.reads.entry(id).and_modify(|read| (read.values, read.missed) = (values, missed));
                 self.handle(Event::Reread { read: id, misses }, env);
@@ -240,7 +240,7 @@ impl Sidecar {
     }
 
     /// Reports the hits among these values, and describes the rest.
-    fn misses(&mut self, keys: &Keys, values: &Values, env: &mut Env) -> Misses {
+    fn misses(&mut self, connection: u64, keys: &Keys, values: &Values, env: &mut Env) -> Misses {
         let mut misses = Misses::new();
         for (&key, &value) in
             keys.iter().zip(values).filter(|_| self.policy.is_some()).collect::<SmallVec<[_; 1]>>()
@@ -252,7 +252,8 @@ impl Sidecar {
                     self.coordinator.shape(shape).fills.typical()
                 });
             }
-            if self.expiry.is_fresh(key, value) {
+            if self.expiry.is_fresh(key, value) && !self.coordinator.expects_second_look(subject, connection)
+            {
                 if self.knows(key, env) {
                     self.handle(Event::Hit { subject }, env);
                 }
@@ -275,7 +276,7 @@ impl Sidecar {
         let Some(entry) = self.connections.get(&id).map(|connection| connection.entry(seq)) else { return };
         let (keys, origin) =
             (entry.keys.clone(), Origin { connection: id, batch: entry.call, offset: seq, seq });
-        let misses = self.misses(&keys, &values, env);
+        let misses = self.misses(id, &keys, &values, env);
         if misses.is_empty() {
             return self.reply(id, seq, Some(values), false, env);
         }

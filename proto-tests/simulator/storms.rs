@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use snowshed::protect::coordinator::Library;
+use snowshed::protect::coordinator::{Coordinator, Library, Tuning, policy::Adaptive};
 
 use crate::{
     dice::Dice,
@@ -179,6 +179,21 @@ fn missing_rows_on_a_quiet_site_stall_once_at_most() {
     });
 }
 
+#[test]
+fn hot_missing_row_gets_one_probe_once_another_has_been_met() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.crowds(1000, 0.06, Key::missing)
+    };
+    let mut setup = Setup::new(MS * 30);
+    // A shape whose holds have mostly paid off has credit to spare, so only the probes bound the wait.
+    setup.coordinator = |seed| {
+        let tuning = Tuning { first_credit: 1e6, most_credit: 1e6, ..Tuning::default() };
+        Coordinator::with_policy(seed, tuning, Box::new(Adaptive::new(tuning)))
+    };
+    compare(setup, traffic, |[_, plain], [_, ours]| ours.p99() <= plain.p99() + MS * 120);
+}
+
 /// WordPress reads a missing image's key several times for each page, and Celery polls for a result.
 #[test]
 fn caller_is_not_held_behind_itself() {
@@ -204,6 +219,36 @@ fn filler_that_reads_again_is_not_taken_for_a_full_pool() {
         (setup.client.rereads, setup.client.lag) = (1, LOOPBACK + MS * lag);
         compare(setup, |site| site.crowds(10_000, 0.005, Key::post), |_, [_, ours]| ours.queries == 1);
     }
+}
+
+/// A pool's next caller can be taken for a second look, which must not leave real second looks held for good.
+#[test]
+fn second_look_that_was_held_by_mistake_is_not_held_again() {
+    let traffic = |site: &mut Site| {
+        site.serve(100, 0.1, Key::post(1));
+        site.world.app.setup.client.rereads = 1;
+        [0; 2].map(|_| {
+            site.plan(100, 2.0, |_, _| Key::post(1));
+            site.serve_new_keys(5, 2.0)
+        })
+    };
+    compare(one_sidecar(MS * 100, Connections::Shared), traffic, |[_, plain], [_, ours]| {
+        ours.p99() <= plain.p99() + MS * 2
+    });
+}
+
+/// If such a caller found the first fill on its second look, its reload would seem wasted, and holds would pause.
+#[test]
+fn callers_that_read_twice_are_merged_in_every_crowd() {
+    let mut setup = one_sidecar(MS * 100, Connections::Workers(50));
+    setup.client.rereads = 1;
+    let traffic = |site: &mut Site| {
+        [1, 2, 3].map(|id| {
+            site.world.plan(SECOND * 3, Act::Edit(0, Key::post(0)));
+            site.serve(400, 0.1, Key::post(id)).queries
+        })
+    };
+    compare(setup, traffic, |_, ours| *ours == [2; 3]);
 }
 
 #[test]
@@ -289,6 +334,18 @@ fn small_raising_pool_with_a_short_timeout_fails_once_at_most() {
     let mut setup = one_sidecar(MS * 150, Connections::RaisingPool(20));
     setup.client.timeout = MS * 500;
     stalls_once_at_most(setup);
+}
+
+/// The probe needs a connection for its write too, and the callers that queue for the pool would take each.
+#[test]
+fn first_stall_of_a_full_pool_ends_with_its_first_probe() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.serve(5000, 0.02, Key::post(1))
+    };
+    compare(one_sidecar(MS * 20, Connections::BlockingPool(10)), traffic, |plain, ours| {
+        ours.p99() <= plain.p99() + MS * 60
+    });
 }
 
 /// A read that queues for a permit takes a connection, just as one that is held does.
@@ -419,6 +476,17 @@ fn slow_origin_with_room_is_not_throttled() {
     };
     compare(Setup::new(MS * 40), traffic, |[_, plain], [onset, ours]| {
         onset.failed + ours.failed == 0 && onset.p99() <= MS * 1700 && ours.p99() <= plain.p99() * 21 / 20
+    });
+}
+
+#[test]
+fn hot_missing_row_in_a_large_fleet_does_not_engage_the_cap() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 3.0);
+        site.crowds(1000, 0.5, Key::missing)
+    };
+    compare(Setup { sidecars: 100, ..Setup::new(MS * 30) }, traffic, |[_, plain], [_, ours]| {
+        ours.p99() <= plain.p99() + MS * 120
     });
 }
 

@@ -350,6 +350,12 @@ impl MissDriver {
         self.refresh.is_withheld(id, sent) && self.coordinator().flight(id).is_some_and(|it| it.is_leased)
     }
 
+    /// Whether this connection was told nil in place of the key's value, and its next read must agree.
+    #[inline]
+    pub fn expects_second_look(&self, id: KeyId, connection: u64) -> bool {
+        self.refresh.withholds_any() && self.coordinator().expects_second_look(id, connection)
+    }
+
     /// Takes in a read that has found a fresh value.
     #[inline]
     pub fn note_hit(self: &Rc<Self>, subject: impl FnOnce() -> KeyId, now: Instant) {

@@ -201,6 +201,8 @@ impl Lookup<'_> {
             if may_be_due && !ttl::is_counter(value) && self.is_due(rule, id, key, rule.fill_nx, context) {
                 found = Found::Due(value);
                 is_spared = rule.is_marker(value) || self.misses.refresh.is_promised(id, context.now);
+            } else if self.misses.expects_second_look(id, context.connection) {
+                found = Found::Due(value);
             }
         }
         Ok(Item { key, rule, found, is_nil: reply::is_nil(frame), is_renewed: false, is_spared })

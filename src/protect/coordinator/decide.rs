@@ -338,7 +338,12 @@ fn note_nils(cx: &mut Context, id: ReadId, read: &Read, is_error: bool) {
         let Some(flight) = flights.touch(pending.miss.subject) else { continue };
         flight.has_told_a_read_nil |= pending.miss.kind != MissKind::Exists && outcome_of(pending).is_nil();
         if is_query(&pending) {
+            // A second look that was held by mistake still shows that the caller reads twice.
+            flight.was_repeated |= pending.situation == Situation::FirstRepeat;
             flight.was_repeated &= pending.held_since.is_some() && pending.situation != Situation::Ordinary;
+            // However many callers get nil for one late row, that is no sign that fills in general are slow.
+            let is_for_late_row = pending.stage == Stage::Decided(Outcome::Unmerged(Reason::NoFill));
+            is_sample &= flight.lease.record().is_none_or(|record| record.nils == 1 && !is_for_late_row);
             is_sample &= flight.nils.oldest_valid().is_none();
             // A cancelled read cannot look again, so it may be told nil although the key has been filled.
             let (origin, is_void) = (read.reader.origin, pending.stage == Stage::Changed);

@@ -8,7 +8,10 @@ use std::{
 use super::{
     event::{Action, Miss},
     ids::{ReadId, ShapeId},
-    lease::{Lease, State, nils::Nils},
+    lease::{
+        Lease, State,
+        nils::{Nil, Nils},
+    },
     policy::Waiter,
 };
 use crate::protect::recent::{KeyId, KeyMap};
@@ -77,6 +80,14 @@ impl Flight {
     /// A new waiter must soon learn of a delete that came before it.
     pub fn poll_soon(&mut self, now: Instant) {
         self.next_poll = self.next_poll.map(|at| at.min(now + POLL / 2));
+    }
+
+    /// Whether this connection has the lease's latest nil, and has not read the subject since.
+    pub fn awaits_second_look(&self, connection: u64) -> bool {
+        let is_its_own = |nil: &Nil| nil.origin.connection == connection && !nil.is_void;
+        !self.was_repeated
+            && matches!(self.lease.state(), State::Ours { .. })
+            && self.nils.newest_listed().is_some_and(is_its_own)
     }
 
     fn needs_polling(&self) -> bool {

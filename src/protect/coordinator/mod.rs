@@ -171,6 +171,17 @@ impl Coordinator {
         })
     }
 
+    /// Whether a read on this connection must be reported as stale even if it finds a value. Its caller has
+    /// been told nil in place of that value, and looks once more before it loads the row.
+    #[inline]
+    pub fn expects_second_look(&self, subject: KeyId, connection: u64) -> bool {
+        self.0.flights.get(subject).is_some_and(|flight| {
+            flight.has_value
+                && flight.awaits_second_look(connection)
+                && self.0.policy.reads_twice(flight.shape)
+        })
+    }
+
     /// The read on this connection that was told nil under the lease that is now being filled.
     pub fn nil_on(&self, subject: KeyId, connection: u64) -> Option<Origin> {
         let flight = self.0.flights.get(subject).filter(|flight| flight.lease.record().is_some())?;

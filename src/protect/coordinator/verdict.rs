@@ -47,6 +47,8 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
     let undrained_until = flight.nils.newest_listed().filter(|_| fill.settings.fence);
     let undrained_until =
         undrained_until.map(|nil| nil.at + policy.late_after(&fill, now)).filter(|at| now < *at);
+    let is_second_look =
+        flight.awaits_second_look(read.reader.origin.connection) && policy.reads_twice(flight.shape);
     let may_wait = fill.settings.may_wait() && read.cancelled.is_none() && !is_unfilled;
     let mut hold = |fill: &Fill, situation| {
         let waiter = waiter_of(
@@ -90,6 +92,10 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
             if record.is_won_by_exists() && kind != MissKind::Exists && pending.claims < MAX_CLAIMS =>
         {
             Verdict::Query(Role::Leader)
+        }
+        // If this caller found a value after its nil, it would not refresh the key, and nobody else would.
+        _ if kind == MissKind::Stale && is_second_look => {
+            return Some(Verdict::NilWithoutPermit(Reason::OwnFill));
         }
         _ if kind == MissKind::Stale => Verdict::Stale,
         (State::Claiming { .. }, _) => Verdict::Join,

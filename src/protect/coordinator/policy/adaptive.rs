@@ -31,9 +31,9 @@ pub struct Adaptive {
     lateness: HashMap<RuleId, LateFills>,
     /// For each shape, whether its last filler read the key a second time before it wrote.
     reads_twice: HashMap<ShapeId, bool>,
-    /// When a read of each shape last waited long and got nil, which suggests a missing row. A duplicate fill
-    /// removes the entry, since it shows that the query was only slow.
-    missing_rows: HashMap<ShapeId, Instant>,
+    /// For each shape, a subject that nobody has written since a read of it was let go for a late fill, and
+    /// when that was. Its row is probably missing, so others of the shape may be too.
+    missing_rows: HashMap<ShapeId, (KeyId, Instant)>,
 }
 
 /// Whose credit a hold uses. Shapes that have never been filled share their rule's, so that a random
@@ -142,14 +142,14 @@ impl HoldPolicy for Adaptive {
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
-        let may_be_the_filler = match waiter.situation {
+        let may_block_the_fill = match waiter.situation {
             Situation::FirstRepeat if self.reads_twice.get(&fill.shape) != Some(&false) => true,
             situation => {
-                situation.is_on_fillers_connection()
-                    && self.pools.get(&waiter.library).is_some_and(|pool| pool.is_alone(now))
+                let is_needed = |pool: &Pool| pool.needs_fillers_connection(fill.subject, now);
+                situation.is_on_fillers_connection() && self.pools.get(&waiter.library).is_some_and(is_needed)
             }
         };
-        if may_be_the_filler && !waiter.is_held {
+        if may_block_the_fill && !waiter.is_held {
             return Err(Reason::OwnFill);
         }
         // While the database is crowded, every duplicate query harms all the others.
@@ -198,13 +198,20 @@ impl HoldPolicy for Adaptive {
         // of probes are therefore spread over most of the time that an unknown fill would be given.
         let round = fill.nils.max(1).ilog2();
         let spread = self.tuning.unknown_patience / self.tuning.samples * (2 + round);
-        let may_be_missing = late.has_overtaken(fill)
-            || is_filler_waiting
-            || self.missing_rows.get(&fill.shape).is_some_and(|at| now < *at + self.tuning.memory);
+        let is_overtaken = late.has_overtaken(fill);
+        let is_recent = |(_, at): &&(KeyId, Instant)| *at < fill.started && now < *at + self.tuning.memory;
+        let missing_row = self.missing_rows.get(&fill.shape).filter(is_recent).map(|(subject, _)| *subject);
+        let may_be_missing = is_overtaken || is_filler_waiting || missing_row.is_some();
         let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
+        // Where another key's probes have been in vain, one is enough, or none while other fills come in time.
+        let has_missing_rows = missing_row.is_some_and(|other| other != fill.subject);
+        let rounds = match has_missing_rows && fill.settings.lease.or(fill.crowded_time).is_none() {
+            true => u32::from(!is_overtaken),
+            false => self.tuning.probe_rounds,
+        };
         if is_excused || self.is_database_slow(fill, now) {
             Lateness::Wait
-        } else if round >= self.tuning.probe_rounds {
+        } else if round >= rounds {
             Lateness::GiveUp
         } else {
             Lateness::Probe
@@ -221,8 +228,12 @@ impl HoldPolicy for Adaptive {
         }
         let late_after = self.late_after(fill, now);
         if let HoldEnd::Nil(waited) = end {
-            if waited >= late_after.max(tuning.unknown_patience / 4) {
-                self.missing_rows.insert(fill.shape, now);
+            if !waited.is_zero() && now >= fill.started + late_after {
+                // An older entry has had longer to be proved wrong, so it is kept until it lapses.
+                let known = self.missing_rows.entry(fill.shape).or_insert((fill.subject, now));
+                if now >= known.1 + tuning.memory {
+                    *known = (fill.subject, now);
+                }
             }
             let (subject, waiting) = (fill.subject, waiter.waiting);
             let was_on_fillers_connection = waiter.situation.is_on_fillers_connection();
@@ -251,17 +262,23 @@ impl HoldPolicy for Adaptive {
                 .values_mut()
                 .for_each(|pool| pool.note_write(fill.subject, is_duplicate, now, &tuning));
         }
+        if is_duplicate || self.missing_rows.get(&fill.shape).is_some_and(|(it, _)| *it == fill.subject) {
+            self.missing_rows.remove(&fill.shape);
+        }
         if !is_duplicate {
             return;
         } else if fill.was_repeated {
             self.reads_twice.insert(fill.shape, false);
         }
-        self.missing_rows.remove(&fill.shape);
         // A hold would have saved this query, so it earns the same credit.
         for library in self.patience.keys().copied().collect::<Vec<_>>() {
             self.credit(fill, library, Situation::Ordinary).earn(&tuning);
             self.credit(fill, library, Situation::OwnConnection).earn(&tuning);
         }
+    }
+
+    fn reads_twice(&self, shape: ShapeId) -> bool {
+        self.reads_twice.get(&shape) == Some(&true)
     }
 
     fn note_fill(&mut self, fill: &Fill, took: Duration, now: Instant) {

@@ -34,6 +34,9 @@ pub trait HoldPolicy {
     /// A write has answered a nil here. It is a duplicate if another caller had filled the subject already.
     fn note_write(&mut self, fill: &Fill, is_duplicate: bool, now: Instant);
 
+    /// Whether the shape's callers are known to read a key again after a nil, before they run their query.
+    fn reads_twice(&self, shape: ShapeId) -> bool;
+
     /// A fill is known to have taken this long.
     fn note_fill(&mut self, fill: &Fill, took: Duration, now: Instant);
 }
