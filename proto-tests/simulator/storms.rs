@@ -479,6 +479,19 @@ fn slow_origin_with_room_is_not_throttled() {
     });
 }
 
+/// In a large fleet, no sidecar sees enough fills of a shape to be sure of its usual time.
+#[test]
+fn slow_shape_is_not_judged_by_a_quick_one() {
+    let mut setup = Setup { sidecars: 100, ..Setup::new(MS * 500) };
+    setup.query_times[1] = MS * 20;
+    let traffic = |site: &mut Site| {
+        let mixed = site.plan(40, 2.0, |new, dice| Key { shape: dice.below(2) as u8, ..new });
+        site.finish(mixed);
+        site.serve_new_keys(200, 2.0)
+    };
+    compare(setup, traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+}
+
 #[test]
 fn hot_missing_row_in_a_large_fleet_does_not_engage_the_cap() {
     let traffic = |site: &mut Site| {

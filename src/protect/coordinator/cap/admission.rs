@@ -18,7 +18,7 @@ use super::{
 use crate::protect::{
     coordinator::{
         ids::{ReadId, RuleId, ShapeId},
-        shapes::Shapes,
+        shapes::{Shape, Shapes},
         tuning::Tuning,
     },
     rules::{Caps, Priority},
@@ -116,12 +116,21 @@ impl Admission {
     }
 
     fn usual(&self, shape: ShapeId, shapes: &Shapes) -> UsualTime {
-        let baseline = shapes.baseline(shape, |own| own.usual().is_some());
-        let typical = shapes.get(shape).fills.typical().filter(|_| !baseline.is_settled());
+        let Shape { name, fills, .. } = shapes.get(shape);
+        // The rule's baseline may come from much quicker shapes, so it is the last resort.
+        let baseline = shapes.baseline(shape, |own| own.usual().or(fills.typical()).is_some());
+        let typical = fills.typical().filter(|_| !baseline.is_settled());
         UsualTime {
+            shape: crc32fast::hash(name),
             millis: baseline.usual().into_iter().chain(typical).min().map(millis),
             is_settled: baseline.is_settled(),
         }
+    }
+
+    /// How long after its nil a fill is overdue. It is `None` if no fill has been seen to compare it with.
+    fn overdue_after(&self, shape: ShapeId, shapes: &Shapes) -> Option<Duration> {
+        let usual = self.usual(shape, shapes).millis?;
+        Some(Duration::from_secs_f64(overdue_after(usual, &self.tuning) / 1000.0))
     }
 
     /// Where the read's request stands, if it has made one.
@@ -271,9 +280,7 @@ impl Admission {
             slowest_fill: None,
             next_check: now,
         };
-        let overdue = self.usual(shape, shapes).millis.map(|usual| overdue_after(usual, &self.tuning));
-        let overdue = overdue
-            .map_or(self.tuning.unknown_patience / 2, |millis| Duration::from_secs_f64(millis / 1000.0));
+        let overdue = self.overdue_after(shape, shapes).unwrap_or(self.tuning.unknown_patience / 2);
         self.schedule(read, awaited, now + overdue.min(permit.ticket.length));
         if self.checks.len() > MAX_AWAITED_FILLS
             && let Some(&(_, oldest)) = self.checks.first()
@@ -360,8 +367,14 @@ impl Admission {
             };
             let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
             // Keys that nobody has ever been seen to fill may be flags, whose misses lead to no query.
-            let is_expected = self.usual(awaited.shape, shapes).millis.is_some();
-            if awaited.is_sample && !awaited.is_overdue && is_expected {
+            let overdue =
+                self.overdue_after(awaited.shape, shapes).map(|it| awaited.since + it.min(ticket.length));
+            if let Some(overdue) = overdue.filter(|_| awaited.is_sample && !awaited.is_overdue) {
+                if now < overdue {
+                    // Other sidecars have told this one the shape's usual time since it gave the nil.
+                    self.schedule(read, awaited, overdue);
+                    continue;
+                }
                 let baseline = shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning));
                 self.gates(scope).budget.note(
                     read,
