@@ -80,6 +80,15 @@ fn a_thousand_sidecars_survive_nine_tenths_of_the_load_that_one_does() {
     );
 }
 
+/// The first fills are already slow, so one write that is taken for a quick fill could keep the cap off for good.
+#[test]
+fn sidecar_that_has_just_started_survives_twice_the_load_that_plain_redis_does() {
+    let flush = Flush { has_learned: false, ..Flush::new(1) };
+    for tally in in_parallel(&seeds(0, 6), |seed| flush.run(400, *seed)) {
+        assert!(tally.share(tally.failed) <= MOST_FAILED, "{tally:?}");
+    }
+}
+
 /// The first reads that run out of patience flood the database. Once their queries have been seen to be
 /// killed, there must be no second flood.
 #[test]

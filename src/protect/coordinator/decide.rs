@@ -344,7 +344,8 @@ fn note_nils(cx: &mut Context, id: ReadId, read: &Read, is_error: bool) {
             // However many callers get nil for one late row, that is no sign that fills in general are slow.
             let is_for_late_row = pending.stage == Stage::Decided(Outcome::Unmerged(Reason::NoFill));
             is_sample &= flight.lease.record().is_none_or(|record| record.nils == 1 && !is_for_late_row);
-            is_sample &= flight.nils.oldest_valid().is_none();
+            // While any earlier nil is open, its write could be taken for a quick answer to this one.
+            is_sample &= flight.nils.is_empty();
             // A cancelled read cannot look again, so it may be told nil although the key has been filled.
             let (origin, is_void) = (read.reader.origin, pending.stage == Stage::Changed);
             flight.nils.add(Nil {
