@@ -33,7 +33,7 @@ pub struct Answer<'a> {
     pub rules: &'a ActiveRules,
     pub hashes: &'a HashExistence,
     pub substitutes: &'a KeyMap<Substitute>,
-    /// The subjects for which the coordinator has decided on nil, sorted.
+    /// The subjects that are nil even if they have a value by now, sorted.
     pub nils: &'a [KeyId],
     /// The subjects whose fills will pass unnoticed, sorted.
     pub unleased: &'a [KeyId],

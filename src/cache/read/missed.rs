@@ -197,8 +197,7 @@ impl Read {
             cache.misses.refresh.withhold(*id, Instant::now());
         }
         let mut nils: SmallVec<[_; 1]> = outcomes.iter().filter(|it| it.1.is_nil()).map(|it| it.0).collect();
-        nils.sort_unstable();
-        let Findings { substitutes, hashes, unleased } = &findings;
+        let Findings { substitutes, hashes, unleased, kept_nils, .. } = &findings;
         let to_fetch = nils.len() + unleased.len();
         if to_fetch > 1 {
             cache.history.share_roll(nils.iter().chain(unleased).copied(), context.now);
@@ -208,6 +207,8 @@ impl Read {
             let waited = self.arrived.elapsed().saturating_mul(to_fetch.max(1) as u32);
             rule.state.comparison.borrow_mut().note_wait(waited);
         }
+        nils.extend_from_slice(kept_nils);
+        nils.sort_unstable();
         let answer = Answer { cache, rules, hashes, substitutes, nils: &nils, unleased, context };
         self.asker.answer(self, &answer.replies(&group));
     }

@@ -30,11 +30,17 @@ pub struct Findings {
     pub hashes: HashExistence,
     /// The subjects that the caller will fill, but that the coordinator has not been told of, sorted.
     pub unleased: Vec<KeyId>,
+    /// The subjects that were left out because nobody seems to fill them.
+    pub left_out: Vec<KeyId>,
+    /// Those that an earlier look left out. They stay nil, since no lease would show a new value to be outdated.
+    pub kept_nils: Vec<KeyId>,
 }
 
 impl Findings {
     pub fn is_empty(&self) -> bool {
-        self.substitutes.is_empty() && self.hashes.is_empty() && self.unleased.is_empty()
+        self.substitutes.is_empty()
+            && self.hashes.is_empty()
+            && [&self.unleased, &self.left_out, &self.kept_nils].iter().all(|it| it.is_empty())
     }
 }
 
@@ -77,7 +83,7 @@ impl<'a> Triage<'a> {
         let verdicts = missed.iter().zip(guard::screen(&cache.guard, self.context.db, &keys).await);
         let refused = verdicts.filter(|(_, is_refused)| *is_refused);
         let substitutes = refused.map(|(it, _)| (it.id, Substitute::Marker)).collect();
-        Findings { substitutes, hashes, unleased: Vec::new() }
+        Findings { substitutes, hashes, ..Findings::default() }
     }
 
     /// The misses to tell the coordinator of. Each subject that is left out for good gets its substitute.
@@ -91,6 +97,7 @@ impl<'a> Triage<'a> {
         let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
         let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
         findings.unleased.clear();
+        findings.kept_nils.append(&mut findings.left_out);
         for subject in &missed {
             let kind = match (earlier.get(&subject.id), subject.found) {
                 (Some(Substitute::Marker), Found::Nothing) => Err(Substitute::Marker),
@@ -123,8 +130,9 @@ impl<'a> Triage<'a> {
             let is_unfillable = may_go_unleased
                 && (unfillable == Some(shape)
                     || cache.misses.coordinator().shape(shape).seems_unfillable(now));
-            let is_left_out = is_unfillable && unfillable.replace(shape).is_some();
-            if !is_left_out && (missed.len() == 1 || seen.insert(subject.id)) {
+            if is_unfillable && unfillable.replace(shape).is_some() {
+                findings.left_out.push(subject.id);
+            } else if missed.len() == 1 || seen.insert(subject.id) {
                 misses.push(self.enter(subject, shape, kind));
             }
         }
