@@ -160,8 +160,8 @@ impl HoldPolicy for Without {
         self.1.late_after(fill, now)
     }
 
-    fn on_late(&mut self, fill: &Fill, is_urgent: bool, now: Instant) -> Lateness {
-        match (self.0, self.1.on_late(&self.fill(fill), is_urgent, now)) {
+    fn on_late(&mut self, fill: &Fill, is_filler_waiting: bool, now: Instant) -> Lateness {
+        match (self.0, self.1.on_late(&self.fill(fill), is_filler_waiting, now)) {
             (Rule::Probes, _) => Lateness::Wait,
             (Rule::GivingUp, Lateness::GiveUp) => Lateness::Probe,
             (_, lateness) => lateness,

@@ -380,19 +380,6 @@ fn shared_connection_is_not_stalled_for_a_fill_that_outlasts_the_stall() {
 }
 
 #[test]
-fn shared_connection_is_not_stalled_long_for_a_missing_row() {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(30, 1.0);
-        site.serve(1, 1.0, Key::post(1));
-        site.plan(5000, 0.02, |_, _| Key::missing(1));
-        site.serve(500, 0.02, Key::post(1))
-    };
-    compare(one_sidecar(MS * 5, Connections::Shared), traffic, |plain, ours| {
-        ours.p99() <= plain.p99() + MS * 60
-    });
-}
-
-#[test]
 fn hot_key_heals_after_an_edit_that_names_no_key() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(10, 0.6);

@@ -279,10 +279,9 @@ fn review_lateness(cx: &mut Context, subject: KeyId) -> Option<Instant> {
     // A waiter on the filler's connection may be the filler. Among many waiters it is more likely a pool's
     // next caller, so it is then taken for the filler only in the first round.
     let is_filler_waiting = own.is_some() && (flight.held == 1 || flight.lease.record()?.nils == 1);
-    let is_urgent = is_filler_waiting || cx.core.reads.get(id)?.stalled_since.is_some();
     let Core { flights, shapes, admission, policy, unfilled, changed, .. } = &mut *cx.core;
     let flight = flights.get_mut(subject)?;
-    match policy.on_late(&fill_of(flight, shapes, admission, now), is_urgent, now) {
+    match policy.on_late(&fill_of(flight, shapes, admission, now), is_filler_waiting, now) {
         // The flight is looked at again with its next poll.
         Lateness::Wait => {}
         Lateness::Probe => {

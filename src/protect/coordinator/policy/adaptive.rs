@@ -191,7 +191,7 @@ impl HoldPolicy for Adaptive {
         chosen.or(learned).unwrap_or(unknown).max(fill.crowded_time.unwrap_or(self.tuning.noise))
     }
 
-    fn on_late(&mut self, fill: &Fill, is_urgent: bool, now: Instant) -> Lateness {
+    fn on_late(&mut self, fill: &Fill, is_filler_waiting: bool, now: Instant) -> Lateness {
         let late = self.lateness.entry(fill.shape.rule).or_default();
         late.note(fill.subject, now);
         // One shape may hold both quick queries and slow ones. With no sign of a missing row, the rounds
@@ -201,9 +201,8 @@ impl HoldPolicy for Adaptive {
         let is_overtaken = late.has_overtaken(fill);
         let is_recent = |(_, at): &&(KeyId, Instant)| *at < fill.started && now < *at + self.tuning.memory;
         let missing_row = self.missing_rows.get(&fill.shape).filter(is_recent).map(|(subject, _)| *subject);
-        let may_be_missing = is_overtaken || missing_row.is_some();
-        let is_excused =
-            !may_be_missing && !is_urgent && fill.settings.lease.is_none() && now < fill.started + spread;
+        let may_be_missing = is_overtaken || is_filler_waiting || missing_row.is_some();
+        let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
         // Where another key's probes have been in vain, one is enough, or none while other fills come in time.
         let has_missing_rows = missing_row.is_some_and(|other| other != fill.subject);
         let rounds = match has_missing_rows && fill.settings.lease.or(fill.crowded_time).is_none() {

@@ -25,9 +25,8 @@ pub trait HoldPolicy {
     /// How long after a nil its fill counts as late.
     fn late_after(&self, fill: &Fill, now: Instant) -> Duration;
 
-    /// What to do about a late fill that reads are waiting for. It is urgent if one of them may be the filler
-    /// itself, or keeps other replies waiting.
-    fn on_late(&mut self, fill: &Fill, is_urgent: bool, now: Instant) -> Lateness;
+    /// What to do about a late fill that reads are waiting for. One of them may be the filler itself.
+    fn on_late(&mut self, fill: &Fill, is_filler_waiting: bool, now: Instant) -> Lateness;
 
     /// A read has stopped waiting. If that pauses holds, the answer says until when.
     fn note_hold(&mut self, waiter: &Waiter, fill: &Fill, end: HoldEnd, now: Instant) -> Option<Instant>;
