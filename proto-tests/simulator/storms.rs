@@ -2,7 +2,7 @@
 
 use std::{fmt::Debug, time::Duration};
 
-use snowshed::protect::coordinator::{Coordinator, Library, Tuning, policy::Adaptive};
+use snowshed::protect::coordinator::Library;
 
 use crate::{
     dice::Dice,
@@ -180,18 +180,14 @@ fn missing_rows_on_a_quiet_site_stall_once_at_most() {
 }
 
 #[test]
-fn hot_missing_row_gets_one_probe_once_another_has_been_met() {
+fn slow_query_is_merged_after_a_missing_row() {
     let traffic = |site: &mut Site| {
         site.serve_new_keys(30, 1.0);
-        site.crowds(1000, 0.06, Key::missing)
+        site.serve(1000, 0.002, Key::missing(1));
+        site.world.plan(Duration::ZERO, Act::SlowDown(3.5));
+        site.serve(4000, 0.01, Key::post(1))
     };
-    let mut setup = Setup::new(MS * 30);
-    // A shape whose holds have mostly paid off has credit to spare, so only the probes bound the wait.
-    setup.coordinator = |seed| {
-        let tuning = Tuning { first_credit: 1e6, most_credit: 1e6, ..Tuning::default() };
-        Coordinator::with_policy(seed, tuning, Box::new(Adaptive::new(tuning)))
-    };
-    compare(setup, traffic, |[_, plain], [_, ours]| ours.p99() <= plain.p99() + MS * 120);
+    compare(one_sidecar(MS * 30, Connections::Workers(50)), traffic, |_, ours| ours.queries <= 4);
 }
 
 /// WordPress reads a missing image's key several times for each page, and Celery polls for a result.

@@ -198,20 +198,14 @@ impl HoldPolicy for Adaptive {
         // of probes are therefore spread over most of the time that an unknown fill would be given.
         let round = fill.nils.max(1).ilog2();
         let spread = self.tuning.unknown_patience / self.tuning.samples * (2 + round);
-        let is_overtaken = late.has_overtaken(fill);
-        let is_recent = |(_, at): &&(KeyId, Instant)| *at < fill.started && now < *at + self.tuning.memory;
-        let missing_row = self.missing_rows.get(&fill.shape).filter(is_recent).map(|(subject, _)| *subject);
-        let may_be_missing = is_overtaken || is_filler_waiting || missing_row.is_some();
+        let is_recent = |(_, at): &(KeyId, Instant)| *at < fill.started && now < *at + self.tuning.memory;
+        let may_be_missing = late.has_overtaken(fill)
+            || is_filler_waiting
+            || self.missing_rows.get(&fill.shape).is_some_and(is_recent);
         let is_excused = !may_be_missing && fill.settings.lease.is_none() && now < fill.started + spread;
-        // Where another key's probes have been in vain, one is enough, or none while other fills come in time.
-        let has_missing_rows = missing_row.is_some_and(|other| other != fill.subject);
-        let rounds = match has_missing_rows && fill.settings.lease.or(fill.crowded_time).is_none() {
-            true => u32::from(!is_overtaken),
-            false => self.tuning.probe_rounds,
-        };
         if is_excused || self.is_database_slow(fill, now) {
             Lateness::Wait
-        } else if round >= rounds {
+        } else if round >= self.tuning.probe_rounds {
             Lateness::GiveUp
         } else {
             Lateness::Probe
