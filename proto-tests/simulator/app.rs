@@ -292,7 +292,7 @@ impl App {
         self.tallies[visit.tally].old += usize::from(has_old_row);
         match visit.on_miss {
             OnMiss::Fill if !missing.is_empty() => {
-                let times = missing.iter().map(|(key, _)| self.setup.query_times[usize::from(key.shape)]);
+                let times = missing.iter().map(|(key, _)| self.setup.query_times[usize::from(key.shape) % 3]);
                 self.database.begin(id, times.max().unwrap_or_default().mul_f64(visit.cost), env);
                 self.tallies[visit.tally].queries += 1;
                 let deadline = request.call.1 + self.setup.client_of(request.instance).timeout;

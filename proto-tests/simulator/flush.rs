@@ -25,6 +25,8 @@ pub struct Flush {
     pub setup: Setup,
     /// Whether the fleet has seen 3 s of fills before the flush, or has just started.
     pub has_learned: bool,
+    /// How many shapes the keys have, up to six.
+    pub shapes: u32,
 }
 
 impl Flush {
@@ -34,6 +36,7 @@ impl Flush {
         Self {
             setup: Setup { sidecars, capacity, ttl: SECOND * 300, ..Setup::new(MS * 40) },
             has_learned: true,
+            shapes: 1,
         }
     }
 
@@ -43,7 +46,9 @@ impl Flush {
         let mut serve = |world: &mut World, rate: u32, seconds: u32, id: &dyn Fn(u32, &mut Dice) -> u32| {
             let tally = world.new_tally();
             for number in 0..rate * seconds {
-                let visit = Visit::new([Key::post(id(number, dice))].into(), dice.between(0.9, 1.1), tally);
+                let id = id(number, dice);
+                let key = Key { shape: (id % self.shapes) as u8, ..Key::post(id) };
+                let visit = Visit::new([key].into(), dice.between(0.9, 1.1), tally);
                 world.plan(SECOND * number / rate, Act::Visit(number as usize % self.setup.sidecars, visit));
             }
             world
@@ -83,9 +88,11 @@ fn a_thousand_sidecars_survive_nine_tenths_of_the_load_that_one_does() {
 /// The first fills are already slow, so one write that is taken for a quick fill could keep the cap off for good.
 #[test]
 fn sidecar_that_has_just_started_survives_twice_the_load_that_plain_redis_does() {
-    let flush = Flush { has_learned: false, ..Flush::new(1) };
-    for tally in in_parallel(&seeds(0, 6), |seed| flush.run(400, *seed)) {
-        assert!(tally.share(tally.failed) <= MOST_FAILED, "{tally:?}");
+    for shapes in [1, 6] {
+        let flush = Flush { has_learned: false, shapes, ..Flush::new(1) };
+        for tally in in_parallel(&seeds(0, 6), |seed| flush.run(400, *seed)) {
+            assert!(tally.share(tally.failed) <= MOST_FAILED, "{shapes} shapes: {tally:?}");
+        }
     }
 }
 

@@ -34,7 +34,7 @@ impl Key {
     }
 
     pub fn shape_name(self) -> &'static str {
-        ["post", "user", "report", "job", "flag"][usize::from(self.shape)]
+        ["post", "user", "report", "job", "flag", "page"][usize::from(self.shape)]
     }
 
     pub fn subject(self) -> KeyId {

@@ -18,7 +18,7 @@ use super::{
 use crate::protect::{
     coordinator::{
         ids::{ReadId, RuleId, ShapeId},
-        shapes::{Shape, Shapes},
+        shapes::Shapes,
         tuning::Tuning,
     },
     rules::{Caps, Priority},
@@ -116,12 +116,11 @@ impl Admission {
     }
 
     fn usual(&self, shape: ShapeId, shapes: &Shapes) -> UsualTime {
-        let Shape { name, fills, .. } = shapes.get(shape);
+        let fills = shapes.get(shape).fills;
         // The rule's baseline may come from much quicker shapes, so it is the last resort.
         let baseline = shapes.baseline(shape, |own| own.usual().or(fills.typical()).is_some());
         let typical = fills.typical().filter(|_| !baseline.is_settled());
         UsualTime {
-            shape: crc32fast::hash(name),
             millis: baseline.usual().into_iter().chain(typical).min().map(millis),
             is_settled: baseline.is_settled(),
         }
@@ -366,7 +365,7 @@ impl Admission {
                 continue;
             };
             let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
-            // Keys that nobody has ever been seen to fill may be flags, whose misses lead to no query.
+            // A key is never overdue if nobody has been seen to fill such keys, since they may be flags.
             let overdue =
                 self.overdue_after(awaited.shape, shapes).map(|it| awaited.since + it.min(ticket.length));
             if let Some(overdue) = overdue.filter(|_| awaited.is_sample && !awaited.is_overdue) {

@@ -3,14 +3,9 @@
 //! The state is the fleet's. It is kept in Redis, and each sidecar folds its own evidence into it. Times
 //! are milliseconds on Redis's clock.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 
 use crate::protect::coordinator::tuning::Tuning;
-
-/// The state travels with every change, so it keeps the quickest fills of only this many shapes.
-const MAX_SHAPES: usize = 8;
 
 /// What became of a nil that was given at `began`.
 #[derive(Clone, Copy, Debug)]
@@ -49,8 +44,6 @@ pub enum Kind {
 /// How long a shape's fills take in a database that is not crowded, as far as one sidecar knows.
 #[derive(Clone, Copy, Debug)]
 pub struct UsualTime {
-    /// A checksum of the shape's name, which is the same on every sidecar.
-    pub shape: u32,
     pub millis: Option<f64>,
     pub is_settled: bool,
 }
@@ -66,8 +59,8 @@ pub struct Load {
 pub struct Controller {
     /// When the newest fill that was quick began. It shows that older overdue ones were not crowded out.
     newest_quick: f64,
-    /// The quickest fill of each of a few shapes, which is the baseline where a sidecar has no settled one.
-    quickest: BTreeMap<u32, f64>,
+    /// The baseline for shapes that have none.
+    quickest: Option<f64>,
     alarm: Option<Alarm>,
     cap: Option<Cap>,
     /// Until when the state is worth keeping in Redis.
@@ -178,7 +171,7 @@ impl Controller {
     }
 
     fn usual(&self, usual: UsualTime) -> Option<f64> {
-        let quickest = self.quickest.get(&usual.shape).copied().filter(|_| !usual.is_settled);
+        let quickest = self.quickest.filter(|_| !usual.is_settled);
         usual.millis.into_iter().chain(quickest).reduce(f64::min)
     }
 
@@ -191,11 +184,10 @@ impl Controller {
             Kind::Overdue { surprise } => return self.note_overdue(evidence, surprise, tuning),
             Kind::Lapsed => None,
             Kind::Filled { usual, .. } => {
-                if !usual.is_settled && self.quickest.len() < MAX_SHAPES {
-                    self.quickest.entry(usual.shape).or_insert(age);
-                }
-                self.quickest.entry(usual.shape).and_modify(|quickest| *quickest = quickest.min(age));
-                if self.usual(usual).is_some_and(|usual| age <= overdue_after(usual, tuning)) {
+                self.quickest = Some(self.quickest.map_or(age, |quickest| quickest.min(age)));
+                // The quickest fill so far may itself have been slow, so a fill has to come close to it.
+                let margin = if usual.is_settled { 1.0 } else { tuning.slow_factor.sqrt() };
+                if self.usual(usual).is_some_and(|usual| age * margin <= overdue_after(usual, tuning)) {
                     self.note_quick(began);
                 }
                 self.baseline(usual, tuning).map(|baseline| (age + noise(tuning)) / baseline)
@@ -368,10 +360,8 @@ mod tests {
         let tuning = Tuning::default();
         let mut controller =
             Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
-        let kind = Kind::Filled {
-            usual: UsualTime { shape: 0, millis: Some(10.0), is_settled: true },
-            has_lapsed: false,
-        };
+        let kind =
+            Kind::Filled { usual: UsualTime { millis: Some(10.0), is_settled: true }, has_lapsed: false };
         let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, admitted_by: AdmittedBy::Overflow };
         (0..20).for_each(|_| controller.note(evidence, Load { in_use: 90, queued: 10 }, &tuning));
         controller.limit(evidence.at)
