@@ -185,9 +185,7 @@ impl Controller {
             Kind::Lapsed => None,
             Kind::Filled { usual, .. } => {
                 self.quickest = Some(self.quickest.map_or(age, |quickest| quickest.min(age)));
-                // The quickest fill so far may itself have been slow, so a fill has to come close to it.
-                let margin = if usual.is_settled { 1.0 } else { tuning.slow_factor.sqrt() };
-                if self.usual(usual).is_some_and(|usual| age * margin <= overdue_after(usual, tuning)) {
+                if self.usual(usual).is_some_and(|usual| age <= overdue_after(usual, tuning)) {
                     self.note_quick(began);
                 }
                 self.baseline(usual, tuning).map(|baseline| (age + noise(tuning)) / baseline)
