@@ -211,6 +211,22 @@ fn a_partly_leased_mget_does_not_wait_for_the_old_row_of_a_deleted_key() {
 }
 
 #[test]
+fn a_partly_leased_mget_that_queues_is_not_given_the_old_row_of_a_deleted_key() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s max_fills=1");
+    let keys = || (0..1500).map(|number| format!("cache:{number}"));
+    let mget: Vec<_> = ["MGET".to_owned()].into_iter().chain(keys()).collect();
+    let (mut job, mut visitor) = (sidecar.client(), sidecar.client());
+    assert!(job.call(mget.clone()).items().iter().all(Reply::is_nil));
+    assert_eq!(visitor.call("DEL cache:1200"), 0);
+    visitor.send(mget);
+    sidecar.await_stat("reads_queued", 1);
+    let rows = keys().flat_map(|key| [key, "old".to_owned()]);
+    job.ok(["MSET".to_owned()].into_iter().chain(rows).collect::<Vec<_>>());
+    assert!(visitor.read().items()[1200].is_nil());
+}
+
+#[test]
 fn an_mget_of_very_many_absent_keys_leases_only_its_first_thousand() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");

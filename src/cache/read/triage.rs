@@ -32,7 +32,8 @@ pub struct Findings {
     pub unleased: Vec<KeyId>,
     /// The subjects that were left out because nobody seems to fill them.
     pub left_out: Vec<KeyId>,
-    /// Those that an earlier look left out. They stay nil, since no lease would show a new value to be outdated.
+    /// The subjects that an earlier look missed and did not report. They stay nil, since no lease would show
+    /// that a new value is outdated.
     pub kept_nils: Vec<KeyId>,
 }
 
@@ -96,7 +97,7 @@ impl<'a> Triage<'a> {
         let earlier = std::mem::take(&mut findings.substitutes);
         let (mut misses, mut seen) = (Misses::new(), foldhash::HashSet::default());
         let (room, mut unfillable) = (cache.misses.room_for_subjects(), None);
-        findings.unleased.clear();
+        findings.kept_nils.append(&mut findings.unleased);
         findings.kept_nils.append(&mut findings.left_out);
         for subject in &missed {
             let kind = match (earlier.get(&subject.id), subject.found) {
@@ -127,7 +128,9 @@ impl<'a> Triage<'a> {
                 continue;
             }
             // One of the keys that nobody seems to fill is enough to take a permit, and to notice a fill.
+            // A field is always reported, because it could not be kept nil in a reply that has other fields.
             let is_unfillable = may_go_unleased
+                && !matches!(subject.target, Target::Field(_))
                 && (unfillable == Some(shape)
                     || cache.misses.coordinator().shape(shape).seems_unfillable(now));
             if is_unfillable && unfillable.replace(shape).is_some() {
