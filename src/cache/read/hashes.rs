@@ -47,14 +47,15 @@ pub fn as_if_absent(command: &Command, resp3: bool) -> Vec<u8> {
     }
 }
 
-/// Whether the caller of a read that found all its fields may be chosen to refresh the hash early.
+/// Whether the caller of a read that found all its fields may be chosen to refresh the hash, or has been.
 pub fn is_due(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let (rules, key, id) = (cache.rules(), command.key(), cache.key_id(context.db, command.key()));
-    let Some(rule) = rules.find(context.db, key).filter(|rule| rule.refreshes_early()) else { return false };
-    !reply::is_error(reply)
-        && !reply::bulk(reply).is_some_and(ttl::is_counter)
-        && cache.lookup().is_due(rule, id, key, true, context)
-        && !cache.misses.refresh.is_promised(id, context.now)
+    let Some(rule) = rules.find(context.db, key).filter(|_| !reply::is_error(reply)) else { return false };
+    cache.misses.expects_second_look(id, context.connection)
+        || rule.refreshes_early()
+            && !reply::bulk(reply).is_some_and(ttl::is_counter)
+            && cache.lookup().is_due(rule, id, key, true, context)
+            && !cache.misses.refresh.is_promised(id, context.now)
 }
 
 /// Counts the read, unless it has missed on a protected key and needs a [`super::Read`].

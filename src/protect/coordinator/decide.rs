@@ -338,8 +338,10 @@ fn note_nils(cx: &mut Context, id: ReadId, read: &Read, is_error: bool) {
         let Some(flight) = flights.touch(pending.miss.subject) else { continue };
         flight.has_told_a_read_nil |= pending.miss.kind != MissKind::Exists && outcome_of(pending).is_nil();
         if is_query(&pending) {
-            // A second look that was held by mistake still shows that the caller reads twice.
-            flight.was_repeated |= pending.situation == Situation::FirstRepeat;
+            // A second look that was held by mistake still counts. A reloader saw the fill come, so it is
+            // not the filler.
+            flight.was_repeated |=
+                pending.situation == Situation::FirstRepeat && outcome_of(pending) != Outcome::Reload;
             flight.was_repeated &= pending.held_since.is_some() && pending.situation != Situation::Ordinary;
             // However many callers get nil for one late row, that is no sign that fills in general are slow.
             let is_for_late_row = pending.stage == Stage::Decided(Outcome::Unmerged(Reason::NoFill));

@@ -48,7 +48,7 @@ pub struct Flight {
     pub candidate: Option<(ReadId, Role)>,
     /// Whether the subject has a value, which the lease's fill is to overwrite.
     pub has_value: bool,
-    /// Whether a connection that got a nil under this lease has been told nil again.
+    /// Whether a connection that got a nil under this lease has read again and been told nil, at once or after a hold.
     pub was_repeated: bool,
     /// Whether the fill has been seen in Redis ahead of the reply to its write, which is then no duplicate.
     pub awaits_own_write: bool,

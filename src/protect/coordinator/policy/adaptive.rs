@@ -142,15 +142,16 @@ impl HoldPolicy for Adaptive {
     }
 
     fn judge(&mut self, waiter: &Waiter, fill: &Fill, now: Instant) -> Result<Instant, Reason> {
-        let may_block_the_fill = match waiter.situation {
+        let pool = self.pools.get(&waiter.library).filter(|_| waiter.situation.is_on_fillers_connection());
+        let may_be_the_filler = match waiter.situation {
             Situation::FirstRepeat if self.reads_twice.get(&fill.shape) != Some(&false) => true,
-            situation => {
-                let is_needed = |pool: &Pool| pool.needs_fillers_connection(fill.subject, now);
-                situation.is_on_fillers_connection() && self.pools.get(&waiter.library).is_some_and(is_needed)
-            }
+            _ => pool.is_some_and(|pool| pool.is_alone(now)),
         };
-        if may_block_the_fill && !waiter.is_held {
+        if may_be_the_filler && !waiter.is_held {
             return Err(Reason::OwnFill);
+        } else if !waiter.is_held && pool.is_some_and(|pool| pool.is_draining(fill.subject, now)) {
+            // Holding this read would take the one connection that the fill could use.
+            return Err(Reason::PoolFull);
         }
         // While the database is crowded, every duplicate query harms all the others.
         let is_free = fill.crowded_time.is_some() && waiter.situation == Situation::Ordinary;

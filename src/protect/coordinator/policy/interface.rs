@@ -89,7 +89,7 @@ pub struct Fill<'a> {
     pub nils: u32,
     /// Whether this sidecar holds the lease.
     pub is_own: bool,
-    /// Whether a connection that got a nil has read the subject again, and was not held.
+    /// Whether a connection that got a nil has read the subject again, and has been told nil again.
     pub was_repeated: bool,
     /// While the automatic cap is engaged, how long a fill may take in the crowded database.
     pub crowded_time: Option<Duration>,

@@ -52,11 +52,13 @@ impl Pool {
         self.limit.filter(|(_, believed)| now < believed.until).map(|(most, _)| most)
     }
 
-    /// Whether the filler's connection must stay free, because its client seems to have no other. That is so
-    /// for a client with one connection, and for a pool whose callers take it again at once after a stall.
-    pub fn needs_fillers_connection(&self, subject: KeyId, now: Instant) -> bool {
+    pub fn is_alone(&self, now: Instant) -> bool {
         self.alone.is_some_and(|believed| now < believed.until)
-            || self.stall.is_some_and(|stall| stall.subject == subject && now <= stall.backlog_ends)
+    }
+
+    /// Whether callers who were kept from a connection by this subject's waiters are now coming through.
+    pub fn is_draining(&self, subject: KeyId, now: Instant) -> bool {
+        self.stall.is_some_and(|stall| stall.subject == subject && now <= stall.backlog_ends)
     }
 
     fn lower_limit(&mut self, waiting: usize, now: Instant, tuning: &Tuning) -> bool {
