@@ -147,11 +147,11 @@ impl HoldPolicy for Adaptive {
             Situation::FirstRepeat if self.reads_twice.get(&fill.shape) != Some(&false) => true,
             _ => pool.is_some_and(|pool| pool.is_alone(now)),
         };
-        if may_be_the_filler && !waiter.is_held {
+        // A read that was held here, or queued for a permit, would take the one connection that the fill could use.
+        let is_in_the_way =
+            fill.settings.wait.is_none() && pool.is_some_and(|pool| pool.is_draining(fill.subject, now));
+        if (may_be_the_filler || is_in_the_way) && !waiter.is_held {
             return Err(Reason::OwnFill);
-        } else if !waiter.is_held && pool.is_some_and(|pool| pool.is_draining(fill.subject, now)) {
-            // Holding this read would take the one connection that the fill could use.
-            return Err(Reason::PoolFull);
         }
         // While the database is crowded, every duplicate query harms all the others.
         let is_free = fill.crowded_time.is_some() && waiter.situation == Situation::Ordinary;
