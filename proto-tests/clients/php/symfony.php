@@ -69,4 +69,6 @@ serve(state(...), fn (Closure $origin) => pool('cache.app')->get(
         $item->expiresAfter(TTL);
         return $origin();
     },
+    // By default Symfony has a random few callers recompute a value that is still a hit, on plain Redis too.
+    beta: 0.0,
 ));
