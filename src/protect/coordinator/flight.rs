@@ -12,7 +12,7 @@ use super::{
         Lease, State,
         nils::{Nil, Nils},
     },
-    policy::Waiter,
+    policy::{HoldPolicy, Waiter},
 };
 use crate::protect::recent::{KeyId, KeyMap};
 
@@ -82,12 +82,13 @@ impl Flight {
         self.next_poll = self.next_poll.map(|at| at.min(now + POLL / 2));
     }
 
-    /// Whether this connection has the lease's latest nil, and has not read the subject since.
-    pub fn awaits_second_look(&self, connection: u64) -> bool {
+    /// Whether this connection has the lease's latest nil, and its caller is expected to read once more.
+    pub fn awaits_second_look(&self, connection: u64, policy: &dyn HoldPolicy) -> bool {
         let is_its_own = |nil: &Nil| nil.origin.connection == connection && !nil.is_void;
         !self.was_repeated
             && matches!(self.lease.state(), State::Ours { .. })
             && self.nils.newest_listed().is_some_and(is_its_own)
+            && policy.reads_twice(self.shape)
     }
 
     fn needs_polling(&self) -> bool {

@@ -175,11 +175,8 @@ impl Coordinator {
     /// been told nil in place of that value, and looks once more before it loads the row.
     #[inline]
     pub fn expects_second_look(&self, subject: KeyId, connection: u64) -> bool {
-        self.0.flights.get(subject).is_some_and(|flight| {
-            flight.has_value
-                && flight.awaits_second_look(connection)
-                && self.0.policy.reads_twice(flight.shape)
-        })
+        let Core { flights, policy, .. } = &self.0;
+        flights.get(subject).is_some_and(|it| it.has_value && it.awaits_second_look(connection, &**policy))
     }
 
     /// The read on this connection that was told nil under the lease that is now being filled.

@@ -48,7 +48,7 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
     let undrained_until =
         undrained_until.map(|nil| nil.at + policy.late_after(&fill, now)).filter(|at| now < *at);
     let is_second_look =
-        flight.awaits_second_look(read.reader.origin.connection) && policy.reads_twice(flight.shape);
+        kind == MissKind::Stale && flight.awaits_second_look(read.reader.origin.connection, &**policy);
     let may_wait = fill.settings.may_wait() && read.cancelled.is_none() && !is_unfilled;
     let mut hold = |fill: &Fill, situation| {
         let waiter = waiter_of(
@@ -61,7 +61,7 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
         let until = stall_ends.into_iter().fold(policy.judge(&waiter, fill, now)?, Instant::min);
         if now < until { Ok(until) } else { Err(Reason::SharedConnection) }
     };
-    // The delete of an unleased key voids nothing, so a read that waited could be given that key's old row.
+    // An unleased key stays nil, so its caller runs a query however long it waits for the others.
     let owes_a_fill = read.reader.has_unleased
         || reads.batch_grant(read.reader.origin, now) == BatchGrant::Lease
             && !is_won_by_its_batch(read, flight);
@@ -94,9 +94,7 @@ pub fn judge(core: &mut Core, id: ReadId, index: usize, now: Instant) -> Option<
             Verdict::Query(Role::Leader)
         }
         // If this caller found a value after its nil, it would not refresh the key, and nobody else would.
-        _ if kind == MissKind::Stale && is_second_look => {
-            return Some(Verdict::NilWithoutPermit(Reason::OwnFill));
-        }
+        _ if is_second_look => return Some(Verdict::NilWithoutPermit(Reason::OwnFill)),
         _ if kind == MissKind::Stale => Verdict::Stale,
         (State::Claiming { .. }, _) => Verdict::Join,
         (_, Some(Role::Probe)) => Verdict::Query(Role::Probe),
