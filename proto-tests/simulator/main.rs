@@ -26,10 +26,12 @@ mod world;
 
 // The experiments.
 mod ablations;
+mod crowding;
 mod faults;
 mod flush;
 mod gate;
 mod report;
 mod runner;
 mod sites;
+mod stage;
 mod storms;

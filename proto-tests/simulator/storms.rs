@@ -1,92 +1,16 @@
-//! The database's bad days, each on plain Redis and behind sidecars with a bare rule.
+//! Crowds on one key, and the clients that make holding them hard, under a bare rule.
 
-use std::{fmt::Debug, time::Duration};
+use std::time::Duration;
 
 use snowshed::protect::coordinator::Library;
 
 use crate::{
-    dice::Dice,
-    flush::Flush,
     keys::Key,
-    message::{Act, Visit},
-    runner::{seeds, setting},
+    message::Act,
     setup::{Connections, FENCED_LEASE, LOOPBACK, MS, SECOND, Setup},
+    stage::{Site, compare, one_sidecar},
     tally::Tally,
-    world::World,
 };
-
-struct Site {
-    world: World,
-    /// Apart from the world's, so that both sides get the same traffic.
-    dice: Dice,
-    sidecars: usize,
-    last_key: u32,
-}
-
-impl Site {
-    /// Plans reads at a fixed rate. `key` is given one that has never been read.
-    fn plan(&mut self, rate: u32, seconds: f64, mut key: impl FnMut(Key, &mut Dice) -> Key) -> usize {
-        let (tally, first) = (self.world.new_tally(), self.dice.below(self.sidecars));
-        for number in 0..(f64::from(rate) * seconds) as u32 {
-            let keys = [key(self.new_key(), &mut self.dice)].into();
-            let visit = Visit::new(keys, self.dice.between(0.9, 1.1), tally);
-            self.world
-                .plan(SECOND * number / rate, Act::Visit((first + number as usize) % self.sidecars, visit));
-        }
-        tally
-    }
-
-    fn finish(&mut self, tally: usize) -> Tally {
-        self.world.run().unwrap();
-        self.world.app.tallies[tally].clone()
-    }
-
-    fn serve(&mut self, rate: u32, seconds: f64, key: Key) -> Tally {
-        let tally = self.plan(rate, seconds, |_, _| key);
-        self.finish(tally)
-    }
-
-    fn serve_new_keys(&mut self, rate: u32, seconds: f64) -> Tally {
-        let tally = self.plan(rate, seconds, |new, _| new);
-        self.finish(tally)
-    }
-
-    fn new_key(&mut self) -> Key {
-        self.last_key += 1;
-        Key::post(self.last_key)
-    }
-
-    /// Six crowds, each on a key of its own. Gives the first, and the worst of the rest.
-    fn crowds(&mut self, rate: u32, seconds: f64, key: fn(u32) -> Key) -> [Tally; 2] {
-        let first = self.serve(rate, seconds, key(0));
-        let rest = (1..6).map(|id| self.serve(rate, seconds, key(id)));
-        [first, rest.max_by_key(|crowd| (crowd.failed, crowd.p99())).unwrap()]
-    }
-}
-
-/// `holds` is given the result on plain Redis, and then snowshed's.
-fn compare<T: Debug>(setup: Setup, traffic: impl Fn(&mut Site) -> T, holds: impl Fn(&T, &T) -> bool) {
-    for seed in seeds(0, 3) {
-        let [plain, ours] = [None, setup.policy].map(|policy| {
-            let mut world = World::new(Setup { policy, ..setup }, seed);
-            world.env.is_traced = policy.is_some() && setting("TRACE").is_some();
-            traffic(&mut Site {
-                world,
-                dice: Dice::new(!seed),
-                sidecars: setup.sidecars,
-                last_key: 1_000_000,
-            })
-        });
-        println!("SEED={seed}\n  plain Redis: {plain:?}\n  snowshed:    {ours:?}");
-        assert!(holds(&plain, &ours));
-    }
-}
-
-fn one_sidecar(query_time: Duration, connections: Connections) -> Setup {
-    let mut setup = Setup { sidecars: 1, ..Setup::new(query_time) };
-    setup.client.connections = connections;
-    setup
-}
 
 fn slow_report(site: &mut Site) -> Tally {
     site.serve_new_keys(10, 0.6);
@@ -344,19 +268,6 @@ fn first_stall_of_a_full_pool_ends_with_its_first_probe() {
     });
 }
 
-/// A read that queues for a permit takes a connection, just as one that is held does.
-#[test]
-fn cap_does_not_fill_a_pool_that_was_found_full() {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(30, 1.0);
-        site.crowds(1000, 0.05, Key::post);
-        site.world.plan(Duration::ZERO, Act::SlowDown(5.0));
-        site.serve_new_keys(200, 3.0)
-    };
-    let setup = one_sidecar(MS * 100, Connections::RaisingPool(20));
-    compare(setup, traffic, |plain, ours| ours.failed <= plain.failed);
-}
-
 #[test]
 fn blocking_client_in_an_event_loop_freezes_once_at_most() {
     stalls_once_at_most(one_sidecar(MS * 150, Connections::BlockingPool(1)));
@@ -430,20 +341,6 @@ fn fenced_key_that_is_edited_during_a_slow_fill_is_cached_again() {
     compare(setup, traffic, |plain, ours| ours.old == 0 && ours.p99() <= plain.p99() + MS * 500);
 }
 
-/// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
-#[test]
-fn flush_does_not_collapse_the_database() {
-    for (sidecars, most_failed, slowest) in [(3, 80, SECOND * 3), (8, 200, SECOND * 5)] {
-        let ours = Flush::new(sidecars);
-        let plain = Flush { setup: Setup { policy: None, ..ours.setup }, ..ours };
-        for seed in seeds(0, 3) {
-            let [plain, ours] = [plain, ours].map(|flush| flush.run(400, seed));
-            println!("SEED={seed}\n  plain Redis: {plain:?}\n  snowshed:    {ours:?}");
-            assert!(plain.failed > 1200 && ours.failed <= most_failed && ours.p99() <= slowest);
-        }
-    }
-}
-
 /// One key that turns slow looks like a missing row, so a few of its readers wait and then query.
 #[test]
 fn lone_slow_key_in_a_large_fleet_costs_a_few_queries() {
@@ -455,68 +352,4 @@ fn lone_slow_key_in_a_large_fleet_costs_a_few_queries() {
     compare(Setup { sidecars: 200, ..Setup::new(MS * 30) }, traffic, |plain, ours| {
         ours.queries <= 8 && ours.p99() <= plain.p99() + MS * 300
     });
-}
-
-#[test]
-fn slow_origin_with_room_is_not_throttled() {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(100, 1.0);
-        site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
-        let [onset, later] = [site.world.new_tally(), site.world.new_tally()];
-        for number in 0..600 {
-            let (keys, tally) = ([site.new_key()].into(), if number < 300 { onset } else { later });
-            let visit = Visit::new(keys, site.dice.between(0.9, 1.1), tally);
-            site.world.plan(MS * 10 * number, Act::Visit(number as usize % 3, visit));
-        }
-        [site.finish(onset), site.finish(later)]
-    };
-    compare(Setup::new(MS * 40), traffic, |[_, plain], [onset, ours]| {
-        onset.failed + ours.failed == 0 && onset.p99() <= MS * 1700 && ours.p99() <= plain.p99() * 21 / 20
-    });
-}
-
-/// In a large fleet, no sidecar sees enough fills of a shape to be sure of its usual time.
-#[test]
-fn slow_shape_is_not_judged_by_a_quick_one() {
-    let mut setup = Setup { sidecars: 100, ..Setup::new(MS * 500) };
-    setup.query_times[1] = MS * 20;
-    let traffic = |site: &mut Site| {
-        let mixed = site.plan(40, 2.0, |new, dice| Key { shape: dice.below(2) as u8, ..new });
-        site.finish(mixed);
-        site.serve_new_keys(200, 2.0)
-    };
-    compare(setup, traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
-}
-
-#[test]
-fn hot_missing_row_in_a_large_fleet_does_not_engage_the_cap() {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(100, 3.0);
-        site.crowds(1000, 0.5, Key::missing)
-    };
-    compare(Setup { sidecars: 100, ..Setup::new(MS * 30) }, traffic, |[_, plain], [_, ours]| {
-        ours.p99() <= plain.p99() + MS * 120
-    });
-}
-
-#[test]
-fn scan_does_not_slow_real_misses() {
-    let traffic = |site: &mut Site| {
-        site.serve_new_keys(30, 1.0);
-        site.plan(300, 4.0, |new, _| Key::missing(new.id));
-        site.serve_new_keys(30, 4.0)
-    };
-    compare(Setup::new(MS * 30), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
-}
-
-/// Each new sidecar would otherwise stall the fleet's lookups in a blocklist, or in a write-through cache.
-#[test]
-fn keys_that_were_never_filled_do_not_engage_the_cap() {
-    for rate in [50, 600] {
-        let traffic = |site: &mut Site| {
-            let tally = site.plan(rate, 6.0, |new, _| Key::missing(new.id));
-            site.finish(tally)
-        };
-        compare(Setup::new(MS * 3), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
-    }
 }

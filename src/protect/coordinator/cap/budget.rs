@@ -112,6 +112,11 @@ impl Budget {
         self.fixed_limit.into_iter().chain(self.automatic_limit(now)).min()
     }
 
+    /// Whether the automatic cap is engaged, and a slow fill has shown that the cause is no scan for missing rows.
+    pub fn is_confirmed(&self, now: Instant) -> bool {
+        self.automatic_limit(now).is_some() && self.controller.alarm.slowdown().is_some()
+    }
+
     pub fn are_fills_dying(&self, now: Instant) -> bool {
         self.controller.are_fills_dying(self.time(now))
     }
@@ -123,7 +128,7 @@ impl Budget {
     }
 
     pub fn has_quick_fill_since(&self, began: Instant) -> bool {
-        self.controller.has_quick_fill_since(self.time(began))
+        self.controller.alarm.has_quick_fill_since(self.time(began))
     }
 
     /// While the automatic cap is engaged, how long a fill is expected to take.
@@ -163,7 +168,8 @@ impl Budget {
             return self.share(now).is_none_or(|share| self.holders.len() < share);
         }
         // An overdue fill here may mean that others have engaged the cap already.
-        let trusted = if self.controller.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.cap_recheck };
+        let trusted =
+            if self.controller.alarm.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.cap_recheck };
         self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
     }
 
@@ -226,12 +232,14 @@ impl Budget {
             kind,
             admitted_by: self.admitted_by(read),
         };
+        let was_overtaken = self.has_quick_fill_since(began);
         self.controller.note(evidence, self.load(), &self.tuning);
         let is_shared = self.has_news_for_the_fleet(now) || was_limited && !self.stored.is_empty();
-        if !is_shared && self.controller.surprise() == 0.0 {
+        if is_shared || self.controller.alarm.surprise() > 0.0 {
+            self.unshared.extend((self.unshared.len() < MAX_EVIDENCE).then_some(evidence));
+        } else if matches!(kind, Kind::Filled { .. }) && !was_overtaken {
+            // Only the newest fill is kept, since it may disprove an alarm that others are raising.
             self.unshared.clear();
-        }
-        if self.unshared.len() < MAX_EVIDENCE {
             self.unshared.push_back(evidence);
         }
         if is_shared {
@@ -245,7 +253,7 @@ impl Budget {
     /// Whether the fleet is watching the database, or should be.
     fn has_news_for_the_fleet(&self, now: Instant) -> bool {
         let is_watched = !self.stored.is_empty() && self.time(now) < self.controller.ends;
-        let is_alarming = self.controller.surprise() >= self.tuning.surprise_to_report;
+        let is_alarming = self.controller.alarm.surprise() >= self.tuning.surprise_to_report;
         is_watched
             || self.automatic_limit(now).is_some()
             || is_alarming && self.time(now) < self.controller.ends

@@ -1,10 +1,11 @@
-//! `max_fills = "auto"`: notices a crowded database, and finds the number of fills that keeps it quick.
+//! `max_fills = "auto"`: once the alarm has gone off, finds the number of fills that keeps the database quick.
 //!
 //! The state is the fleet's. It is kept in Redis, and each sidecar folds its own evidence into it. Times
 //! are milliseconds on Redis's clock.
 
 use serde::{Deserialize, Serialize};
 
+use super::{alarm::Alarm, mean::Mean};
 use crate::protect::coordinator::tuning::Tuning;
 
 /// What became of a nil that was given at `began`.
@@ -57,24 +58,12 @@ pub struct Load {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Controller {
-    /// When the newest fill that was quick began. It shows that older overdue ones were not crowded out.
-    newest_quick: f64,
     /// The baseline for shapes that have none.
     quickest: Option<f64>,
-    alarm: Option<Alarm>,
+    pub alarm: Alarm,
     cap: Option<Cap>,
     /// Until when the state is worth keeping in Redis.
     pub ends: f64,
-}
-
-/// A run of overdue fills that no quick one has followed.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-struct Alarm {
-    began: f64,
-    surprise: f64,
-    /// How many of the overdue fills came close together, and when the last of them did.
-    crowd: f64,
-    last: f64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -98,23 +87,8 @@ struct Cap {
     /// Among recent reads that were let past the cap, the number whose fills never came, less the number
     /// whose fills did.
     deaths: i32,
-}
-
-/// A geometric mean.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-struct Mean {
-    sum_of_logs: f64,
-    count: usize,
-}
-
-impl Mean {
-    fn add(&mut self, sample: f64) {
-        (self.sum_of_logs, self.count) = (self.sum_of_logs + sample.ln(), self.count.saturating_add(1));
-    }
-
-    fn get(self) -> Option<f64> {
-        (self.count > 0).then(|| (self.sum_of_logs / self.count as f64).exp())
-    }
+    /// Whether any permit has run out before its fill came.
+    has_given_up: bool,
 }
 
 impl Controller {
@@ -151,14 +125,6 @@ impl Controller {
         self.cap.as_ref().is_some_and(|cap| !cap.is_proven)
     }
 
-    pub fn surprise(&self) -> f64 {
-        self.alarm.map_or(0.0, |alarm| alarm.surprise)
-    }
-
-    pub fn has_quick_fill_since(&self, began: f64) -> bool {
-        self.newest_quick > began
-    }
-
     /// How long a fill is expected to take while the cap is engaged.
     pub fn crowded_time(&self, usual: UsualTime, now: f64, tuning: &Tuning) -> Option<f64> {
         Some(self.cap(now)?.slowdown.max(1.0) * self.baseline(usual, tuning)?)
@@ -177,16 +143,23 @@ impl Controller {
 
     pub fn note(&mut self, evidence: Evidence, load: Load, tuning: &Tuning) {
         let (Evidence { began, at, .. }, age) = (evidence, (evidence.at - evidence.began).max(0.0));
-        if at >= self.ends && self.cap.take().is_some() {
-            self.alarm = None;
+        if at >= self.ends {
+            self.alarm.forget_disproved_runs();
+            if self.cap.take().is_some() {
+                self.alarm.end_run();
+            }
         }
         let slowdown = match evidence.kind {
             Kind::Overdue { surprise } => return self.note_overdue(evidence, surprise, tuning),
             Kind::Lapsed => None,
             Kind::Filled { usual, .. } => {
                 self.quickest = Some(self.quickest.map_or(age, |quickest| quickest.min(age)));
-                if self.usual(usual).is_some_and(|usual| age <= overdue_after(usual, tuning)) {
-                    self.note_quick(began);
+                let is_quick = |usual: f64| age <= overdue_after(usual, tuning);
+                // Beside the quickest fill of another shape, a healthy one may seem slow, so that confirms nothing.
+                if let Some(own) = usual.millis.filter(|own| !is_quick(*own)) {
+                    self.alarm.note_slow_fill(began, (age + noise(tuning)) / (own + noise(tuning)));
+                } else if self.usual(usual).is_some_and(is_quick) {
+                    self.note_quick(evidence);
                 }
                 self.baseline(usual, tuning).map(|baseline| (age + noise(tuning)) / baseline)
             }
@@ -197,41 +170,42 @@ impl Controller {
             self.ends = self.ends.max(at + millis(tuning.cap_recheck) + age * tuning.slow_factor);
         }
         if !cap.note(evidence, slowdown, load, tuning) {
-            (self.cap, self.alarm, self.ends) = (None, None, at);
+            self.cap = None;
+            self.alarm.disprove();
         }
     }
 
-    fn note_quick(&mut self, began: f64) {
-        self.newest_quick = self.newest_quick.max(began);
-        if self.alarm.take_if(|alarm| began >= alarm.began).is_some() {
-            // The overdue nils were for missing or slow rows after all.
-            self.cap.take_if(|cap| began < cap.engaged);
+    fn note_quick(&mut self, Evidence { began, admitted_by, .. }: Evidence) {
+        if !self.alarm.note_quick_fill(began) {
+            return;
         }
+        // A fill that began under the cap may be quick only because of the cap. That is no excuse for one
+        // that went past it, unless slow fills have shown that the database was crowded.
+        let is_past_a_guess = admitted_by != AdmittedBy::Permit && self.alarm.slowdown().is_none();
+        self.cap.take_if(|cap| began < cap.engaged || is_past_a_guess && !cap.is_proven);
+        if self.cap.is_some() { self.alarm.end_run() } else { self.alarm.disprove() }
     }
 
     fn note_overdue(&mut self, Evidence { began, at, .. }: Evidence, surprise: f64, tuning: &Tuning) {
-        if self.cap.is_some() || self.has_quick_fill_since(began) {
+        if self.cap.is_some() || self.alarm.has_quick_fill_since(began) {
             return;
         }
         let period = (at - began).max(1.0) * tuning.slow_factor.powi(2);
-        let alarm = self.alarm.get_or_insert(Alarm { began, surprise: 0.0, crowd: 0.0, last: at });
-        alarm.crowd = alarm.crowd * ((alarm.last - at).min(0.0) / period).exp() + surprise.min(1.0);
-        (alarm.surprise, alarm.last) = (alarm.surprise + surprise, alarm.last.max(at));
         self.ends = self.ends.max(at + period);
-        if alarm.surprise >= tuning.surprise_to_engage && alarm.crowd >= tuning.samples.into() {
-            self.cap = Some(Cap::new(at, tuning));
+        if self.alarm.note_overdue(began, at, surprise, tuning) {
+            self.cap = Some(Cap::new(at, self.alarm.slowdown(), tuning));
             self.ends = at + millis(tuning.cap_recheck) + period * tuning.growth as f64;
         }
     }
 }
 
 impl Cap {
-    fn new(now: f64, tuning: &Tuning) -> Self {
+    fn new(now: f64, slowdown: Option<f64>, tuning: &Tuning) -> Self {
         Self {
             limit: tuning.growth,
             engaged: now,
             changed: now,
-            slowdown: tuning.growth as f64,
+            slowdown: slowdown.unwrap_or_default().max(tuning.growth as f64),
             tolerated: 1.0,
             before_cut: Some(Mean::default()),
             round: Mean::default(),
@@ -239,6 +213,7 @@ impl Cap {
             is_proven: false,
             is_opening: true,
             deaths: 0,
+            has_given_up: false,
         }
     }
 
@@ -246,6 +221,7 @@ impl Cap {
     fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
+        self.has_given_up |= slowdown.is_none() || has_lapsed;
         let deaths = match (evidence.admitted_by, slowdown) {
             // Until fills under the limit have come back, the database may just be slower than a lease.
             (AdmittedBy::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
@@ -316,6 +292,11 @@ impl Cap {
         if slowdown >= tuning.slow_factor * self.tolerated && is_low {
             // The database is slow, and not crowded.
             (self.tolerated, self.is_opening) = (slowdown, true);
+            // A permit that was given up may have had its query running still, and slowing this round.
+            if let Some(before) = before_cut.filter(|_| is_no_quicker && !self.has_given_up) {
+                // All those fills were no slower together, so the limit goes straight back to their number.
+                self.limit = self.limit.max(before.count / tuning.growth);
+            }
         }
         self.tolerated = self.tolerated.min(slowdown).max(1.0);
         let limit = if slowdown >= tuning.slow_factor * self.tolerated {
@@ -357,7 +338,7 @@ mod tests {
     fn limit_after_overflow(millis: f64) -> Option<usize> {
         let tuning = Tuning::default();
         let mut controller =
-            Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
+            Controller { cap: Some(Cap::new(0.0, None, &tuning)), ends: 1e4, ..Default::default() };
         let kind =
             Kind::Filled { usual: UsualTime { millis: Some(10.0), is_settled: true }, has_lapsed: false };
         let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, admitted_by: AdmittedBy::Overflow };

@@ -1,13 +1,15 @@
 //! Rations nils across keys: a read needs a permit for its nils, and queues for one in turn.
 //!
 //! A permit passes through up to four gates: its rule's limits on this sidecar, its rule's budget for the
-//! fleet, and then the same two for all rules. `controller` finds the limit of `max_fills = "auto"`, and
-//! `budget` keeps it in step with Redis. Nothing here knows of keys or leases.
+//! fleet, and then the same two for all rules. For `max_fills = "auto"`, `alarm` says when a limit is needed,
+//! `controller` finds it, and `budget` keeps both in step with Redis. Nothing here knows of keys or leases.
 
 mod admission;
+mod alarm;
 mod budget;
 mod controller;
 mod limiter;
+mod mean;
 mod messages;
 mod permit;
 mod queue;

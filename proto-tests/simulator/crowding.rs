@@ -1,0 +1,181 @@
+//! When the automatic cap must engage, and what only looks like a crowded database.
+
+use std::time::Duration;
+
+use snowshed::protect::coordinator::Library;
+
+use crate::{
+    dice::Popularity,
+    flush::Flush,
+    keys::Key,
+    message::{Act, Visit},
+    runner::seeds,
+    setup::{Capacity, Connections, MS, SECOND, Setup},
+    stage::{Site, compare, one_sidecar},
+    tally::Tally,
+};
+
+/// Queries that time out cache nothing, so on plain Redis the overload keeps itself going.
+#[test]
+fn flush_does_not_collapse_the_database() {
+    for (sidecars, most_failed, slowest) in [(3, 80, SECOND * 3), (8, 200, SECOND * 5)] {
+        let ours = Flush::new(sidecars);
+        let plain = Flush { setup: Setup { policy: None, ..ours.setup }, ..ours };
+        for seed in seeds(0, 3) {
+            let [plain, ours] = [plain, ours].map(|flush| flush.run(400, seed));
+            println!("SEED={seed}\n  plain Redis: {plain:?}\n  snowshed:    {ours:?}");
+            assert!(plain.failed > 1200 && ours.failed <= most_failed && ours.p99() <= slowest);
+        }
+    }
+}
+
+#[test]
+fn slow_origin_with_room_is_not_throttled() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 1.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(10.0));
+        let [onset, later] = [site.world.new_tally(), site.world.new_tally()];
+        for number in 0..600 {
+            let (keys, tally) = ([site.new_key()].into(), if number < 300 { onset } else { later });
+            let visit = Visit::new(keys, site.dice.between(0.9, 1.1), tally);
+            site.world.plan(MS * 10 * number, Act::Visit(number as usize % 3, visit));
+        }
+        [site.finish(onset), site.finish(later)]
+    };
+    compare(Setup::new(MS * 40), traffic, |[_, plain], [onset, ours]| {
+        onset.failed + ours.failed == 0
+            && onset.p99() <= MS * 1550
+            && onset.quantile(0.5) <= MS * 500
+            && ours.p99() <= plain.p99() * 21 / 20
+    });
+}
+
+/// In a large fleet, no sidecar sees enough fills of a shape to be sure of its usual time.
+#[test]
+fn slow_shape_is_not_judged_by_a_quick_one() {
+    let mut setup = Setup { sidecars: 100, ..Setup::new(MS * 500) };
+    setup.query_times[1] = MS * 20;
+    let traffic = |site: &mut Site| {
+        let mixed = site.plan(40, 2.0, |new, dice| Key { shape: dice.below(2) as u8, ..new });
+        site.finish(mixed);
+        site.serve_new_keys(200, 2.0)
+    };
+    compare(setup, traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+}
+
+#[test]
+fn hot_missing_row_in_a_large_fleet_does_not_engage_the_cap() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(100, 3.0);
+        site.crowds(1000, 0.5, Key::missing)
+    };
+    compare(Setup { sidecars: 100, ..Setup::new(MS * 30) }, traffic, |[_, plain], [_, ours]| {
+        ours.p99() <= plain.p99() + MS * 120
+    });
+}
+
+/// A read that queues for a permit takes a connection, just as one that is held does.
+#[test]
+fn cap_does_not_fill_a_pool_that_was_found_full() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.crowds(1000, 0.05, Key::post);
+        site.world.plan(Duration::ZERO, Act::SlowDown(5.0));
+        site.serve_new_keys(200, 3.0)
+    };
+    let setup = one_sidecar(MS * 100, Connections::RaisingPool(20));
+    compare(setup, traffic, |plain, ours| ours.failed <= plain.failed);
+}
+
+/// Each new sidecar would otherwise stall the fleet's lookups in a blocklist, or in a write-through cache.
+#[test]
+fn keys_that_were_never_filled_do_not_engage_the_cap() {
+    for rate in [50, 600] {
+        let traffic = |site: &mut Site| {
+            let tally = site.plan(rate, 6.0, |new, _| Key::missing(new.id));
+            site.finish(tally)
+        };
+        compare(Setup::new(MS * 3), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+    }
+}
+
+#[test]
+fn scan_does_not_slow_real_misses() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(30, 1.0);
+        site.plan(300, 4.0, |new, _| Key::missing(new.id));
+        site.serve_new_keys(30, 4.0)
+    };
+    compare(Setup::new(MS * 30), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+}
+
+/// A scan of `rate` missing rows a second begins beside two real misses a second, whose tally this gives.
+fn scan_of_a_quiet_site(site: &mut Site, rate: u32) -> Tally {
+    site.serve_new_keys(200, 6.0);
+    site.plan(rate, 20.0, |new, _| Key::missing(new.id));
+    site.serve_new_keys(2, 20.0)
+}
+
+/// Each sidecar sees too little of the scan to learn that rows are missing, and no real fill to say so.
+#[test]
+fn light_scan_of_a_quiet_fleet_delays_nothing() {
+    for sidecars in [3, 30, 200] {
+        compare(
+            Setup { sidecars, ..Setup::new(MS * 30) },
+            |site| scan_of_a_quiet_site(site, 100),
+            |plain, ours| ours.p99() <= plain.p99() + MS * 5,
+        );
+    }
+}
+
+/// This scan would crowd a small database, so the cap may engage until a real fill has shown that it has not.
+#[test]
+fn heavy_scan_of_a_quiet_fleet_fails_nothing_and_soon_delays_nothing() {
+    for sidecars in [3, 30, 200] {
+        let mut setup = Setup { sidecars, ..Setup::new(MS * 300) };
+        (setup.client.library, setup.client.timeout) = (Library::default(), SECOND);
+        compare(
+            setup,
+            |site| scan_of_a_quiet_site(site, 100),
+            |plain, ours| ours.failed == 0 && ours.quantile(0.85) <= plain.p99() + MS * 5,
+        );
+    }
+}
+
+fn flush_of_popular_keys(site: &mut Site, rate: u32) -> Tally {
+    let popularity = Popularity::new(2000, 1.0);
+    let tally = site.plan(rate, 10.0, |_, dice| Key::post(popularity.draw(dice)));
+    site.finish(tally)
+}
+
+/// Three queries at once are too few to be told from a scan, until some of them come back slow.
+#[test]
+fn database_with_one_core_is_protected_too() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(10, 6.0);
+        flush_of_popular_keys(site, 80)
+    };
+    let capacity = Capacity { cores: 1.0, timeout: SECOND };
+    compare(Setup { capacity, ..Setup::new(MS * 40) }, traffic, |plain, ours| {
+        plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.05
+    });
+}
+
+/// The false alarms of a scan must not leave the fleet deaf to a real one.
+#[test]
+fn flush_right_after_a_scan_is_survived() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(40, 5.0);
+        let scan = site.world.new_tally();
+        for number in 0..1500 {
+            let visit = Visit::new([Key::missing(number)].into(), 0.05, scan);
+            site.world.plan(SECOND * number / 300, Act::Visit(number as usize % 3, visit));
+        }
+        site.plan(40, 5.0, |new, _| new);
+        site.begins = SECOND * 5;
+        flush_of_popular_keys(site, 400)
+    };
+    compare(Flush::new(3).setup, traffic, |plain, ours| {
+        plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.1
+    });
+}
