@@ -5,13 +5,13 @@ use std::time::Duration;
 use snowshed::protect::coordinator::Library;
 
 use crate::{
-    dice::Popularity,
+    dice::{Dice, Popularity},
     flush::Flush,
     keys::Key,
-    message::{Act, Visit},
+    message::{Act, OnMiss, Visit},
     runner::seeds,
     setup::{Capacity, Connections, MS, SECOND, Setup},
-    stage::{Site, compare, one_sidecar},
+    stage::{Site, compare, compare_on, one_sidecar},
     tally::Tally,
 };
 
@@ -178,4 +178,49 @@ fn flush_right_after_a_scan_is_survived() {
     compare(Flush::new(3).setup, traffic, |plain, ours| {
         plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.1
     });
+}
+
+/// Plays 30 s of new keys on a fleet that has just started, and gives the tally of the last ten. The very first
+/// query is ten times as quick as usual, which makes the others seem slow and engages the cap.
+fn after_a_false_start(site: &mut Site, rate: u32, change: impl Fn(&mut Visit, &mut Dice)) -> Tally {
+    let [early, late] = [site.world.new_tally(), site.world.new_tally()];
+    for number in 0..rate * 30 {
+        let cost = if number == 0 { 0.1 } else { site.dice.log_normal(0.5) };
+        let mut visit =
+            Visit::new([site.new_key()].into(), cost, if number < rate * 20 { early } else { late });
+        if number > 0 {
+            change(&mut visit, &mut site.dice);
+        }
+        site.world.plan(SECOND * number / rate, Act::Visit(0, visit));
+    }
+    site.finish(late)
+}
+
+/// Here one query in six takes over 2.7 times as long as the median.
+#[test]
+fn cap_that_a_false_start_engaged_lifts_again() {
+    let setup = Setup { sidecars: 1, ..Setup::new(MS * 400) };
+    compare_on(
+        5,
+        setup,
+        |site| after_a_false_start(site, 40, |visit, _| visit.cost = visit.cost.powi(2)),
+        |plain, ours| ours.failed == 0 && ours.p99() <= plain.p99() + MS * 5,
+    );
+}
+
+/// The time that a worker spends in the cap's queue must not count as its query's, or the cap keeps itself on.
+#[test]
+fn cap_lifts_where_workers_fill_what_requests_have_missed() {
+    let delegate = |visit: &mut Visit, dice: &mut Dice| {
+        if dice.chance(0.9) {
+            visit.on_miss = OnMiss::Delegate { worker: 0, after: MS * 150 };
+        }
+    };
+    let setup = Setup { sidecars: 1, ..Setup::new(MS * 50) };
+    compare_on(
+        5,
+        setup,
+        |site| after_a_false_start(site, 400, delegate),
+        |plain, ours| ours.failed == 0 && ours.p99() <= plain.p99() + MS * 250,
+    );
 }

@@ -105,3 +105,10 @@ fn clients_with_a_short_timeout_flood_the_database_only_once() {
     let failed = in_parallel(&seeds(0, 20), |seed| flush.run(400, *seed).failed);
     assert!(failed.iter().all(|failed| *failed <= 400), "{failed:?}");
 }
+
+/// A limit that overshoots makes every permit lapse, which must not be taken for missing rows and raise it further.
+#[test]
+fn flush_near_the_highest_load_never_ends_in_a_collapse() {
+    let tallies = in_parallel(&seeds(0, 12), |seed| Flush::new(3).run(750, *seed));
+    assert!(tallies.iter().all(|it| it.share(it.failed) <= MOST_FAILED * 3.0), "{tallies:?}");
+}

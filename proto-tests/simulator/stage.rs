@@ -67,7 +67,17 @@ impl Site {
 
 /// `holds` is given the result on plain Redis, and then snowshed's.
 pub fn compare<T: Debug>(setup: Setup, traffic: impl Fn(&mut Site) -> T, holds: impl Fn(&T, &T) -> bool) {
-    for seed in seeds(0, 3) {
+    compare_on(3, setup, traffic, holds);
+}
+
+/// Compares on this many seeds, for a fault that only some of them show.
+pub fn compare_on<T: Debug>(
+    count: u64,
+    setup: Setup,
+    traffic: impl Fn(&mut Site) -> T,
+    holds: impl Fn(&T, &T) -> bool,
+) {
+    for seed in seeds(0, count) {
         let [plain, ours] = [None, setup.policy].map(|policy| {
             let mut world = World::new(Setup { policy, ..setup }, seed);
             world.env.is_traced = policy.is_some() && setting("TRACE").is_some();

@@ -198,7 +198,9 @@ fn answer_nil(cx: &mut Context, subject: KeyId, connection: u64, is_fill: bool) 
     };
     if let Some(nil) = answered {
         let nil = flight.nils.pass_on_permit(nil, |read| admission.has_permit(read));
-        admission.note_write(nil.read, shape, nil.at, nil.is_sample, shapes, now);
+        // The write may be that of a later nil, whose wait must not count as the earlier one's query.
+        let is_sample = nil.is_sample && flight.nils.newest_listed().is_none();
+        admission.note_write(nil.read, shape, nil.at, is_sample, shapes, now);
     }
     if !is_fill {
         return answered;

@@ -127,6 +127,11 @@ impl Budget {
         queued == 0 && self.automatic_limit(now).is_some_and(|limit| in_use * 2 <= limit)
     }
 
+    /// Whether the read has a permit under a limit that has been seen to keep the database going.
+    pub fn is_within_proven_limit(&self, read: ReadId) -> bool {
+        self.admitted_by(read) == AdmittedBy::Permit && !self.controller.is_draining()
+    }
+
     pub fn has_quick_fill_since(&self, began: Instant) -> bool {
         self.controller.alarm.has_quick_fill_since(self.time(began))
     }

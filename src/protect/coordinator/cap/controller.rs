@@ -261,10 +261,7 @@ impl Cap {
             (Some(slowdown), _) => self.round.add(slowdown),
             (None, _) => self.lapsed = self.lapsed.saturating_add(1),
         }
-        // The first fills to come back are the quickest, so a large limit is not judged by a few.
-        if self.round.count.saturating_add(self.lapsed)
-            < self.limit.min(tuning.samples as usize).max(self.limit / 2)
-        {
+        if !self.is_round_over(tuning) {
             return true;
         }
         // If not even a few queries lead to fills, the nils are for missing rows.
@@ -272,6 +269,16 @@ impl Cap {
             self.is_proven || self.round.count > 0 || self.before_cut.and_then(Mean::get).is_some();
         self.end_round(load, evidence.at, tuning);
         is_of_use
+    }
+
+    fn is_round_over(&self, tuning: &Tuning) -> bool {
+        let needed = match self.round.count {
+            // Permits also lapse under a limit that is far too high, and those fills need time to come.
+            0 if self.is_proven => self.limit.saturating_mul(2),
+            // The first fills to come back are the quickest, so a large limit is not judged by a few.
+            _ => self.limit.min(tuning.samples as usize).max(self.limit / 2),
+        };
+        self.round.count.saturating_add(self.lapsed) >= needed
     }
 
     /// Fills that went past the cap may use up the limit, so that no permit is granted and no round ends.
@@ -297,6 +304,9 @@ impl Cap {
                 // All those fills were no slower together, so the limit goes straight back to their number.
                 self.limit = self.limit.max(before.count / tuning.growth);
             }
+        } else if is_no_quicker && slowdown < tuning.slow_factor * margin {
+            // A pace that is near the threshold would otherwise be cut again and again, to no effect.
+            self.tolerated = slowdown;
         }
         self.tolerated = self.tolerated.min(slowdown).max(1.0);
         let limit = if slowdown >= tuning.slow_factor * self.tolerated {
