@@ -227,6 +227,27 @@ fn a_partly_leased_mget_that_queues_is_not_given_the_old_row_of_a_deleted_key() 
 }
 
 #[test]
+fn a_partly_leased_hmget_that_queues_is_not_given_the_old_row_of_a_deleted_field() {
+    let redis = Redis::start();
+    let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s max_fills=1");
+    let fields = || (0..1500).map(|number| number.to_string());
+    let hmget: Vec<_> = ["HMGET", "cache:h", "kept"].map(String::from).into_iter().chain(fields()).collect();
+    let (mut job, mut visitor) = (sidecar.client(), sidecar.client());
+    assert_eq!(job.call("HSET cache:h kept row"), 1);
+    assert!(job.call(hmget.clone()).items()[1..].iter().all(Reply::is_nil));
+    assert_eq!(visitor.call("HDEL cache:h 1200"), 0);
+    visitor.send(hmget);
+    sidecar.await_stat("reads_queued", 1);
+    let rows = fields().flat_map(|field| [field, "old".to_owned()]);
+    assert_eq!(
+        job.call(["HSET", "cache:h"].map(String::from).into_iter().chain(rows).collect::<Vec<_>>()),
+        1500
+    );
+    let reply = visitor.read();
+    assert!(reply.items()[0] == "row" && reply.items()[1201].is_nil(), "{:?}", reply.items()[1201]);
+}
+
+#[test]
 fn an_mget_of_very_many_absent_keys_leases_only_its_first_thousand() {
     let redis = Redis::start();
     let sidecar = Sidecar::start(&redis, "cache:* wait=60s lease=60s");

@@ -146,7 +146,11 @@ impl Answer<'_> {
         let (&Self { cache, context, .. }, id) = (self, self.id(command.key()));
         let absent = hashes::as_if_absent(command, context.resp3);
         let has_value = *reply != absent;
-        let reply = if self.is_nil(id) { absent } else { reply.clone() };
+        let is_nil = |field: &[u8]| self.is_nil(cache.history.field_id(context.db, command.key(), field));
+        let reply = match self.is_nil(id) {
+            true => absent,
+            false => hashes::without_fields(command, reply, is_nil, context.resp3),
+        };
         if has_value && self.is_nil(id) {
             cache.misses.refresh.withhold(id, Instant::now());
         }

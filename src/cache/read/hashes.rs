@@ -47,6 +47,21 @@ pub fn as_if_absent(command: &Command, resp3: bool) -> Vec<u8> {
     }
 }
 
+/// The reply with a nil in place of each of these fields.
+pub fn without_fields(
+    command: &Command,
+    reply: &[u8],
+    is_nil: impl Fn(&[u8]) -> bool,
+    resp3: bool,
+) -> Vec<u8> {
+    if !command.fields().any(&is_nil) {
+        return reply.into();
+    }
+    let Some(values) = reply::elements(reply) else { return encode::nil(resp3).into() };
+    let kept = |(field, value)| if is_nil(field) { encode::nil(resp3) } else { value };
+    encode::array_reply(&command.fields().zip(values).map(kept).collect::<Vec<_>>())
+}
+
 /// Whether the caller of a read that found all its fields may be chosen to refresh the hash, or has been.
 pub fn is_due(cache: &Cache, command: &Command, reply: &[u8], context: &Context) -> bool {
     let (rules, key, id) = (cache.rules(), command.key(), cache.key_id(context.db, command.key()));

@@ -128,9 +128,7 @@ impl<'a> Triage<'a> {
                 continue;
             }
             // One of the keys that nobody seems to fill is enough to take a permit, and to notice a fill.
-            // A field is always reported, because it could not be kept nil in a reply that has other fields.
             let is_unfillable = may_go_unleased
-                && !matches!(subject.target, Target::Field(_))
                 && (unfillable == Some(shape)
                     || cache.misses.coordinator().shape(shape).seems_unfillable(now));
             if is_unfillable && unfillable.replace(shape).is_some() {
