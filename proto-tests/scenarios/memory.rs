@@ -161,7 +161,8 @@ fn a_large_value_costs_about_its_own_size() {
         assert_eq!(client.call(["HSET", key, "field", &value]), 1);
         assert!(client.call(["HGETALL", key]).items()[1] == value);
     }
-    gauge.grew_by_under(60);
+    // glibc may keep 32 MiB of outgrown buffers for a second. A second copy of the value would take over 80.
+    gauge.grew_by_under(76);
 }
 
 #[test]
