@@ -330,7 +330,7 @@ impl Admission {
             );
             let budget = &mut self.gates(Scope::Rule(shape.rule)).budget;
             budget.note(read, began, kind, now);
-            // Beside the quickest fill most seem slow, so a cap that went by that alone would never lift.
+            // Compared with the quickest fill most seem slow, so a cap that went by that would never lift.
             let is_learning = !shapes.get(shape).baseline.is_settled() && budget.is_within_proven_limit(read);
             if is_learning || budget.automatic_limit(now).is_none() || budget.has_room_to_spare(now) {
                 shapes.update_baselines(shape, |baseline| {

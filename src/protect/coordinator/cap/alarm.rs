@@ -5,7 +5,6 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::mean::Mean;
 use crate::protect::coordinator::tuning::Tuning;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -13,8 +12,8 @@ pub struct Alarm {
     /// When the newest fill that was quick began. It shows that older overdue ones were not crowded out.
     newest_quick: f64,
     run: Option<Run>,
-    /// The slowdowns of the slow fills that have come since the latest run began.
-    slow_fills: Mean,
+    /// How many slow fills have come since the latest run began.
+    slow_fills: u32,
     /// The greatest surprise of a run that has been disproved.
     disproved: f64,
 }
@@ -24,9 +23,14 @@ pub struct Alarm {
 struct Run {
     began: f64,
     surprise: f64,
-    /// How many of their queries would run at once at the usual pace, and when the last fell overdue.
+    /// How many of the overdue fills came close together, and when the last of them did.
     crowd: f64,
     last: f64,
+}
+
+/// For how long a fill that `began` and fell overdue `at` these times counts as recent.
+pub fn period(began: f64, at: f64, tuning: &Tuning) -> f64 {
+    (at - began).max(1.0) * tuning.slow_factor.powi(2)
 }
 
 impl Alarm {
@@ -38,30 +42,29 @@ impl Alarm {
         self.newest_quick > began
     }
 
-    /// How many times longer than usual the slow fills took. It is `None` until one has confirmed the alarm.
-    pub fn slowdown(&self) -> Option<f64> {
-        self.slow_fills.get()
+    pub fn is_confirmed(&self) -> bool {
+        self.slow_fills > 0
     }
 
     /// Takes in a fill that `began` and is overdue `at` these times. Says whether the cap should engage.
     pub fn note_overdue(&mut self, began: f64, at: f64, surprise: f64, tuning: &Tuning) -> bool {
         if self.run.is_none() {
-            self.slow_fills = Mean::default();
+            self.slow_fills = 0;
         }
         let run = self.run.get_or_insert(Run { began, surprise: 0.0, crowd: 0.0, last: at });
-        let usual = (at - began).max(1.0) / tuning.slow_factor;
-        run.crowd = run.crowd * ((run.last - at).min(0.0) / usual).exp() + surprise.min(1.0);
+        run.crowd =
+            run.crowd * ((run.last - at).min(0.0) / period(began, at, tuning)).exp() + surprise.min(1.0);
         (run.surprise, run.last) = (run.surprise + surprise, run.last.max(at));
-        // Each slow fill lowers the two bars that keep scans from engaging the cap.
-        let weight = 1.0 + self.slow_fills.count as f64;
+        // After a scan, overdue fills count for little and the bar is high. Slow fills make up for both.
+        let weight = 1.0 + f64::from(self.slow_fills);
         run.surprise >= tuning.surprise_to_engage
             && run.crowd * weight >= tuning.samples.into()
             && run.surprise * weight >= self.disproved * tuning.growth as f64
     }
 
-    pub fn note_slow_fill(&mut self, began: f64, slowdown: f64) {
+    pub fn note_slow_fill(&mut self, began: f64) {
         if !self.has_quick_fill_since(began) {
-            self.slow_fills.add(slowdown);
+            self.slow_fills = self.slow_fills.saturating_add(1);
         }
     }
 

@@ -114,7 +114,7 @@ impl Budget {
 
     /// Whether the automatic cap is engaged, and a slow fill has shown that the cause is no scan for missing rows.
     pub fn is_confirmed(&self, now: Instant) -> bool {
-        self.automatic_limit(now).is_some() && self.controller.alarm.slowdown().is_some()
+        self.automatic_limit(now).is_some() && self.controller.alarm.is_confirmed()
     }
 
     pub fn are_fills_dying(&self, now: Instant) -> bool {

@@ -5,7 +5,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{alarm::Alarm, mean::Mean};
+use super::{
+    alarm::{self, Alarm},
+    mean::Mean,
+};
 use crate::protect::coordinator::tuning::Tuning;
 
 /// What became of a nil that was given at `began`.
@@ -87,8 +90,6 @@ struct Cap {
     /// Among recent reads that were let past the cap, the number whose fills never came, less the number
     /// whose fills did.
     deaths: i32,
-    /// Whether any permit has run out before its fill came.
-    has_given_up: bool,
 }
 
 impl Controller {
@@ -155,9 +156,9 @@ impl Controller {
             Kind::Filled { usual, .. } => {
                 self.quickest = Some(self.quickest.map_or(age, |quickest| quickest.min(age)));
                 let is_quick = |usual: f64| age <= overdue_after(usual, tuning);
-                // Beside the quickest fill of another shape, a healthy one may seem slow, so that confirms nothing.
-                if let Some(own) = usual.millis.filter(|own| !is_quick(*own)) {
-                    self.alarm.note_slow_fill(began, (age + noise(tuning)) / (own + noise(tuning)));
+                // Only the shape's own time confirms the alarm, since the fleet's quickest may be another shape's.
+                if usual.millis.is_some_and(|own| !is_quick(own)) {
+                    self.alarm.note_slow_fill(began);
                 } else if self.usual(usual).is_some_and(is_quick) {
                     self.note_quick(evidence);
                 }
@@ -179,10 +180,10 @@ impl Controller {
         if !self.alarm.note_quick_fill(began) {
             return;
         }
-        // A fill that began under the cap may be quick only because of the cap. That is no excuse for one
-        // that went past it, unless slow fills have shown that the database was crowded.
-        let is_past_a_guess = admitted_by != AdmittedBy::Permit && self.alarm.slowdown().is_none();
-        self.cap.take_if(|cap| began < cap.engaged || is_past_a_guess && !cap.is_proven);
+        // A fill that began after the cap engaged may be quick because of it. It still lifts a new cap if it
+        // ran without a permit, and no slow fill has confirmed the alarm.
+        let is_telling = admitted_by != AdmittedBy::Permit && !self.alarm.is_confirmed();
+        self.cap.take_if(|cap| began < cap.engaged || is_telling && !cap.is_proven);
         if self.cap.is_some() { self.alarm.end_run() } else { self.alarm.disprove() }
     }
 
@@ -190,22 +191,22 @@ impl Controller {
         if self.cap.is_some() || self.alarm.has_quick_fill_since(began) {
             return;
         }
-        let period = (at - began).max(1.0) * tuning.slow_factor.powi(2);
+        let period = alarm::period(began, at, tuning);
         self.ends = self.ends.max(at + period);
         if self.alarm.note_overdue(began, at, surprise, tuning) {
-            self.cap = Some(Cap::new(at, self.alarm.slowdown(), tuning));
+            self.cap = Some(Cap::new(at, tuning));
             self.ends = at + millis(tuning.cap_recheck) + period * tuning.growth as f64;
         }
     }
 }
 
 impl Cap {
-    fn new(now: f64, slowdown: Option<f64>, tuning: &Tuning) -> Self {
+    fn new(now: f64, tuning: &Tuning) -> Self {
         Self {
             limit: tuning.growth,
             engaged: now,
             changed: now,
-            slowdown: slowdown.unwrap_or_default().max(tuning.growth as f64),
+            slowdown: tuning.growth as f64,
             tolerated: 1.0,
             before_cut: Some(Mean::default()),
             round: Mean::default(),
@@ -213,7 +214,6 @@ impl Cap {
             is_proven: false,
             is_opening: true,
             deaths: 0,
-            has_given_up: false,
         }
     }
 
@@ -221,7 +221,6 @@ impl Cap {
     fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
-        self.has_given_up |= slowdown.is_none() || has_lapsed;
         let deaths = match (evidence.admitted_by, slowdown) {
             // Until fills under the limit have come back, the database may just be slower than a lease.
             (AdmittedBy::Overflow, None) => i32::from(self.is_proven && evidence.began >= self.changed),
@@ -299,11 +298,6 @@ impl Cap {
         if slowdown >= tuning.slow_factor * self.tolerated && is_low {
             // The database is slow, and not crowded.
             (self.tolerated, self.is_opening) = (slowdown, true);
-            // A permit that was given up may have had its query running still, and slowing this round.
-            if let Some(before) = before_cut.filter(|_| is_no_quicker && !self.has_given_up) {
-                // All those fills were no slower together, so the limit goes straight back to their number.
-                self.limit = self.limit.max(before.count / tuning.growth);
-            }
         } else if is_no_quicker && slowdown < tuning.slow_factor * margin {
             // A pace that is near the threshold would otherwise be cut again and again, to no effect.
             self.tolerated = slowdown;
@@ -348,7 +342,7 @@ mod tests {
     fn limit_after_overflow(millis: f64) -> Option<usize> {
         let tuning = Tuning::default();
         let mut controller =
-            Controller { cap: Some(Cap::new(0.0, None, &tuning)), ends: 1e4, ..Default::default() };
+            Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
         let kind =
             Kind::Filled { usual: UsualTime { millis: Some(10.0), is_settled: true }, has_lapsed: false };
         let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, admitted_by: AdmittedBy::Overflow };
