@@ -1,6 +1,6 @@
 //! When the automatic cap must engage, and what only looks like a crowded database.
 
-use std::time::Duration;
+use std::{cell::Cell, time::Duration};
 
 use snowshed::protect::coordinator::Library;
 
@@ -140,6 +140,23 @@ fn small_database_that_turns_slow_does_not_collapse() {
     let capacity = Capacity { cores: 1.0, timeout: SECOND };
     compare(Setup { capacity, ..Setup::new(MS * 10) }, traffic, |plain, ours| {
         plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.2
+    });
+}
+
+/// Here even the first permits lapse, as they do in a scan. The cap lifts, and has to engage again at once.
+#[test]
+fn small_database_that_turns_slow_under_six_times_its_load_mostly_survives() {
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(50, 1.5);
+        site.world.plan(Duration::ZERO, Act::SlowDown(4.0));
+        let popularity = Popularity::new(300, 1.0);
+        let tally = site.plan(150, 5.0, |_, dice| Key::post(popularity.draw(dice)));
+        site.finish(tally)
+    };
+    let (capacity, collapses) = (Capacity { cores: 1.0, timeout: SECOND }, Cell::new(0));
+    compare_on(16, Setup { capacity, ..Setup::new(MS * 10) }, traffic, |plain, ours| {
+        collapses.update(|count| count + u32::from(ours.share(ours.failed) > 0.5));
+        plain.share(plain.failed) > 0.5 && collapses.get() <= 5
     });
 }
 

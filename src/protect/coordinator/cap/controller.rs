@@ -171,8 +171,9 @@ impl Controller {
             self.ends = self.ends.max(at + millis(tuning.cap_recheck) + age * tuning.slow_factor);
         }
         if !cap.note(evidence, slowdown, load, tuning) {
+            // No fill has spoken against the alarm, so it may go off again as readily as before.
             self.cap = None;
-            self.alarm.disprove();
+            self.alarm.end_run();
         }
     }
 
