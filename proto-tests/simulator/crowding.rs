@@ -143,7 +143,7 @@ fn small_database_that_turns_slow_does_not_collapse() {
     });
 }
 
-/// Here even the first permits lapse, as they do in a scan. The cap lifts, and has to engage again at once.
+/// Here even the first permits lapse, as they do in a scan. The cap has to make them longer.
 #[test]
 fn small_database_that_turns_slow_under_six_times_its_load_mostly_survives() {
     let traffic = |site: &mut Site| {
@@ -156,7 +156,7 @@ fn small_database_that_turns_slow_under_six_times_its_load_mostly_survives() {
     let (capacity, collapses) = (Capacity { cores: 1.0, timeout: SECOND }, Cell::new(0));
     compare_on(16, Setup { capacity, ..Setup::new(MS * 10) }, traffic, |plain, ours| {
         collapses.update(|count| count + u32::from(ours.share(ours.failed) > 0.5));
-        plain.share(plain.failed) > 0.5 && collapses.get() <= 5
+        plain.share(plain.failed) > 0.5 && collapses.get() <= 2
     });
 }
 

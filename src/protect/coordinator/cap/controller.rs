@@ -170,10 +170,9 @@ impl Controller {
         if load.queued > 0 || cap.is_proven && slowdown.is_some() && cap.slowdown >= tuning.slow_factor {
             self.ends = self.ends.max(at + millis(tuning.cap_recheck) + age * tuning.slow_factor);
         }
-        if !cap.note(evidence, slowdown, load, tuning) {
-            // No fill has spoken against the alarm, so it may go off again as readily as before.
+        if !cap.note(evidence, slowdown, load, self.alarm.is_confirmed(), tuning) {
             self.cap = None;
-            self.alarm.end_run();
+            self.alarm.disprove();
         }
     }
 
@@ -219,7 +218,14 @@ impl Cap {
     }
 
     /// Takes in a fill with its slowdown, or a permit that has lapsed. Says whether the cap is to stay.
-    fn note(&mut self, evidence: Evidence, slowdown: Option<f64>, load: Load, tuning: &Tuning) -> bool {
+    fn note(
+        &mut self,
+        evidence: Evidence,
+        slowdown: Option<f64>,
+        load: Load,
+        is_confirmed: bool,
+        tuning: &Tuning,
+    ) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
         let most = tuning.samples as i32;
         let deaths = match (evidence.admitted_by, slowdown) {
@@ -262,6 +268,12 @@ impl Cap {
             (None, _) => self.lapsed = self.lapsed.saturating_add(1),
         }
         if !self.is_round_over(tuning) {
+            return true;
+        }
+        // A slow fill has come, so the first permits have probably lapsed because they were too short.
+        let growth = tuning.growth as f64;
+        if is_confirmed && !self.is_proven && self.round.count == 0 && self.slowdown <= growth.powi(3) {
+            (self.slowdown, self.lapsed) = (self.slowdown * growth, 0);
             return true;
         }
         // If not even a few queries lead to fills, the nils are for missing rows.
