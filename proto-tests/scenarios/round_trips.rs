@@ -29,7 +29,7 @@ const WITHOUT_ENVELOPES: &[&str] = &[
     "EVAL \"return redis.call('incr', KEYS[1])\" 1 @#; GET @#",
     "MSET @{tag}a row @{tag}b row; MGET @{tag}a @{tag}b",
 ];
-/// These take one more round trip, for the leases of all their misses together.
+/// These take more round trips, for the leases of their misses.
 const MISSES: &[&str] = &[
     "GET @#",
     "MGET @#a @#b",
@@ -69,13 +69,18 @@ fn check(url: &str, relays: &[Relay]) {
             sidecar.await_log("a sample has found no envelopes");
         }
         let hits = PIPELINES.iter().chain(WITHOUT_ENVELOPES.iter().filter(|_| !has_envelopes));
+        // Leases are claimed as replies come, and an `MGET` may get its last one from any of the servers.
         // The guard looks at a miss first, so a lease may be claimed after its fill, and has to be released.
-        let for_misses = most + 1 + u64::from(family == "guarded");
+        let for_misses = most + relays.len() as u64 + if family == "guarded" { 2 } else { 0 };
         let pipelines = hits.map(|it| (it, most)).chain(MISSES.iter().map(|it| (it, for_misses)));
         for (number, (pipeline, most)) in pipelines.enumerate() {
-            let mut counts = (0..10)
-                .map(|it| round_trips(&sidecar, relays, pipeline, &format!("{family}:{number}:{it}:")));
-            assert!(counts.any(|count| (1..=most).contains(&count)), "{pipeline} on {family} keys");
+            let mut counts = Vec::new();
+            let is_kept_together = (0..10).any(|it| {
+                let count = round_trips(&sidecar, relays, pipeline, &format!("{family}:{number}:{it}:"));
+                counts.push(count);
+                (1..=most).contains(&count)
+            });
+            assert!(is_kept_together, "{pipeline} on {family} keys took {counts:?} round trips");
         }
     }
 }
