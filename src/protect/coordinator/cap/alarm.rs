@@ -28,11 +28,6 @@ struct Run {
     last: f64,
 }
 
-/// For how long a fill that `began` and fell overdue `at` these times counts as recent.
-pub fn period(began: f64, at: f64, tuning: &Tuning) -> f64 {
-    (at - began).max(1.0) * tuning.slow_factor.powi(2)
-}
-
 impl Alarm {
     pub fn surprise(&self) -> f64 {
         self.run.map_or(0.0, |run| run.surprise)
@@ -46,14 +41,14 @@ impl Alarm {
         self.slow_fills > 0
     }
 
-    /// Takes in a fill that `began` and is overdue `at` these times. Says whether the cap should engage.
-    pub fn note_overdue(&mut self, began: f64, at: f64, surprise: f64, tuning: &Tuning) -> bool {
+    /// Takes in a fill that `began` and is overdue `at` these times, and that counts as recent for `period`.
+    /// Says whether the cap should engage.
+    pub fn note_overdue(&mut self, began: f64, at: f64, period: f64, surprise: f64, tuning: &Tuning) -> bool {
         if self.run.is_none() {
             self.slow_fills = 0;
         }
         let run = self.run.get_or_insert(Run { began, surprise: 0.0, crowd: 0.0, last: at });
-        run.crowd =
-            run.crowd * ((run.last - at).min(0.0) / period(began, at, tuning)).exp() + surprise.min(1.0);
+        run.crowd = run.crowd * ((run.last - at).min(0.0) / period).exp() + surprise.min(1.0);
         (run.surprise, run.last) = (run.surprise + surprise, run.last.max(at));
         // After a scan, overdue fills count for little and the bar is high. Slow fills make up for both.
         let weight = 1.0 + f64::from(self.slow_fills);

@@ -3,15 +3,13 @@
 //! While there is a limit, permits come from Redis. While there is none, they cost nothing, and the sidecar
 //! only looks now and then whether another has engaged the cap.
 
-use std::{
-    collections::VecDeque,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use super::{
-    controller::{AdmittedBy, Controller, Evidence, Kind, Load, UsualTime, millis},
+    controller::{AdmittedBy, Evidence, Kind, Load, UsualTime, millis},
     messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, WantedPermit},
     queue::{GateStatus, Place, Queue, Ticket},
+    replica::{Proposal, Replica},
 };
 use crate::protect::{
     coordinator::{ids::ReadId, tuning::Tuning},
@@ -29,7 +27,6 @@ const CHECK_IN: Duration = Duration::from_millis(250);
 const MAX_TICKETS_IN_A_CALL: usize = 256;
 /// While Redis does not answer, at most this many tickets are kept for it to forget. Others expire there.
 const MAX_UNRETURNED: usize = 4096;
-const MAX_EVIDENCE: usize = 64;
 
 /// What an operator sees of a budget.
 #[derive(Clone, Copy, Debug, Default)]
@@ -54,8 +51,7 @@ struct Outstanding {
     sent: Instant,
     wanted: Vec<Place>,
     returned: Vec<u64>,
-    /// The proposed state, and how much of the evidence it contains.
-    proposed: Option<(Vec<u8>, usize)>,
+    proposal: Option<Proposal>,
 }
 
 #[derive(Default)]
@@ -63,10 +59,7 @@ pub struct Budget {
     tuning: Tuning,
     pub fixed_limit: Option<usize>,
     pub is_automatic: bool,
-    /// The state as Redis last had it, and that state with the unshared evidence folded in.
-    stored: Vec<u8>,
-    controller: Controller,
-    unshared: VecDeque<Evidence>,
+    replica: Replica,
     queue: Queue,
     holders: foldhash::HashMap<ReadId, Holder>,
     /// The reads whose tickets Redis may have. Even a call that failed may have been carried out.
@@ -105,7 +98,8 @@ impl Budget {
 
     pub fn automatic_limit(&self, now: Instant) -> Option<usize> {
         // This is asked several times for each miss, and there is seldom a cap whose end needs the time.
-        (self.is_automatic && self.controller.has_cap()).then(|| self.controller.limit(self.time(now)))?
+        (self.is_automatic && self.replica.controller().has_cap())
+            .then(|| self.replica.controller().limit(self.time(now)))?
     }
 
     fn limit(&self, now: Instant) -> Option<usize> {
@@ -114,11 +108,11 @@ impl Budget {
 
     /// Whether the automatic cap is engaged, and a slow fill has shown that the cause is no scan for missing rows.
     pub fn is_confirmed(&self, now: Instant) -> bool {
-        self.automatic_limit(now).is_some() && self.controller.alarm.is_confirmed()
+        self.automatic_limit(now).is_some() && self.replica.controller().alarm.is_confirmed()
     }
 
     pub fn are_fills_dying(&self, now: Instant) -> bool {
-        self.controller.are_fills_dying(self.time(now))
+        self.replica.controller().are_fills_dying(self.time(now))
     }
 
     /// Whether the automatic cap has found a limit that holds nobody back.
@@ -129,16 +123,16 @@ impl Budget {
 
     /// Whether the read has a permit under a limit that has been seen to keep the database going.
     pub fn is_within_proven_limit(&self, read: ReadId) -> bool {
-        self.admitted_by(read) == AdmittedBy::Permit && !self.controller.is_draining()
+        self.admitted_by(read) == AdmittedBy::Permit && !self.replica.controller().is_draining()
     }
 
     pub fn has_quick_fill_since(&self, began: Instant) -> bool {
-        self.controller.alarm.has_quick_fill_since(self.time(began))
+        self.replica.controller().alarm.has_quick_fill_since(self.time(began))
     }
 
     /// While the automatic cap is engaged, how long a fill is expected to take.
     pub fn crowded_time(&self, usual: UsualTime, now: Instant) -> Option<Duration> {
-        let millis = self.controller.crowded_time(usual, self.time(now), &self.tuning)?;
+        let millis = self.replica.controller().crowded_time(usual, self.time(now), &self.tuning)?;
         let time = Duration::try_from_secs_f64(millis / 1000.0).ok().filter(|_| self.is_automatic)?;
         Some(time.min(self.tuning.memory))
     }
@@ -173,8 +167,11 @@ impl Budget {
             return self.share(now).is_none_or(|share| self.holders.len() < share);
         }
         // An overdue fill here may mean that others have engaged the cap already.
-        let trusted =
-            if self.controller.alarm.surprise() > 0.0 { PROMPT / 2 } else { self.tuning.cap_recheck };
+        let trusted = if self.replica.controller().alarm.surprise() > 0.0 {
+            PROMPT / 2
+        } else {
+            self.tuning.cap_recheck
+        };
         self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
     }
 
@@ -237,31 +234,12 @@ impl Budget {
             kind,
             admitted_by: self.admitted_by(read),
         };
-        let was_overtaken = self.has_quick_fill_since(began);
-        self.controller.note(evidence, self.load(), &self.tuning);
-        let is_shared = self.has_news_for_the_fleet(now) || was_limited && !self.stored.is_empty();
-        if is_shared || self.controller.alarm.surprise() > 0.0 {
-            self.unshared.extend((self.unshared.len() < MAX_EVIDENCE).then_some(evidence));
-        } else if matches!(kind, Kind::Filled { .. }) && !was_overtaken {
-            // Only the newest fill is kept, since it may disprove an alarm that others are raising.
-            self.unshared.clear();
-            self.unshared.push_back(evidence);
-        }
-        if is_shared {
+        if self.replica.note(evidence, self.load(), was_limited, &self.tuning) {
             self.next_call = Some(now);
         }
         if !was_limited {
             self.register_holders(now);
         }
-    }
-
-    /// Whether the fleet is watching the database, or should be.
-    fn has_news_for_the_fleet(&self, now: Instant) -> bool {
-        let is_watched = !self.stored.is_empty() && self.time(now) < self.controller.ends;
-        let is_alarming = self.controller.alarm.surprise() >= self.tuning.surprise_to_report;
-        is_watched
-            || self.automatic_limit(now).is_some()
-            || is_alarming && self.time(now) < self.controller.ends
     }
 
     /// Once there is a limit, the nils that were given before count against it.
@@ -310,8 +288,8 @@ impl Budget {
             Some(call) => Some(call.sent + PROMPT).filter(|_| !self.queue.is_empty() && !self.is_full()),
             None => {
                 // How long a permit from before the cap lasts depends on the fleet's latest fills.
-                let pause = if self.controller.is_draining() { PROMPT } else { CHECK_IN };
-                let is_limited = self.fixed_limit.is_some() || self.controller.has_cap();
+                let pause = if self.replica.controller().is_draining() { PROMPT } else { CHECK_IN };
+                let is_limited = self.fixed_limit.is_some() || self.replica.controller().has_cap();
                 let has_permits = is_limited && !self.holders.is_empty();
                 let check_in = self.heard.or(self.failed).filter(|_| has_permits).map(|at| at + pause);
                 let next = self.next_call.into_iter().chain(check_in).min();
@@ -325,13 +303,10 @@ impl Budget {
             return None;
         }
         self.next_call = None;
-        let (time, limit) = (self.time(now), self.limit(now));
-        self.unshared.retain(|evidence| time < evidence.at + millis(self.tuning.cap_recheck));
-        let is_proposing = self.is_automatic
-            && (self.automatic_limit(now).is_some() || !self.unshared.is_empty())
-            && (self.has_news_for_the_fleet(now) || !self.stored.is_empty());
-        let mut call = Outstanding { sent: now, wanted: Vec::new(), returned: Vec::new(), proposed: None };
-        if limit.is_none() && !is_proposing && self.returned.is_empty() {
+        let limit = self.limit(now);
+        let proposal = self.replica.propose(self.time(now), &self.tuning).filter(|_| self.is_automatic);
+        let mut call = Outstanding { sent: now, wanted: Vec::new(), returned: Vec::new(), proposal };
+        if limit.is_none() && call.proposal.is_none() && self.returned.is_empty() {
             self.call = Some(call);
             return Some(BudgetCall::Look);
         }
@@ -339,7 +314,8 @@ impl Budget {
         let mut sync = BudgetSync {
             sidecar,
             fixed_limit: self.fixed_limit,
-            expected: self.stored.clone(),
+            expected: self.replica.stored().to_vec(),
+            proposed: call.proposal.as_ref().map(|it| (it.state.clone(), it.keep_ms)),
             returned: call.returned.clone(),
             ..BudgetSync::default()
         };
@@ -347,11 +323,6 @@ impl Budget {
             let left = (heard + self.tuning.shortest_lease).saturating_duration_since(now);
             let absence = if self.fixed_limit.is_some() { CHECK_IN } else { self.fill_time.max(PROMPT) };
             sync.others = (self.others.in_use, left.min(absence * 2).as_millis() as u64);
-        }
-        if is_proposing {
-            let state = self.controller.encode(time);
-            sync.proposed = Some((state.clone(), (self.controller.ends - time).max(1.0) as u64));
-            call.proposed = Some((state, self.unshared.len()));
         }
         let unregistered = self.unregistered.len().min(MAX_TICKETS_IN_A_CALL);
         for read in std::mem::take(&mut self.unregistered).into_iter().rev().take(unregistered) {
@@ -393,7 +364,7 @@ impl Budget {
                 }
                 return;
             }
-            BudgetReply::Looked(state) => self.rebase(state),
+            BudgetReply::Looked(state) => self.replica.rebase(state, None, self.load(), &self.tuning),
             BudgetReply::Synced(synced) => {
                 was_unknown |= synced.was_unknown;
                 self.take_synced(call, synced, now);
@@ -407,9 +378,9 @@ impl Budget {
             self.register_holders(now);
         }
         let has_unasked = !self.queue.is_empty() && !self.is_full && self.limit(now).is_some();
-        if has_unasked || !self.unshared.is_empty() && self.has_news_for_the_fleet(now) {
-            let is_contended =
-                self.unshared.front().is_some_and(|it| it.at + millis(POLL[0]) < self.time(now));
+        let oldest_news = self.replica.oldest_news(self.time(now), &self.tuning);
+        if has_unasked || oldest_news.is_some() {
+            let is_contended = oldest_news.is_some_and(|at| at + millis(POLL[0]) < self.time(now));
             let at = if is_contended && !has_unasked { now + POLL[0] * 4 } else { now };
             self.next_call = Some(self.next_call.map_or(at, |next| next.min(at)));
         }
@@ -434,10 +405,7 @@ impl Budget {
             in_use: synced.in_use.saturating_sub(own_in_use + self.returned.len()),
             queued: synced.queued.saturating_sub(own_queued),
         };
-        if let Some((_, shared)) = call.proposed.filter(|(state, _)| *state == synced.state) {
-            self.unshared.drain(..shared.min(self.unshared.len()));
-        }
-        self.rebase(synced.state);
+        self.replica.rebase(synced.state, call.proposal, self.load(), &self.tuning);
         if let Some((ahead, limit)) = first_place.zip(self.limit(now)) {
             self.note_full();
             // Half the time that the queue should take to reach this sidecar's first ticket.
@@ -446,15 +414,5 @@ impl Budget {
         } else if !self.queue.is_empty() {
             self.next_call = Some(now);
         }
-    }
-
-    /// Takes on the fleet's state, and folds in again the evidence that it lacks.
-    fn rebase(&mut self, state: Vec<u8>) {
-        if state.is_empty() && self.stored.is_empty() {
-            return;
-        }
-        (self.controller, self.stored) = (Controller::decode(&state), state);
-        let load = self.load();
-        self.unshared.iter().for_each(|evidence| self.controller.note(*evidence, load, &self.tuning));
     }
 }

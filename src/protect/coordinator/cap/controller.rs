@@ -5,10 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    alarm::{self, Alarm},
-    mean::Mean,
-};
+use super::{alarm::Alarm, mean::Mean};
 use crate::protect::coordinator::tuning::Tuning;
 
 /// What became of a nil that was given at `began`.
@@ -191,9 +188,9 @@ impl Controller {
         if self.cap.is_some() || self.alarm.has_quick_fill_since(began) {
             return;
         }
-        let period = alarm::period(began, at, tuning);
+        let period = (at - began).max(1.0) * tuning.slow_factor.powi(2);
         self.ends = self.ends.max(at + period);
-        if self.alarm.note_overdue(began, at, surprise, tuning) {
+        if self.alarm.note_overdue(began, at, period, surprise, tuning) {
             self.cap = Some(Cap::new(at, tuning));
             self.ends = at + millis(tuning.cap_recheck) + period * tuning.growth as f64;
         }

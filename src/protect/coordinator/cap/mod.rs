@@ -2,7 +2,8 @@
 //!
 //! A permit passes through up to four gates: its rule's limits on this sidecar, its rule's budget for the
 //! fleet, and then the same two for all rules. For `max_fills = "auto"`, `alarm` says when a limit is needed,
-//! `controller` finds it, and `budget` keeps both in step with Redis. Nothing here knows of keys or leases.
+//! `controller` finds it, `replica` keeps both in step with Redis, and `budget` gets the permits.
+//! Nothing here knows of keys or leases.
 
 mod admission;
 mod alarm;
@@ -13,6 +14,7 @@ mod mean;
 mod messages;
 mod permit;
 mod queue;
+mod replica;
 
 pub use admission::Admission;
 pub use budget::BudgetView;
