@@ -70,7 +70,7 @@ pub struct Controller {
 struct Cap {
     limit: usize,
     engaged: f64,
-    /// Only fills that began since the limit changed say anything about it.
+    /// When the limit took effect. Only fills that began since then say anything about it.
     changed: f64,
     /// How many times longer than usual fills are taking.
     slowdown: f64,
@@ -252,7 +252,10 @@ impl Cap {
             self.slowdown = self.slowdown.max(slowdown.unwrap_or_default().min(most));
         }
         let is_in_round = match has_lapsed {
-            true => self.is_proven && evidence.began >= self.engaged,
+            // A late fill that began under a lower limit counts against this one, but not one from before a cut.
+            true => {
+                self.is_proven && evidence.began >= self.before_cut.map_or(self.engaged, |_| self.changed)
+            }
             false => evidence.admitted_by == AdmittedBy::Permit && evidence.began >= self.changed,
         };
         match (slowdown, &mut self.before_cut) {
@@ -276,7 +279,7 @@ impl Cap {
         // If not even a few queries lead to fills, the nils are for missing rows.
         let is_of_use =
             self.is_proven || self.round.count > 0 || self.before_cut.and_then(Mean::get).is_some();
-        self.end_round(load, evidence.at, tuning);
+        self.end_round(evidence, load, tuning);
         is_of_use
     }
 
@@ -299,8 +302,8 @@ impl Cap {
         }
     }
 
-    /// Sets the next limit from how slow the fills were under this one.
-    fn end_round(&mut self, load: Load, now: f64, tuning: &Tuning) {
+    /// Sets the next limit from how slow the fills were under this one, of which `last` ended the round.
+    fn end_round(&mut self, last: Evidence, load: Load, tuning: &Tuning) {
         let (round, before_cut) = (std::mem::take(&mut self.round), self.before_cut.take());
         let (slowdown, margin) = (round.get().unwrap_or(self.tolerated), tuning.slow_factor.sqrt());
         let is_no_quicker = before_cut.and_then(Mean::get).is_some_and(|before| slowdown * margin > before);
@@ -324,8 +327,11 @@ impl Cap {
         } else {
             self.limit.saturating_add(self.limit.div_ceil(tuning.samples as usize))
         };
-        if limit != self.limit {
-            self.changed = now;
+        if limit > self.limit {
+            self.changed = last.at;
+        } else if limit < self.limit {
+            // Permits that were granted before the cut are still being handed out, into the same crowd.
+            self.changed = last.at + (last.at - last.began) / 2.0;
         }
         (self.limit, self.slowdown, self.lapsed, self.is_proven) = (limit, slowdown, 0, true);
     }
@@ -348,20 +354,40 @@ fn noise(tuning: &Tuning) -> f64 {
 mod tests {
     use super::*;
 
-    /// The limit after twenty fills that went past a new cap and took this long, where 10 ms is usual.
-    fn limit_after_overflow(millis: f64) -> Option<usize> {
-        let tuning = Tuning::default();
-        let mut controller =
-            Controller { cap: Some(Cap::new(0.0, &tuning)), ends: 1e4, ..Default::default() };
-        let kind =
-            Kind::Filled { usual: UsualTime { millis: Some(10.0), is_settled: true }, has_lapsed: false };
-        let evidence = Evidence { began: 1.0, at: 1.0 + millis, kind, admitted_by: AdmittedBy::Overflow };
-        (0..20).for_each(|_| controller.note(evidence, Load { in_use: 90, queued: 10 }, &tuning));
-        controller.limit(evidence.at)
+    fn capped(cap: Cap) -> Controller {
+        Controller { cap: Some(cap), ends: 1e4, ..Default::default() }
+    }
+
+    /// A fill of a shape that usually takes 10 ms.
+    fn fill(began: f64, millis: f64, admitted_by: AdmittedBy, has_lapsed: bool) -> Evidence {
+        let usual = UsualTime { millis: Some(10.0), is_settled: true };
+        Evidence { began, at: began + millis, kind: Kind::Filled { usual, has_lapsed }, admitted_by }
     }
 
     #[test]
     fn only_quick_fills_past_the_cap_make_room_for_its_queue() {
-        assert_eq!([10.0, 200.0].map(limit_after_overflow), [Some(93), Some(3)]);
+        let limit_after = |millis| {
+            let tuning = Tuning::default();
+            let (mut controller, fill) =
+                (capped(Cap::new(0.0, &tuning)), fill(1.0, millis, AdmittedBy::Overflow, false));
+            (0..20).for_each(|_| controller.note(fill, Load { in_use: 90, queued: 10 }, &tuning));
+            controller.limit(fill.at)
+        };
+        assert_eq!([10.0, 200.0].map(limit_after), [Some(93), Some(3)]);
+    }
+
+    /// They would make the lower limit seem no quicker, so that the database is taken for slow and the cap opens.
+    #[test]
+    fn fills_from_the_crowd_before_a_cut_do_not_judge_the_lower_limit() {
+        let (tuning, load) = (Tuning::default(), Load { in_use: 6, queued: 10 });
+        let late = fill(2.0, 150.0, AdmittedBy::NoLimit, true);
+        let just_granted = fill(101.0, 85.0, AdmittedBy::Permit, false);
+        for straggler in [late, just_granted] {
+            let mut controller = capped(Cap { limit: 27, is_proven: true, ..Cap::new(0.0, &tuning) });
+            (0..13).for_each(|_| controller.note(fill(1.0, 85.0, AdmittedBy::Permit, false), load, &tuning));
+            assert_eq!(controller.limit(100.0), Some(6));
+            (0..6).for_each(|_| controller.note(straggler, load, &tuning));
+            assert_eq!(controller.limit(200.0), Some(6), "{straggler:?}");
+        }
     }
 }
