@@ -96,6 +96,15 @@ fn sidecar_that_has_just_started_survives_twice_the_load_that_plain_redis_does()
     }
 }
 
+/// Some of these sidecars see only slow fills, so nothing seems overdue to them, and no usual time can be learned
+/// from what they saw before the cap.
+#[test]
+fn fleet_that_has_just_started_loses_no_more_than_its_first_queries() {
+    let flush = Flush { has_learned: false, ..Flush::new(3) };
+    let failed = in_parallel(&seeds(0, 30), |seed| flush.run(500, *seed).failed);
+    assert!(failed.iter().all(|failed| *failed <= 250), "{failed:?}");
+}
+
 /// The first reads that run out of patience flood the database. Once their queries have been seen to be
 /// killed, there must be no second flood.
 #[test]

@@ -53,6 +53,8 @@ pub struct Baseline {
     span: Option<(Instant, Instant)>,
     quickest: Duration,
     is_settled: bool,
+    /// Whether the last fill ran under the automatic cap.
+    was_capped: bool,
     /// The share of nils whose fill was overdue or never came, and how many nils that rests on.
     overdue_share: f64,
     nils: u32,
@@ -70,9 +72,13 @@ impl Baseline {
         self.is_settled
     }
 
-    pub(super) fn record(&mut self, took: Duration, now: Instant, tuning: &Tuning) {
+    pub(super) fn record(&mut self, took: Duration, is_capped: bool, now: Instant, tuning: &Tuning) {
+        self.quickest = if self.fills == 0 { took } else { self.quickest.min(took) };
+        // The fills that led up to the cap were crowded, so the first mean leaves them out.
+        if !std::mem::replace(&mut self.was_capped, is_capped) && is_capped && !self.is_settled {
+            self.fills = 0;
+        }
         self.fills = self.fills.saturating_add(1);
-        self.quickest = if self.fills == 1 { took } else { self.quickest.min(took) };
         let (first, last) = self.span.unwrap_or((now, now));
         self.span = Some((first, now));
         self.is_settled |= self.fills * 2 >= tuning.samples && now >= first + tuning.cap_recheck;

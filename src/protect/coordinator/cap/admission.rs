@@ -332,9 +332,10 @@ impl Admission {
             budget.note(read, began, kind, now);
             // Compared with the quickest fill most seem slow, so a cap that went by that would never lift.
             let is_learning = !shapes.get(shape).baseline.is_settled() && budget.is_within_proven_limit(read);
-            if is_learning || budget.automatic_limit(now).is_none() || budget.has_room_to_spare(now) {
+            let is_capped = budget.automatic_limit(now).is_some();
+            if is_learning || !is_capped || budget.has_room_to_spare(now) {
                 shapes.update_baselines(shape, |baseline| {
-                    baseline.record(now - began, now, &tuning);
+                    baseline.record(now - began, is_capped, now, &tuning);
                     awaited
                         .into_iter()
                         .for_each(|awaited| baseline.note_outcome(awaited.is_overdue, &tuning));

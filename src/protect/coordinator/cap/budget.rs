@@ -73,7 +73,9 @@ pub struct Budget {
     is_full: bool,
     call: Option<Outstanding>,
     next_call: Option<Instant>,
+    /// When Redis last answered, and how many permits this sidecar had in use then.
     heard: Option<Instant>,
+    held_when_heard: usize,
     failed: Option<Instant>,
     /// The permits and the queue of the other sidecars, and the size of the fleet.
     others: Load,
@@ -166,12 +168,11 @@ impl Budget {
         if self.failed.is_some() {
             return self.share(now).is_none_or(|share| self.holders.len() < share);
         }
-        // An overdue fill here may mean that others have engaged the cap already.
-        let trusted = if self.replica.controller().alarm.surprise() > 0.0 {
-            PROMPT / 2
-        } else {
-            self.tuning.cap_recheck
-        };
+        // Others may have engaged the cap already if a fill is overdue here, or if unanswered nils are piling up.
+        // A sidecar that has only seen a crowded database takes its pace for usual, and has only the second sign.
+        let is_uneasy = self.replica.controller().alarm.surprise() > 0.0
+            || self.holders.len() >= self.held_when_heard + self.tuning.samples as usize;
+        let trusted = if is_uneasy { PROMPT / 2 } else { self.tuning.cap_recheck };
         self.limit(now).is_none() && (!self.is_automatic || self.heard.is_some_and(|at| now < at + trusted))
     }
 
@@ -370,7 +371,7 @@ impl Budget {
                 self.take_synced(call, synced, now);
             }
         }
-        self.heard = Some(now);
+        (self.heard, self.held_when_heard) = (Some(now), self.holders.len());
         if was_unknown {
             self.holders.values_mut().for_each(|holder| holder.is_in_redis &= holder.ends < now);
         }
