@@ -96,6 +96,44 @@ fn keys_that_were_never_filled_do_not_engage_the_cap() {
     }
 }
 
+/// Plans lookups of flags that are absent, which lead to no query, and gives their tally.
+fn plan_flags(site: &mut Site, rate: u32, seconds: u32) -> usize {
+    let tally = site.world.new_tally();
+    for number in 0..rate * seconds {
+        let visit = Visit { on_miss: OnMiss::Nothing, ..Visit::new([Key::flag(number)].into(), 1.0, tally) };
+        site.world.plan(SECOND * number / rate, Act::Visit(number as usize % 3, visit));
+    }
+    tally
+}
+
+/// A rule that takes every key has both cached rows and revoked tokens, which are nearly always absent.
+#[test]
+fn flags_beside_real_misses_do_not_queue() {
+    for (learning, rate, millis) in [(0.0, 20, 30), (3.0, 1, 300), (3.0, 3, 30)] {
+        let traffic = |site: &mut Site| {
+            site.plan(30, learning, |new, _| new);
+            site.world.run().unwrap();
+            let flags = plan_flags(site, 250, 10);
+            site.plan(rate, 10.0, |new, _| new);
+            site.finish(flags)
+        };
+        compare(Setup::new(MS * millis), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
+    }
+}
+
+#[test]
+fn flags_take_no_permits_from_a_flush() {
+    let traffic = |site: &mut Site| {
+        let flags = plan_flags(site, 300, 15);
+        site.plan(30, 5.0, |new, _| new);
+        site.begins = SECOND * 5;
+        [flush_of_popular_keys(site, 400), site.finish(flags)]
+    };
+    compare(Flush::new(3).setup, traffic, |[plain, _], [ours, flags]| {
+        plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.02 && flags.p99() <= MS * 5
+    });
+}
+
 #[test]
 fn scan_does_not_slow_real_misses() {
     let traffic = |site: &mut Site| {
@@ -129,6 +167,11 @@ fn flush_of_popular_keys(site: &mut Site, rate: u32) -> Tally {
     site.finish(tally)
 }
 
+/// A database with one core, whose queries take 10 ms and are killed after 1 s.
+fn small_database() -> Setup {
+    Setup { capacity: Capacity { cores: 1.0, timeout: SECOND }, ..Setup::new(MS * 10) }
+}
+
 /// Only one or two queries ran at once before, and afterwards hardly any comes back to show why.
 #[test]
 fn small_database_that_turns_slow_does_not_collapse() {
@@ -137,8 +180,7 @@ fn small_database_that_turns_slow_does_not_collapse() {
         site.world.plan(Duration::ZERO, Act::SlowDown(4.0));
         flush_of_popular_keys(site, 90)
     };
-    let capacity = Capacity { cores: 1.0, timeout: SECOND };
-    compare(Setup { capacity, ..Setup::new(MS * 10) }, traffic, |plain, ours| {
+    compare(small_database(), traffic, |plain, ours| {
         plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.2
     });
 }
@@ -153,8 +195,8 @@ fn small_database_that_turns_slow_under_six_times_its_load_mostly_survives() {
         let tally = site.plan(150, 5.0, |_, dice| Key::post(popularity.draw(dice)));
         site.finish(tally)
     };
-    let (capacity, collapses) = (Capacity { cores: 1.0, timeout: SECOND }, Cell::new(0));
-    compare_on(16, Setup { capacity, ..Setup::new(MS * 10) }, traffic, |plain, ours| {
+    let collapses = Cell::new(0);
+    compare_on(16, small_database(), traffic, |plain, ours| {
         collapses.update(|count| count + u32::from(ours.share(ours.failed) > 0.5));
         plain.share(plain.failed) > 0.5 && collapses.get() <= 2
     });

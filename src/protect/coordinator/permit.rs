@@ -126,13 +126,15 @@ fn request_of(core: &Core, id: ReadId, now: Instant) -> Option<Request> {
     let first = read.misses().first()?.miss;
     // A pipeline's caller acts on none of its replies until it has them all, so they share one permit.
     let has_company = core.reads.batch_grant(read.reader.origin, now) != BatchGrant::Nothing;
+    let expects_no_query = |PendingMiss { miss, .. }: &PendingMiss| {
+        core.is_unfilled(miss.subject, now) || core.admission.are_flags(miss.shape, &core.shapes, now)
+    };
     Some(Request {
         rules,
         priority: if is_optional { Priority::Optional } else { Priority::Normal },
         arrived: read.reader.arrived,
         time: first.time,
         length: core.lease_length(core.flights.get(first.subject)?, now),
-        is_exempt: has_company
-            || read.misses().iter().all(|pending| core.is_unfilled(pending.miss.subject, now)),
+        is_exempt: has_company || read.misses().iter().all(expects_no_query),
     })
 }

@@ -52,6 +52,8 @@ pub struct Shape {
     open_leases: Option<(Instant, u32)>,
     /// How many leases large reads have taken since the period began, or since a wait last saved a query.
     leases_of_large_reads: u32,
+    /// When the first nil was given whose fill did not come in time.
+    first_unanswered: Option<Instant>,
     last_used: Option<Instant>,
     /// Until when some of its reads are not held, for want of credit.
     pub(super) paused_until: Option<Instant>,
@@ -60,6 +62,15 @@ pub struct Shape {
 impl Shape {
     pub fn is_paused(&self, now: Instant) -> bool {
         self.paused_until.is_some_and(|until| now < until)
+    }
+
+    /// Since when the shape has had nils go unanswered, if it has never been seen filled. Its keys may be flags.
+    pub(super) fn unanswered_since(&self) -> Option<Instant> {
+        self.first_unanswered.filter(|_| self.fills.typical().is_none())
+    }
+
+    pub(super) fn note_unanswered(&mut self, given: Instant) {
+        self.first_unanswered.get_or_insert(given);
     }
 
     /// Whether the shape has never been seen filled, although many of its keys have been leased or waited for.

@@ -108,6 +108,15 @@ impl Admission {
         self.budget(rule).is_some_and(|budget| budget.is_confirmed(now))
     }
 
+    /// Whether the shape's keys are never filled, and a crowded database does not seem to be the reason. If it
+    /// is, the first fill that comes puts the shape under the cap again.
+    pub fn are_flags(&self, shape: ShapeId, shapes: &Shapes, now: Instant) -> bool {
+        shapes.get(shape).unanswered_since().zip(self.budget(shape.rule)).is_some_and(|(since, budget)| {
+            budget.has_quick_fill_since(since)
+                || budget.automatic_limit(now).is_some() && !budget.is_confirmed(now)
+        })
+    }
+
     pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {
         self.budget(rule).is_some_and(|budget| budget.are_fills_dying(now))
     }
@@ -372,7 +381,6 @@ impl Admission {
                 continue;
             };
             let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
-            // A key is never overdue if nobody has been seen to fill such keys, since they may be flags.
             let overdue =
                 self.overdue_after(awaited.shape, shapes).map(|it| awaited.since + it.min(ticket.length));
             if let Some(overdue) = overdue.filter(|_| awaited.is_sample && !awaited.is_overdue) {
@@ -381,13 +389,15 @@ impl Admission {
                     self.schedule(read, awaited, overdue);
                     continue;
                 }
-                let baseline = shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning));
-                self.gates(scope).budget.note(
-                    read,
-                    awaited.since,
-                    Kind::Overdue { surprise: baseline.surprise(&tuning) },
-                    now,
-                );
+                // Keys that nobody has been seen to fill may be flags, so only the first of a shape counts.
+                if shapes.get(awaited.shape).unanswered_since().is_none() {
+                    let surprise =
+                        shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning)).surprise(&tuning);
+                    self.gates(scope).budget.note(read, awaited.since, Kind::Overdue { surprise }, now);
+                }
+            }
+            if awaited.is_sample {
+                shapes.get_mut(awaited.shape).note_unanswered(awaited.since);
             }
             let ends = awaited.since + self.lifespan(read, &awaited, shapes, now).min(ticket.length);
             if now < ends {
