@@ -96,12 +96,17 @@ fn keys_that_were_never_filled_do_not_engage_the_cap() {
     }
 }
 
-/// Plans lookups of flags that are absent, which lead to no query, and gives their tally.
-fn plan_flags(site: &mut Site, rate: u32, seconds: u32) -> usize {
+/// Plans lookups of flags that are absent, which lead to no query, and gives their tally. Every
+/// `set_every`th flag is set just after its lookup, as a token is at a logout.
+fn plan_flags(site: &mut Site, rate: u32, seconds: u32, set_every: u32) -> usize {
     let tally = site.world.new_tally();
     for number in 0..rate * seconds {
         let visit = Visit { on_miss: OnMiss::Nothing, ..Visit::new([Key::flag(number)].into(), 1.0, tally) };
-        site.world.plan(SECOND * number / rate, Act::Visit(number as usize % 3, visit));
+        let (after, at) = (SECOND * number / rate, number as usize % 3);
+        site.world.plan(after, Act::Visit(at, visit));
+        if (number + 1) % set_every == 0 {
+            site.world.plan(after + MS * 10, Act::WriteThrough(at, Key::flag(number)));
+        }
     }
     tally
 }
@@ -113,7 +118,7 @@ fn flags_beside_real_misses_do_not_queue() {
         let traffic = |site: &mut Site| {
             site.plan(30, learning, |new, _| new);
             site.world.run().unwrap();
-            let flags = plan_flags(site, 250, 10);
+            let flags = plan_flags(site, 250, 10, u32::MAX);
             site.plan(rate, 10.0, |new, _| new);
             site.finish(flags)
         };
@@ -123,15 +128,17 @@ fn flags_beside_real_misses_do_not_queue() {
 
 #[test]
 fn flags_take_no_permits_from_a_flush() {
-    let traffic = |site: &mut Site| {
-        let flags = plan_flags(site, 300, 15);
-        site.plan(30, 5.0, |new, _| new);
-        site.begins = SECOND * 5;
-        [flush_of_popular_keys(site, 400), site.finish(flags)]
-    };
-    compare(Flush::new(3).setup, traffic, |[plain, _], [ours, flags]| {
-        plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.02 && flags.p99() <= MS * 5
-    });
+    for set_every in [u32::MAX, 200] {
+        let traffic = |site: &mut Site| {
+            let flags = plan_flags(site, 300, 15, set_every);
+            site.plan(30, 5.0, |new, _| new);
+            site.begins = SECOND * 5;
+            [flush_of_popular_keys(site, 400), site.finish(flags)]
+        };
+        compare(Flush::new(3).setup, traffic, |[plain, _], [ours, flags]| {
+            plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.02 && flags.p99() <= MS * 5
+        });
+    }
 }
 
 #[test]

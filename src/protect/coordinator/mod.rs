@@ -14,6 +14,7 @@ mod context;
 mod decide;
 mod event;
 mod fill_times;
+mod flags;
 mod flight;
 mod follow;
 mod ids;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     account::{Account, Reason},
     fill_times::{Baseline, FillTimes},
+    flags::Unanswered,
     ids::{RuleId, ShapeId},
     settings::Settings,
     tuning::Tuning,
@@ -47,13 +48,12 @@ pub struct Shape {
     pub name: Vec<u8>,
     pub fills: FillTimes,
     pub baseline: Baseline,
+    pub(super) unanswered: Unanswered,
     pub account: Account,
     /// When the period began, and how many more leases were taken than filled in it.
     open_leases: Option<(Instant, u32)>,
     /// How many leases large reads have taken since the period began, or since a wait last saved a query.
     leases_of_large_reads: u32,
-    /// When the first nil was given whose fill did not come in time.
-    first_unanswered: Option<Instant>,
     last_used: Option<Instant>,
     /// Until when some of its reads are not held, for want of credit.
     pub(super) paused_until: Option<Instant>,
@@ -64,13 +64,9 @@ impl Shape {
         self.paused_until.is_some_and(|until| now < until)
     }
 
-    /// Since when the shape has had nils go unanswered, if it has never been seen filled. Its keys may be flags.
-    pub(super) fn unanswered_since(&self) -> Option<Instant> {
-        self.first_unanswered.filter(|_| self.fills.typical().is_none())
-    }
-
-    pub(super) fn note_unanswered(&mut self, given: Instant) {
-        self.first_unanswered.get_or_insert(given);
+    /// Whether the shape has never been seen filled, and one of its fills has been overdue.
+    pub(super) fn may_be_flags(&self) -> bool {
+        self.unanswered.has_been_overdue && self.fills.typical().is_none()
     }
 
     /// Whether the shape has never been seen filled, although many of its keys have been leased or waited for.

@@ -108,13 +108,13 @@ impl Admission {
         self.budget(rule).is_some_and(|budget| budget.is_confirmed(now))
     }
 
-    /// Whether the shape's keys are never filled, and a crowded database does not seem to be the reason. If it
-    /// is, the first fill that comes puts the shape under the cap again.
-    pub fn are_flags(&self, shape: ShapeId, shapes: &Shapes, now: Instant) -> bool {
-        shapes.get(shape).unanswered_since().zip(self.budget(shape.rule)).is_some_and(|(since, budget)| {
-            budget.has_quick_fill_since(since)
-                || budget.automatic_limit(now).is_some() && !budget.is_confirmed(now)
-        })
+    /// Whether the shape's misses pass the automatic cap. A suspicion is enough until a slow fill has come.
+    pub fn are_flags(&self, id: ShapeId, shapes: &Shapes, now: Instant) -> bool {
+        let (shape, rule) = (shapes.get(id), id.rule);
+        shape.unanswered.show_flags(&self.tuning)
+            || shape.may_be_flags()
+                && self.automatic_limit(rule, now).is_some()
+                && !self.is_confirmed(rule, now)
     }
 
     pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {
@@ -331,6 +331,7 @@ impl Admission {
         now: Instant,
     ) {
         let awaited = self.permits.get(&read).and_then(|permit| permit.awaited);
+        shapes.get_mut(shape).unanswered.note_fill(&self.tuning);
         let is_past_cap = self.admitted_by(read, shape.rule) == AdmittedBy::Overflow;
         if awaited.map_or(is_sample, |awaited| awaited.is_sample && is_sample) || is_past_cap {
             let (kind, tuning) = (
@@ -389,16 +390,14 @@ impl Admission {
                     self.schedule(read, awaited, overdue);
                     continue;
                 }
-                // Keys that nobody has been seen to fill may be flags, so only the first of a shape counts.
-                if shapes.get(awaited.shape).unanswered_since().is_none() {
+                let shape = shapes.get(awaited.shape);
+                if !shape.may_be_flags() && !shape.unanswered.show_flags(&tuning) {
                     let surprise =
                         shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning)).surprise(&tuning);
                     self.gates(scope).budget.note(read, awaited.since, Kind::Overdue { surprise }, now);
                 }
             }
-            if awaited.is_sample {
-                shapes.get_mut(awaited.shape).note_unanswered(awaited.since);
-            }
+            shapes.get_mut(awaited.shape).unanswered.has_been_overdue |= awaited.is_sample;
             let ends = awaited.since + self.lifespan(read, &awaited, shapes, now).min(ticket.length);
             if now < ends {
                 // What is known of the database may change long before then.
@@ -408,11 +407,26 @@ impl Admission {
                     ends.min(now + (now - awaited.since) / 4 + tuning.noise),
                 );
                 continue;
-            } else if awaited.is_sample {
-                self.gates(scope).budget.note(read, awaited.since, Kind::Lapsed, now);
-                shapes.update_baselines(awaited.shape, |baseline| baseline.note_outcome(true, &tuning));
             }
+            self.note_lapse(read, awaited, shapes, now);
             self.hand_back(read, now);
+        }
+    }
+
+    /// Learns from a nil that nobody has answered.
+    fn note_lapse(&mut self, read: ReadId, awaited: AwaitedFill, shapes: &mut Shapes, now: Instant) {
+        let (AwaitedFill { shape: id, since, is_sample, .. }, tuning) = (awaited, self.tuning);
+        let (budget, shape) = (&mut self.gates(Scope::Rule(id.rule)).budget, shapes.get_mut(id));
+        // A query from before the cap may have been killed, although later ones were quick.
+        let is_from_before =
+            budget.automatic_limit(now).is_some() && budget.admitted_by(read) == AdmittedBy::NoLimit;
+        let is_telling = shape.may_be_flags() || is_sample && !is_from_before;
+        if shape.unanswered.show_flags(&tuning) || is_telling && budget.has_quick_fill_since(since) {
+            shape.unanswered.note_lapse(shape.fills.typical().is_some(), &tuning);
+        }
+        if is_sample {
+            budget.note(read, since, Kind::Lapsed, now);
+            shapes.update_baselines(id, |baseline| baseline.note_outcome(true, &tuning));
         }
     }
 
