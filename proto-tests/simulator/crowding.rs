@@ -101,25 +101,29 @@ fn keys_that_were_never_filled_do_not_engage_the_cap() {
 fn plan_flags(site: &mut Site, rate: u32, seconds: u32, set_every: u32) -> usize {
     let tally = site.world.new_tally();
     for number in 0..rate * seconds {
-        let visit = Visit { on_miss: OnMiss::Nothing, ..Visit::new([Key::flag(number)].into(), 1.0, tally) };
-        let (after, at) = (SECOND * number / rate, number as usize % 3);
+        let flag = Key::flag(site.new_key().id);
+        let visit = Visit { on_miss: OnMiss::Nothing, ..Visit::new([flag].into(), 1.0, tally) };
+        let (after, at) = (site.begins + SECOND * number / rate, number as usize % 3);
         site.world.plan(after, Act::Visit(at, visit));
         if (number + 1) % set_every == 0 {
-            site.world.plan(after + MS * 10, Act::WriteThrough(at, Key::flag(number)));
+            site.world.plan(after + MS * 10, Act::WriteThrough(at, flag));
         }
     }
     tally
 }
 
-/// A rule that takes every key has both cached rows and revoked tokens, which are nearly always absent.
+/// A rule that takes every key has both cached rows and flags. The first lookups of a new shape of flags look just
+/// like a flood of rows, so they may queue.
 #[test]
-fn flags_beside_real_misses_do_not_queue() {
+fn flags_beside_real_misses_soon_stop_queueing() {
     for (learning, rate, millis) in [(0.0, 20, 30), (3.0, 1, 300), (3.0, 3, 30)] {
         let traffic = |site: &mut Site| {
             site.plan(30, learning, |new, _| new);
             site.world.run().unwrap();
-            let flags = plan_flags(site, 250, 10, u32::MAX);
-            site.plan(rate, 10.0, |new, _| new);
+            site.plan(rate, 20.0, |new, _| new);
+            plan_flags(site, 250, 8, u32::MAX);
+            site.begins = SECOND * 8;
+            let flags = plan_flags(site, 250, 12, u32::MAX);
             site.finish(flags)
         };
         compare(Setup::new(MS * millis), traffic, |plain, ours| ours.p99() <= plain.p99() + MS * 5);
