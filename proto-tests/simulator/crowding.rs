@@ -145,6 +145,22 @@ fn flags_take_no_permits_from_a_flush() {
     }
 }
 
+/// In front of a warm cache, a shape's only misses may be for missing rows, or it may have none.
+#[test]
+fn rows_are_not_taken_for_flags_when_a_flush_comes() {
+    for missing_rate in [0, 1, 20] {
+        let traffic = |site: &mut Site| {
+            site.plan(30, 6.0, |new, _| Key { shape: 1, ..new });
+            site.plan(missing_rate, 6.0, |new, _| Key::missing(new.id));
+            site.begins = SECOND * 6;
+            flush_of_popular_keys(site, 600)
+        };
+        compare(Flush::new(3).setup, traffic, |plain, ours| {
+            plain.share(plain.failed) > 0.5 && ours.share(ours.failed) < 0.02
+        });
+    }
+}
+
 #[test]
 fn scan_does_not_slow_real_misses() {
     let traffic = |site: &mut Site| {

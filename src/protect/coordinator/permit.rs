@@ -127,7 +127,7 @@ fn request_of(core: &Core, id: ReadId, now: Instant) -> Option<Request> {
     // A pipeline's caller acts on none of its replies until it has them all, so they share one permit.
     let has_company = core.reads.batch_grant(read.reader.origin, now) != BatchGrant::Nothing;
     let expects_no_query = |PendingMiss { miss, .. }: &PendingMiss| {
-        core.is_unfilled(miss.subject, now) || core.admission.are_flags(miss.shape, &core.shapes, now)
+        core.is_unfilled(miss.subject, now) || core.shapes.get(miss.shape).flags.has_room(now, &core.tuning)
     };
     Some(Request {
         rules,

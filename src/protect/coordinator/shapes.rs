@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     account::{Account, Reason},
     fill_times::{Baseline, FillTimes},
-    flags::Unanswered,
+    flags::FlagAllowance,
     ids::{RuleId, ShapeId},
     settings::Settings,
     tuning::Tuning,
@@ -48,7 +48,7 @@ pub struct Shape {
     pub name: Vec<u8>,
     pub fills: FillTimes,
     pub baseline: Baseline,
-    pub(super) unanswered: Unanswered,
+    pub(super) flags: FlagAllowance,
     pub account: Account,
     /// When the period began, and how many more leases were taken than filled in it.
     open_leases: Option<(Instant, u32)>,
@@ -62,11 +62,6 @@ pub struct Shape {
 impl Shape {
     pub fn is_paused(&self, now: Instant) -> bool {
         self.paused_until.is_some_and(|until| now < until)
-    }
-
-    /// Whether the shape has never been seen filled, and one of its fills has been overdue.
-    pub(super) fn may_be_flags(&self) -> bool {
-        self.unanswered.has_been_overdue && self.fills.typical().is_none()
     }
 
     /// Whether the shape has never been seen filled, although many of its keys have been leased or waited for.

@@ -108,15 +108,6 @@ impl Admission {
         self.budget(rule).is_some_and(|budget| budget.is_confirmed(now))
     }
 
-    /// Whether the shape's misses pass the automatic cap. A suspicion is enough until a slow fill has come.
-    pub fn are_flags(&self, id: ShapeId, shapes: &Shapes, now: Instant) -> bool {
-        let (shape, rule) = (shapes.get(id), id.rule);
-        shape.unanswered.show_flags(&self.tuning)
-            || shape.may_be_flags()
-                && self.automatic_limit(rule, now).is_some()
-                && !self.is_confirmed(rule, now)
-    }
-
     pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {
         self.budget(rule).is_some_and(|budget| budget.are_fills_dying(now))
     }
@@ -275,14 +266,16 @@ impl Admission {
         nils: usize,
         shape: ShapeId,
         is_sample: bool,
-        shapes: &Shapes,
+        shapes: &mut Shapes,
         now: Instant,
     ) {
         let Some(permit) = self.permits.get(&read).filter(|permit| permit.passed == permit.gates.len())
         else {
             return self.hand_back(read, now);
         };
-        let is_sample = is_sample && !permit.ticket.is_exempt;
+        if is_sample && permit.ticket.is_exempt {
+            shapes.get_mut(shape).flags.note_passed(now, &self.tuning);
+        }
         let awaited = AwaitedFill {
             shape,
             unfilled: nils,
@@ -331,9 +324,10 @@ impl Admission {
         now: Instant,
     ) {
         let awaited = self.permits.get(&read).and_then(|permit| permit.awaited);
-        shapes.get_mut(shape).unanswered.note_fill(&self.tuning);
         let is_past_cap = self.admitted_by(read, shape.rule) == AdmittedBy::Overflow;
-        if awaited.map_or(is_sample, |awaited| awaited.is_sample && is_sample) || is_past_cap {
+        let is_evidence = awaited.is_none() || self.permits.get(&read).is_some_and(Permit::is_evidence);
+        shapes.get_mut(shape).flags.note_fill(now, &self.tuning);
+        if is_sample && is_evidence || is_past_cap {
             let (kind, tuning) = (
                 Kind::Filled { usual: self.usual(shape, shapes), has_lapsed: awaited.is_none() },
                 self.tuning,
@@ -382,22 +376,24 @@ impl Admission {
                 continue;
             };
             let (ticket, scope, tuning) = (permit.ticket, Scope::Rule(awaited.shape.rule), self.tuning);
+            let is_evidence = permit.is_evidence();
+            // A key is never overdue if nobody has been seen to fill such keys, since they may be flags.
             let overdue =
                 self.overdue_after(awaited.shape, shapes).map(|it| awaited.since + it.min(ticket.length));
-            if let Some(overdue) = overdue.filter(|_| awaited.is_sample && !awaited.is_overdue) {
+            if let Some(overdue) = overdue.filter(|_| is_evidence && !awaited.is_overdue) {
                 if now < overdue {
                     // Other sidecars have told this one the shape's usual time since it gave the nil.
                     self.schedule(read, awaited, overdue);
                     continue;
                 }
-                let shape = shapes.get(awaited.shape);
-                if !shape.may_be_flags() && !shape.unanswered.show_flags(&tuning) {
-                    let surprise =
-                        shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning)).surprise(&tuning);
-                    self.gates(scope).budget.note(read, awaited.since, Kind::Overdue { surprise }, now);
-                }
+                let baseline = shapes.baseline(awaited.shape, |own| own.has_outcomes(&tuning));
+                self.gates(scope).budget.note(
+                    read,
+                    awaited.since,
+                    Kind::Overdue { surprise: baseline.surprise(&tuning) },
+                    now,
+                );
             }
-            shapes.get_mut(awaited.shape).unanswered.has_been_overdue |= awaited.is_sample;
             let ends = awaited.since + self.lifespan(read, &awaited, shapes, now).min(ticket.length);
             if now < ends {
                 // What is known of the database may change long before then.
@@ -408,23 +404,36 @@ impl Admission {
                 );
                 continue;
             }
-            self.note_lapse(read, awaited, shapes, now);
+            if awaited.is_sample {
+                self.note_lapse(read, awaited, is_evidence, shapes, now);
+            }
             self.hand_back(read, now);
         }
     }
 
     /// Learns from a nil that nobody has answered.
-    fn note_lapse(&mut self, read: ReadId, awaited: AwaitedFill, shapes: &mut Shapes, now: Instant) {
-        let (AwaitedFill { shape: id, since, is_sample, .. }, tuning) = (awaited, self.tuning);
+    fn note_lapse(
+        &mut self,
+        read: ReadId,
+        awaited: AwaitedFill,
+        is_evidence: bool,
+        shapes: &mut Shapes,
+        now: Instant,
+    ) {
+        let (AwaitedFill { shape: id, since, .. }, tuning) = (awaited, self.tuning);
         let (budget, shape) = (&mut self.gates(Scope::Rule(id.rule)).budget, shapes.get_mut(id));
-        // A query from before the cap may have been killed, although later ones were quick.
-        let is_from_before =
-            budget.automatic_limit(now).is_some() && budget.admitted_by(read) == AdmittedBy::NoLimit;
-        let is_telling = shape.may_be_flags() || is_sample && !is_from_before;
-        if shape.unanswered.show_flags(&tuning) || is_telling && budget.has_quick_fill_since(since) {
-            shape.unanswered.note_lapse(shape.fills.typical().is_some(), &tuning);
-        }
-        if is_sample {
+        let flags = match budget.automatic_limit(now).map(|_| budget.admitted_by(read)) {
+            _ if !is_evidence => shape.flags.exists(now, &tuning).into(),
+            // Rows may be missing or slow, so a shape that has been seen filled can only keep its allowance.
+            _ if shape.fills.typical().is_some() => 0,
+            // Few lookups of flags get a permit, so each stands for many that are queued.
+            Some(AdmittedBy::Permit) => tuning.samples.pow(2),
+            // This query may have been killed, although later ones were quick.
+            Some(_) => 0,
+            None => budget.has_quick_fill_since(since).into(),
+        };
+        shape.flags.note_unanswered(flags, now, &tuning);
+        if is_evidence {
             budget.note(read, since, Kind::Lapsed, now);
             shapes.update_baselines(id, |baseline| baseline.note_outcome(true, &tuning));
         }

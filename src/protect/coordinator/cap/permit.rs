@@ -38,6 +38,13 @@ pub struct Permit {
     pub awaited: Option<AwaitedFill>,
 }
 
+impl Permit {
+    /// Whether the awaited fill will show how the database is doing.
+    pub fn is_evidence(&self) -> bool {
+        !self.ticket.is_exempt && self.awaited.is_some_and(|awaited| awaited.is_sample)
+    }
+}
+
 /// The state of a permit whose nils have been given, and whose fill has yet to come.
 #[derive(Clone, Copy)]
 pub struct AwaitedFill {
@@ -45,7 +52,7 @@ pub struct AwaitedFill {
     pub unfilled: usize,
     /// When the nils were given, or when the last of them was answered.
     pub since: Instant,
-    /// Whether its first fill is still to come, and will show how the database is doing.
+    /// Whether its first fill is still to come, and no other nil of the same keys is open.
     pub is_sample: bool,
     pub is_overdue: bool,
     /// The longest that it has waited for one of its fills, once any has come.
