@@ -188,6 +188,31 @@ fn scan_of_a_quiet_fleet_fails_nothing_and_soon_delays_nothing() {
     }
 }
 
+/// Plans 30 s of new keys whose queries vary widely, and gives the tally of the last twenty.
+fn plan_uneven_queries(site: &mut Site, rate: u32, sidecars: usize) -> usize {
+    let [early, late] = [site.world.new_tally(), site.world.new_tally()];
+    for _ in 0..rate * 30 {
+        let (after, cost) = (site.dice.up_to(SECOND * 30), site.dice.log_normal(0.55));
+        let visit = Visit::new([site.new_key()].into(), cost, if after < SECOND * 10 { early } else { late });
+        site.world.plan(after, Act::Visit(site.dice.below(sidecars), visit));
+    }
+    late
+}
+
+/// Beside the quickest fill that a new fleet has seen, many seem slow, although the database is idle.
+#[test]
+fn scan_does_not_keep_the_cap_on_where_queries_vary_widely() {
+    let mut setup = Setup { sidecars: 18, ..Setup::new(MS * 80) };
+    (setup.client.library, setup.client.timeout) = (Library::named(b"redis-rb"), SECOND);
+    let traffic = |site: &mut Site| {
+        let scan = site.plan(120, 30.0, |new, _| Key::missing(new.id));
+        [plan_uneven_queries(site, 6, setup.sidecars), scan].map(|tally| site.finish(tally))
+    };
+    compare_on(24, setup, traffic, |[plain, _], [ours, scan]| {
+        ours.failed + scan.failed == 0 && ours.quantile(0.8) <= plain.quantile(0.8) + MS * 50
+    });
+}
+
 fn flush_of_popular_keys(site: &mut Site, rate: u32) -> Tally {
     let popularity = Popularity::new(2000, 1.0);
     let tally = site.plan(rate, 10.0, |_, dice| Key::post(popularity.draw(dice)));

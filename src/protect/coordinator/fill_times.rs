@@ -81,7 +81,8 @@ impl Baseline {
         self.fills = self.fills.saturating_add(1);
         let (first, last) = self.span.unwrap_or((now, now));
         self.span = Some((first, now));
-        self.is_settled |= self.fills * 2 >= tuning.samples && now >= first + tuning.cap_recheck;
+        // Two fills that far apart are enough, since a sidecar in a large fleet may see few in a minute.
+        self.is_settled |= self.fills > 1 && now >= first + tuning.cap_recheck;
         let pause = now - last;
         let by_time = pause.div_duration_f64(tuning.settling).min(1.0 / f64::from(tuning.samples));
         let by_count = if self.fills <= tuning.samples.pow(2) { 1.0 / f64::from(self.fills) } else { 0.0 };

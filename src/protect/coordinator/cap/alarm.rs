@@ -1,7 +1,7 @@
 //! Decides whether overdue fills mean a crowded database, or only missing rows and slow queries.
 //!
 //! A scan for missing rows looks just like a database that is too crowded to return anything. Only a fill tells
-//! them apart: a quick one disproves the alarm, and a slow one confirms it. Times are milliseconds on Redis's clock.
+//! them apart: a quick one disproves the alarm, and slow ones confirm it. Times are milliseconds on Redis's clock.
 
 use serde::{Deserialize, Serialize};
 
@@ -37,8 +37,13 @@ impl Alarm {
         self.newest_quick > began
     }
 
-    pub fn is_confirmed(&self) -> bool {
+    pub fn has_slow_fill(&self) -> bool {
         self.slow_fills > 0
+    }
+
+    /// Where queries vary widely, a few are slow in an idle database too.
+    pub fn is_confirmed(&self, tuning: &Tuning) -> bool {
+        self.slow_fills >= tuning.samples
     }
 
     /// Takes in a fill that `began` and is overdue `at` these times, and that counts as recent for `period`.

@@ -108,13 +108,13 @@ impl Budget {
         self.fixed_limit.into_iter().chain(self.automatic_limit(now)).min()
     }
 
-    /// Whether the automatic cap is engaged, and a slow fill has shown that the cause is no scan for missing rows.
-    pub fn is_confirmed(&self, now: Instant) -> bool {
-        self.automatic_limit(now).is_some() && self.replica.controller().alarm.is_confirmed()
+    /// Whether the automatic cap is engaged, and a slow fill suggests that the cause is no scan for missing rows.
+    pub fn has_slow_fill(&self, now: Instant) -> bool {
+        self.automatic_limit(now).is_some() && self.replica.controller().alarm.has_slow_fill()
     }
 
     pub fn are_fills_dying(&self, now: Instant) -> bool {
-        self.replica.controller().are_fills_dying(self.time(now))
+        self.replica.controller().are_fills_dying(self.time(now), &self.tuning)
     }
 
     /// Whether the automatic cap has found a limit that holds nobody back.

@@ -114,8 +114,9 @@ impl Controller {
         self.cap(now).map(|cap| cap.limit.max(1))
     }
 
-    pub fn are_fills_dying(&self, now: f64) -> bool {
-        self.cap(now).is_some_and(|cap| cap.deaths > 0)
+    /// The nils of a scan go unanswered just as killed queries do, so this needs a confirmed alarm.
+    pub fn are_fills_dying(&self, now: f64, tuning: &Tuning) -> bool {
+        self.cap(now).is_some_and(|cap| cap.deaths > 0) && self.alarm.is_confirmed(tuning)
     }
 
     /// Whether the cap has engaged, and has yet to see a round of fills under its limit.
@@ -157,7 +158,7 @@ impl Controller {
                 if usual.millis.is_some_and(|own| !is_quick(own)) {
                     self.alarm.note_slow_fill(began);
                 } else if self.usual(usual).is_some_and(is_quick) {
-                    self.note_quick(evidence);
+                    self.note_quick(evidence, tuning);
                 }
                 self.baseline(usual, tuning).map(|baseline| (age + noise(tuning)) / baseline)
             }
@@ -167,21 +168,24 @@ impl Controller {
         if load.queued > 0 || cap.is_proven && slowdown.is_some() && cap.slowdown >= tuning.slow_factor {
             self.ends = self.ends.max(at + millis(tuning.cap_recheck) + age * tuning.slow_factor);
         }
-        if !cap.note(evidence, slowdown, load, self.alarm.is_confirmed(), tuning) {
+        if !cap.note(evidence, slowdown, load, self.alarm.has_slow_fill(), tuning) {
             self.cap = None;
             self.alarm.disprove();
         }
     }
 
-    fn note_quick(&mut self, Evidence { began, admitted_by, .. }: Evidence) {
-        if !self.alarm.note_quick_fill(began) {
-            return;
+    fn note_quick(&mut self, Evidence { began, admitted_by, .. }: Evidence, tuning: &Tuning) {
+        let ends_run = self.alarm.note_quick_fill(began);
+        // A fill that began after the cap engaged may be quick because of it. It still lifts the cap if it ran
+        // without a permit, and the alarm has not been confirmed.
+        let is_telling = admitted_by != AdmittedBy::Permit && !self.alarm.is_confirmed(tuning);
+        let has_lifted =
+            self.cap.take_if(|cap| if began < cap.engaged { ends_run } else { is_telling }).is_some();
+        if has_lifted || ends_run && self.cap.is_none() {
+            self.alarm.disprove();
+        } else if ends_run {
+            self.alarm.end_run();
         }
-        // A fill that began after the cap engaged may be quick because of it. It still lifts a new cap if it
-        // ran without a permit, and no slow fill has confirmed the alarm.
-        let is_telling = admitted_by != AdmittedBy::Permit && !self.alarm.is_confirmed();
-        self.cap.take_if(|cap| began < cap.engaged || is_telling && !cap.is_proven);
-        if self.cap.is_some() { self.alarm.end_run() } else { self.alarm.disprove() }
     }
 
     fn note_overdue(&mut self, Evidence { began, at, .. }: Evidence, surprise: f64, tuning: &Tuning) {
@@ -220,7 +224,7 @@ impl Cap {
         evidence: Evidence,
         slowdown: Option<f64>,
         load: Load,
-        is_confirmed: bool,
+        has_slow_fill: bool,
         tuning: &Tuning,
     ) -> bool {
         let has_lapsed = matches!(evidence.kind, Kind::Filled { has_lapsed: true, .. });
@@ -272,7 +276,7 @@ impl Cap {
         }
         // A slow fill has come, so the first permits have probably lapsed because they were too short.
         let growth = tuning.growth as f64;
-        if is_confirmed && !self.is_proven && self.round.count == 0 && self.slowdown <= growth.powi(3) {
+        if has_slow_fill && !self.is_proven && self.round.count == 0 && self.slowdown <= growth.powi(3) {
             (self.slowdown, self.lapsed) = (self.slowdown * growth, 0);
             return true;
         }
@@ -354,8 +358,11 @@ fn noise(tuning: &Tuning) -> f64 {
 mod tests {
     use super::*;
 
+    /// A controller whose alarm has been confirmed.
     fn capped(cap: Cap) -> Controller {
-        Controller { cap: Some(cap), ends: 1e4, ..Default::default() }
+        let mut controller = Controller { cap: Some(cap), ends: 1e4, ..Default::default() };
+        (0..Tuning::default().samples).for_each(|_| controller.alarm.note_slow_fill(0.0));
+        controller
     }
 
     /// A fill of a shape that usually takes 10 ms.
@@ -374,6 +381,23 @@ mod tests {
             controller.limit(fill.at)
         };
         assert_eq!([10.0, 200.0].map(limit_after), [Some(93), Some(3)]);
+    }
+
+    #[test]
+    fn quick_fill_without_a_permit_lifts_the_cap_unless_many_have_been_slow() {
+        let limit_after = |slow_fills| {
+            let (tuning, load) = (Tuning::default(), Load { in_use: 30, queued: 10 });
+            let mut controller = Controller::default();
+            let kind = Kind::Overdue { surprise: 4.0 };
+            let overdue = Evidence { began: 1.0, at: 26.0, kind, admitted_by: AdmittedBy::NoLimit };
+            (0..8).for_each(|_| controller.note(overdue, load, &tuning));
+            let [slow, quick] = [(30.0, 40.0), (80.0, 20.0)]
+                .map(|(began, millis)| fill(began, millis, AdmittedBy::Overflow, false));
+            (0..slow_fills).for_each(|_| controller.note(slow, load, &tuning));
+            controller.note(quick, load, &tuning);
+            controller.limit(quick.at)
+        };
+        assert_eq!([2, 8].map(limit_after), [None, Some(3)]);
     }
 
     /// They would make the lower limit seem no quicker, so that the database is taken for slow and the cap opens.
