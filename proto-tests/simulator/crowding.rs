@@ -47,6 +47,19 @@ fn slow_origin_with_room_is_not_throttled() {
     });
 }
 
+/// Plain Redis fails nothing here, so a client that names no library must not be queued past a usual timeout.
+#[test]
+fn unknown_library_is_not_timed_out_in_front_of_a_slow_origin_with_room() {
+    let mut setup = Setup { sidecars: 30, ..Setup::new(MS * 40) };
+    setup.client.library = Library::default();
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(20, 5.0);
+        site.world.plan(Duration::ZERO, Act::SlowDown(50.0));
+        site.serve_new_keys(20, 15.0)
+    };
+    compare_on(6, setup, traffic, |_, ours| ours.failed == 0);
+}
+
 /// In a large fleet, no sidecar sees enough fills of a shape to be sure of its usual time.
 #[test]
 fn slow_shape_is_not_judged_by_a_quick_one() {

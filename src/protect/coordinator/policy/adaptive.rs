@@ -169,7 +169,9 @@ impl HoldPolicy for Adaptive {
         let known = self.patience(fill.settings, waiter.library, now);
         let patience = match (known, expected) {
             (Some(chosen), _) if fill.settings.wait.is_some() => chosen,
-            _ if fill.crowded_time.is_some() => known.unwrap_or(tuning.longest_wait),
+            _ if fill.crowded_time.is_some() => {
+                known.unwrap_or(Library::USUAL_TIMEOUT.mul_f64(tuning.timeout_share))
+            }
             (Some(known), Some(_)) => {
                 self.patience.entry(waiter.library).or_default().allow(waiter.arrived, known, &tuning)
             }

@@ -28,6 +28,9 @@ const TABLE: &[(&str, Option<u32>)] = &[
 ];
 
 impl Library {
+    /// The commonest timeout in the table. A crowded database is worth the risk that an unknown one is shorter.
+    pub const USUAL_TIMEOUT: Duration = Duration::from_secs(5);
+
     pub fn named(name: &[u8]) -> Self {
         let starts = |(known, _): &(&str, _)| {
             name.get(..known.len()).is_some_and(|start| start.eq_ignore_ascii_case(known.as_bytes()))
