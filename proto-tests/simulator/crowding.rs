@@ -201,29 +201,32 @@ fn scan_of_a_quiet_fleet_fails_nothing_and_soon_delays_nothing() {
     }
 }
 
-/// Plans 30 s of new keys whose queries vary widely, and gives the tally of the last twenty.
-fn plan_uneven_queries(site: &mut Site, rate: u32, sidecars: usize) -> usize {
+/// Plans 30 s of new keys whose queries vary widely, and gives the tallies of the first ten and of the rest.
+fn plan_uneven_queries(site: &mut Site, rate: u32, sidecars: usize) -> [usize; 2] {
     let [early, late] = [site.world.new_tally(), site.world.new_tally()];
     for _ in 0..rate * 30 {
         let (after, cost) = (site.dice.up_to(SECOND * 30), site.dice.log_normal(0.55));
         let visit = Visit::new([site.new_key()].into(), cost, if after < SECOND * 10 { early } else { late });
         site.world.plan(after, Act::Visit(site.dice.below(sidecars), visit));
     }
-    late
+    [early, late]
 }
 
 /// Beside the quickest fill that a new fleet has seen, many seem slow, although the database is idle.
 #[test]
 fn scan_does_not_keep_the_cap_on_where_queries_vary_widely() {
-    let mut setup = Setup { sidecars: 18, ..Setup::new(MS * 80) };
-    (setup.client.library, setup.client.timeout) = (Library::named(b"redis-rb"), SECOND);
-    let traffic = |site: &mut Site| {
-        let scan = site.plan(120, 30.0, |new, _| Key::missing(new.id));
-        [plan_uneven_queries(site, 6, setup.sidecars), scan].map(|tally| site.finish(tally))
-    };
-    compare_on(24, setup, traffic, |[plain, _], [ours, scan]| {
-        ours.failed + scan.failed == 0 && ours.quantile(0.8) <= plain.quantile(0.8) + MS * 50
-    });
+    for (library, seeds) in [(Library::named(b"redis-rb"), 24), (Library::default(), 6)] {
+        let mut setup = Setup { sidecars: 18, ..Setup::new(MS * 80) };
+        (setup.client.library, setup.client.timeout) = (library, SECOND);
+        let traffic = |site: &mut Site| {
+            let scan = site.plan(120, 30.0, |new, _| Key::missing(new.id));
+            let [early, late] = plan_uneven_queries(site, 6, setup.sidecars);
+            [early, late, scan].map(|tally| site.finish(tally))
+        };
+        compare_on(seeds, setup, traffic, |[_, plain, _], all @ [_, ours, _]| {
+            all.iter().all(|it| it.failed == 0) && ours.quantile(0.8) <= plain.quantile(0.8) + MS * 50
+        });
+    }
 }
 
 fn flush_of_popular_keys(site: &mut Site, rate: u32) -> Tally {
@@ -264,6 +267,22 @@ fn small_database_that_turns_slow_under_six_times_its_load_mostly_survives() {
     compare_on(16, small_database(), traffic, |plain, ours| {
         collapses.update(|count| count + u32::from(ours.share(ours.failed) > 0.5));
         plain.share(plain.failed) > 0.5 && collapses.get() <= 2
+    });
+}
+
+/// Queries are killed so soon that hardly any comes back slow. The load is too high to save every read, or every run.
+#[test]
+fn reads_stay_queued_where_slow_queries_are_killed_at_once() {
+    let mut setup = Setup { capacity: Capacity { cores: 2.0, timeout: MS * 500 }, ..Setup::new(MS * 100) };
+    (setup.client.library, setup.client.timeout) = (Library::named(b"redis-rb"), SECOND);
+    let traffic = |site: &mut Site| {
+        site.serve_new_keys(8, 5.0);
+        flush_of_popular_keys(site, 80)
+    };
+    let collapses = Cell::new(0);
+    compare_on(24, setup, traffic, |plain, ours| {
+        collapses.update(|count| count + u32::from(ours.share(ours.failed) > 0.7));
+        plain.share(plain.failed) > 0.7 && collapses.get() <= 10
     });
 }
 

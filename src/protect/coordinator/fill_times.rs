@@ -81,7 +81,7 @@ impl Baseline {
         self.fills = self.fills.saturating_add(1);
         let (first, last) = self.span.unwrap_or((now, now));
         self.span = Some((first, now));
-        // Two fills that far apart are enough, since a sidecar in a large fleet may see few in a minute.
+        // After the first seconds, two fills are enough, since a sidecar in a large fleet may see few in a minute.
         self.is_settled |= self.fills > 1 && now >= first + tuning.cap_recheck;
         let pause = now - last;
         let by_time = pause.div_duration_f64(tuning.settling).min(1.0 / f64::from(tuning.samples));

@@ -101,7 +101,7 @@ fn queue_deadline(core: &mut Core, id: ReadId, pending: &PendingMiss, now: Insta
         // Timing out here is no worse than timing out at the database, and it lets the others finish.
         _ if !is_chosen && admission.are_fills_dying(rule, now) => tuning.longest_wait,
         Some(known) => known,
-        None if admission.has_slow_fill(rule, now) => Library::USUAL_TIMEOUT.mul_f64(tuning.timeout_share),
+        None if admission.is_confirmed(rule, now) => Library::USUAL_TIMEOUT.mul_f64(tuning.timeout_share),
         None => tuning.unknown_patience,
     };
     let mut deadline = read.reader.arrived + patience;

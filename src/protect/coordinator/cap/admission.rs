@@ -104,8 +104,8 @@ impl Admission {
         is_fixed(Scope::Rule(rule)) || is_fixed(Scope::AllRules) || self.automatic_limit(rule, now).is_some()
     }
 
-    pub fn has_slow_fill(&self, rule: RuleId, now: Instant) -> bool {
-        self.budget(rule).is_some_and(|budget| budget.has_slow_fill(now))
+    pub fn is_confirmed(&self, rule: RuleId, now: Instant) -> bool {
+        self.budget(rule).is_some_and(|budget| budget.is_confirmed(now))
     }
 
     pub fn are_fills_dying(&self, rule: RuleId, now: Instant) -> bool {

@@ -42,7 +42,7 @@ impl Alarm {
     }
 
     /// Where queries vary widely, a few are slow in an idle database too.
-    pub fn is_confirmed(&self, tuning: &Tuning) -> bool {
+    pub fn has_many_slow_fills(&self, tuning: &Tuning) -> bool {
         self.slow_fills >= tuning.samples
     }
 

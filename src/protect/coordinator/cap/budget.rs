@@ -108,9 +108,9 @@ impl Budget {
         self.fixed_limit.into_iter().chain(self.automatic_limit(now)).min()
     }
 
-    /// Whether the automatic cap is engaged, and a slow fill suggests that the cause is no scan for missing rows.
-    pub fn has_slow_fill(&self, now: Instant) -> bool {
-        self.automatic_limit(now).is_some() && self.replica.controller().alarm.has_slow_fill()
+    pub fn is_confirmed(&self, now: Instant) -> bool {
+        self.automatic_limit(now).is_some()
+            && self.replica.controller().is_confirmed(self.time(now), &self.tuning)
     }
 
     pub fn are_fills_dying(&self, now: Instant) -> bool {

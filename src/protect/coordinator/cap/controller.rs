@@ -82,6 +82,8 @@ struct Cap {
     lapsed: usize,
     /// Whether a whole round of fills has been seen.
     is_proven: bool,
+    /// Whether every permit of some round led to a fill, which does not happen during a scan.
+    has_full_round: bool,
     /// Whether raising the limit has so far made fills no slower, as in TCP's slow start.
     is_opening: bool,
     /// Among recent reads that were let past the cap, the number whose fills never came, less the number
@@ -114,9 +116,15 @@ impl Controller {
         self.cap(now).map(|cap| cap.limit.max(1))
     }
 
+    /// Whether the cap is engaged, and fills have shown that the cause is no scan for missing rows.
+    /// Where slow queries are killed, the only fills that can show it are those under the limit.
+    pub fn is_confirmed(&self, now: f64, tuning: &Tuning) -> bool {
+        self.cap(now).is_some_and(|cap| cap.has_full_round || self.alarm.has_many_slow_fills(tuning))
+    }
+
     /// The nils of a scan go unanswered just as killed queries do, so this needs a confirmed alarm.
     pub fn are_fills_dying(&self, now: f64, tuning: &Tuning) -> bool {
-        self.cap(now).is_some_and(|cap| cap.deaths > 0) && self.alarm.is_confirmed(tuning)
+        self.cap(now).is_some_and(|cap| cap.deaths > 0) && self.is_confirmed(now, tuning)
     }
 
     /// Whether the cap has engaged, and has yet to see a round of fills under its limit.
@@ -174,11 +182,11 @@ impl Controller {
         }
     }
 
-    fn note_quick(&mut self, Evidence { began, admitted_by, .. }: Evidence, tuning: &Tuning) {
+    fn note_quick(&mut self, Evidence { began, at, admitted_by, .. }: Evidence, tuning: &Tuning) {
         let ends_run = self.alarm.note_quick_fill(began);
         // A fill that began after the cap engaged may be quick because of it. It still lifts the cap if it ran
         // without a permit, and the alarm has not been confirmed.
-        let is_telling = admitted_by != AdmittedBy::Permit && !self.alarm.is_confirmed(tuning);
+        let is_telling = admitted_by != AdmittedBy::Permit && !self.is_confirmed(at, tuning);
         let has_lifted =
             self.cap.take_if(|cap| if began < cap.engaged { ends_run } else { is_telling }).is_some();
         if has_lifted || ends_run && self.cap.is_none() {
@@ -213,6 +221,7 @@ impl Cap {
             round: Mean::default(),
             lapsed: 0,
             is_proven: false,
+            has_full_round: false,
             is_opening: true,
             deaths: 0,
         }
@@ -337,6 +346,7 @@ impl Cap {
             // Permits that were granted before the cut are still being handed out, into the same crowd.
             self.changed = last.at + (last.at - last.began) / 2.0;
         }
+        self.has_full_round |= self.lapsed == 0;
         (self.limit, self.slowdown, self.lapsed, self.is_proven) = (limit, slowdown, 0, true);
     }
 }

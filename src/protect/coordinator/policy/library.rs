@@ -28,7 +28,7 @@ const TABLE: &[(&str, Option<u32>)] = &[
 ];
 
 impl Library {
-    /// The commonest timeout in the table. A crowded database is worth the risk that an unknown one is shorter.
+    /// The middle timeout of the table. A crowded database is worth the risk that an unknown one is shorter.
     pub const USUAL_TIMEOUT: Duration = Duration::from_secs(5);
 
     pub fn named(name: &[u8]) -> Self {
