@@ -60,6 +60,26 @@ fn unknown_library_is_not_timed_out_in_front_of_a_slow_origin_with_room() {
     compare_on(6, setup, traffic, |_, ours| ours.failed == 0);
 }
 
+/// Reads that run out of patience use up the limit here, so no permit is granted and no round can end.
+#[test]
+fn queue_goes_away_in_front_of_a_very_slow_origin_with_room() {
+    let [ruby, python] = [(b"redis-rb", SECOND), (b"redis-py", SECOND * 5)];
+    for ((library, timeout), factor, rate) in [(ruby, 20.0, 20), (ruby, 50.0, 100), (python, 50.0, 20)] {
+        let mut setup = Setup { sidecars: 18, ..Setup::new(MS * 40) };
+        (setup.client.library, setup.client.timeout) = (Library::named(library), timeout);
+        let traffic = |site: &mut Site| {
+            site.serve_new_keys(rate, 5.0);
+            site.world.plan(Duration::ZERO, Act::SlowDown(factor));
+            let onset = site.plan(rate, 20.0, |new, _| new);
+            site.begins = SECOND * 20;
+            [site.serve_new_keys(rate, 10.0), site.finish(onset)]
+        };
+        compare(setup, traffic, |[plain, _], [ours, onset]| {
+            onset.failed + ours.failed == 0 && ours.p99() <= plain.p99() * 21 / 20
+        });
+    }
+}
+
 /// In a large fleet, no sidecar sees enough fills of a shape to be sure of its usual time.
 #[test]
 fn slow_shape_is_not_judged_by_a_quick_one() {

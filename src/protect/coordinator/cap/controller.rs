@@ -80,6 +80,8 @@ struct Cap {
     before_cut: Option<Mean>,
     round: Mean,
     lapsed: usize,
+    /// How many fills have come back past the cap while they kept this round from ending.
+    overflowed: usize,
     /// Whether a whole round of fills has been seen.
     is_proven: bool,
     /// Whether every permit of some round led to a fill, which does not happen during a scan.
@@ -220,6 +222,7 @@ impl Cap {
             before_cut: Some(Mean::default()),
             round: Mean::default(),
             lapsed: 0,
+            overflowed: 0,
             is_proven: false,
             has_full_round: false,
             is_opening: true,
@@ -271,12 +274,12 @@ impl Cap {
             }
             false => evidence.admitted_by == AdmittedBy::Permit && evidence.began >= self.changed,
         };
+        let is_swamped = self.is_swamped(load);
         match (slowdown, &mut self.before_cut) {
             (Some(slowdown), Some(before)) if !is_in_round && evidence.at >= self.engaged => {
                 before.add(slowdown)
             }
-            // Fills that share the database with others that went past the cap say nothing of the limit.
-            _ if !is_in_round || load.in_use > self.limit.saturating_mul(2) => {}
+            _ if !is_in_round || is_swamped => {}
             (Some(slowdown), _) => self.round.add(slowdown),
             (None, _) => self.lapsed = self.lapsed.saturating_add(1),
         }
@@ -296,6 +299,11 @@ impl Cap {
         is_of_use
     }
 
+    /// Whether most fills have gone past the cap. Those that share the database with them say nothing of the limit.
+    fn is_swamped(&self, load: Load) -> bool {
+        load.in_use > self.limit.saturating_mul(2)
+    }
+
     fn is_round_over(&self, tuning: &Tuning) -> bool {
         let needed = match self.round.count {
             // Permits also lapse under a limit that is far too high, and those fills need time to come.
@@ -309,10 +317,26 @@ impl Cap {
     /// Fills that went past the cap may use up the limit, so that no permit is granted and no round ends.
     /// A quick one shows that the database has room for all of them, so the limit moves toward their number.
     fn note_overflow(&mut self, slowdown: f64, load: Load, tuning: &Tuning) {
+        if self.is_swamped(load) {
+            self.overflowed = self.overflowed.saturating_add(1);
+            if self.is_slow_but_keeping_up(slowdown, load, tuning) {
+                (self.tolerated, self.is_opening, self.overflowed) = (slowdown, true, 0);
+            }
+        }
         if slowdown < tuning.slow_factor.sqrt() * self.tolerated && load.in_use >= self.limit {
             self.limit = self.limit.saturating_mul(2).min(load.in_use.saturating_add(tuning.growth));
             self.slowdown = (self.slowdown * slowdown).sqrt();
         }
+    }
+
+    /// Whether as many fills have come back past the cap as are running, at the slow pace of those under the limit.
+    /// The database then copes with all of its load, and the queue only adds delay.
+    fn is_slow_but_keeping_up(&self, slowdown: f64, load: Load, tuning: &Tuning) -> bool {
+        // After a cut, the known pace is that of a crowd. It is accepted only if no further cut is possible.
+        let is_pace_known = self.is_opening || self.limit <= tuning.growth;
+        let same_pace = tuning.slow_factor * self.tolerated..tuning.slow_factor.sqrt() * self.slowdown;
+        let keeps_up = self.overflowed >= load.in_use.max(tuning.samples as usize) && self.deaths <= 0;
+        is_pace_known && same_pace.contains(&slowdown) && keeps_up
     }
 
     /// Sets the next limit from how slow the fills were under this one, of which `last` ended the round.
@@ -347,7 +371,8 @@ impl Cap {
             self.changed = last.at + (last.at - last.began) / 2.0;
         }
         self.has_full_round |= self.lapsed == 0;
-        (self.limit, self.slowdown, self.lapsed, self.is_proven) = (limit, slowdown, 0, true);
+        (self.limit, self.slowdown, self.is_proven) = (limit, slowdown, true);
+        (self.lapsed, self.overflowed) = (0, 0);
     }
 }
 
@@ -408,6 +433,18 @@ mod tests {
             controller.limit(quick.at)
         };
         assert_eq!([2, 8].map(limit_after), [None, Some(3)]);
+    }
+
+    /// After a cut, that pace came from a crowd, and tolerating it would let a larger one in.
+    #[test]
+    fn slow_fills_past_the_cap_open_it_unless_it_can_be_cut_further() {
+        let limit_after = |(limit, is_opening)| {
+            let (tuning, fill) = (Tuning::default(), fill(1.0, 295.0, AdmittedBy::Overflow, false));
+            let mut controller = capped(Cap { limit, is_opening, slowdown: 20.0, ..Cap::new(0.0, &tuning) });
+            (0..50).for_each(|_| controller.note(fill, Load { in_use: 40, queued: 10 }, &tuning));
+            controller.limit(fill.at)
+        };
+        assert_eq!([(9, true), (3, false), (9, false)].map(limit_after), [43, 43, 9].map(Some));
     }
 
     /// They would make the lower limit seem no quicker, so that the database is taken for slow and the cap opens.
