@@ -66,6 +66,7 @@ pub struct Controller {
     pub ends: f64,
 }
 
+/// A fleet is upgraded one sidecar at a time, so a field that is added here needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Cap {
     limit: usize,
@@ -81,10 +82,12 @@ struct Cap {
     round: Mean,
     lapsed: usize,
     /// How many fills have come back past the cap while they kept this round from ending.
+    #[serde(default)]
     overflowed: usize,
     /// Whether a whole round of fills has been seen.
     is_proven: bool,
-    /// Whether every permit of some round led to a fill, which does not happen during a scan.
+    /// Whether some round has ended with no permit lapsed, which is rare during a scan.
+    #[serde(default)]
     has_full_round: bool,
     /// Whether raising the limit has so far made fills no slower, as in TCP's slow start.
     is_opening: bool,
@@ -404,6 +407,16 @@ mod tests {
     fn fill(began: f64, millis: f64, admitted_by: AdmittedBy, has_lapsed: bool) -> Evidence {
         let usual = UsualTime { millis: Some(10.0), is_settled: true };
         Evidence { began, at: began + millis, kind: Kind::Filled { usual, has_lapsed }, admitted_by }
+    }
+
+    /// A sidecar that could not read it would replace it, and so lift the fleet's cap.
+    #[test]
+    fn state_with_only_the_first_fields_of_its_version_is_read() {
+        let state = br#"1:9:{"quickest":40.0,"ends":5000.0,
+            "alarm":{"newest_quick":0.0,"run":null,"slow_fills":8,"disproved":0.0},
+            "cap":{"limit":9,"engaged":1.0,"changed":2.0,"slowdown":1.5,"tolerated":1.0,"before_cut":null,
+                "round":{"sum_of_logs":0.0,"count":0},"lapsed":0,"is_proven":true,"is_opening":true,"deaths":0}}"#;
+        assert_eq!(Controller::decode(state).limit(3.0), Some(9));
     }
 
     #[test]
