@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::{
     budget::{Budget, BudgetView},
-    controller::{AdmittedBy, Kind, UsualTime, millis, overdue_after},
+    controller::{millis, overdue_after},
+    evidence::{AdmittedBy, Kind, UsualTime},
     limiter::Limiter,
     messages::{BudgetCall, BudgetReply, Scope},
     permit::{AwaitedFill, Gate, Permit, Request},

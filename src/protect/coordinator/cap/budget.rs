@@ -6,7 +6,8 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    controller::{AdmittedBy, Evidence, Kind, Load, UsualTime, millis},
+    controller::millis,
+    evidence::{AdmittedBy, Evidence, Kind, Load, UsualTime},
     messages::{BudgetCall, BudgetReply, BudgetSync, BudgetSynced, WantedPermit},
     queue::{GateStatus, Place, Queue, Ticket},
     replica::{Proposal, Replica},

@@ -2,19 +2,22 @@
 //!
 //! A permit passes through up to four gates: its rule's limits on this sidecar, its rule's budget for the
 //! fleet, and then the same two for all rules. For `max_fills = "auto"`, `alarm` says when a limit is needed,
-//! `controller` finds it, `replica` keeps both in step with Redis, and `budget` gets the permits.
+//! `search` finds it, and `controller` runs both on the `evidence` of sidecars. `replica` keeps their state in
+//! step with Redis, and `budget` gets the permits.
 //! Nothing here knows of keys or leases.
 
 mod admission;
 mod alarm;
 mod budget;
 mod controller;
+mod evidence;
 mod limiter;
 mod mean;
 mod messages;
 mod permit;
 mod queue;
 mod replica;
+mod search;
 
 pub use admission::Admission;
 pub use budget::BudgetView;

@@ -5,7 +5,10 @@
 
 use std::collections::VecDeque;
 
-use super::controller::{Controller, Evidence, Kind, Load, millis};
+use super::{
+    controller::{Controller, millis},
+    evidence::{Evidence, Kind, Load},
+};
 use crate::protect::coordinator::tuning::Tuning;
 
 const MAX_EVIDENCE: usize = 64;
